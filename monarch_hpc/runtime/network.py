@@ -1,0 +1,99 @@
+"""Addresses: which of this host's its peers can use, and how users spell them."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import ipaddress
+import re
+import socket
+
+from monarch_hpc.errors import UsageError
+
+
+class AddrType(enum.Enum):
+    Default = socket.AF_UNSPEC
+    IPv4 = socket.AF_INET
+    IPv6 = socket.AF_INET6
+
+
+def is_routable(ip: str) -> bool:
+    """Say whether `ip` can mean this host to another one."""
+    address = ipaddress.ip_address(ip)
+    return not (address.is_loopback or address.is_link_local or address.is_unspecified)
+
+
+def resolve(host: str, kind: AddrType = AddrType.Default) -> list[str]:
+    """Return the IP addresses of `host`, IPv4 first; none if the name is unknown."""
+    try:
+        found = socket.getaddrinfo(host, None, kind.value, socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError):
+        return []
+    return [str(entry[4][0]) for entry in sorted(found, key=lambda entry: entry[0])]
+
+
+def join_port(ip: str, port: int) -> str:
+    return f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
+
+
+def get_sockaddr(hostname: str, port: int) -> str:
+    """Return `ip:port`, or `[ip6]:port`."""
+    ips = resolve(hostname)
+    if not ips:
+        raise RuntimeError(f"Cannot resolve the host name {hostname!r}. Check it, or give an IP address.")
+    return join_port(next(filter(is_routable, ips), ips[0]), port)
+
+
+def _own_ips(kind: AddrType = AddrType.Default) -> dict[str, str]:
+    """Map each address of this host, IPv4 first, to its interface."""
+    import psutil
+
+    families = [AddrType.IPv4, AddrType.IPv6] if kind is AddrType.Default else [kind]
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    return {
+        entry.address: name
+        for family in families
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == family.value and name in up
+    }
+
+
+def reachable_ip(interface: str | None = None, toward: str | None = None, kind: AddrType = AddrType.Default) -> str:
+    """Return an address of this host that peers can use; loopback only if there is no other.
+
+    Args:
+        interface: Use this interface's address.
+        toward: A peer's name or address. The answer is on the route to it.
+    """
+    own = _own_ips(kind)
+    if interface:
+        ips = [ip for ip, name in own.items() if name == interface]
+        if not ips:
+            known = ", ".join(sorted(set(own.values())))
+            raise UsageError(f"{socket.gethostname()} has no interface {interface!r} that is up. It has: {known}.")
+        return next(filter(is_routable, ips), ips[0])
+    choices = []
+    for peer in filter(is_routable, resolve(toward, kind) if toward else []):
+        family = socket.AF_INET6 if ":" in peer else socket.AF_INET
+        with socket.socket(family, socket.SOCK_DGRAM) as probe, contextlib.suppress(OSError):
+            probe.connect((peer, 9))  # Connecting a datagram socket picks a route and sends nothing.
+            choices.append(probe.getsockname()[0])
+    choices += [ip for ip in resolve(socket.gethostname(), kind) if ip in own]
+    return next(filter(is_routable, [*choices, *own]), "::1" if kind is AddrType.IPv6 else "127.0.0.1")
+
+
+def interface_of(ip: str) -> str:
+    """Return the name of this host's interface that has the address `ip`."""
+    return _own_ips()[ip]
+
+
+def to_url(address: str) -> str:
+    """Return the `tcp://host:port` or `ipc://path` that an address in any accepted spelling means."""
+    text = address.strip()
+    if found := re.fullmatch(r"tcp(?:://|!)(\[[0-9a-f:.]+\]|[\w.*-]+):([0-9]{1,5})", text, re.IGNORECASE):
+        if int(found[2]) < 65536:
+            return f"tcp://{found[1].lower()}:{int(found[2])}"
+    elif found := re.fullmatch(r"(?:ipc://|unix!)([^\0\n]{1,107})", text, re.IGNORECASE):
+        return f"ipc://{found[1]}"
+    raise UsageError(f"{address!r} is not an address. Write tcp://HOST:PORT, or ipc://PATH of at most 107 characters.")
