@@ -270,7 +270,9 @@ class Mesh:
     def split(self: M, **splits: Any) -> M:
         """Split dimensions, outermost first: `split(gpus=("dp", "tp"), tp=2)`."""
         sizes = {name: size for name, size in splits.items() if isinstance(size, int)}
-        parts = {name: [new] if isinstance(new, str) else list(new) for name, new in splits.items() if name not in sizes}
+        parts = {
+            name: [new] if isinstance(new, str) else list(new) for name, new in splits.items() if name not in sizes
+        }
         if unknown := [label for label in parts if label not in self.extent]:
             raise ValueError(f"Cannot split {unknown}: the dimensions are {self._shape.labels}.")
         if unused := sizes.keys() - {name for names in parts.values() for name in names}:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import enum
 import ipaddress
+import os
+import random
 import re
 import socket
 
@@ -44,7 +46,7 @@ def get_sockaddr(hostname: str, port: int) -> str:
     return join_port(next(filter(is_routable, ips), ips[0]), port)
 
 
-def _own_ips(kind: AddrType = AddrType.Default) -> dict[str, str]:
+def own_ips(kind: AddrType = AddrType.Default) -> dict[str, str]:
     """Map each address of this host, IPv4 first, to its interface."""
     import psutil
 
@@ -66,7 +68,7 @@ def reachable_ip(interface: str | None = None, toward: str | None = None, kind: 
         interface: Use this interface's address.
         toward: A peer's name or address. The answer is on the route to it.
     """
-    own = _own_ips(kind)
+    own = own_ips(kind)
     if interface:
         ips = [ip for ip, name in own.items() if name == interface]
         if not ips:
@@ -83,9 +85,20 @@ def reachable_ip(interface: str | None = None, toward: str | None = None, kind: 
     return next(filter(is_routable, [*choices, *own]), "::1" if kind is AddrType.IPv6 else "127.0.0.1")
 
 
+def free_port() -> int:
+    """Return a port that nobody listens on; one of `$MONARCH_PORTS` (FIRST-LAST) where a site limits them."""
+    first, _, last = os.environ.get("MONARCH_PORTS", "0").partition("-")
+    ports = range(int(first), int(last or first) + 1)
+    for port in random.SystemRandom().sample(ports, len(ports)):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", port))
+            return probe.getsockname()[1]
+    raise OSError(f"No port from {ports[0]} to {ports[-1]} is free on {socket.gethostname()}. Allow a wider range.")
+
+
 def interface_of(ip: str) -> str:
     """Return the name of this host's interface that has the address `ip`."""
-    return _own_ips()[ip]
+    return own_ips()["127.0.0.1" if ip.startswith("127.") else ip]
 
 
 def to_url(address: str) -> str:

@@ -1,0 +1,89 @@
+"""The actor API: meshes of hosts, procs and actors, and the ways to call them."""
+
+from monarch_hpc.actor.actor_mesh import ActorMesh
+from monarch_hpc.actor.bootstrap import BootstrapCommand, default_bootstrap_cmd
+from monarch_hpc.actor.declaration import Actor, concurrent_endpoint, endpoint
+from monarch_hpc.actor.endpoints import Accumulator, Endpoint, as_endpoint, send
+from monarch_hpc.actor.host_mesh import HostMesh, this_host
+from monarch_hpc.actor.instance import (
+    Context,
+    context,
+    current_actor_name,
+    current_rank,
+    current_size,
+    shutdown_context,
+    this_proc,
+)
+from monarch_hpc.actor.local import local_proc_mesh, proc_mesh
+from monarch_hpc.actor.monitor import ProcEvent
+from monarch_hpc.actor.procs import ProcMesh
+from monarch_hpc.actor.singletons import get_or_spawn_controller
+from monarch_hpc.actor.value_mesh import ValueMesh
+from monarch_hpc.actor.workers import (
+    ChannelTransport,
+    attach_to_workers,
+    enable_transport,
+    run_worker_loop_forever,
+    run_worker_loop_until_shutdown,
+    start_worker_loop_forever,
+)
+from monarch_hpc.errors import ActorError, CallCancelled, DeadlockError, SupervisionError
+from monarch_hpc.runtime.channel import Channel, Port, PortReceiver
+from monarch_hpc.runtime.faults import default_hook as unhandled_fault_hook
+from monarch_hpc.runtime.future import Future, returns_future
+from monarch_hpc.runtime.reports import MeshFailure
+from monarch_hpc.shape import Extent, Point, Shape, Slice
+
+NDSlice = Slice
+ActorMeshRef = ActorMesh
+
+__all__ = [
+    "Accumulator",
+    "Actor",
+    "ActorError",
+    "ActorMesh",
+    "ActorMeshRef",
+    "BootstrapCommand",
+    "CallCancelled",
+    "Channel",
+    "ChannelTransport",
+    "Context",
+    "DeadlockError",
+    "Endpoint",
+    "Extent",
+    "Future",
+    "HostMesh",
+    "MeshFailure",
+    "NDSlice",
+    "Point",
+    "Port",
+    "PortReceiver",
+    "ProcEvent",
+    "ProcMesh",
+    "Shape",
+    "Slice",
+    "SupervisionError",
+    "ValueMesh",
+    "as_endpoint",
+    "attach_to_workers",
+    "concurrent_endpoint",
+    "context",
+    "current_actor_name",
+    "current_rank",
+    "current_size",
+    "default_bootstrap_cmd",
+    "enable_transport",
+    "endpoint",
+    "get_or_spawn_controller",
+    "local_proc_mesh",
+    "proc_mesh",
+    "returns_future",
+    "run_worker_loop_forever",
+    "run_worker_loop_until_shutdown",
+    "send",
+    "shutdown_context",
+    "start_worker_loop_forever",
+    "this_host",
+    "this_proc",
+    "unhandled_fault_hook",
+]

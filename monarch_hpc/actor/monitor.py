@@ -1,0 +1,58 @@
+"""Failures and exits of a proc mesh as a stream of events."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from monarch_hpc.runtime import reports, wire
+from monarch_hpc.runtime.channel import PortReceiver
+from monarch_hpc.runtime.supervision import OwnedProcs
+
+
+class _Event(NamedTuple):
+    rank: int
+    reason: str
+
+
+class ProcEvent(_Event):
+    """A `Crashed` for a failed actor, or a `Stopped` for a proc that has ended."""
+
+    Crashed: type[ProcEvent]
+    Stopped: type[ProcEvent]
+
+
+class Crashed(ProcEvent):
+    pass
+
+
+class Stopped(ProcEvent):
+    pass
+
+
+ProcEvent.Crashed, ProcEvent.Stopped = Crashed, Stopped
+
+
+class ProcMonitor:
+    """Yields events until every proc has ended."""
+
+    def __init__(self, procs: OwnedProcs) -> None:
+        self._events: PortReceiver[ProcEvent | None] = PortReceiver(ranked=False)
+        procs.monitor = self._on_end
+        procs.over._when_done(lambda: self._put(None))
+
+    def _on_end(self, rank: int, ending: wire.Ending, is_actor: bool) -> None:
+        if is_actor == ending.in_actor:  # A proc's death is one event, however many actors it had.
+            self._put((Crashed if is_actor else Stopped)(rank, reports.report(ending)))
+
+    def _put(self, event: ProcEvent | None) -> None:
+        self._events._match(message=lambda: event)
+
+    def __aiter__(self) -> ProcMonitor:
+        return self
+
+    async def __anext__(self) -> ProcEvent:
+        event = await self._events.recv()
+        if event is None:
+            self._put(None)
+            raise StopAsyncIteration
+        return event

@@ -1,0 +1,1 @@
+from monarch_hpc.actor import *  # noqa: F403

@@ -1,0 +1,182 @@
+"""Runs an async actor's code under its own event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from monarch_hpc import config
+from monarch_hpc.runtime import context, wire
+from monarch_hpc.runtime.cell import Cell, Key, answer
+from monarch_hpc.runtime.future import Future
+from monarch_hpc.runtime.reports import MeshFailure
+from monarch_hpc.runtime.runner import BaseRunner
+
+_YIELD_EVERY = 32
+
+
+class AsyncRunner(BaseRunner):
+    """One task, the pump, runs messages one at a time. Concurrent endpoints and hooks get tasks of their own."""
+
+    def __init__(self, cell: Cell) -> None:
+        super().__init__(cell)
+        self._loop = asyncio.SelectorEventLoop()
+        self._bell: asyncio.Future[None] | None = None
+        self._running: dict[asyncio.Task[Any], wire.Call] = {}
+        self._cancelled: set[asyncio.Task[Any]] = set()
+        self._side_tasks: set[asyncio.Task[None]] = set()
+
+    def run(self, spawn: wire.Call) -> None:
+        loop = self._loop
+        asyncio.set_event_loop(loop)
+        self._pump = loop.create_task(self._live(spawn))
+        self.cell.runner = self
+        try:
+            while not self._pump.done():
+                try:
+                    loop.run_until_complete(self._pump)
+                except (SystemExit, KeyboardInterrupt) as error:
+                    self.cell.fail("One of its tasks", error)
+            loop.run_until_complete(self._cancel_and_wait(asyncio.all_tasks(loop), config.seconds("cleanup_timeout")))
+            loop.run_until_complete(loop.shutdown_asyncgens())
+        finally:
+            asyncio.set_event_loop(None)
+            loop.close()
+            self.actor = None
+            self.cell.finish()
+
+    async def _live(self, spawn: wire.Call) -> None:
+        cell, loop, streak = self.cell, self._loop, 0
+        self.construct(spawn)
+        while not cell.ending:
+            if cell.failures:
+                self._start_hooks()
+            # Endpoints that never await would otherwise starve the actor's other tasks.
+            if loop._ready or streak > _YIELD_EVERY:  # type: ignore[attr-defined]
+                streak = 0
+                await asyncio.sleep(0)
+            if call := self.next_call():
+                streak += 1
+                await self._dispatch(call)
+                del call
+            elif self.may_sleep():
+                streak, self._bell = 0, loop.create_future()
+                await self._bell
+        await self._cancel_and_wait(self._side_tasks, None)
+        if not cell.ending.orderly:
+            cell.refuse_owed()
+        await asyncio.wait([self.stop_children().as_asyncio()], timeout=config.seconds("mesh_terminate_timeout") + 1)
+        if cleanup := getattr(self.actor, "__cleanup__", None):
+            try:
+                if inspect.isawaitable(result := cleanup(cell.error)):
+                    await asyncio.wait_for(result, config.seconds("cleanup_timeout"))
+            except BaseException as error:
+                self.log_cleanup_error(error)
+
+    async def _cancel_and_wait(self, tasks: set[asyncio.Task[Any]], timeout: float | None) -> None:
+        for task in tasks - self._cancelled:
+            self._cancel(task)
+        if tasks:
+            await asyncio.wait(list(tasks), timeout=timeout)
+
+    def _dispatch(self, call: wire.Call) -> Coroutine[Any, Any, None]:
+        with contextlib.suppress(AttributeError):  # `_run` reports it.
+            if self.method_of(call).concurrent:
+                self._start(lambda: self._run(call, asyncio.current_task()))
+                return asyncio.sleep(0)
+        return self._run(call, self._pump)
+
+    def _start(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        async def begin() -> None:
+            await work()
+
+        task = self._loop.create_task(begin())
+        self._side_tasks.add(task)
+        task.add_done_callback(self._side_tasks.discard)
+
+    async def _run(self, call: wire.Call, task: Any) -> None:
+        cell = self.cell
+        if task is self._pump:
+            cell.current, cell.since = call, time.monotonic()
+        self._running[task] = call
+        has_port = False
+        try:
+            method = self.method_of(call)
+            function, args, kwargs = self.bind(call, method)
+            has_port = method.has_port
+            result = function(*args, **kwargs)
+            if method.is_async:
+                result = await result
+            if not has_port:
+                cell.reply_value(call, result)
+        except BaseException as error:
+            if task not in self._cancelled or not isinstance(error, asyncio.CancelledError):
+                cell.on_error(call, error, has_port)
+            elif not cell.ending:
+                answer(call, wire.CANCELLED, b"")
+            elif not has_port and (call.reply or call.port):
+                cell.owed[id(call)] = call
+        del self._running[task]
+        if task in self._cancelled:
+            self._cancelled.remove(task)
+            getattr(task, "uncancel", int)()  # Python 3.10 keeps no count to undo.
+        if task is self._pump:
+            cell.current = None
+
+    def _start_hooks(self) -> None:
+        while self.cell.failures and not self.cell.ending:
+            failure = self.cell.failures.popleft()
+            self._start(lambda failure=failure: self._supervise(failure))  # type: ignore[misc]
+
+    async def _supervise(self, failure: MeshFailure) -> None:
+        context.running.set((self.cell, None))
+        try:
+            handled = getattr(self.actor, "__supervise__", lambda _: False)(failure)
+            if not (await handled if inspect.isawaitable(handled) else handled):
+                self.cell.escalate(failure, None)
+        except BaseException as error:
+            if not self.cell.ending:
+                self.cell.escalate(failure, error)
+
+    def _in_loop(self, action: Callable[..., None], *args: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(action, *args)
+
+    def wake(self) -> None:
+        self._in_loop(self._ring)
+
+    def _ring(self) -> None:
+        if self.cell.failures:
+            self._start_hooks()
+        if self._bell and not self._bell.done():
+            self._bell.set_result(None)
+
+    def _cancel(self, task: asyncio.Task[Any]) -> None:
+        if task not in self._cancelled:
+            self._cancelled.add(task)
+            task.cancel()
+
+    def _cancel_running(self, key: Key | None) -> None:
+        for task, call in self._running.items():
+            if key is None or key == (call.sender, call.reply):
+                self._cancel(task)
+
+    def cancel(self, key: Key, interrupt: bool) -> None:
+        self._in_loop(self._cancel_running, key)
+
+    def cancel_all(self) -> None:
+        self._in_loop(self._cancel_running, None)
+
+    def awaited(self) -> list[Future[Any]]:
+        """Follow the pump through tasks and `gather`, which need all their parts, but not `wait` or a timeout."""
+        found = super().awaited()
+        waiters: list[Any] = [self._pump] if self.cell.current else []
+        for waiter in waiters:
+            if hasattr(waiter, "stands_for"):
+                found.append(waiter.stands_for)
+            waiters += filter(None, [getattr(waiter, "_fut_waiter", None), *getattr(waiter, "_children", ())])
+        return found

@@ -1,0 +1,33 @@
+"""Which actor the running code belongs to, and which message it is handling."""
+
+from __future__ import annotations
+
+import threading
+from contextvars import ContextVar
+
+from monarch_hpc.runtime import controller, wire
+from monarch_hpc.runtime.supervision import Owner
+
+# The call is None outside an endpoint.
+running: ContextVar[tuple[Owner, wire.Call | None] | None] = ContextVar("monarch_running", default=None)
+_process: list[Owner] = []
+_starting = threading.Lock()
+
+
+def current() -> Owner:
+    """Return the running actor. The first use in a process that is no proc makes it a controller."""
+    now = running.get()
+    return now[0] if now else process()
+
+
+def process() -> Owner:
+    """Return the owner of what this process does outside any actor."""
+    if not _process:
+        with _starting:
+            if not _process:
+                _process.append(controller.start())
+    return _process[0]
+
+
+def become_proc(owner: Owner) -> None:
+    _process.append(owner)

@@ -1,0 +1,76 @@
+"""How the tasks of one `srun` learn their ranks and each other's addresses.
+
+MPI can abort, hang, or tell every task that it is rank 0 of 1, and a process that has started it cannot safely
+fork. So it runs in a short-lived child, this file, and its answer counts only if SLURM's variables agree.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from typing import Any
+
+
+class MpiFailed(Exception):
+    """MPI gave no usable answer. The text says why."""
+
+
+def slurm_rank() -> tuple[int, int]:
+    """Return this task's rank and the number of tasks, across all components of the job."""
+    return int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
+
+
+class MpiExchange:
+    """One allgather. It starts at construction, so MPI loads while the caller finds its own address."""
+
+    def __init__(self) -> None:
+        self._child = None
+        if "PMI_FD" in os.environ or "PMIX_RANK" in os.environ:
+            self._child = subprocess.Popen(
+                [sys.executable, "-m", __name__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                errors="replace",
+                pass_fds=[int(os.environ["PMI_FD"])] if "PMI_FD" in os.environ else [],
+            )
+
+    def gather(self, mine: Any, timeout: float) -> list[Any]:
+        """Return every task's JSON value, in rank order."""
+        if self._child is None:
+            raise MpiFailed("srun ran with no MPI plugin")
+        try:
+            output, errors = self._child.communicate(json.dumps(mine), timeout)
+        except subprocess.TimeoutExpired:
+            self._child.kill()
+            self._child.wait()
+            raise MpiFailed(f"MPI gave no answer in {timeout:.0f} s") from None
+        try:
+            rank, values = json.loads(output.splitlines()[-1])
+        except (ValueError, IndexError, TypeError):
+            last_words = errors.strip().splitlines() or [f"exit status {self._child.returncode}"]
+            raise MpiFailed(f"MPI did not start: {last_words[-1]}") from None
+        if (rank, len(values)) != slurm_rank():
+            raise MpiFailed("MPI says rank {} of {}, but SLURM says {} of {}".format(rank, len(values), *slurm_rank()))
+        return values
+
+
+def _allgather() -> None:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        sys.exit(str(error).partition("\n")[0])
+
+    # Plain bytes, because mpi4py's own allgather would unpickle what arrives over an open network.
+    world, width = MPI.COMM_WORLD, 2048
+    table = bytearray(width * world.size)
+    world.Allgather(sys.stdin.buffer.read().ljust(width), table)
+    values = [json.loads(table[start : start + width]) for start in range(0, len(table), width)]
+    print("\n" + json.dumps([world.rank, values]), flush=True)
+
+
+if __name__ == "__main__":
+    _allgather()

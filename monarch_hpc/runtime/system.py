@@ -1,0 +1,99 @@
+"""What the operating system and the job give a host, and how our own processes start on it."""
+
+from __future__ import annotations
+
+import ctypes
+import glob
+import os
+import sys
+import tempfile
+
+import monarch_hpc
+
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_LONGEST_TEMP_DIR = 50  # A socket's path has at most 107 characters.
+PYTHON_VERSION = "{}.{}".format(*sys.version_info)
+VERSIONS = f"Python {PYTHON_VERSION} with monarch-hpc {monarch_hpc.__version__}"
+PYTHON_VARIABLE = "MONARCH_PYTHON"  # The interpreter for procs, in place of the daemon's.
+PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def python_args(module: str) -> list[str]:
+    """Return the arguments that make Python run `main` of one of our modules.
+
+    With `-m`, a user's `random.py` in the working directory would shadow the standard library's.
+    """
+    path = f"sys.path[:] = [*filter(None, sys.path), {os.path.dirname(PACKAGE)!r}]"
+    return ["-c", f"import sys; {path}; from monarch_hpc.{module} import main; main()"]
+
+
+FORK_SERVER_ARGS = python_args("runtime.forkserver")
+
+
+def private_folder() -> str:
+    """Make a folder for sockets, which only this user can enter."""
+    parent = tempfile.gettempdir()
+    return tempfile.mkdtemp(prefix="monarch-", dir=parent if len(parent) <= _LONGEST_TEMP_DIR else "/tmp")
+
+
+def set_name(name: str) -> None:
+    libc.prctl(_PR_SET_NAME, name.encode(errors="replace")[:15], 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    libc.prctl(_PR_SET_PDEATHSIG, 9, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def set_exit_status(status: int) -> None:
+    """Replace the exit status from an `atexit` hook, without cutting short the hooks that follow."""
+    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(status), None)
+
+
+def cpu_count() -> int:
+    """Return the number of cores that this process may use."""
+    given = (os.environ.get(name, "") for name in ("MONARCH_CPUS", "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"))
+    return min([len(os.sched_getaffinity(0)), *(int(text) for text in given if text.isdecimal() and int(text))])
+
+
+def gpu_count() -> int:
+    """Return the number of GPUs that this process may use, without starting a driver."""
+    for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+        if name in os.environ:
+            return sum(device.strip() not in ("", "-1", "NoDevFiles") for device in os.environ[name].split(","))
+    return 0 if "SLURM_JOB_ID" in os.environ else len(glob.glob("/dev/nvidia[0-9]*"))
+
+
+def oom_kills() -> int:
+    """Return how many processes this cgroup has lost for lack of memory; 0 if it does not say."""
+    with open("/proc/self/cgroup") as file:
+        groups = {kinds: path for _, kinds, path in (line.rstrip("\n").split(":", 2) for line in file)}
+    v1, v2 = f"memory{groups.get('memory')}/memory.oom_control", f"{groups.get('')}/memory.events"
+    for path in filter(os.path.exists, (f"/sys/fs/cgroup/{v1}", f"/sys/fs/cgroup/{v2}")):
+        with open(path) as file:
+            return int(dict(line.split() for line in file).get("oom_kill", 0))
+    return 0
+
+
+def _parse_list(text: str) -> set[int]:
+    spans = [part.strip().split("-") for part in text.split(",")]
+    return {number for span in spans for number in range(int(span[0]), min(int(span[-1]), 1 << 16) + 1)}
+
+
+def bind_to(binding: dict[str, str]) -> None:
+    """Keep this process on the cores that one entry of `proc_bind` names."""
+    for key, value in binding.items():
+        cores = _parse_list(str(value))
+        if key == "cpunodebind":
+            nodes, cores = cores, set()
+            for node in nodes:
+                with open(f"/sys/devices/system/node/node{node}/cpulist") as file:
+                    cores |= _parse_list(file.read())
+        allowed = os.sched_getaffinity(0)
+        if not cores & allowed:
+            raise ValueError(f"proc_bind {binding} names none of the cores of this job, which are {sorted(allowed)}.")
+        os.sched_setaffinity(0, cores & allowed)

@@ -1,0 +1,398 @@
+"""Every message, and how it becomes bytes.
+
+A *host* is a daemon's URL with the path of its key. A *node* is a process that holds actors: a controller or a proc.
+Its *address* is its host with a name, and the empty name is the daemon's own. An address is thus all that is needed
+to reach a node. A `body` is a pickle, which only the node that it is meant for ever opens.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Union
+
+import msgspec
+
+VERSION = 1
+CONTROLLER = "root"
+
+# How a reply ends.
+OK, ERROR, RAISE, DEAD, CANCELLED = range(5)
+
+# Calls that the runtime answers itself. They take their turn in the sender's order, like any other.
+SPAWN, STOP, CANCEL, INTERRUPT, READY = "<spawn>", "<stop>", "<cancel>", "<interrupt>", "<ready>"
+
+
+def host_at(url: str, key_file: str) -> str:
+    return f"{url}\n{key_file}"
+
+
+def url_and_key(host: str) -> tuple[str, str]:
+    url, _, key_file = host.partition("\n")
+    return url, key_file
+
+
+def address(host: str, name: str = "") -> str:
+    return f"{host}\0{name}"
+
+
+def host_and_name(address: str) -> tuple[str, str]:
+    host, _, name = address.partition("\0")
+    return host, name
+
+
+def owner_of(mesh: str) -> str:
+    return mesh.rpartition("\0")[0]
+
+
+class Record(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """A part of a message."""
+
+
+class Message(Record, tag=True):
+    """What one frame holds."""
+
+
+class Ending(Record):
+    """Why an actor, proc or host is gone."""
+
+    cause: str  # The same for all that one event ends.
+    text: str
+    hostname: str = ""
+    orderly: bool = False  # Somebody asked for it.
+    path: str = ""  # The actor that failed first.
+    in_actor: bool = False  # The proc lives, and only an actor has failed.
+
+
+class Raised(Record):
+    """The body of an ERROR reply."""
+
+    call: str
+    exception: bytes
+    summary: str
+    traceback: str
+    hostname: str
+
+
+class Group(Record):
+    """The procs of a proc mesh: `per_host` consecutive ranks on each host."""
+
+    id: str
+    hosts: list[str]
+    hostnames: list[str]
+    per_host: int
+    kept: dict[int, str] = {}  # The names of procs that were not started for this group.
+
+    def name(self, rank: int) -> str:
+        return self.kept.get(rank) or f"{self.id}.{rank}"
+
+    def address(self, rank: int) -> str:
+        return address(self.hosts[rank // self.per_host], self.name(rank))
+
+    def hostname(self, rank: int) -> str:
+        return self.hostnames[rank // self.per_host]
+
+
+class ActorSpec(Record):
+    """What is known of an actor mesh without unpickling anything. Actors go by the rank of their proc in its group."""
+
+    id: str  # Its owner's address and a number.
+    name: str
+    kind: str  # The qualified name of the class.
+    view: bytes  # Where it was spawned.
+    lineage: list[tuple[str, str, bytes, int]]  # Name, path, view and rank of each creator, the root first.
+    is_async: bool
+    internal: bool  # A helper of ours, whose end is nobody's fault.
+
+
+class Command(Record):
+    program: str  # Empty for the daemon's interpreter.
+    arg0: str | None
+    args: list[str]
+    env: dict[str, str | None]
+    inherit_env: bool
+
+
+class Timeouts(Record):
+    silence: float = 10
+    orphan: float = 60
+    connect: float = 30
+
+
+# Between nodes.
+
+
+class Call(Message):
+    mesh: str
+    rank: int
+    sender: str
+    seq: int
+    view: bytes
+    method: str
+    body: bytes
+    reply: int  # The sender's port for the answer; 0 for a broadcast.
+    actor: str = ""  # Who sent a broadcast.
+    credit: int = 0  # Bytes to hand back to the sender once the mailbox has room.
+    via: int | None = None  # The answer goes to the daemon's merge for this host index.
+    port: tuple[str, int] | None = None  # The answer goes to a channel instead.
+    spawn: tuple[ActorSpec, bytes] | None = None  # With the encoded group.
+
+
+class Reply(Message):
+    port: int
+    rank: int
+    status: int
+    body: bytes
+
+
+class Merged(Message):
+    """Answers to a cast, on their way up the tree of daemons."""
+
+    to: str
+    port: int
+    via: int
+    parts: list[tuple[list[int], int, bytes]]  # Ranks, status and body.
+
+
+class Credit(Message):
+    mesh: str
+    rank: int
+    size: int
+
+
+class ActorEnded(Message):
+    """To the actor's owner."""
+
+    mesh: str
+    rank: int
+    ending: Ending
+
+
+class Undeliverable(Message):
+    actor: str
+    mesh: str
+    rank: int
+    call: str
+    ending: Ending
+
+
+class Probe(Message):
+    """Follows a chain of waits. If it comes back to where it began, that wait can never end."""
+
+    mesh: str
+    rank: int
+    sender: str
+    port: int  # The call that the sender waits for; 0 if it waits for credit.
+    origin: tuple[str, int, int]  # The actor that began it, its wait, and how old that was.
+    chain: list[str]
+
+
+class Inquiry(Message):
+    """Asks what an actor is running. The answer is a reply whose body is text."""
+
+    mesh: str
+    rank: int
+    sender: str
+    port: int
+    about: int
+
+
+class Noticed(Message):
+    """To the controller: a failure has failed a call."""
+
+    cause: str
+    unread: int  # 1 when that happens, -1 when its future is dropped unread, and 0 when it is read.
+
+
+class ProcReady(Message):
+    group: str
+    rank: int
+    error: Raised | None = None
+
+
+# Between a node and a daemon.
+
+
+class Routed(Message):
+    to: str
+    frame: bytes
+
+
+class Spawn(Message):
+    group: Group
+    name: str
+    owner: str
+    controller: str
+    python: str
+    cwd: bytes
+    path: list[bytes]
+    env: dict[bytes, bytes] | None  # None for the daemon's.
+    commands: dict[int, Command]  # By rank; -1 for all.
+    bind: list[dict[str, str]]
+    preload: list[str]
+    bootstrap: bytes
+    settings: dict[str, Any]
+    timeouts: Timeouts
+
+
+class Cast(Message):
+    """A message for many hosts. The daemon that gets it serves `here` and passes it on to `rest`."""
+
+    group: str
+    here: int  # -1 at the sender's own daemon.
+    rest: list[int]
+    message: Call | Spawn
+    offsets: list[tuple[int, int, int]] = []  # Runs of ranks (first, end, offset) whose numbers differ from `seq`.
+    merge: bool = False
+    parent: str = ""
+    parent_index: int = -1
+    receipt: int = 0
+
+
+class CastDone(Message):
+    receipt: int
+
+
+class Define(Message):
+    """Gives a node's own daemon the table of a group that the node casts to. No table takes it back."""
+
+    node: str
+    id: str
+    group: Group | None
+
+
+class Watch(Message):
+    """To a node's own daemon: report the end of these, by host and name."""
+
+    watcher: str
+    names: dict[str, list[str]]
+    timeouts: Timeouts
+
+
+class Subscribe(Message):
+    watcher: str
+    host: str
+    names: list[str]
+
+
+class Died(Message):
+    address: str
+    ending: Ending
+
+
+class HostLost(Message):
+    host: str
+    ending: Ending
+
+
+class Kill(Message):
+    """To a daemon, which passes it on to the procs and ends them after `deadline` seconds."""
+
+    names: list[str]
+    reason: str
+    deadline: float
+    patience: float  # How long a running endpoint may hold the exit up.
+
+
+class Control(Message):
+    """Asks a daemon for something. The answer is a reply whose body is `HostFacts`."""
+
+    verb: str
+    sender: str
+    port: int
+
+
+class HostFacts(Record):
+    hostname: str
+    python: str
+    version: str
+    cpus: int
+    gpus: int
+    controllers: int
+    procs: int
+
+
+class Notice(Message):
+    host: str
+    kind: str
+    detail: str
+
+
+class Output(Message):
+    host: str
+    group: str
+    name: str
+    rank: int
+    stream: int
+    data: bytes  # Empty at the end of the stream.
+
+
+class Printed(Message):
+    controller: str
+    size: int
+
+
+class Drain(Message):
+    """Forward what this proc has printed before whatever it sends next."""
+
+    name: str
+
+
+class Wake(Message):
+    pass
+
+
+# Between daemons.
+
+
+class Hello(Message):
+    version: int
+    hosts: list[str]
+    is_controller: bool
+    timeouts: Timeouts
+
+
+class Data(Message):
+    seq: int
+    ack: int
+    round: int
+    name: str
+    body: bytes
+    more: bool = False
+
+
+class Beat(Message):
+    sent: int
+    ack: int
+    round: int
+    resend: int = -1  # The round in which a gap was seen.
+    suspended: bool = False
+
+
+class Bye(Message):
+    reason: str
+    orderly: bool
+
+
+# Between a daemon and its fork servers.
+
+
+class Launch(Record):
+    """What a new proc is told."""
+
+    folder: str
+    host: str
+    index: int
+    rank: int
+    spawn: Spawn
+
+
+class ProcState(Message):
+    name: str
+    pid: int
+    status: int | None  # As from `waitpid`; None when just started.
+
+
+Malformed = msgspec.DecodeError
+encode = msgspec.msgpack.Encoder().encode
+decode = msgspec.msgpack.Decoder(Union[tuple(Message.__subclasses__())]).decode  # noqa: UP007
+decode_as = msgspec.msgpack.decode
+replace = msgspec.structs.replace
