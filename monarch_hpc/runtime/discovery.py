@@ -12,6 +12,8 @@ import subprocess
 import sys
 from typing import Any
 
+from monarch_hpc.runtime import system
+
 
 class MpiFailed(Exception):
     """MPI gave no usable answer. The text says why."""
@@ -29,7 +31,7 @@ class MpiExchange:
         self._child = None
         if "PMI_FD" in os.environ or "PMIX_RANK" in os.environ:
             self._child = subprocess.Popen(
-                [sys.executable, "-m", __name__],
+                [sys.executable, *system.python_args("runtime.discovery")],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -58,7 +60,7 @@ class MpiExchange:
         return values
 
 
-def _allgather() -> None:
+def main() -> None:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -70,7 +72,3 @@ def _allgather() -> None:
     world.Allgather(sys.stdin.buffer.read().ljust(width), table)
     values = [json.loads(table[start : start + width]) for start in range(0, len(table), width)]
     print("\n" + json.dumps([world.rank, values]), flush=True)
-
-
-if __name__ == "__main__":
-    _allgather()

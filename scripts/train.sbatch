@@ -1,0 +1,9 @@
+#!/bin/bash
+# A hand-written job: `monarch run` uses the nodes that sbatch gave it. Submit it from the project's root,
+# with the environment that has monarch-hpc active:  sbatch scripts/train.sbatch --steps 1000
+#SBATCH --job-name=train
+#SBATCH --nodes=2
+#SBATCH --exclusive
+#SBATCH --time=30
+
+monarch run examples/train_ddp.py "$@"
