@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import inspect
+import selectors
+import threading
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -13,10 +15,31 @@ from monarch_hpc import config
 from monarch_hpc.runtime import context, wire
 from monarch_hpc.runtime.cell import Cell, Key, answer
 from monarch_hpc.runtime.future import Future
+from monarch_hpc.runtime.node import NODE
 from monarch_hpc.runtime.reports import MeshFailure
 from monarch_hpc.runtime.runner import BaseRunner
 
 _YIELD_EVERY = 32
+
+
+class _Selector(selectors.EpollSelector):
+    """Makes an idle loop a guest of the inbox."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._inbox = self.register(NODE.inbox.fd, selectors.EVENT_READ)
+        epoll = self._selector  # type: ignore[attr-defined]
+        epoll.unregister(NODE.inbox.fd)
+        NODE.inbox.share(epoll)
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        ready = super().select(timeout)
+        for index, (key, _) in enumerate(ready):
+            if key is self._inbox:
+                del ready[index]
+                NODE.inbox.read()
+                break
+        return ready
 
 
 class AsyncRunner(BaseRunner):
@@ -24,7 +47,7 @@ class AsyncRunner(BaseRunner):
 
     def __init__(self, cell: Cell) -> None:
         super().__init__(cell)
-        self._loop = asyncio.SelectorEventLoop()
+        self._loop = asyncio.SelectorEventLoop(_Selector())
         self._bell: asyncio.Future[None] | None = None
         self._running: dict[asyncio.Task[Any], wire.Call] = {}
         self._cancelled: set[asyncio.Task[Any]] = set()
@@ -84,11 +107,14 @@ class AsyncRunner(BaseRunner):
             await asyncio.wait(list(tasks), timeout=timeout)
 
     def _dispatch(self, call: wire.Call) -> Coroutine[Any, Any, None]:
-        with contextlib.suppress(AttributeError):  # `_run` reports it.
-            if self.method_of(call).concurrent:
-                self._start(lambda: self._run(call, asyncio.current_task()))
-                return asyncio.sleep(0)
-        return self._run(call, self._pump)
+        try:
+            concurrent = self.method_of(call).concurrent
+        except AttributeError:  # `_run` reports it.
+            concurrent = False
+        if not concurrent:
+            return self._run(call, self._pump)
+        self._start(lambda: self._run(call, asyncio.current_task()))
+        return asyncio.sleep(0)
 
     def _start(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         async def begin() -> None:
@@ -147,7 +173,10 @@ class AsyncRunner(BaseRunner):
             self._loop.call_soon_threadsafe(action, *args)
 
     def wake(self) -> None:
-        self._in_loop(self._ring)
+        if threading.get_ident() == self.thread and not self.cell.failures:
+            self._ring()
+        else:
+            self._in_loop(self._ring)
 
     def _ring(self) -> None:
         if self.cell.failures:

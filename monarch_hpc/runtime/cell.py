@@ -44,6 +44,8 @@ def answer(call: wire.Call, status: int, body: bytes) -> None:
         NODE.post(NODE.daemon, wire.Merged(call.sender, call.reply, call.via, [([call.rank], status, body)]))
     elif detour:
         NODE.post(NODE.daemon, wire.Routed(call.sender, wire.encode(wire.Reply(call.reply, call.rank, status, body))))
+    elif status == wire.OK:
+        NODE.post(call.sender, wire.Answer(call.reply, call.rank, body))
     else:
         NODE.post(call.sender, wire.Reply(call.reply, call.rank, status, body))
 

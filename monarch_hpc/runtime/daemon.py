@@ -25,7 +25,7 @@ from monarch_hpc.runtime.nursery import Nursery
 from monarch_hpc.runtime.output import Forwarder
 from monarch_hpc.runtime.peers import Peers
 from monarch_hpc.runtime.relay import Relay
-from monarch_hpc.runtime.transport import Socket, Transport, inbox_url
+from monarch_hpc.runtime.transport import LANE_BYTES, Outlet, Transport, socket_files
 
 _TOMBSTONES = 4096
 _UNKNOWN_AFTER = 30
@@ -60,12 +60,12 @@ class Daemon:
             raise
         self.url = self._peers.url
         self._folder = folder or system.private_folder()
-        self._inbox = self._transport.inbox(inbox_url(self._folder, ""))
+        self._inbox, self._lane = self._transport.inbox(self._folder, "")
         self._forwarder = Forwarder(self._loop, self._post)
         logs = os.path.abspath(log_dir or f"{self._folder}/logs")
         self._nursery = Nursery(self._loop, self._forwarder, logs, bool(log_dir), self._on_node_ended)
         self._relay = Relay(self._post, self._spawn, self._expect, self._loop.later)
-        self._outlets: dict[str, Socket | None] = {}  # The live nodes of this host; connected on first use.
+        self._outlets: dict[str, Outlet] = {}  # The live nodes of this host.
         self._dead: dict[str, wire.Ending] = {}
         self._groups: dict[str, wire.Group] = {}  # Those with procs here, and the latest that had.
         self._defined: dict[str, dict[str, wire.Group]] = {}  # Those that each node of this host casts to.
@@ -91,6 +91,7 @@ class Daemon:
             wire.Printed: self._forwarder.on_printed,
         }
         self._loop.add_socket(self._inbox, lambda: self._deliver("", self._inbox.recv()))
+        self._loop.add_reader(self._lane.fileno(), lambda: self._deliver("", self._lane.recv(LANE_BYTES)))
         self.every(10, lambda: self._relay.grow_older(10))
         if idle_timeout is not None:
             self.every(idle_timeout / 10, self._count_idle_time)
@@ -105,9 +106,10 @@ class Daemon:
         finally:
             self._nursery.close()
             self._peers.close(f"has ended ({self._why or 'interrupted'}).", orderly=False)
-            for outlet in filter(None, self._outlets.values()):
+            for outlet in self._outlets.values():
                 outlet.close()
             self._inbox.close()
+            self._lane.close()
             self._loop.close()
             self._transport.close()
             shutil.rmtree(self._folder, ignore_errors=True)
@@ -149,7 +151,7 @@ class Daemon:
 
         self._peers.aliases.add(host)
         self._peers.is_controller = True
-        self._outlets[wire.CONTROLLER] = None
+        self._outlets[wire.CONTROLLER] = self._transport.outlet(self._folder, wire.CONTROLLER)
         self._loop.add_reader(lifeline, end)
         for signum in (signal.SIGTERM, signal.SIGUSR2):  # The controller decides what they mean.
             self.on_signal(signum, lambda: None)
@@ -184,10 +186,7 @@ class Daemon:
             message = wire.decode(frame)
             self._handlers[type(message)](message)
         elif name in self._outlets:
-            outlet = self._outlets[name]
-            if outlet is None:
-                outlet = self._outlets[name] = self._transport.outlet(inbox_url(self._folder, name))
-            outlet.send(frame)
+            self._outlets[name].send(frame, wire.may_overtake(frame))
         elif name not in self._dead:
             self._when_spawned(name, lambda spawned: self._deliver(name, frame) if spawned else None)
 
@@ -235,7 +234,7 @@ class Daemon:
         ranks = range(index * group.per_host, (index + 1) * group.per_host)
         new = [rank for rank in ranks if group.name(rank) not in self._outlets and group.name(rank) not in self._dead]
         new = [rank for rank in new if rank not in group.kept]
-        self._outlets.update(dict.fromkeys(map(group.name, new)))
+        self._outlets.update({name: self._transport.outlet(self._folder, name) for name in map(group.name, new)})
         self._nursery.start([wire.Launch(self._folder, host, index, rank, spawn) for rank in new])
         owner_host, owner = wire.host_and_name(spawn.owner)
         self._on_watch(wire.Watch(wire.address(host), {owner_host: [owner]}, spawn.timeouts), adjust=False)
@@ -321,8 +320,8 @@ class Daemon:
     def _on_node_ended(self, name: str, ending: wire.Ending) -> None:
         if outlet := self._outlets.pop(name, None):
             outlet.close()
-        if name != wire.CONTROLLER:
-            Path(self._folder, name).unlink(missing_ok=True)
+        for path in socket_files(self._folder, name):
+            Path(path).unlink(missing_ok=True)
         self._dead[name] = ending
         if len(self._dead) > _TOMBSTONES:
             del self._dead[next(iter(self._dead))]

@@ -13,7 +13,7 @@ from _thread import allocate_lock, get_ident
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
-from monarch_hpc.errors import CallTimeout
+from monarch_hpc.errors import CallTimeout, DeadlockError
 
 if TYPE_CHECKING:
     import asyncio
@@ -23,6 +23,7 @@ U = TypeVar("U")
 P = ParamSpec("P")
 
 blocked: dict[int, Future[Any]] = {}  # What each thread waits for with no timeout.
+runtime_locks: list[Any] = []  # While a thread holds one of these, no answer can come.
 
 
 class Future(Generic[T]):
@@ -72,9 +73,7 @@ class Future(Generic[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self._loaders:
-            import asyncio
-
-            loop = asyncio.get_running_loop()
+            loop = sys.modules["asyncio"].get_running_loop()
             waiter = loop.create_future()
             wake = functools.partial(_wake, loop, waiter)
             waiter.stands_for = self  # type: ignore[attr-defined]
@@ -97,21 +96,34 @@ class Future(Generic[T]):
     def _wait(self, timeout: float | None) -> None:
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"A timeout is a number of seconds from 0 up, not {timeout}.")
-        gate = allocate_lock()
-        gate.acquire()
-        self._when_done(gate.release)
+        thread = get_ident()
         try:
             if timeout is None:
-                blocked[get_ident()] = self
-            if not gate.acquire(True, -1 if timeout is None else min(timeout, threading.TIMEOUT_MAX)):
+                blocked[thread] = self
+            if not (self._loaders or self._block(timeout)):
                 raise CallTimeout(functools.partial(self._timed_out, timeout))
-        except BaseException as error:
-            self._abandon(gate.release)
-            if isinstance(error, KeyboardInterrupt) and not error.args:
-                error.args = (f"Interrupted while waiting for {self._describe()}",)
+        except KeyboardInterrupt as error:
+            error.args = error.args or (f"Interrupted while waiting for {self._describe()}",)
             raise
         finally:
-            blocked.pop(get_ident(), None)
+            blocked.pop(thread, None)
+
+    def _block(self, timeout: float | None) -> bool:
+        """Wait, and say whether this finished in time."""
+        if any(lock._is_owned() for lock in runtime_locks):
+            raise DeadlockError(
+                "A signal handler or finalizer has interrupted the runtime, so it cannot wait for a future. "
+                "Set a flag there, and wait in your main loop or on another thread."
+            )
+        gate, in_time = allocate_lock(), False
+        gate.acquire()
+        try:
+            self._when_done(gate.release)
+            in_time = gate.acquire(True, -1 if timeout is None else min(timeout, threading.TIMEOUT_MAX))
+        finally:
+            if not in_time:
+                self._abandon(gate.release)
+        return in_time
 
     def _timed_out(self, timeout: float | None) -> str:
         return f"Timed out after {timeout:g} s, waiting for {self._describe()}"
@@ -134,6 +146,7 @@ class Future(Generic[T]):
     def _finish(self, load: Callable[[], T]) -> None:
         if not self._loaders:
             self._loaders.append(load)
+        if self._callbacks:
             self._run_callbacks()
 
     def _set(self, value: T) -> None:
@@ -181,6 +194,8 @@ def _loaded() -> Any:
 
 
 def _wake(loop: asyncio.AbstractEventLoop, waiter: asyncio.Future[None]) -> None:
+    if getattr(loop, "_thread_id", None) == get_ident():
+        return _resolve(waiter)
     with contextlib.suppress(RuntimeError):  # The loop has closed.
         loop.call_soon_threadsafe(_resolve, waiter)
 

@@ -1,7 +1,7 @@
-"""This process as a node: its address, its sockets, and the I/O thread that reads its inbox.
+"""This process as a node: its address, its sockets, and its watch on other nodes.
 
-Any thread sends, with no hop. Everything else belongs to the I/O thread: handlers and timers run there, must never
-block, and other threads reach them through `soon`.
+Any thread sends, with no hop. Everything else belongs to the I/O thread, or to a guest in its place (see `inbox`):
+handlers and timers run there, must never block, and other threads reach them through `soon`.
 """
 
 from __future__ import annotations
@@ -9,22 +9,19 @@ from __future__ import annotations
 import itertools
 import os
 import threading
-import time
-import traceback
-from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
 
 from monarch_hpc import config
-from monarch_hpc.runtime import wire
-from monarch_hpc.runtime.loop import Action, Timers, guarded
-from monarch_hpc.runtime.transport import Again, Socket, Transport, inbox_url
+from monarch_hpc.runtime import future, wire
+from monarch_hpc.runtime.inbox import Inbox
+from monarch_hpc.runtime.loop import Action, Timers
+from monarch_hpc.runtime.transport import Outlet, Transport
 
 Handler = TypeVar("Handler", bound=Callable[[Any], None])
 OnEnd = Callable[[wire.Ending, bool], None]  # Also told whether the whole host is gone.
 
-_WAKE = wire.encode(wire.Wake())
-_handlers: dict[type, Callable[[Any], None]] = {wire.Wake: lambda _: None}
+_handlers: dict[type, Callable[[Any], None]] = {}
 
 
 class Sink(Protocol):
@@ -56,8 +53,7 @@ class Node:
         self.ports: dict[int, Sink] = {}
         self.new_port = itertools.count(1).__next__
         self.timers = Timers()
-        self._outlets: dict[str, Socket] = {}
-        self._posted: deque[Action] = deque()
+        self._outlets: dict[str, Outlet] = {}
         self._watching: dict[str, dict[str, list[OnEnd]]] = {}
         self._closed = ""
         self._orphaned: wire.Ending | None = None
@@ -66,15 +62,15 @@ class Node:
         self._folder, self._transport = folder, Transport()
         self.host, self.name, self.controller = host, name, controller
         self.address, self.daemon = wire.address(host, name), wire.address(host)
-        self._inbox = self._transport.inbox(inbox_url(folder, name))
-        for address in (self.address, self.daemon):
-            self._connect(address)
-        self._thread = threading.Thread(target=self._serve, name="monarch-io", daemon=True)
-        self._thread.start()
+        self.inbox = Inbox(*self._transport.inbox(folder, name), _handlers, self.timers)
+        self._connect(self.daemon)
+        future.runtime_locks += [self.lock, self.inbox.turn]
+        self.inbox.start()
         os.register_at_fork(after_in_child=self._disown)
 
     def post(self, address: str, message: wire.Message) -> None:
         frame = wire.encode(message)
+        may_overtake = wire.may_overtake(frame)
         with self.lock:
             outlet = self._outlets.get(address)
             if outlet is None:
@@ -85,18 +81,11 @@ class Node:
                     self.watch([address], lambda _: lambda *_: self._disconnect(address))
                 else:
                     outlet, frame = self._outlets[self.daemon], wire.encode(wire.Routed(address, frame))
-            outlet.send(frame)
+            outlet.send(frame, may_overtake)
 
     def soon(self, action: Action) -> None:
-        """Run an action on the I/O thread."""
-        self._posted.append(action)
-        with self.lock:
-            if not self._closed:
-                self._outlets[self.address].send(_WAKE)
-
-    def at_leisure(self, action: Action) -> None:
-        """Like `soon`, within a second or so. It takes no lock, so finalizers may call it."""
-        self._posted.append(action)
+        """Run an action on the I/O thread. This takes no lock, so finalizers may call it."""
+        self.inbox.soon(action)
 
     def later(self, delay: float, action: Action) -> None:
         self.soon(lambda: self.timers.later(delay, action))
@@ -137,51 +126,25 @@ class Node:
         for host in list(self._watching):
             self.on_host_lost(wire.HostLost(host, ending))
 
-    def _connect(self, address: str) -> Socket:
-        url = inbox_url(self._folder, wire.host_and_name(address)[1])
-        outlet = self._outlets[address] = self._transport.outlet(url)
+    def _connect(self, address: str) -> Outlet:
+        outlet = self._outlets[address] = self._transport.outlet(self._folder, wire.host_and_name(address)[1])
         return outlet
 
     def _disconnect(self, address: str) -> None:
         with self.lock:
             self._outlets.pop(address).close()
 
-    def _serve(self) -> None:
-        receive, decode, posted, due = self._inbox.recv, wire.decode, self._posted, self.timers.heap
-        recheck, timeout = 0.0, 0
-        while not self._closed:
-            while posted:
-                guarded(posted.popleft())
-            now = time.monotonic()
-            if now >= recheck or (due and due[0][0] < recheck):
-                wait = min(self.timers.run_due(), 1)
-                recheck = now + wait
-                if timeout != (timeout := int(wait * 1000) + 1):
-                    self._inbox.set_timeout(timeout)
-            try:
-                message = decode(receive())
-                _handlers[type(message)](message)
-                del message
-            except Again:
-                pass
-            except Exception:
-                if not self._closed:
-                    traceback.print_exc()
-
     def close(self) -> None:
         """Send what is queued, and stop."""
         if self._closed:
             return
+        is_shut = self.inbox.close()
         with self.lock:
             self._closed = "This process is exiting, and its meshes have been stopped."
-            self._outlets[self.address].send(_WAKE)
-        self._thread.join(2)
-        with self.lock:
             outlets, self._outlets = self._outlets, {}
             for address, outlet in outlets.items():
                 outlet.close(flush=self.name != wire.CONTROLLER and address != self.address)
-        if not self._thread.is_alive():
-            self._inbox.close()
+        if is_shut:
             self._transport.close()
 
     def _disown(self) -> None:
@@ -196,9 +159,15 @@ handles(wire.HostLost)(NODE.on_host_lost)
 
 
 @handles(wire.Reply)
-def on_reply(reply: wire.Reply) -> None:
+def _on_reply(reply: wire.Reply) -> None:
     if sink := NODE.ports.get(reply.port):
         sink.deliver(reply.rank, reply.status, reply.body)
+
+
+@handles(wire.Answer)
+def _on_answer(answer: wire.Answer) -> None:
+    if sink := NODE.ports.get(answer.port):
+        sink.deliver(answer.rank, wire.OK, answer.body)
 
 
 @handles(wire.Merged)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -71,7 +72,8 @@ class Pending(Future[T]):
 
     def start(self, body: bytes, spawn: tuple[wire.ActorSpec, bytes] | None = None) -> Any:
         remote, route = self.remote, self._route
-        call = wire.Call(remote.spec.id, 0, NODE.address, 0, self._view, self._method, body, self._port, spawn=spawn)
+        call = wire.Call(remote.spec.id, 0, NODE.address, 0, self._view, self._method, body, self._port)
+        call.spawn = spawn
         if remote.ended and self._all_or_none and not route.members.isdisjoint(list(remote.ended)):
             # The others might hang in a collective. Only find out whether they have failed too.
             call.method, call.body = wire.READY, b""
@@ -82,25 +84,62 @@ class Pending(Future[T]):
             NODE.ports.pop(self._port, None)
             raise
         if not route.whole:
-            remote.asked.update(route.ranks)
+            for rank in route.ranks:
+                remote.asked[rank] += 1
         for rank in gone:
             NODE.soon(partial(self.deliver, rank, wire.DEAD, b""))
         return self
 
-    def deliver(self, rank: int, status: int, body: bytes) -> None:
-        left = self._left
-        if rank not in left:
-            return
-        left.remove(rank)
-        if not left:
-            NODE.ports.pop(self._port, None)
-        self.remote.answered[rank] += 1
-        if status == wire.DEAD and body:
-            self.remote.end(rank, wire.decode_as(body, type=wire.Ending))
-        self._on_answer(rank, status, body)
+    def _block(self, timeout: float | None) -> bool:
+        """Read the answers on this thread, until something else comes."""
+        inbox = NODE.inbox
+        if NODE.lock._is_owned() or inbox.turn._is_owned():  # type: ignore[attr-defined]
+            return super()._block(timeout)
+        guest, deadline = inbox.guest(), None if timeout is None else time.monotonic() + timeout
+        try:
+            self._when_done(guest.wake)
+            while not self._loaders:
+                timeout = deadline and max(deadline - time.monotonic(), 0)
+                stirred = guest.sleep(-1 if timeout is None else min(timeout, 3600))
+                if (stirred and not inbox.read_answers(self._port, self._take)) or timeout == 0:
+                    break
+        except BaseException:
+            inbox.soon(int)  # This thread may have been woken for the inbox, which someone must read.
+            raise
+        finally:
+            if self._callbacks:
+                self._abandon(guest.wake)
+        return bool(self._loaders) or super()._block(timeout)
 
-    def _on_answer(self, rank: int, status: int, body: bytes) -> None:
-        self._finish(partial(codec.loads, body) if status == wire.OK else self._loader(rank, status, body))
+    def deliver(self, rank: int, status: int, body: bytes) -> None:
+        if status == wire.OK:
+            self._take(rank, body)
+        elif self._count(rank):
+            if status == wire.DEAD and body:
+                self.remote.end(rank, wire.decode_as(body, type=wire.Ending))
+            self._on_failure(rank, status, body)
+            self._settle()
+
+    def _count(self, rank: int) -> bool:
+        """Say whether this is the rank's first answer."""
+        if rank not in self._left:
+            return False
+        self._left.remove(rank)
+        self.remote.answered[rank] += 1
+        return True
+
+    def _take(self, rank: int, body: bytes) -> None:
+        """Take a good answer. This may be interrupted at any point, and then run again."""
+        self._count(rank)
+        self._finish(partial(codec.loads, body))
+        NODE.ports.pop(self._port, None)
+
+    def _on_failure(self, rank: int, status: int, body: bytes) -> None:
+        self._finish(self._loader(rank, status, body))
+
+    def _settle(self) -> None:
+        if not self._left:
+            NODE.ports.pop(self._port, None)
 
     def _loader(self, rank: int, status: int, body: bytes) -> Callable[[], Any]:
         load = partial(_load, self.remote, self._view, self._method, rank, status, body)
@@ -155,21 +194,26 @@ class PendingAll(Pending[T]):
         self._bodies: dict[int, bytes] = {}
         self._errors: dict[int, tuple[int, bytes]] = {}
 
-    def _on_answer(self, rank: int, status: int, body: bytes) -> None:
-        if status == wire.OK:
-            self._bodies[rank] = body
-        elif status == wire.DEAD:
-            self._finish(self._loader(rank, status, body))
-        else:
-            if not self._errors:
-                NODE.timers.later(_ERROR_GRACE, self._raise_errors)
-            self._errors[rank] = (status, body)
-        if not self._left:
-            bodies, self._bodies = self._bodies, {}
-            if self._errors:
-                return self._raise_errors()
-            ranks, wrap = self._route.ranks, self._wrap
-            self._finish(lambda: wrap([codec.loads(bodies[rank]) for rank in ranks]))
+    def _take(self, rank: int, body: bytes) -> None:
+        self._bodies.setdefault(rank, body)
+        self._count(rank)
+        self._settle()
+
+    def _on_failure(self, rank: int, status: int, body: bytes) -> None:
+        if status == wire.DEAD:
+            return super()._on_failure(rank, status, body)
+        if not self._errors:
+            NODE.timers.later(_ERROR_GRACE, self._raise_errors)
+        self._errors[rank] = (status, body)
+
+    def _settle(self) -> None:
+        if self._left:
+            return
+        if self._errors:
+            self._raise_errors()
+        bodies, ranks, wrap = self._bodies, self._route.ranks, self._wrap
+        self._finish(lambda: wrap([codec.loads(bodies[rank]) for rank in ranks]))
+        super()._settle()
 
     def _raise_errors(self) -> None:
         rank, (status, body) = next(iter(self._errors.items()))
@@ -199,9 +243,17 @@ class PendingStop(Pending[None]):
     __slots__ = ()
     _all_or_none = False
 
-    def _on_answer(self, rank: int, status: int, body: bytes) -> None:
+    def _take(self, rank: int, body: bytes) -> None:
+        self._count(rank)
+        self._settle()
+
+    def _on_failure(self, rank: int, status: int, body: bytes) -> None:
+        pass
+
+    def _settle(self) -> None:
         if not self._left:
             self._set(None)
+        super()._settle()
 
 
 class PendingStream(PendingStop):
@@ -214,9 +266,13 @@ class PendingStream(PendingStop):
         self.futures: list[Future[Any]] = [_Streamed(self) for _ in route.ranks]
         self._unfinished = deque(self.futures)
 
-    def _on_answer(self, rank: int, status: int, body: bytes) -> None:
+    def _take(self, rank: int, body: bytes) -> None:
+        if self._count(rank):
+            self._unfinished.popleft()._finish(partial(codec.loads, body))
+            self._settle()
+
+    def _on_failure(self, rank: int, status: int, body: bytes) -> None:
         self._unfinished.popleft()._finish(self._loader(rank, status, body))
-        super()._on_answer(rank, status, body)
 
 
 class _Streamed(Promise[Any]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -64,8 +64,8 @@ class Remote:
         self.size = len(self.shape)
         self.ended: dict[int, wire.Ending] = {}
         self.on_end: Listener | None = None  # The owner's, if that is in this process.
-        self.asked: Counter[int] = Counter()  # Calls per rank, less those that went to all.
-        self.answered: Counter[int] = Counter()
+        self.asked: defaultdict[int, int] = defaultdict(int)  # Calls per rank, less those that went to all.
+        self.answered: defaultdict[int, int] = defaultdict(int)
         self._counters = Counters()
         self._routes: dict[bytes | int, Route] = {}
         self._owed: dict[int, int] = {}

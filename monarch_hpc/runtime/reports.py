@@ -101,7 +101,7 @@ class Blame:
         self._endings.append(ending)
         NODE.post(NODE.controller, wire.Noticed(ending.cause, 0 if self._read else 1))
         dropped = partial(NODE.post, NODE.controller, wire.Noticed(ending.cause, -1))
-        weakref.finalize(self, NODE.at_leisure, dropped).atexit = False
+        weakref.finalize(self, NODE.soon, dropped).atexit = False
 
     def read(self) -> None:
         self._read = True

@@ -8,13 +8,13 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from queue import SimpleQueue
 from typing import Any
 
 from monarch_hpc import config
 from monarch_hpc.runtime import codec, context, future, tracebacks, wire
 from monarch_hpc.runtime.cell import Cell, Key, ResponsePort, answer, logger
 from monarch_hpc.runtime.future import Future
+from monarch_hpc.runtime.node import NODE
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class BaseRunner:
 class SyncRunner(BaseRunner):
     def __init__(self, cell: Cell) -> None:
         super().__init__(cell)
-        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._guest = NODE.inbox.guest()
         self._interruptible: wire.Call | None = None
         self._interrupting = False
         self._interrupt_lock = threading.Lock()
@@ -133,13 +133,14 @@ class SyncRunner(BaseRunner):
         cell.runner = self
         self.construct(spawn)
         while not cell.ending:
+            cell.asleep = False
             if cell.failures:
                 self._supervise()
             elif call := self.next_call():
                 self._run(call)
                 del call
-            elif self.may_sleep():
-                self._bell.get()
+            elif self.may_sleep() and self._guest.sleep():
+                NODE.inbox.read()
         if not cell.ending.orderly:
             cell.refuse_owed()
         future.wait_all([self.stop_children()], config.seconds("mesh_terminate_timeout") + 1)
@@ -189,7 +190,7 @@ class SyncRunner(BaseRunner):
             self.cell.escalate(failure, error)
 
     def wake(self) -> None:
-        self._bell.put(None)
+        self._guest.wake()
 
     def cancel(self, key: Key, interrupt: bool) -> None:
         if interrupt:

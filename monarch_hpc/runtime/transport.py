@@ -1,8 +1,11 @@
-"""ZeroMQ sockets.
+"""Sockets.
 
-Within a host, each process reads one inbox in the daemon's private folder. Any other socket speaks CURVE, with one
-secret on both ends, so a stranger's bytes never reach Python. No socket has a high-water mark, since ZeroMQ would drop
-messages or block a relay at it; senders bound memory with credit instead.
+Within a host, each process reads one ZeroMQ inbox in the daemon's private folder. Any other socket speaks CURVE, with
+one secret on both ends, so a stranger's bytes never reach Python. No socket has a high-water mark, since ZeroMQ would
+drop messages or block a relay at it; senders bound memory with credit instead.
+
+Beside each inbox is a *lane*, a datagram socket. It wakes one thread where ZeroMQ wakes three, so a small call or
+answer takes it whenever it has room. Only messages that may overtake others do.
 """
 
 from __future__ import annotations
@@ -10,6 +13,7 @@ from __future__ import annotations
 import contextlib
 import resource
 import socket
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +23,7 @@ from zmq.utils import z85
 from monarch_hpc.runtime import network
 from monarch_hpc.runtime.link import CHUNK
 
-Again = zmq.Again
+LANE_BYTES = 1 << 15
 
 # The subclass `zmq.Socket` wraps these in Python, which costs as much as the call.
 _send: Any = zmq.backend.Socket.send
@@ -27,10 +31,13 @@ _recv: Any = zmq.backend.Socket.recv
 _get: Any = zmq.backend.Socket.get
 _EVENTS, _POLLIN, _SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)
 _LINGER_MS = 1000
+_LANE_REST = 0.005  # After finding a lane full. In a flood ZeroMQ is faster, since it sends in batches.
 
 
-def inbox_url(folder: str, name: str) -> str:
-    return f"ipc://{folder}/{name or 'daemon'}"
+def socket_files(folder: str, name: str) -> tuple[str, str]:
+    """Return the paths of a node's inbox and lane."""
+    inbox = f"{folder}/{name or 'daemon'}"
+    return inbox, f"{inbox}-lane"
 
 
 class Socket:
@@ -48,9 +55,6 @@ class Socket:
     def readable(self) -> bool:
         return bool(_get(self._raw, _EVENTS) & _POLLIN)
 
-    def set_timeout(self, milliseconds: int) -> None:
-        self._raw.rcvtimeo = milliseconds
-
     def send_to(self, peer: bytes, frame: bytes) -> bool:
         """On a listener, send to a peer and say whether it is connected."""
         try:
@@ -67,6 +71,45 @@ class Socket:
 
     def close(self, flush: bool = False) -> None:
         self._raw.close(linger=_LINGER_MS if flush else 0)
+
+
+class Outlet:
+    """The way to another process of this host, which need not have started yet. For one thread at a time."""
+
+    def __init__(self, connect: Callable[[], Socket], lane_file: str) -> None:
+        self._connect, self._lane_file = connect, lane_file
+        self._socket: Socket | None = None
+        self._lane: socket.socket | None = None
+        self._rest_until = 0.0
+
+    def send(self, frame: bytes, may_overtake: bool) -> None:
+        if may_overtake and len(frame) <= LANE_BYTES and (now := time.monotonic()) > self._rest_until:
+            try:
+                (self._lane or self._open_lane()).send(frame)
+                return
+            except OSError:
+                self._rest_until = now + _LANE_REST
+        if self._socket is None:
+            self._socket = self._connect()
+        self._socket.send(frame)
+
+    def _open_lane(self) -> socket.socket:
+        with _datagram_socket() as lane:
+            lane.connect(self._lane_file)
+            self._lane = lane.dup()
+        return self._lane
+
+    def close(self, flush: bool = False) -> None:
+        if self._lane:
+            self._lane.close()
+        if self._socket:
+            self._socket.close(flush)
+
+
+def _datagram_socket() -> socket.socket:
+    lane = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    lane.setblocking(False)
+    return lane
 
 
 class Transport:
@@ -91,16 +134,23 @@ class Transport:
         role = {"curve_server": True} if kind == zmq.ROUTER else {"curve_serverkey": public, "curve_publickey": public}
         return self._open(kind, curve_secretkey=secret, maxmsgsize=2 * CHUNK, ipv6="[" in url, **role, **options)
 
-    def inbox(self, url: str) -> Socket:
-        raw = self._open(zmq.PULL)
-        raw.bind(url)
-        return Socket(raw)
+    def inbox(self, folder: str, name: str) -> tuple[Socket, socket.socket]:
+        """Return this process's inbox and lane."""
+        inbox_file, lane_file = socket_files(folder, name)
+        raw, lane = self._open(zmq.PULL), _datagram_socket()
+        raw.bind(f"ipc://{inbox_file}")
+        lane.bind(lane_file)
+        return Socket(raw), lane
 
-    def outlet(self, url: str) -> Socket:
-        """Connect to an inbox, which need not exist yet."""
-        raw = self._open(zmq.PUSH, reconnect_ivl=2, reconnect_ivl_max=16)
-        raw.connect(url)
-        return Socket(raw)
+    def outlet(self, folder: str, name: str) -> Outlet:
+        inbox_file, lane_file = socket_files(folder, name)
+
+        def connect() -> Socket:
+            raw = self._open(zmq.PUSH, reconnect_ivl=2, reconnect_ivl_max=16)
+            raw.connect(f"ipc://{inbox_file}")
+            return Socket(raw)
+
+        return Outlet(connect, lane_file)
 
     def listen(self, url: str, key: bytes) -> tuple[Socket, str]:
         """Return a listener for other daemons, and the URL that it has bound."""

@@ -143,6 +143,14 @@ class Reply(Message):
     body: bytes
 
 
+class Answer(Message):
+    """A good reply to a call, with nothing sent earlier that it must follow."""
+
+    port: int
+    rank: int
+    body: bytes
+
+
 class Merged(Message):
     """Answers to a cast, on their way up the tree of daemons."""
 
@@ -336,10 +344,6 @@ class Drain(Message):
     name: str
 
 
-class Wake(Message):
-    pass
-
-
 # Between daemons.
 
 
@@ -396,3 +400,8 @@ encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(Union[tuple(Message.__subclasses__())]).decode  # noqa: UP007
 decode_as = msgspec.msgpack.decode
 replace = msgspec.structs.replace
+
+
+def may_overtake(frame: bytes) -> bool:
+    """Say whether a frame is a call, which its number puts in order, or an answer. Its tag follows two length bytes."""
+    return frame.startswith((b"Call", b"Answer"), 2)
