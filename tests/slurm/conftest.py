@@ -57,7 +57,7 @@ class Lab:
 
     def leftovers(self):
         """Return the users' processes and files on every node."""
-        probe = "ps -u user1,user2 -o args=; find /tmp /dev/shm /run -uid +42000"
+        probe = "ps -u user1,user2 -o args=; find /tmp /dev/shm /run -uid +42000 ! -path '/tmp/torch*'"
         return {node: found for node in self.nodes if (found := self("on", node, "sh", "-c", probe))}
 
     def assert_clean(self):

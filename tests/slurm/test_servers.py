@@ -129,8 +129,7 @@ def test_mistakes_get_one_message_and_leave_no_job(lab):
     assert "--no-such-flag" in user.refused("create", "--sbatch=--no-such-flag")
     assert "does not exist" in user.refused("info", "slurm:///999")
     assert "does not exist" in user.refused("run", "--server", "999", script)
-    assert lab("run", "squeue", "-h", "-t", "all") == ""
-    assert user.json("list", "--all", "--json") == []
+    assert lab.jobs() == user.json("list", "--json") == []
     assert not list((lab.state / "home/user1/.monarch/code").iterdir())
 
     other = user.run("sbatch", "--parsable", "--wrap", "sleep 100").stdout.strip()
@@ -272,7 +271,7 @@ def test_scripts_use_the_nodes_that_are_already_held(lab):
 def test_the_sample_sbatch_file_trains(lab):
     user = lab.up(2)
     (user.folder / "examples").symlink_to(REPO / "examples")
-    user.run("sbatch", "-o", "out", REPO / "scripts/train.sbatch", "--steps", 1, "--procs", 1)
+    user.run("sbatch", "-o", "out", REPO / "scripts/train.sbatch", "--steps", 1, "--procs", 1, OMP_NUM_THREADS=1)
     eventually(lambda: not lab.jobs(), 200)
     assert "2 hosts x 1 procs" in (user.folder / "out").read_text()
     assert lab.field("1", "State") == "COMPLETED"

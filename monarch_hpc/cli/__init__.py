@@ -1,0 +1,79 @@
+"""The `monarch` command: arguments and printing. A command imports what it needs only when it runs."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn
+
+from monarch_hpc import __version__
+from monarch_hpc.cli import servers, starting
+from monarch_hpc.errors import ActorError, UsageError
+
+
+class Command(NamedTuple):
+    add_arguments: Callable[[argparse.ArgumentParser], None]
+    run: Callable[[argparse.Namespace], int | None]  # Its docstring is the help.
+    example: str
+
+
+COMMANDS = {
+    "run": Command(starting.run_arguments, starting.run, "-s slurm --mesh trainers:2 -cfg time=30 train.py --lr 0.1"),
+    "create": Command(starting.create_arguments, starting.create, "-s slurm -arg meshes=trainers:2 -cfg time=4h"),
+    "list": Command(servers.list_arguments, servers.list_servers, "--all"),
+    "info": Command(servers.info_arguments, servers.info, "--wait slurm:///1234"),
+    "logs": Command(servers.logs_arguments, servers.logs, "-f --rank 0 1234"),
+    "exec": Command(servers.exec_arguments, servers.execute, "--mesh trainers -- nvidia-smi -L"),
+    "stop": Command(servers.handle_argument, servers.stop, "1234"),
+    "bounce": Command(servers.handle_argument, servers.bounce, "1234"),
+    "kill": Command(servers.handle_argument, servers.kill, "slurm:///1234"),
+    "doctor": Command(starting.doctor_arguments, starting.doctor, "-s slurm -cfg partition=debug"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
+
+
+def get_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="monarch",
+        description="Run one Python script on a whole SLURM allocation.",
+        epilog=f"example:\n  monarch run {COMMANDS['run'].example}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"monarch-hpc {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        subparser = commands.add_parser(
+            name,
+            help=command.run.__doc__,
+            description=command.run.__doc__,
+            epilog=f"example:\n  monarch {name} {command.example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        subparser.set_defaults(run=command.run)
+        command.add_arguments(subparser)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = get_parser()
+    args = parser.parse_args(argv)
+    if "run" not in args:
+        parser.print_help()
+        sys.exit(1)
+    try:
+        return args.run(args) or 0
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (UsageError, ActorError, RuntimeError, OSError) as error:
+        print(f"monarch: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

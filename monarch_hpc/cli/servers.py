@@ -1,0 +1,186 @@
+"""Commands for servers that exist: list, info, logs, exec, stop, bounce and kill."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from monarch_hpc.errors import UsageError
+
+if TYPE_CHECKING:
+    from monarch_hpc.launch.status import Status
+
+
+def handle_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("handle", nargs="?", help="a handle, a job id or a name; by default your only live server")
+
+
+def _json_argument(parser: argparse.ArgumentParser, meaning: str = "print JSON") -> None:
+    parser.add_argument("--json", action="store_true", help=meaning)
+
+
+def _find(args: argparse.Namespace) -> Status:
+    from monarch_hpc.launch import status
+
+    return status.find(args.handle)
+
+
+def list_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-a", "--all", action="store_true", help="include servers that have ended")
+    _json_argument(parser)
+
+
+def _span(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    minutes, hours = int(seconds // 60), int(seconds // 3600)
+    if hours:
+        return f"{hours // 24}d{hours % 24}h" if hours >= 24 else f"{hours}h{minutes % 60:02}m"
+    return f"{minutes}m{int(seconds % 60):02}s"
+
+
+def list_servers(args: argparse.Namespace) -> None:
+    """List your servers."""
+    from monarch_hpc.launch import status
+
+    rows: list[dict[str, Any]] = [
+        {
+            "server_handle": one.server.handle,
+            "name": one.record.name,
+            "state": one.state,
+            "meshes": {mesh.name: mesh.hosts for mesh in one.record.layout()},
+            "age": round(max(0, time.time() - one.record.created)),
+            "time_left": None if one.time_left is None else round(one.time_left),
+            "reason": one.reason,
+        }
+        for one in status.everything(args.all)
+    ]
+    if args.json:
+        print(json.dumps(rows, indent=2))
+        return
+    if not rows:
+        status.say("no servers." if args.all else "no live servers. `monarch list --all` shows past ones.")
+        return
+    table = [["HANDLE", "NAME", "STATE", "MESHES", "AGE", "LEFT", "REASON"]]
+    for row in rows:
+        meshes = ",".join(f"{name}:{hosts}" for name, hosts in row["meshes"].items())
+        name = " ".join(row["name"].split())
+        table.append(
+            [
+                row["server_handle"],
+                name,
+                row["state"],
+                meshes,
+                _span(row["age"]),
+                _span(row["time_left"]),
+                row["reason"],
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for cells in table:
+        print("  ".join(map(str.ljust, cells, widths)).rstrip())
+
+
+def info_arguments(parser: argparse.ArgumentParser) -> None:
+    handle_argument(parser)
+    parser.add_argument("--wait", action="store_true", help="return once the server is ready")
+    _json_argument(parser, "the output is always JSON")
+
+
+def info(args: argparse.Namespace) -> None:
+    """Describe a server, its meshes and their hosts."""
+    from monarch_hpc.launch import specs, status
+
+    current = _find(args)
+    spec = specs.server_spec(status.wait_until_ready(current) if args.wait else current)
+    print(json.dumps(spec.to_json() | spec.metadata, indent=2))
+
+
+def logs_arguments(parser: argparse.ArgumentParser) -> None:
+    handle_argument(parser)
+    parser.add_argument("-f", "--follow", action="store_true", help="keep printing until the server ends")
+    parser.add_argument("--mesh", help="only the procs of this host mesh or proc mesh")
+    parser.add_argument("--rank", type=int, help="only the procs of this rank")
+    _json_argument(parser, "print one JSON object per line")
+
+
+def logs(args: argparse.Namespace) -> None:
+    """Print the output of the job, its daemons and its ranks, also after it has ended."""
+    from monarch_hpc.launch import logs, status
+
+    # Logs matter most just after the end, when there is no live server to default to.
+    past = status.everything(ended_too=True) if args.handle is None else []
+    current = past[-1] if past and all(one.over for one in past) else _find(args)
+    for source, line in logs.lines(current, args.mesh, args.rank, args.follow):
+        record = {"source": source.label, "rank": source.rank, "line": line}
+        print(json.dumps(record) if args.json else f"[{source.label}] {line}", flush=args.follow)
+
+
+class _Command(argparse.Action):
+    """Splits `[HANDLE] [OPTIONS] -- CMD...`, which argparse alone would read as a handle and a shorter command."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
+        split = values.index("--") if "--" in values else 0
+        namespace.handle, namespace.command = None, values[split + ("--" in values) :]
+        if split:
+            before = argparse.ArgumentParser(prog=parser.prog, add_help=False)
+            before.error = parser.error  # type: ignore[method-assign]
+            handle_argument(before)
+            _exec_options(before)
+            before.parse_args(values[:split], namespace)
+
+
+def _exec_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--mesh", help="only on this mesh's hosts")
+    _json_argument(parser)
+
+
+def exec_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [HANDLE] [--mesh MESH] [--json] -- CMD..."
+    _exec_options(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, action=_Command, help=argparse.SUPPRESS)
+
+
+def execute(args: argparse.Namespace) -> int:
+    """Run a command once on each host. Equal outputs are printed once."""
+    if not args.command:
+        raise UsageError("Give the command after --, as in `monarch exec -- hostname`.")
+    from monarch_hpc.launch import remote
+
+    meshes = remote.meshes_of(_find(args), args.mesh)
+    outcomes = [outcome for hosts in meshes for outcome in remote.run_on(hosts, remote.Order(args.command)).get()]
+    if not args.json:
+        return remote.show(outcomes)
+    print(json.dumps([outcome._asdict() for outcome in outcomes], indent=2))
+    return max(outcome.status for outcome in outcomes)
+
+
+def stop(args: argparse.Namespace) -> None:
+    """End every proc on a server, and keep its nodes."""
+    from monarch_hpc.launch import remote
+
+    remote.command(_find(args), "stop_procs")
+
+
+def bounce(args: argparse.Namespace) -> None:
+    """Restart a server's daemons, and keep its nodes."""
+    from monarch_hpc.launch import remote
+
+    remote.command(_find(args), "bounce")
+
+
+def kill(args: argparse.Namespace) -> None:
+    """End a server and release its nodes."""
+    from monarch_hpc.launch import lifecycle, status, store
+
+    current = None
+    if args.handle is None and (cached := store.read_json(Path(store.JOB_CACHE))):
+        current = status.live(cached.get("handle"))
+    current = current or _find(args)
+    lifecycle.kill_unless_over(current)
+    if current.over:
+        print(f"monarch: {current.server.handle} had already ended ({current.state}).", file=sys.stderr)

@@ -1,0 +1,159 @@
+"""Commands that start a server: run, create and doctor."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from typing import TYPE_CHECKING
+
+from monarch_hpc.errors import UsageError
+
+if TYPE_CHECKING:
+    from monarch_hpc.launch.run import Request
+
+
+def _scheduler_arguments(parser: argparse.ArgumentParser, default: str) -> None:
+    from monarch_hpc.launch.options import KEYS
+
+    parser.add_argument("-s", "--scheduler", help=f"slurm or local_cwd; by default {default}")
+    parser.add_argument(
+        "-cfg",
+        "--cfg",
+        "--scheduler_args",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE,...",
+        help=f"run options, over those of .torchxconfig: {', '.join(key for key in KEYS if key != 'sbatch')}",
+    )
+    parser.add_argument(
+        "--sbatch",
+        action="append",
+        default=[],
+        metavar="=FLAG",
+        help="add or replace an sbatch flag, as in --sbatch=--reservation=NAME; --sbatch=--mem= removes one",
+    )
+
+
+def _server_arguments(parser: argparse.ArgumentParser, default_scheduler: str) -> None:
+    _scheduler_arguments(parser, default_scheduler)
+    parser.add_argument(
+        "--mesh",
+        action="append",
+        default=[],
+        metavar="NAME:HOSTS[:TYPE]",
+        help="a mesh of hosts; TYPE is a TorchX named resource, or parts like cpu=4+gpu=2+mem=8G",
+    )
+    parser.add_argument("--spares", default="0", metavar="N", help="add the mesh `spares`, of the first mesh's type")
+    parser.add_argument("--name", help="a name that serves as the handle")
+    parser.add_argument("--dryrun", "--dry-run", action="store_true", help="print the sbatch script; submit nothing")
+
+
+def _request(args: argparse.Namespace, name: str) -> Request:
+    from monarch_hpc.components.meshes import parse_count, parse_meshes
+    from monarch_hpc.launch import options, run, status
+
+    return run.Request(
+        name=name if args.name is None else args.name,
+        scheduler=None if args.scheduler is None else status.scheduler_named(args.scheduler),
+        meshes=parse_meshes(args.mesh) if args.mesh else [],
+        spares=parse_count(args.spares, "--spares"),
+        cfg=options.clean(options.parse_cfg(args.cfg, args.sbatch)),
+    )
+
+
+def run_arguments(parser: argparse.ArgumentParser) -> None:
+    _server_arguments(parser, "the nodes already held, or else this machine")
+    parser.add_argument("--server", metavar="HANDLE", help="attach to this server instead of starting one")
+    parser.add_argument("--batch", action="store_true", help="run the script inside the job, and print the handle")
+    parser.add_argument("--wait", action="store_true", help="with --batch: follow the output, and exit as it does")
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Run a script on this machine, on new SLURM nodes, or on a server."""
+    from monarch_hpc.launch import direct, run
+    from monarch_hpc.launch.store import SLURM
+
+    command = args.command[args.command[:1] == ["--"] :]
+    if not command:
+        raise UsageError("Give the script to run, as in `monarch run --mesh trainers:2 train.py`.")
+    request = _request(args, os.path.basename(command[0]))
+    run.check_script(command[0])
+    if args.wait and not args.batch:
+        raise UsageError("--wait goes with --batch. Without --batch, `monarch run` always waits for the script.")
+    if args.server is not None:
+        if args.mesh or request.spares or request.cfg or args.batch or args.dryrun:
+            raise UsageError("--server uses a server as it is: drop --mesh, --spares, -cfg, --batch and --dryrun.")
+        run.run_attached(args.server, command)
+    if request.scheduler is None and not direct.held_nodes():
+        if for_slurm := sorted(set(request.cfg) & {"partition", "account", "qos", "constraint", "sbatch"}):
+            raise UsageError(f"{for_slurm[0]} is for SLURM. Add -s slurm, or -s local_cwd to run here without it.")
+    elif request.scheduler is None and (args.batch or args.dryrun):
+        request.scheduler = SLURM
+    if not args.batch:
+        if args.dryrun:
+            print(str(run.start(request, dryrun=True)).rstrip("\n"))
+            return 0
+        return run.run_owned(request, command)
+    server = run.submit_batch(request, command, args.dryrun)
+    print(server.rstrip("\n") if isinstance(server, str) else server.handle, flush=True)
+    if isinstance(server, str) or not args.wait:
+        return 0
+    return run.follow_batch(server)
+
+
+def create_arguments(parser: argparse.ArgumentParser) -> None:
+    _server_arguments(parser, "slurm")
+    parser.add_argument("--component", default="host_mesh", help="FILE.py:FUNCTION or MODULE.FUNCTION for an AppDef")
+    parser.add_argument(
+        "-arg",
+        "--component_args",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="an argument of the component; host_mesh takes meshes, env, port, program and image",
+    )
+    parser.add_argument("--workspace", help=argparse.SUPPRESS)
+
+
+def create(args: argparse.Namespace) -> None:
+    """Start a server that outlives its controllers, and print its handle."""
+    from monarch_hpc.components.meshes import parse_meshes
+    from monarch_hpc.launch import commands, loading, plan
+
+    request = _request(args, plan.default_name())
+    component = loading.load_component(args.component)
+    arguments = loading.parse_arguments(component, args.component_args)
+    if args.component == "host_mesh":
+        if "meshes" in arguments:
+            request.meshes += parse_meshes(arguments["meshes"])
+        arguments["meshes"] = [str(mesh) for mesh in request.all_meshes()]
+    elif request.meshes or request.spares:
+        raise UsageError("--mesh and --spares go with the component host_mesh. Give yours its arguments with -arg.")
+    config = commands.Config(
+        request.scheduler or "slurm", request.cfg, args.workspace, args.dryrun, component(**arguments)
+    )
+    print(str(commands.create(config, request.name)).rstrip("\n"))
+
+
+def doctor_arguments(parser: argparse.ArgumentParser) -> None:
+    _scheduler_arguments(parser, "the nodes already held, or else this machine")
+    parser.add_argument("--mesh", action="append", default=[], metavar="NAME:HOSTS[:TYPE]", help="by default two hosts")
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    parser.set_defaults(name=None, spares="0")
+
+
+def doctor(args: argparse.Namespace) -> int:
+    """Check this site with a small job, and name the fix for each failure."""
+    from monarch_hpc.launch.doctor import examine
+
+    findings = []
+    for finding in examine(_request(args, "monarch-doctor")):
+        findings.append(finding)
+        if not args.json:
+            fix = f"\n{'':20}Fix: {finding.fix}" if finding.fix else ""
+            print(f"{finding.verdict:6}{finding.check:14}{finding.detail}{fix}", flush=True)
+    if args.json:
+        print(json.dumps([finding._asdict() for finding in findings], indent=2))
+    return int(any(finding.verdict == "FAIL" for finding in findings))

@@ -1,0 +1,62 @@
+"""The TorchX component that describes a server: `torchx run THIS_FILE:host_mesh --meshes trainers:2:cpu.small`."""
+
+# TorchX 0.7 reads a component's annotations at run time, and knows only `typing`'s spellings.
+# ruff: noqa: UP006, UP035, UP045
+
+import sys
+from typing import TYPE_CHECKING, Dict, List, Optional
+
+from monarch_hpc.components.meshes import (
+    DEFAULT_MESH,
+    DEFAULT_PORT,
+    WORKER,
+    format_meshes,
+    metadata_of,
+    needs_of,
+    parse_count,
+    parse_meshes,
+)
+
+if TYPE_CHECKING:
+    from torchx.specs import AppDef
+
+_DEFAULT_MESHES = [f"{DEFAULT_MESH}:1:gpu.small"]
+
+
+def host_mesh(
+    image: str = "",
+    meshes: List[str] = _DEFAULT_MESHES,
+    env: Optional[Dict[str, str]] = None,
+    port: int = DEFAULT_PORT,
+    program: str = sys.executable,
+) -> "AppDef":
+    """Describe a server: one role per mesh, and one daemon per host.
+
+    Args:
+        image: The roles' image, for schedulers that use one.
+        meshes: Each is NAME:HOSTS or NAME:HOSTS:TYPE. TYPE is a named resource, or parts like cpu=4+gpu=2+mem=8G.
+        env: Variables for the daemons and their procs.
+        port: The port that each daemon tries first. If it is taken or 0, the daemon takes a free one.
+        program: The Python interpreter of the daemons and their procs.
+    """
+    from torchx import specs
+
+    parsed = parse_meshes(meshes)
+    parse_count(str(port), "The port", most=65535)
+    app = specs.AppDef(name="monarch")
+    for mesh in parsed:
+        needs = needs_of(mesh.host_type)
+        place = f"{specs.macros.app_id}/{mesh.name}/{specs.macros.replica_id}"
+        role = specs.Role(
+            name=mesh.name,
+            image=image,
+            entrypoint=program,
+            args=[*WORKER, f"--meshes={format_meshes(parsed)}", f"--port={port}", "serve", f"--replica={place}"],
+            env=dict(env or {}),
+            num_replicas=mesh.hosts,
+            resource=specs.Resource(cpu=needs.cpu, gpu=needs.gpu, memMB=needs.mem),
+            port_map={"mesh": port},
+        )
+        app.roles.append(role)
+        app.metadata.update(metadata_of(mesh.name, mesh.host_type, needs.gpu))
+    return app

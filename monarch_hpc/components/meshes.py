@@ -1,0 +1,108 @@
+"""`NAME:HOSTS[:TYPE]`, as users type it. Daemons read it too, so TorchX loads only for a named resource."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from monarch_hpc.errors import UsageError
+
+UNSET = "__UNSET__"
+DEFAULT_MESH = "mesh_0"  # The mesh of a user who named none. It answers to any name.
+DEFAULT_PORT = 26600
+SPARES = "spares"
+MAX_HOSTS = 100_000
+WORKER = ("-m", "monarch_hpc.launch")
+
+_MEGABYTES = {"k": 2**-10, "": 1, "m": 1, "g": 2**10, "t": 2**20}
+_PARTS = {"cpu": "cpu", "cpus": "cpu", "gpu": "gpu", "gpus": "gpu", "mem": "mem", "memory": "mem"}
+
+
+class Needs(NamedTuple):
+    """What one host must have. As in TorchX, -1 leaves a part open."""
+
+    cpu: int = -1
+    gpu: int = -1
+    mem: int = -1
+
+
+class Mesh(NamedTuple):
+    name: str
+    hosts: int
+    host_type: str = UNSET
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.hosts}" + ("" if self.host_type == UNSET else f":{self.host_type}")
+
+
+def parse_count(text: str, what: str, least: int = 0, most: int = MAX_HOSTS) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text.strip()) or not least <= int(text) <= most:
+        raise UsageError(f"{what} must be a whole number from {least} to {most}, not {text!r}.")
+    return int(text)
+
+
+def parse_megabytes(text: str) -> int:
+    """Read a size such as `8G` or `1.5 GiB`. As in SLURM, a bare number is in megabytes."""
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) *(?:([kmgt])(?:i?b)?)?", text.strip().lower())
+    if not found:
+        raise UsageError(f"{text!r} is not an amount of memory. Write it like 500M or 8G.")
+    return math.ceil(float(found[1]) * _MEGABYTES[found[2] or ""])
+
+
+def needs_of(host_type: str) -> Needs:
+    """Read a TorchX named resource, or parts such as `cpu=4+gpu=2+mem=8G`."""
+    if host_type == UNSET:
+        return Needs()
+    if "=" not in host_type:
+        from torchx.specs import named_resources
+
+        try:
+            found = named_resources[host_type if host_type in named_resources else host_type.lower()]
+        except KeyError as error:
+            hint = error.args[0] if "Did you mean" in error.args[0] else f"Unknown host type {host_type!r}."
+            raise UsageError(f"{hint} A type is a TorchX named resource, or parts like cpu=4+gpu=2+mem=8G.") from None
+        return Needs(found.cpu, found.gpu, found.memMB)
+    parts: dict[str, int] = {}
+    for part in host_type.lower().split("+"):
+        word, _, value = part.partition("=")
+        key = _PARTS.get(word.strip())
+        if key is None or key in parts:
+            raise UsageError(f"In the host type {host_type!r}, give cpu, gpu and mem at most once, and nothing else.")
+        parts[key] = parse_megabytes(value) if key == "mem" else parse_count(value, key, least=int(key == "cpu"))
+    return Needs(**parts)
+
+
+def parse_mesh(text: str) -> Mesh:
+    name, *rest = (part.strip() for part in text.split(":"))
+    if not re.fullmatch(r"[^\W\d][\w-]{0,63}", name) or len(rest) not in (1, 2) or not all(rest):
+        raise UsageError(f"{text!r} is not a mesh. Write NAME:HOSTS or NAME:HOSTS:TYPE, such as trainers:2.")
+    hosts = parse_count(rest[0], f"The number of hosts in the mesh {text!r}", least=1)
+    return Mesh(name, hosts, *("".join(host_type.split()) for host_type in rest[1:]))
+
+
+def parse_meshes(texts: str | Iterable[str]) -> list[Mesh]:
+    """Read meshes. Each text may hold several, with commas between."""
+    joined = texts if isinstance(texts, str) else ",".join(texts)
+    meshes = [parse_mesh(text) for text in joined.strip(", ").split(",")]
+    seen = set()
+    for mesh in meshes:
+        if mesh.name in seen:
+            raise UsageError(f"Two meshes are named {mesh.name!r}. Give each its own name.")
+        seen.add(mesh.name)
+    return meshes
+
+
+def format_meshes(meshes: Iterable[Mesh]) -> str:
+    return ",".join(map(str, meshes))
+
+
+def metadata_key(mesh_name: str, field: str) -> str:
+    return f"monarch/meshes/{mesh_name}/{field}"
+
+
+def metadata_of(mesh_name: str, host_type: str, gpus: int, transport: str = "tcp") -> dict[str, str]:
+    """Return the entries of an AppDef's metadata that mark one of its roles as a mesh."""
+    fields = {"host_type": host_type, "gpus": str(gpus), "transport": transport}
+    return {metadata_key(mesh_name, field): value for field, value in fields.items()}

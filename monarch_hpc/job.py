@@ -1,0 +1,22 @@
+"""Where a script's hosts come from: `job.connect()` on any machine, or a job that the script describes itself."""
+
+from monarch_hpc.launch.connect import JobState, connect
+from monarch_hpc.launch.ending import Notice, on_ending, restart_count, time_left
+from monarch_hpc.launch.jobs import JobTrait, LocalJob, ProcessJob, SlurmJob, job_load, job_loads
+from monarch_hpc.launch.remote import exec_command
+
+__all__ = [
+    "JobState",
+    "JobTrait",
+    "LocalJob",
+    "Notice",
+    "ProcessJob",
+    "SlurmJob",
+    "connect",
+    "exec_command",
+    "job_load",
+    "job_loads",
+    "on_ending",
+    "restart_count",
+    "time_left",
+]

@@ -1,0 +1,104 @@
+"""Servers from Python: what `monarch create`, `info`, `kill`, `stop` and `bounce` do."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from typing import Any
+
+from torchx.specs import AppDef, AppDryRunInfo
+
+from monarch_hpc.errors import UsageError
+from monarch_hpc.launch import lifecycle, options, status
+from monarch_hpc.launch.plan import default_name
+from monarch_hpc.launch.scheduler import scheduler_for
+from monarch_hpc.launch.specs import ServerSpec, server_spec
+
+CHECK_INTERVAL = timedelta(seconds=5)
+
+
+@dataclass
+class Config:
+    """How to start a server. `scheduler_args` has the keys of `-cfg`."""
+
+    scheduler: str
+    scheduler_args: dict[str, Any] = field(default_factory=dict)
+    workspace: str | None = None
+    dryrun: bool = False
+    appdef: AppDef = field(default_factory=lambda: AppDef(name=""))
+
+
+def create(config: Config, name: str | None = None) -> str | AppDryRunInfo:
+    """Submit `config.appdef` and return the server's handle; on a dry run, the printable request."""
+    if config.workspace:
+        raise UsageError("Workspaces are not supported. Workers import your code from the shared file system.")
+    scheduler = scheduler_for(config.scheduler)
+    app = replace(config.appdef, name=default_name() if name is None else name)
+    request = scheduler.submit_dryrun(app, options.clean(config.scheduler_args))
+    return request if config.dryrun else f"{scheduler.backend}:///{scheduler.schedule(request)}"
+
+
+def info(server_handle: str) -> ServerSpec | None:
+    try:
+        return server_spec(status.find(server_handle))
+    except status.UnknownServer:
+        return None
+
+
+def kill(server_handle: str) -> None:
+    """End the server and release its nodes. That is no fault for this controller."""
+    current = status.find(server_handle)
+    if connect := sys.modules.get("monarch_hpc.launch.connect"):  # If it is not loaded, nothing is attached.
+        connect.release(current.server)
+    lifecycle.kill_unless_over(current)
+
+
+def stop(server_handle: str) -> None:
+    """End every proc on the server, and keep its nodes."""
+    from monarch_hpc.launch import remote
+
+    remote.command(status.find(server_handle), "stop_procs")
+
+
+def bounce(server_handle: str) -> None:
+    """Restart the server's daemons, and keep its nodes."""
+    from monarch_hpc.launch import remote
+
+    remote.command(status.find(server_handle), "bounce")
+
+
+async def server_ready(server_handle: str, check_interval: timedelta = CHECK_INTERVAL) -> ServerSpec | None:
+    """Wait while the server is pending, then return as `info` does.
+
+    Args:
+        check_interval: The first pause between queries of the scheduler; later ones grow. Readiness shows at once.
+    """
+    try:
+        current = await asyncio.to_thread(status.find, server_handle)
+    except status.UnknownServer:
+        return None
+    updates = status.watch(current, max(0.5, check_interval.total_seconds()))
+    while current.state == "PENDING":
+        current = await asyncio.to_thread(next, updates)
+    return server_spec(current)
+
+
+async def get_or_create(
+    name: str, config: Config, check_interval: timedelta = CHECK_INTERVAL, force_restart: bool = False
+) -> ServerSpec:
+    """Return the live server of this name or id, ready for use, and start one if there is none."""
+    if config.dryrun:
+        raise UsageError("get_or_create needs a real server. For a dry run, call create().")
+    scheduler = status.scheduler_named(config.scheduler)
+    live = [one for one in await asyncio.to_thread(status.everything) if one.server.scheduler == scheduler]
+    handle = next((one.server.handle for one in reversed(live) if name in (one.record.name, one.server.id)), None)
+    if handle and force_restart:
+        await asyncio.to_thread(kill, handle)
+    if not handle or force_restart:
+        handle = str(await asyncio.to_thread(create, config, name))
+    server = await server_ready(handle, check_interval)
+    if not server or not server.is_running:
+        raise RuntimeError(f"The server {name!r} did not start. {status.find(handle).explain()}")
+    return server

@@ -1,0 +1,164 @@
+"""From a server to its meshes."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import queue
+import sys
+import threading
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+from monarch_hpc.actor import Future, shutdown_context
+from monarch_hpc.actor.host_mesh import HostMesh, attach_hosts, local_hosts, release_hosts
+from monarch_hpc.components.meshes import DEFAULT_MESH, SPARES
+from monarch_hpc.errors import UsageError
+from monarch_hpc.launch import direct, lifecycle, options, slurm, status
+from monarch_hpc.launch.plan import Plan
+from monarch_hpc.launch.status import Status
+from monarch_hpc.launch.store import SERVER_VARIABLE, End, Host, Server
+
+T = TypeVar("T")
+
+signals: queue.SimpleQueue[str] = queue.SimpleQueue()  # The names of those that SLURM has sent to the daemons.
+
+_attached: dict[str, list[HostMesh]] = defaultdict(list)
+_lock = threading.Lock()
+_own: Server | None = None
+_latest: Server | None = None
+
+
+class JobState:
+    """A job's meshes, each an attribute and an item. Where the user named none, any name means all the hosts."""
+
+    def __init__(self, meshes: Mapping[str, HostMesh]) -> None:
+        self._meshes = dict(meshes)
+
+    def __getitem__(self, name: str) -> HostMesh:
+        if name in self._meshes:
+            return self._meshes[name]
+        if set(self._meshes) - {SPARES} == {DEFAULT_MESH}:
+            return self._meshes[DEFAULT_MESH]
+        raise KeyError(f"The job has no mesh {name!r}. It has: {', '.join(self._meshes)}.")
+
+    def __getattr__(self, name: str) -> HostMesh:
+        if name.startswith("_") and name not in vars(self).get("_meshes", ()):
+            raise AttributeError(name)
+        try:
+            return self[name]
+        except KeyError as error:
+            raise AttributeError(*error.args) from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._meshes)
+
+    def __repr__(self) -> str:
+        return f"JobState({', '.join(f'{name}={mesh!r}' for name, mesh in self._meshes.items())})"
+
+
+def wait(future: Future[T], timeout: float | None) -> T:
+    with warnings.catch_warnings():  # Async scripts and notebooks connect too, and the user wrote no get().
+        warnings.filterwarnings("ignore", message=".*active event loop")
+        return future.get(timeout)
+
+
+def live_hosts(current: Status) -> dict[str, list[Host]]:
+    """Return each mesh's hosts, without those that have been shut down or that SLURM has taken from the job."""
+    if not current.hosts or not current.record.attachable:
+        raise UsageError(
+            f"{current.server.handle} is a script with no daemons to attach to. `monarch create` has some."
+        )
+    nodes = None
+    if current.job:
+        with contextlib.suppress(slurm.SlurmError):
+            nodes = set(slurm.hostnames(current.job.nodes))
+    left = current.server.last_run().names()
+    meshes: dict[str, list[Host]] = {}
+    for rank, host in enumerate(current.hosts.hosts):
+        if f"left-{rank}" in left or (nodes and host.node not in nodes):
+            status.say(f"{host.hostname} has left {current.server.handle}, so the mesh {host.mesh} goes without it.")
+        else:
+            meshes.setdefault(host.mesh, []).append(host)
+    return meshes
+
+
+def attach(current: Status, timeout: float | None = None) -> JobState:
+    """Wait until the server is ready and every daemon has answered."""
+    global _latest
+    deadline = None if timeout is None else time.monotonic() + timeout
+    current = status.wait_until_ready(current, timeout)
+    meshes = {
+        name: attach_hosts(
+            [host.url for host in hosts],
+            current.server.key_file,
+            name=name,
+            hostnames=[host.hostname for host in hosts],
+            on_notice=lambda kind, detail: signals.put(detail) if kind == "signal" else None,
+        )
+        for name, hosts in live_hosts(current).items()
+    }
+    _attached[current.server.handle] += meshes.values()
+    for mesh in meshes.values():
+        wait(mesh.initialized, None if deadline is None else max(0.0, deadline - time.monotonic()))
+    _latest = current.server
+    return JobState(meshes)
+
+
+def is_attached(server: Server) -> bool:
+    return server.handle in _attached
+
+
+def release(server: Server) -> None:
+    """End this controller's procs on a server that is about to end, so that its end is no fault."""
+    for released in [release_hosts(mesh) for mesh in _attached.pop(server.handle, [])]:
+        with contextlib.suppress(RuntimeError, TimeoutError):
+            wait(released, 30)
+
+
+def _start_on_held_nodes() -> Server:
+    name = os.path.basename(sys.argv[0]) or "python"
+    server = direct.start_held(Plan(name, direct.deal_held([]), sys.executable, options.resolve({}), leased=True))
+    stack = contextlib.ExitStack()
+    stack.enter_context(lifecycle.owned(server))
+    owner = os.getpid()
+
+    @atexit.register
+    def finish() -> None:
+        if os.getpid() == owner:
+            shutdown_context().exception()  # Actors clean up while their hosts are still there.
+            server.last_run().end(End("SUCCEEDED", "the script has ended"))
+            stack.close()
+
+    return server
+
+
+def current_server() -> Server | None:
+    """Return the server that this process last attached to, or else the one that it was started for."""
+    return _latest or status.server_at(os.environ.get(SERVER_VARIABLE, ""))
+
+
+def connect(server: str | int | None = None, *, timeout: float | None = None) -> JobState:
+    """Wait for a job's hosts, and return its meshes.
+
+    Args:
+        server: A handle, a job id or a server's name. The default is the server that `monarch run` gave this
+            script; else the nodes of the `salloc` or `sbatch` around it; else this machine.
+        timeout: The seconds to wait, the queue included. By default there is no limit.
+    """
+    global _own
+    if server is None and not (server := os.environ.get(SERVER_VARIABLE)):
+        with _lock:
+            if _own is None and direct.held_nodes():
+                _own = _start_on_held_nodes()
+            elif _own is None:
+                _own = direct.register_script()
+                os.environ.setdefault("MONARCH_LOG_DIR", str(_own.logs))
+        if _own.job_id is None:
+            return JobState({DEFAULT_MESH: local_hosts()})
+        server = _own.handle
+    return attach(status.find(server), timeout)

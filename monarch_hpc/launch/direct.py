@@ -1,0 +1,105 @@
+"""Servers that need no queue: on this machine, and on nodes that the user already holds."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import threading
+from dataclasses import replace
+
+from monarch_hpc.components.meshes import DEFAULT_MESH, Mesh, format_meshes
+from monarch_hpc.errors import UsageError
+from monarch_hpc.launch import processes, sbatch, slurm
+from monarch_hpc.launch.plan import Plan
+from monarch_hpc.launch.store import LOCAL, SERVER_VARIABLE, SLURM, End, Record, Server
+from monarch_hpc.runtime import keys
+
+MAX_LOCAL_HOSTS = 256
+
+
+def _new_local() -> Server:
+    return Server.at(LOCAL, f"m{os.urandom(4).hex()}")
+
+
+def _reap(child: subprocess.Popen[bytes], server: Server) -> None:
+    """Wait for `child` in the background. If it ends before the server is ready, that has failed."""
+
+    def wait() -> None:
+        child.wait()
+        if server.path.is_dir() and not server.last_run().has("hosts"):
+            server.last_run().end(End("FAILED", "its daemons did not start"))
+
+    with processes.signals_held():  # The thread inherits this, which leaves signals to the main thread.
+        threading.Thread(target=wait, name="monarch-reaper", daemon=True).start()
+
+
+def _register(server: Server, plan: Plan) -> tuple[Plan, str]:
+    log = str(server.path / "job.log")
+    server.register(plan.record(log))
+    return replace(plan, handle=server.handle), log
+
+
+def start_local(plan: Plan) -> Server:
+    """Start one daemon for each host of the plan. They share this machine's cores."""
+    hosts = sum(mesh.hosts for mesh in plan.meshes)
+    if hosts > MAX_LOCAL_HOSTS:
+        raise UsageError(f"One machine simulates at most {MAX_LOCAL_HOSTS} hosts, not {hosts}. Did you mean -s slurm?")
+    plan.check()
+    server = _new_local()
+    plan, log = _register(server, plan)
+    cpus = max(1, len(os.sched_getaffinity(0)) // hosts)
+    env = {"MONARCH_CPUS": str(cpus), **os.environ, "MONARCH_HOME": str(keys.home())}
+    verbs = [["serve", f"--replica={server.id}/{m.name}/{index}"] for m in plan.meshes for index in range(m.hosts)]
+    setup = ["bash", "-ec", f'{plan.options["setup"]}\nexec "$@"', "setup"] if "setup" in plan.options else []
+    for verb in [*verbs, plan.controller()] if plan.script else verbs:
+        child = processes.detach([*setup, *plan.command(), *verb], log, env)
+        processes.record(server.run(0), child.pid)
+        _reap(child, server)
+    return server
+
+
+def register_script() -> Server:
+    """List a script that runs on this machine alone, so that `monarch logs` and `kill` can find it."""
+    server = _new_local()
+    name = os.path.basename(sys.argv[0]) or "python"
+    server.register(Record(name, format_meshes([Mesh(DEFAULT_MESH, 1)]), attachable=False))
+    processes.record(server.run(0), os.getpid())
+    server.run(0).write("hosts", {"hosts": [], "ranks_from": "local"})
+    return server
+
+
+def held_nodes() -> list[int]:
+    """Return the node count of each component of the allocation around this process; none if there is none."""
+    if "SLURM_JOB_ID" not in os.environ or SERVER_VARIABLE in os.environ:
+        return []
+    groups = [f"_HET_GROUP_{index}" for index in range(int(os.environ.get("SLURM_HET_SIZE") or 0))] or [""]
+    counts = [os.environ.get(f"SLURM_JOB_NUM_NODES{group}") for group in groups]
+    return [int(count) for count in counts if count]
+
+
+def deal_held(meshes: list[Mesh], spares: int = 0) -> list[Mesh]:
+    """Return the meshes that fit the held nodes beside the spares. If the user named none, one takes all the rest."""
+    held = sum(held_nodes())
+    meshes = meshes or [Mesh(DEFAULT_MESH, max(1, held - spares))]
+    if (wanted := sum(mesh.hosts for mesh in meshes) + spares) > held:
+        raise UsageError(
+            f"The meshes need {wanted} nodes, but job {os.environ['SLURM_JOB_ID']} holds {held}. "
+            "Ask for fewer, or add -s slurm to submit a new job."
+        )
+    return meshes
+
+
+def start_held(plan: Plan) -> Server:
+    """Start the daemons as a step of the allocation around this process."""
+    plan.check()
+    server = Server.at(SLURM, f"{os.environ['SLURM_JOB_ID']}.{os.urandom(3).hex()}")
+    plan, log = _register(server, plan)
+    counts: list[int] = []
+    wanted = sum(mesh.hosts for mesh in plan.meshes)
+    for held in held_nodes():
+        counts.append(min(held, wanted - sum(counts)))
+    mpi = plan.options.get("mpi") or slurm.mpi_plugin()
+    script = sbatch.render_step(plan, str(keys.home()), [count for count in counts if count], mpi)
+    _reap(processes.detach(["bash", "-c", script], log), server)
+    return server

@@ -1,0 +1,175 @@
+"""`monarch doctor`: try everything that a job needs of a site, on a small job."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import shutil
+import socket
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from typing import NamedTuple
+
+from monarch_hpc.actor import Actor, ActorError, HostMesh, ProcMesh, SupervisionError, endpoint
+from monarch_hpc.actor.host_mesh import host_facts
+from monarch_hpc.components.meshes import Mesh
+from monarch_hpc.errors import UsageError
+from monarch_hpc.launch import connect, direct, options, processes, run, slurm, status
+from monarch_hpc.launch.store import SLURM, End, Hosts
+from monarch_hpc.runtime import keys, network
+from monarch_hpc.spmd import setup_torch_elastic_env
+
+_GLOO_SECONDS = 60
+
+
+class Finding(NamedTuple):
+    verdict: str  # "ok"; "note" for an odd set-up that works all the same; or "FAIL".
+    check: str
+    detail: str
+    fix: str = ""
+
+
+class _Probe(Actor):
+    @endpoint
+    def own_name(self) -> tuple[str, list[str]]:
+        return socket.gethostname(), network.resolve(socket.gethostname())
+
+    @endpoint
+    def reaches(self, url: str) -> bool:
+        return processes.answers(url)
+
+    @endpoint
+    def all_reduce(self) -> int | None:
+        if importlib.util.find_spec("torch") is None:
+            return None
+        import torch
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo", timeout=timedelta(seconds=_GLOO_SECONDS))
+        total = torch.ones(1)
+        dist.all_reduce(total)
+        dist.destroy_process_group()
+        return int(total)
+
+
+def _commands() -> Iterator[Finding]:
+    if missing := [name for name in ("sbatch", "srun", "squeue", "scancel", "scontrol") if not shutil.which(name)]:
+        fix = "Run this on a login node, or load your site's SLURM module."
+        yield Finding("FAIL", "slurm", f"not on the path: {', '.join(missing)}", fix)
+        return
+    try:
+        settings = slurm.configuration()
+        slurm.queue()
+    except slurm.SlurmError as error:
+        yield Finding("FAIL", "slurm", str(error), "Check `scontrol ping`, and tell your site if it stays down.")
+        return
+    yield Finding("ok", "slurm", f"version {settings.get('SLURM_VERSION')}, cluster {settings.get('ClusterName')}")
+    if "slurmdbd" in settings.get("AccountingStorageType", ""):
+        yield Finding("ok", "accounting", "accounting is on")
+    else:
+        yield Finding("note", "accounting", "accounting is off, so only the store remembers how old jobs ended")
+
+
+def _mpi(hosts: Hosts) -> Iterator[Finding]:
+    if hosts.ranks_from == "mpi":
+        yield Finding("ok", "mpi", "MPI gave the ranks")
+    elif hosts.ranks_from == "slurm":
+        detail = f"MPI is absent or wrong, so SLURM's variables gave the ranks ({hosts.why_not_mpi})"
+        yield Finding("note", "mpi", detail, "None is needed. For MPI, `pip install mpich`, or try -cfg mpi=pmix.")
+
+
+def _outbound(hosts: Hosts) -> Finding:
+    with ThreadPoolExecutor(32) as pool:
+        answered = list(pool.map(processes.answers, [host.url for host in hosts.hosts]))
+    if silent := [f"{host.hostname} ({host.url})" for host, ok in zip(hosts.hosts, answered, strict=True) if not ok]:
+        fix = "Set -cfg interface=NAME or -cfg ports=FIRST-LAST to what the site allows, or use `monarch run --batch`."
+        return Finding("FAIL", "outbound", f"this machine cannot reach {', '.join(silent[:4])}", fix)
+    return Finding("ok", "outbound", f"this machine reaches {', '.join(host.hostname for host in hosts.hosts[:8])}")
+
+
+def _network(procs: ProcMesh, hosts: Hosts) -> Iterator[Finding]:
+    probes = procs.spawn("probes", _Probe)
+    named_badly = [
+        name for name, ips in probes.own_name.call().get().values() if not any(map(network.is_routable, ips))
+    ]
+    if named_badly:
+        detail = f"{', '.join(named_badly[:4])}: the hostname resolves to loopback or to nothing, so IPs are used"
+        yield Finding("note", "hostnames", detail, "None is needed.")
+    else:
+        yield Finding("ok", "hostnames", "every host's name resolves to an address that peers can use")
+    first = hosts.hosts[0].url
+    ip = network.reachable_ip(toward=first.removeprefix("tcp://").rpartition(":")[0].strip("[]"))
+    with socket.create_server((ip, 0), family=socket.AF_INET6 if ":" in ip else socket.AF_INET) as door:
+        reached = probes.reaches.call(f"tcp://{network.join_port(ip, door.getsockname()[1])}").get().values()
+    if all(reached):
+        yield Finding("ok", "inbound", "the nodes can connect to this machine")
+    else:
+        yield Finding("note", "inbound", "inbound connections to this machine are blocked", "None is needed.")
+
+
+def _gloo(procs: ProcMesh) -> Finding:
+    fix = "Set -cfg interface=NAME, or export GLOO_SOCKET_IFNAME, to an interface that joins the nodes."
+    try:
+        setup_torch_elastic_env(procs)
+        sums = procs.spawn("gloo", _Probe).all_reduce.call().get(2 * _GLOO_SECONDS).values()
+    except (ActorError, SupervisionError, TimeoutError) as error:
+        return Finding("FAIL", "gloo", str(getattr(error, "exception", error)).partition("\n")[0], fix)
+    if None in sums:
+        return Finding("note", "gloo", "torch is not installed on the hosts", "`pip install torch` to train.")
+    if set(sums) != {len(sums)}:
+        return Finding("FAIL", "gloo", f"an all-reduce of {len(sums)} ones gave {sums}", fix)
+    return Finding("ok", "gloo", f"an all-reduce across {len(sums)} hosts gave the right sum")
+
+
+def _versions(mesh: HostMesh) -> Finding:
+    facts = host_facts(mesh).get()
+    found = sorted({f"Python {host.python}, monarch-hpc {host.version}" for host in facts})
+    return Finding("ok", "versions", f"{'; '.join(found)}; {facts[0].cpus} CPUs and {facts[0].gpus} GPUs per host")
+
+
+def _with_server(ready: status.Status) -> Iterator[Finding]:
+    assert ready.hosts
+    yield Finding("ok", "store", f"{keys.home()} is private, and every host sees it")
+    yield from _mpi(ready.hosts)
+    yield (route := _outbound(ready.hosts))
+    if route.verdict == "FAIL":
+        return
+    try:
+        state = connect.attach(ready)
+    except (RuntimeError, UsageError) as error:
+        fix = "Use one Python and one monarch-hpc everywhere; -cfg python=PATH picks the nodes'."
+        yield Finding("FAIL", "versions", str(error), fix)
+        return
+    for name in state:
+        yield _versions(state[name])
+        procs = state[name].spawn_procs(name="doctor")
+        if ready.server.job_id:
+            yield from _network(procs, ready.hosts)
+        yield _gloo(procs)
+    connect.release(ready.server)
+
+
+def examine(request: run.Request) -> Iterator[Finding]:
+    """Yield findings as they come. A failure that rules out the later checks is the last."""
+    held = request.scheduler is None and direct.held_nodes()
+    if request.scheduler == SLURM or held:
+        findings = list(_commands())
+        yield from findings
+        if findings[-1].verdict == "FAIL":
+            return
+    if not held:
+        request.meshes = request.meshes or [Mesh("doctor", 2)]
+    if request.scheduler == SLURM:  # Small and short, so that it waits little in the queue.
+        small = {"time": "10", "cpus_per_task": "1"}
+        request.cfg = {key: value for key, value in small.items() if key not in options.resolve({})} | request.cfg
+    with contextlib.ExitStack() as stack:
+        try:
+            ready = run.start_owned(request, stack)
+        except (UsageError, status.ServerEnded) as error:
+            unshared = "MONARCH_HOME" in str(error)
+            fix = "export MONARCH_HOME=A_SHARED_FOLDER" if unshared else "Give the -cfg options that your site needs."
+            yield Finding("FAIL", "store" if unshared else "job", str(error), fix)
+            return
+        yield from _with_server(ready)
+        ready.server.last_run().end(End("SUCCEEDED", "the checks are done"))

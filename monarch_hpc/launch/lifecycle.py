@@ -1,0 +1,117 @@
+"""Ending a server, starting its job again, and tying it to the life of a process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from monarch_hpc.launch import processes, slurm
+from monarch_hpc.launch.status import Status
+from monarch_hpc.launch.store import End, Hosts, Server
+from monarch_hpc.runtime import system
+
+KILLED = End("CANCELLED", "it was killed")
+ENDINGS = {
+    "cancelled": End("CANCELLED", "its job was cancelled"),
+    "preempted": End("CANCELLED", "its job was preempted or requeued"),
+    "time_limit": End("FAILED", "its job reached the time limit"),
+}
+
+
+def _end_local(server: Server) -> None:
+    others = [process for process in processes.recorded(server.last_run()) if process.pid != os.getpid()]
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        for process in others:
+            process.signal(number)
+        processes.wait_for(lambda: not any(process.alive() for process in others), 30)
+
+
+def _end_step(server: Server, patience: float) -> None:
+    run = server.last_run()
+    hosts = run.load("hosts", Hosts)
+    if hosts is None:  # A daemon that is still starting reads the mark.
+        return
+    marks = {f"left-{rank}" for rank in range(len(hosts.hosts))}
+    if not marks <= run.names():
+        slurm.run("scancel", "--signal=USR2", f"{server.job_id}.{hosts.step}")
+        processes.wait_for(lambda: marks <= run.names(), patience)
+
+
+def _job_is_gone(job_id: str) -> bool:
+    try:
+        job = slurm.job(job_id)
+    except slurm.SlurmError:
+        return True  # Nothing more can be learned by waiting.
+    return job is None or job.outcome is not None
+
+
+def kill(server: Server, end: End = KILLED, patience: float = 10) -> None:
+    """End the server for good, and wait up to `patience` seconds for its nodes to be free."""
+    # The mark comes first: a requeue that races with scancel would bring the job back.
+    fresh = not server.has("killed")
+    if fresh:
+        server.write("killed", asdict(end))
+    try:
+        if server.job_id is None:
+            _end_local(server)
+        elif server.owns_job:
+            slurm.run("scancel", server.id)
+            processes.wait_for(lambda: not patience or _job_is_gone(server.id), patience)
+        else:
+            _end_step(server, patience)
+    except slurm.SlurmError:
+        if fresh and end is KILLED:
+            server.remove("killed")
+        raise
+
+
+def kill_unless_over(current: Status) -> None:
+    """Kill a live server. One that has ended keeps its cause, but loses any job that SLURM still holds for it."""
+    if not current.over:
+        kill(current.server)
+    elif current.server.owns_job and current.job and not current.job.outcome:
+        kill(current.server, End(current.state, current.reason, current.exit_code))
+
+
+def requeue(server: Server, job_id: str, restarts: int) -> None:
+    """Start the job again, unless it is being cancelled or has been requeued already."""
+    job = slurm.job(job_id)
+    if job and job.state == "RUNNING" and job.restarts == restarts and not server.has("killed"):
+        slurm.run("scontrol", "requeue", job_id)
+        if server.has("killed"):
+            slurm.run("scancel", job_id)
+
+
+@contextlib.contextmanager
+def owned(server: Server) -> Iterator[None]:
+    """End the server when the block does. If this process is killed first, a keeper process does it."""
+    owner = os.getpid()
+    command = [sys.executable, *system.python_args("launch.lifecycle"), str(server.path), str(owner)]
+    keeper = processes.detach(command, os.devnull)
+    try:
+        yield
+    finally:
+        if os.getpid() == owner:  # A forked child that exits owns nothing.
+            with processes.signals_held():
+                with contextlib.suppress(slurm.SlurmError):  # The lease then runs out, and the daemons end the job.
+                    kill(server, server.last_run().load("end", End) or End("CANCELLED", "its owner released it"), 5)
+                keeper.kill()
+                keeper.wait()
+
+
+def main() -> None:
+    """Be a keeper: renew the lease while the owner lives, and then end the server."""
+    server, owner = Server(Path(sys.argv[1])), int(sys.argv[2])
+    renewed = 0.0
+    while os.getppid() == owner:
+        if time.monotonic() - renewed > 2:
+            server.last_run().renew_lease()
+            renewed = time.monotonic()
+        time.sleep(0.1)
+    kill(server, End("CANCELLED", "its owner died"))

@@ -1,0 +1,139 @@
+"""What a server's script runs: `begin` once, `serve` on every host, and `script` for a controller in the job.
+
+Every host pays for what this imports, so it loads neither TorchX nor submitit.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import socket
+import sys
+from pathlib import Path
+
+from monarch_hpc.components.meshes import format_meshes, parse_meshes
+from monarch_hpc.errors import UsageError
+from monarch_hpc.launch import lifecycle, slurm
+from monarch_hpc.launch.options import parse_time
+from monarch_hpc.launch.store import LOCAL, SLURM, End, Record, Server
+from monarch_hpc.runtime import discovery
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m monarch_hpc.launch", description=__doc__)
+    parser.add_argument("--server", help="the handle, if the server is not a SLURM job of its own")
+    parser.add_argument("--name", default="monarch")
+    parser.add_argument("--meshes", required=True, help="NAME:HOSTS[:TYPE],... in the order of their ranks")
+    parser.add_argument("--port", type=int, default=0, help="the port to try first")
+    for option in ("image", "interface", "ports", "notice", "log-dir"):
+        parser.add_argument(f"--{option}", default="")
+    parser.add_argument("--env", action="append", default=[], metavar="MESH:KEY=VALUE")
+    parser.add_argument("--batch", action="store_true", help="the controller runs in the job")
+    parser.add_argument("--leased", action="store_true", help="end when the owner stops renewing the lease")
+    parser.add_argument("--rerun", action="store_true", help="run again whenever SLURM requeues the job")
+    verbs = parser.add_subparsers(dest="verb", required=True)
+    verbs.add_parser("begin").add_argument("--log", default="")
+    verbs.add_parser("serve").add_argument("--replica", metavar="APP/MESH/INDEX", help="where TorchX gives the rank")
+    script = verbs.add_parser("script")
+    script.add_argument("--path", action="append", default=[], help="a folder to put first on the import path")
+    script.add_argument("command", nargs=argparse.REMAINDER)
+    return parser
+
+
+def _record(args: argparse.Namespace, hosts: int | None = None) -> Record:
+    meshes = parse_meshes(args.meshes)
+    if hosts and len(meshes) == 1:  # So that editing --nodes is enough.
+        meshes = [meshes[0]._replace(hosts=hosts)]
+    return Record(
+        name=args.name,
+        meshes=format_meshes(meshes),
+        port=args.port,
+        image=args.image,
+        log=getattr(args, "log", ""),
+        log_dir=args.log_dir,
+        batch=args.batch,
+        leased=args.leased or args.batch,
+        notice=parse_time(args.notice) if args.notice else None,
+    )
+
+
+def _begin(args: argparse.Namespace, server: Server) -> int:
+    """Register the job, which sbatch may have started with no help from us, and say whether it may run."""
+    restarts = slurm.restart_count()
+    if server.run(restarts).has("began"):
+        server.retire()
+    record, earlier = _record(args, int(os.environ["SLURM_JOB_NUM_NODES"])), server.record()
+    record.created = earlier.created if earlier else record.created
+    server.register(record)
+    ran_before = any(server.run(count).has("began") for count in server.runs())
+    server.run(restarts).write("began")
+    if args.rerun:
+        server.write("requeue")
+    if server.has("killed") or (ran_before and not server.has("requeue")):
+        reason = "SLURM started it again, but it had not asked for that with job.on_ending(fn, requeue=True)"
+        server.run(restarts).end(End("CANCELLED", "it was killed" if server.has("killed") else reason))
+        raise UsageError(f"{server.handle} has already ended, so it does not run again.")
+    return 0
+
+
+def _serve(args: argparse.Namespace, server: Server) -> int:
+    # MPI takes longest to load, so it starts before the daemon's own imports.
+    exchange = discovery.MpiExchange() if server.job_id else None
+    from monarch_hpc.launch.worker import Worker
+
+    if args.replica:
+        _, name, index = args.replica.rsplit("/", 2)
+        record = _record(args)
+        meshes = record.layout()
+        size = sum(mesh.hosts for mesh in meshes)
+        rank = sum(mesh.hosts for mesh in meshes[: [mesh.name for mesh in meshes].index(name)]) + int(index)
+    else:
+        rank, size = discovery.slurm_rank()
+        record = _record(args, size)
+    if not server.key_file.exists() and not args.replica:
+        raise UsageError(f"Cannot see {server.path}. Set MONARCH_HOME to a folder that all the nodes share.")
+    if not server.has("server"):
+        server.register(record)
+    return Worker(server, record, rank, size, args.env, exchange).serve(args.interface, args.ports)
+
+
+def _script(args: argparse.Namespace, server: Server) -> int:
+    from monarch_hpc.launch.batch import supervise
+
+    return supervise(server, args.command[args.command[:1] == ["--"] :], args.path)
+
+
+def _server(args: argparse.Namespace) -> Server:
+    if args.server:
+        scheduler, _, server_id = args.server.partition(":///")
+        return Server.at(scheduler, server_id)
+    if getattr(args, "replica", None):
+        app_id = args.replica.rsplit("/", 2)[0]
+        if app_id.strip('"') not in (os.environ.get("SLURM_JOB_ID"), "$SLURM_JOB_ID"):
+            return Server.at(LOCAL, app_id)
+    home = os.environ.get("MONARCH_HOME")
+    if home and not getattr(args, "replica", None) and not Path(home).is_dir():
+        raise UsageError(f"Cannot see {home}. Set MONARCH_HOME to a folder that all the nodes share.")
+    return Server.at(SLURM, os.environ["SLURM_JOB_ID"])
+
+
+def main() -> int:
+    args = _parser().parse_args()
+    server = None
+    try:
+        server = _server(args)
+        return {"begin": _begin, "serve": _serve, "script": _script}[args.verb](args, server)
+    except (UsageError, OSError) as error:
+        print(f"monarch: on {socket.gethostname()}: {error}", file=sys.stderr, flush=True)
+        if args.verb == "serve":  # The other daemons would wait for this one.
+            _give_up(args, server, f"on {socket.gethostname()}: {error}")
+        return 1
+
+
+def _give_up(args: argparse.Namespace, server: Server | None, reason: str) -> None:
+    with contextlib.suppress(OSError, slurm.SlurmError):
+        if server and server.has("server"):
+            lifecycle.kill(server, End("FAILED", reason), patience=0)
+        elif not args.server and not args.replica:
+            slurm.run("scancel", os.environ["SLURM_JOB_ID"])

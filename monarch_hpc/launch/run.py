@@ -1,0 +1,144 @@
+"""`monarch run`: start or find a server, and run a script as its controller."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import sys
+import tokenize
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from monarch_hpc.components.meshes import DEFAULT_MESH, SPARES, Mesh, needs_of, parse_meshes
+from monarch_hpc.errors import UsageError
+from monarch_hpc.launch import direct, lifecycle, logs, options, processes, snapshot, status
+from monarch_hpc.launch.plan import Plan
+from monarch_hpc.launch.store import SERVER_VARIABLE, SLURM, End, Server
+
+
+@dataclass
+class Request:
+    """The hosts that a user asks for."""
+
+    name: str
+    scheduler: str | None = None  # None: the nodes already held, or else this machine.
+    meshes: list[Mesh] = field(default_factory=list)
+    spares: int = 0
+    cfg: dict[str, Any] = field(default_factory=dict)
+    port: int = 0
+    env: dict[str, str] = field(default_factory=dict)
+
+    def all_meshes(self) -> list[Mesh]:
+        meshes = self.meshes or [Mesh(DEFAULT_MESH, 1)]
+        return with_spares(meshes, self.spares)
+
+
+def with_spares(meshes: list[Mesh], spares: int) -> list[Mesh]:
+    return parse_meshes(map(str, [*meshes, Mesh(SPARES, spares, meshes[0].host_type)] if spares else meshes))
+
+
+def check_script(script: str) -> Path:
+    """Find a wrong path or a syntax error now, and not after the wait in the queue."""
+    path = Path(script)
+    try:
+        with tokenize.open(path) as file:
+            compile(file.read(), script, "exec", dont_inherit=True)
+    except OSError as error:
+        raise UsageError(f"Cannot read the script {script}: {error.strerror}.") from None
+    except (SyntaxError, ValueError) as error:
+        raise UsageError(f"The script {script} is not valid Python: {error}.") from None
+    return path
+
+
+def start(request: Request, dryrun: bool = False, **controller: Any) -> Server | str:
+    """Start a server; on a dry run, return the text of the request.
+
+    Args:
+        controller: The fields of a `Plan` that say who drives the server.
+    """
+    if request.scheduler == SLURM or dryrun:
+        from monarch_hpc.components import host_mesh
+        from monarch_hpc.launch import scheduler
+
+        app = host_mesh(meshes=[str(mesh) for mesh in request.all_meshes()], env=request.env, port=request.port)
+        app.name, app.metadata[scheduler.CONTROLLER] = request.name, json.dumps(controller)
+        chosen = scheduler.scheduler_for(request.scheduler or "local")
+        described = chosen.submit_dryrun(app, options.clean(request.cfg))
+        return str(described) if dryrun else Server.at(SLURM, chosen.schedule(described))
+    held = request.scheduler is None and direct.held_nodes()
+    meshes = (
+        with_spares(direct.deal_held(request.meshes, request.spares), request.spares) if held else request.all_meshes()
+    )
+    for mesh in meshes:
+        needs_of(mesh.host_type)  # The type means nothing here, but a mistake in it should show before the cluster.
+    chosen_options = options.resolve(request.cfg) if held else options.without_defaults(request.cfg)
+    env = {mesh.name: request.env for mesh in meshes}
+    plan = Plan(request.name, meshes, sys.executable, chosen_options, request.port, env=env, **controller)
+    return direct.start_held(plan) if held else direct.start_local(plan)
+
+
+def _raise_exit(number: int, frame: object) -> NoReturn:
+    raise SystemExit(128 + number)
+
+
+def start_owned(request: Request, stack: contextlib.ExitStack) -> status.Status:
+    """Start a server that ends with `stack`, however this process ends, and wait until it is ready."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _raise_exit)
+    with processes.interrupts_deferred():
+        server = start(request, leased=True)
+        assert isinstance(server, Server)
+        stack.enter_context(lifecycle.owned(server))
+    return status.wait_until_ready(status.find(server.handle))
+
+
+def run_owned(request: Request, command: Sequence[str]) -> int:
+    """Run the script here on a server of its own, and return its status."""
+    with contextlib.ExitStack() as stack:
+        server = start_owned(request, stack).server
+        result = processes.run_script([sys.executable, *command], {**os.environ, SERVER_VARIABLE: server.handle})
+        server.last_run().end(End.of_script(result))
+    return result
+
+
+def run_attached(handle: str, command: Sequence[str]) -> NoReturn:
+    """Become the script, on a server that outlives it."""
+    server = status.wait_until_ready(status.find(handle)).server
+    os.execve(sys.executable, [sys.executable, *command], {**os.environ, SERVER_VARIABLE: server.handle})
+
+
+def submit_batch(request: Request, command: Sequence[str], dryrun: bool = False) -> Server | str:
+    """Start a server that runs the script itself, from a copy of the code as it is now."""
+    copy = snapshot.take(check_script(command[0]))
+    try:
+        return start(request, dryrun, script=[str(copy.script), *command[1:]], script_path=copy.path)
+    except UsageError:
+        shutil.rmtree(copy.folder)
+        raise
+
+
+def follow_batch(server: Server) -> int:
+    """Print a batch job's output until it ends, through any requeues, and return its script's status."""
+    current, tail, progress = status.find(server.handle), logs.Tail(), status.Progress()
+    try:
+        for current in status.watch(current):  # noqa: B020
+            progress.show(current)
+            for line in tail.read(Path(current.record.log), to_end=current.over):
+                print(line, flush=True)
+            if current.over:
+                break
+    except KeyboardInterrupt:
+        if server.last_run().has("hosts"):
+            status.say(f"{server.handle} keeps running. `monarch kill {server.handle}` ends it.")
+        else:
+            lifecycle.kill(server)
+        raise
+    if current.state != "SUCCEEDED":
+        status.say(current.explain(quote_log=False))
+    return current.exit_code or int(current.state != "SUCCEEDED")

@@ -1,0 +1,225 @@
+"""Our TorchX schedulers. They need no entry point: `Runner("monarch", {"slurm": create_scheduler})`."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import os
+import shutil
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Scheduler
+from torchx.specs import AppDef, AppDryRunInfo, AppState, ReplicaStatus, Role, RoleStatus, runopts
+
+from monarch_hpc.components.meshes import UNSET, WORKER, Mesh, metadata_key, needs_of, parse_meshes
+from monarch_hpc.errors import UsageError
+from monarch_hpc.launch import direct, lifecycle, options, processes, sbatch, slurm, status, store
+from monarch_hpc.launch.plan import Plan
+from monarch_hpc.launch.specs import server_spec
+from monarch_hpc.launch.store import LOCAL, SLURM, Server
+from monarch_hpc.runtime import keys
+
+CONTROLLER = "monarch/controller"  # Metadata: the fields of a Plan that say who drives the server, in JSON.
+
+
+def _mesh_of(app: AppDef, role: Role) -> Mesh:
+    """Return the role as a mesh. Its resource counts, since users change that after `host_mesh`."""
+    host_type = app.metadata.get(metadata_key(role.name, "host_type"), UNSET)
+    asked = (role.resource.cpu, role.resource.gpu, role.resource.memMB)
+    if needs_of(host_type) != asked:
+        parts = [f"{key}={value}" for key, value in zip(("cpu", "gpu", "mem"), asked, strict=True) if value >= 0]
+        host_type = "+".join(parts) or UNSET
+    return Mesh(role.name, role.num_replicas, host_type)
+
+
+def _plan_of(app: AppDef, chosen: options.Options) -> Plan:
+    if not app.roles:
+        raise UsageError("The AppDef has no roles. Make one with components.host_mesh(meshes=[...]).")
+    first = app.roles[0]
+    for role in app.roles:
+        if tuple(role.args[: len(WORKER)]) != WORKER or role.entrypoint != first.entrypoint:
+            raise UsageError(f"The role {role.name!r} must run a mesh's daemon, as from one call of host_mesh().")
+    meshes = parse_meshes(str(_mesh_of(app, role)) for role in app.roles)
+    return Plan(
+        name=app.name,
+        meshes=meshes,
+        python=first.entrypoint,
+        options=chosen,
+        port=first.port_map.get("mesh", 0),
+        image=first.image,
+        env={role.name: role.env for role in app.roles},
+        **json.loads(app.metadata.get(CONTROLLER, "{}")),
+    )
+
+
+class _StoreScheduler(Scheduler):
+    """What both schedulers share: their servers are in the store."""
+
+    def _run_opts(self) -> runopts:
+        opts = runopts()
+        for key, (_, meaning) in options.KEYS.items():
+            opts.add(key, type_=str, help=meaning)
+        return opts
+
+    def _validate(self, *args: Any) -> None:
+        """Unlike TorchX's own check, accept a role with no resource: it takes whole nodes."""
+
+    def describe(self, app_id: str) -> DescribeAppResponse | None:
+        server = status.server_at(f"{self.backend}:///{app_id}")
+        current = server and status.status(server)
+        if not current:
+            return None
+        spec = server_spec(current)
+        return DescribeAppResponse(
+            app_id=app_id,
+            state=spec.state,
+            num_restarts=current.job.restarts if current.job else 0,
+            msg=current.reason,
+            roles=[Role(mesh.name, mesh.image, num_replicas=mesh.num_hosts) for mesh in spec.meshes],
+            roles_statuses=[
+                RoleStatus(
+                    mesh.name, [ReplicaStatus(i, mesh.state, mesh.name, h) for i, h in enumerate(mesh.hostnames)]
+                )
+                for mesh in spec.meshes
+            ],
+        )
+
+    def _cancel_existing(self, app_id: str) -> None:
+        lifecycle.kill_unless_over(status.find(f"{self.backend}:///{app_id}"))
+
+    def list(self, cfg: Mapping[str, Any] | None = None) -> Any:
+        mine = [one for one in status.everything(ended_too=True) if one.server.scheduler == self.backend]
+        return [ListAppResponse(one.server.id, AppState[one.state]) for one in mine]
+
+
+class LocalScheduler(_StoreScheduler):
+    """Daemons on this machine. Unlike those of TorchX's `local_cwd`, they outlive the process that started them."""
+
+    def __init__(self, session_name: str = "monarch") -> None:
+        super().__init__(LOCAL, session_name)
+
+    def _submit_dryrun(self, app: AppDef, cfg: Mapping[str, Any]) -> AppDryRunInfo:
+        plan = _plan_of(app, options.without_defaults(cfg))
+        return AppDryRunInfo(
+            plan, lambda plan: f"# On this machine, once per host:\n{sbatch.join(plan.command())} serve"
+        )
+
+    def schedule(self, dryrun_info: AppDryRunInfo) -> str:
+        return direct.start_local(dryrun_info.request).id
+
+
+@dataclass
+class SlurmRequest:
+    plan: Plan
+    script: str
+    log: str
+
+
+def _outer_variables(plan: Plan) -> list[str]:
+    """Return the variables that would bring an outer job's settings into the new one, or beat the script's flags."""
+    flags = {name for component in sbatch.component_flags(plan, "") for name in component}
+    names = {
+        "SBATCH_" + {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}.get(f, f).upper().replace("-", "_") for f in flags
+    }
+    names |= {
+        store.SERVER_VARIABLE,
+        "MONARCH_CPUS",
+        "MONARCH_INTERFACE",
+        "MONARCH_PORTS",
+        "MONARCH_LOG_DIR",
+        "SBATCH_WAIT",
+    }
+    if "SLURM_JOB_ID" in os.environ:
+        names |= {name for name in os.environ if name.startswith(("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_"))}
+        names |= {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"}
+        names -= {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
+    return sorted(names & set(os.environ))
+
+
+def _submit(request: SlurmRequest, folder: Path) -> str:
+    """Submit through submitit, which files the script in `folder` as ID_submission.sh."""
+    import submitit
+    from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+    drafts = []
+
+    class Executor(submitit.SlurmExecutor):
+        def _make_submission_file_text(self, command: str, uid: str) -> str:
+            return command
+
+        def _make_submission_command(self, submission_file_path: Path) -> list[str]:
+            drafts.append(submission_file_path)
+            return ["env", *(f"-u{name}" for name in _outer_variables(request.plan)), "sbatch", str(drafts[0])]
+
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            return Executor(folder)._submit_command(request.script).job_id
+    except (FailedJobError, FailedSubmissionError) as error:
+        lines = [line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).splitlines()]
+        raise UsageError(f"SLURM refused the job: {'; '.join(lines)}. --dryrun shows what was asked for.") from None
+    finally:
+        for draft in drafts:
+            draft.unlink(missing_ok=True)
+
+
+class SlurmScheduler(_StoreScheduler):
+    """One SLURM job for a server, with one component per host type."""
+
+    def __init__(self, session_name: str = "monarch") -> None:
+        super().__init__(SLURM, session_name)
+
+    def _submit_dryrun(self, app: AppDef, cfg: Mapping[str, Any]) -> AppDryRunInfo:
+        plan = _plan_of(app, options.resolve(cfg))
+        groups = sbatch.components(plan.meshes)
+        plan.meshes = [mesh for group in groups for mesh in group]
+        plan.check()
+        if len(groups) > 1 and any(sum(mesh.hosts for mesh in group) == 1 for group in groups):
+            status.say(
+                "a host type has only one node, so SLURM will end this job if any node dies. "
+                "To outlive a dead node, give each type at least two."
+            )
+        try:
+            folder = store.site(SLURM)
+        except slurm.SlurmError:  # A dry run works away from the cluster too.
+            folder = keys.home() / SLURM
+        folder.mkdir(parents=True, exist_ok=True)
+        log = f"{str(folder).replace('%', '%%')}/%j.log"
+        script = sbatch.render(plan, str(keys.home()), log, plan.options.get("mpi") or slurm.mpi_plugin())
+        return AppDryRunInfo(
+            SlurmRequest(plan, script, plan.flags.get("output") or log), lambda request: request.script
+        )
+
+    def schedule(self, dryrun_info: AppDryRunInfo) -> str:
+        request: SlurmRequest = dryrun_info.request
+        for program in ("sbatch", "srun"):
+            if not shutil.which(program):
+                raise slurm.SlurmMissing(program)
+        folder, began = store.site(SLURM), time.time()
+        if folder.parts[1] in ("tmp", "dev", "run"):
+            status.say(f"the nodes must see {keys.home()}. If each has its own /{folder.parts[1]}, set MONARCH_HOME.")
+        with processes.signals_held():  # Between sbatch and the record, Ctrl-C would leave a job that nobody knows of.
+            server = Server(folder / _submit(request, folder))
+            try:
+                with contextlib.suppress(store.DamagedRecord):
+                    if (earlier := server.record()) and earlier.created < began - 60:
+                        server.retire()
+                log = os.path.abspath(request.log.replace("%j", server.id).replace("%%", "%"))
+                if not server.has("server"):
+                    server.register(request.plan.record(log))
+            except OSError:
+                slurm.run("scancel", server.id)
+                raise
+        return server.id
+
+
+def create_scheduler(session_name: str, **kwargs: Any) -> SlurmScheduler:
+    return SlurmScheduler(session_name)
+
+
+def scheduler_for(name: str) -> Scheduler:
+    return SlurmScheduler() if status.scheduler_named(name) == SLURM else LocalScheduler()

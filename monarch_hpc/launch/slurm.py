@@ -1,0 +1,189 @@
+"""SLURM's commands. Only fields that are stable across versions are read, and never `--json`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import subprocess
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from monarch_hpc.errors import UsageError
+
+TAG = "monarch:"  # A server's job has a comment of this and its meshes, by which it is known while still queued.
+
+_FIELDS = "JobID HetJobID State Reason NodeList RestartCnt StartTime EndTime PreemptTime exit_code Comment Name"
+# Any state that is not here, such as one that a later SLURM adds, counts as alive.
+_ENDED = {
+    "COMPLETED": "SUCCEEDED",
+    "CANCELLED": "CANCELLED",
+    "PREEMPTED": "CANCELLED",
+    **dict.fromkeys(["FAILED", "TIMEOUT", "NODE_FAIL", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"], "FAILED"),
+}
+
+
+class SlurmError(RuntimeError):
+    """A SLURM command failed. That says nothing about any job."""
+
+
+class SlurmMissing(SlurmError, UsageError):
+    """A SLURM command is not on the path."""
+
+    def __init__(self, program: str) -> None:
+        super().__init__(f"There is no {program} on the path. Run this on a login node, or load your SLURM module.")
+
+
+@dataclass
+class Job:
+    id: str
+    state: str
+    reason: str = ""
+    nodes: str = ""
+    restarts: int = 0
+    start_time: float | None = None
+    end_time: float | None = None
+    preempted: bool = False
+    exit_code: int = 0
+    comment: str = ""
+    name: str = ""
+
+    @property
+    def outcome(self) -> str | None:
+        """The TorchX state in which the job has ended, if it has."""
+        return _ENDED.get(self.state)
+
+    def time_left(self) -> float | None:
+        """Return the seconds until a started job's time limit, if it has one."""
+        if not self.nodes or not self.end_time:
+            return None
+        left = max(0.0, self.end_time - time.time())
+        return left if left < 300 * 86400 else None  # SLURM gives a job with no limit a year.
+
+    def ending(self, restarts: int) -> str | None:
+        """Say why the run with this restart count is ending, if it is: preempted, time_limit or cancelled."""
+        if self.preempted or self.restarts > restarts or self.state == "PREEMPTED":
+            return "preempted"
+        if self.state == "TIMEOUT" or self.reason == "TimeLimit":
+            return "time_limit"
+        return "cancelled" if self.outcome or self.state == "COMPLETING" else None
+
+
+def run(*command: str, timeout: float = 60) -> str:
+    # Users' SQUEUE_* and SCANCEL_* settings are filters, which would hide the job.
+    env = {key: value for key, value in os.environ.items() if not key.startswith(("SQUEUE_", "SCANCEL_", "SACCT_"))}
+    try:
+        done = subprocess.run(
+            command,
+            env={**env, "SLURM_TIME_FORMAT": "%s"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeout,
+        )
+    except (FileNotFoundError, PermissionError):
+        raise SlurmMissing(command[0]) from None
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"{command[0]} gave no answer in {timeout:.0f} s") from None
+    if done.returncode:
+        raise SlurmError(f"{command[0]} failed: {' '.join(done.stderr.split()) or f'exit status {done.returncode}'}")
+    return done.stdout or done.stderr
+
+
+def _moment(text: str) -> float | None:
+    if text.isdecimal():
+        return float(text) or None
+    with contextlib.suppress(ValueError):
+        return time.mktime(time.strptime(text, "%Y-%m-%dT%H:%M:%S"))
+    return None
+
+
+def parse_queue(text: str) -> dict[str, Job]:
+    """Read squeue's lines. A heterogeneous job is its first component, with the nodes of all."""
+    jobs: dict[str, Job] = {}
+    others = []
+    for line in text.splitlines():
+        cells = [cell.strip() for cell in line.split("|", len(_FIELDS.split()) - 1)]
+        if len(cells) != len(_FIELDS.split()) or not cells[0].isdecimal():
+            continue
+        id_, leader, state, reason, nodes, restarts, start, end, preempt, status, comment, name = cells
+        if leader.isdecimal() and leader not in ("0", id_):
+            others.append((leader, nodes))
+            continue
+        code, signal = divmod(int(status) if status.isdecimal() else 0, 256)
+        jobs[id_] = Job(
+            id=id_,
+            state=state,
+            reason="" if reason == "None" else reason,
+            nodes=nodes,
+            restarts=int(restarts) if restarts.isdecimal() else 0,
+            start_time=_moment(start),
+            end_time=_moment(end),
+            preempted=_moment(preempt) is not None,
+            exit_code=128 + signal % 128 if signal else code,
+            comment=comment,
+            name=name,
+        )
+    for leader, nodes in others:
+        if leader in jobs and nodes:
+            jobs[leader].nodes += f",{nodes}"
+    return jobs
+
+
+def queue(job_id: str | None = None) -> dict[str, Job]:
+    """Return this user's jobs that SLURM still remembers, or only one."""
+    layout = ":|,".join(_FIELDS.split()) + ":"
+    only = ["--jobs", job_id] if job_id else []
+    try:
+        return parse_queue(run("squeue", "-h", "--all", "--states=all", f"--user={os.getuid()}", *only, "-O", layout))
+    except SlurmError as error:
+        if "Invalid job id" in str(error):
+            return {}
+        raise
+
+
+def job(job_id: str) -> Job | None:
+    return queue(job_id).get(job_id)
+
+
+def accounted(job_ids: Collection[str]) -> dict[str, Job]:
+    """Return how forgotten jobs ended, where the site keeps accounts."""
+    try:
+        text = run("sacct", "-X", "-n", "-P", "-j", ",".join(job_ids), "-o", "JobID,State,ExitCode")
+    except SlurmError:
+        return {}
+    rows = re.findall(r"^([0-9]+)(?:\+0)?\|([A-Z_]+)[^|]*\|([0-9]+):([0-9]+)$", text, re.MULTILINE)
+    return {
+        id_: Job(id_, state, exit_code=128 + int(signal) if int(signal) else int(code))
+        for id_, state, code, signal in rows
+    }
+
+
+@functools.cache
+def configuration() -> dict[str, str]:
+    return dict(re.findall(r"^(\w+) +=[ \t]*(.*)$", run("scontrol", "show", "config"), re.MULTILINE))
+
+
+def kill_wait() -> float:
+    """Return the seconds between SLURM's last SIGTERM and its SIGKILL."""
+    return float(configuration().get("KillWait", "30").split()[0])
+
+
+def hostnames(nodes: str) -> list[str]:
+    return run("scontrol", "show", "hostnames", nodes).split()
+
+
+def mpi_plugin() -> str:
+    """Return the plugin that suits the mpich wheel, unless srun says that it has none."""
+    with contextlib.suppress(SlurmError):
+        if "pmi2" not in run("srun", "--mpi=list"):
+            return "none"
+    return "pmi2"
+
+
+def restart_count() -> int:
+    """Return how many times SLURM has started the batch job around this process again."""
+    return int(os.environ.get("SLURM_RESTART_COUNT") or 0)

@@ -1,0 +1,268 @@
+"""The user's private folder of servers.
+
+    SCHEDULER/SITE/ID/        SITE is a cluster's name, or a machine's for local servers
+        server.json  key      what was asked for, and the secret that lets controllers in
+        killed.json  requeue.json  final.json      marks: never run again; may run again; how it ended
+        logs/                 output of daemons and ranks
+        run-N/                one start of the job: hosts.json, end.json, lease.json, and marks of single daemons
+
+It takes no locks, so it is safe on NFS: every file is written whole and then renamed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import socket
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from monarch_hpc.components.meshes import Mesh, parse_meshes
+from monarch_hpc.errors import UsageError
+from monarch_hpc.launch import slurm
+from monarch_hpc.runtime import keys
+
+FORMAT = 1
+SLURM = "slurm"
+LOCAL = "local_cwd"
+SERVER_VARIABLE = "MONARCH_SERVER"
+JOB_CACHE = ".monarch/job_state.pkl"  # In the working directory. The name is Monarch's; the content is JSON.
+
+
+class DamagedRecord(UsageError):
+    def __init__(self, path: Path, why: str = "is damaged") -> None:
+        super().__init__(f"The record {path} {why}. Delete it to go on without it.")
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
+    draft.write_text(json.dumps({"format": FORMAT, **content}, indent=1) + "\n")
+    draft.replace(path)
+
+
+def parse_json(data: bytes | str, origin: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(data)
+        version = content.pop("format")
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise DamagedRecord(origin) from None
+    if version != FORMAT:
+        raise DamagedRecord(origin, f"has format {version}, and this version of monarch-hpc reads format {FORMAT}")
+    return content
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    try:
+        return parse_json(path.read_bytes(), path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise DamagedRecord(path, f"cannot be read ({error.strerror})") from None
+
+
+def _listing(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A folder of records, each known by a name."""
+
+    path: Path
+
+    def names(self) -> set[str]:
+        # NFS remembers for a while that a file is missing. Listing its folder makes it look again.
+        return {name.removesuffix(".json") for name in _listing(self.path)}
+
+    def has(self, name: str) -> bool:
+        return name in self.names()
+
+    def read(self, name: str) -> dict[str, Any] | None:
+        return read_json(self.path / f"{name}.json") if self.has(name) else None
+
+    def load(self, name: str, kind: type[Any]) -> Any:
+        """Return the record as the dataclass `kind`, or None."""
+        content = self.read(name)
+        try:
+            return None if content is None else kind(**content)
+        except (TypeError, ValueError, AttributeError):
+            raise DamagedRecord(self.path / f"{name}.json") from None
+
+    def write(self, name: str, content: dict[str, Any] | None = None) -> None:
+        write_json(self.path / f"{name}.json", content or {})
+
+    def remove(self, name: str) -> None:
+        (self.path / f"{name}.json").unlink(missing_ok=True)
+
+
+@dataclass
+class Record:
+    """What was asked for."""
+
+    name: str
+    meshes: str
+    port: int = 0
+    image: str = ""
+    log: str = ""  # The job's own output.
+    log_dir: str = ""
+    batch: bool = False  # The controller runs in the job.
+    leased: bool = False  # It ends when its owner stops renewing the lease.
+    attachable: bool = True  # False for a plain script, which has no daemons but its own.
+    notice: float | None = None
+    created: float = field(default_factory=time.time)
+
+    def __post_init__(self) -> None:
+        self.created = float(self.created)
+        self.layout()
+
+    def layout(self) -> list[Mesh]:
+        """Return the meshes in the order in which ranks are dealt to them."""
+        return parse_meshes(self.meshes)
+
+
+@dataclass
+class Host:
+    mesh: str
+    hostname: str
+    url: str
+    node: str  # SLURM's name for it.
+    gpus: int
+
+
+@dataclass
+class Hosts:
+    """Every daemon of one run, in rank order. Its record's presence means that the server is ready."""
+
+    hosts: list[Host]
+    ranks_from: str
+    why_not_mpi: str = ""
+    step: str = ""
+
+    def __post_init__(self) -> None:
+        self.hosts = [Host(**host) if isinstance(host, dict) else host for host in self.hosts]
+
+
+@dataclass
+class End:
+    state: str
+    reason: str = ""
+    exit_code: int | None = None
+
+    @classmethod
+    def of_script(cls, status: int) -> End:
+        return cls("FAILED" if status else "SUCCEEDED", f"the script exited with status {status}", status)
+
+
+class Run(Folder):
+    """One start of a server. A requeued job has several."""
+
+    def end(self, end: End) -> None:
+        """Record why the run ends. The first cause stands."""
+        if not self.has("end"):
+            self.write("end", asdict(end))
+
+    def renew_lease(self) -> None:
+        with contextlib.suppress(OSError):  # A full disk or a stalled file server must not end the owner.
+            self.write("lease", {"time": time.time()})
+
+
+class Server(Folder):
+    """One server's folder, which need not exist yet."""
+
+    @classmethod
+    def at(cls, scheduler: str, server_id: str) -> Server:
+        return cls(site(scheduler) / server_id)
+
+    @property
+    def scheduler(self) -> str:
+        return self.path.parent.parent.name
+
+    @property
+    def id(self) -> str:
+        return self.path.name
+
+    @property
+    def handle(self) -> str:
+        return f"{self.scheduler}:///{self.id}"
+
+    @property
+    def job_id(self) -> str | None:
+        return self.id.partition(".")[0] if self.scheduler == SLURM else None
+
+    @property
+    def owns_job(self) -> bool:
+        """False for a local server, and for one on nodes that the user already held, whose id is `JOB.RANDOM`."""
+        return self.job_id == self.id
+
+    @property
+    def key_file(self) -> Path:
+        return self.path / "key"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    def run(self, restarts: int) -> Run:
+        return Run(self.path / f"run-{restarts}")
+
+    def runs(self) -> list[int]:
+        return sorted(int(name[4:]) for name in self.names() if re.fullmatch("run-[0-9]+", name))
+
+    def last_run(self) -> Run:
+        return self.run(max(self.runs(), default=0))
+
+    def record(self) -> Record | None:
+        return self.load("server", Record)
+
+    def register(self, record: Record) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            if record.log_dir:
+                Path(record.log_dir, self.id).mkdir(mode=0o700, parents=True, exist_ok=True)
+                self.logs.symlink_to(Path(record.log_dir, self.id))
+            else:
+                self.logs.mkdir()
+        keys.make_key(self.key_file)
+        self.write("server", asdict(record))
+
+    def retire(self) -> None:
+        """Move aside the folder of an earlier job that had this id."""
+        with contextlib.suppress(FileNotFoundError):
+            self.path.rename(self.path.with_name(f".{self.id}.{os.urandom(4).hex()}"))
+
+
+def _cluster() -> str:
+    """Return the cluster's name; while SLURM does not answer, the one that it last gave on this machine."""
+    if "SLURM_JOB_ID" in os.environ and "SLURM_CLUSTER_NAME" in os.environ:
+        return os.environ["SLURM_CLUSTER_NAME"]
+    memory, machine = Folder(keys.home() / "machines"), socket.gethostname()
+    known = {}
+    with contextlib.suppress(DamagedRecord):
+        known = memory.read(machine) or {}
+    try:
+        name = slurm.configuration().get("ClusterName", "unnamed")
+    except slurm.SlurmError:
+        if "cluster" not in known:
+            raise
+        return known["cluster"]
+    if known.get("cluster") != name:
+        memory.write(machine, {"cluster": name})
+    return name
+
+
+def site(scheduler: str) -> Path:
+    """Return the folder of this cluster's servers, or this machine's."""
+    return keys.home() / scheduler / (_cluster() if scheduler == SLURM else socket.gethostname())
+
+
+def servers(scheduler: str) -> list[Server]:
+    folder = site(scheduler)
+    return [Server(folder / name) for name in _listing(folder) if name[0] != "." and (folder / name).is_dir()]

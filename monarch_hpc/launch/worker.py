@@ -1,0 +1,210 @@
+"""One host of a server: its daemon, its address in the store, and what it does when the job is ending.
+
+The daemon's loop must never block, so threads read the store and ask SLURM, and leave their findings in fields.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import queue
+import random
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import asdict
+
+from monarch_hpc.errors import UsageError
+from monarch_hpc.launch import lifecycle, processes, slurm
+from monarch_hpc.launch.options import parse_ports
+from monarch_hpc.launch.store import SERVER_VARIABLE, End, Host, Hosts, Record, Server
+from monarch_hpc.runtime import network, system
+from monarch_hpc.runtime.daemon import Daemon
+from monarch_hpc.runtime.discovery import MpiExchange, MpiFailed
+
+START_SECONDS = 300  # For all the daemons to come up, once the first has.
+LEASE_CHECK_SECONDS = 3
+LEASE_CHECKS = 20
+LEASE_CHECKS_ONCE_DESERTED = 5  # A controller that came and went is a second sign of the owner's death.
+CLEANUP_SECONDS = 3  # For a batch job's controller to stop its meshes, well inside any site's KillWait.
+
+
+def _own_ip(interface: str) -> str:
+    name = socket.gethostname()
+    named_well = any(map(network.is_routable, network.resolve(name)))
+    return network.reachable_ip(interface, toward=name if named_well else os.environ.get("SLURM_SUBMIT_HOST"))
+
+
+class Worker:
+    def __init__(
+        self, server: Server, record: Record, rank: int, size: int, env: Iterable[str], exchange: MpiExchange | None
+    ) -> None:
+        places = [mesh.name for mesh in record.layout() for _ in range(mesh.hosts)]
+        if len(places) != size:
+            raise UsageError(f"The job has {size} nodes, but --meshes={record.meshes} needs {len(places)}.")
+        self.server, self.record, self.rank, self.size, self.mesh = server, record, rank, size, places[rank]
+        self.restarts = slurm.restart_count() if server.owns_job else 0
+        self.run = server.run(self.restarts)
+        self._exchange = exchange
+        self._daemon: Daemon
+        self._signals: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._had_controller = False
+        self._leave_by: float | None = None  # Once set, the daemon stops then, or when its last controller goes.
+        os.environ[SERVER_VARIABLE] = server.handle
+        for mesh, _, setting in (entry.partition(":") for entry in env):
+            if mesh == self.mesh:
+                os.environ.update([setting.partition("=")[::2]])
+
+    def serve(self, interface: str, ports: str) -> int:
+        """Run the daemon until it is shut down or the job ends."""
+        if self.server.job_id is None:
+            processes.record(self.run, os.getpid())
+        for name, value in (("MONARCH_INTERFACE", interface), ("MONARCH_PORTS", ports)):
+            if value:
+                os.environ[name] = value  # Process groups follow the daemon's choices.
+        self._bind(_own_ip(interface) if self.server.job_id else "127.0.0.1", ports)
+        # srun's output is lost when the node that runs srun dies.
+        with open(self.server.logs / f"daemon-{self.rank}.log", "a") as log:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(log.fileno(), stream.fileno())
+        self._log(f"listening at {self._daemon.url} for the mesh {self.mesh}")
+        for task in (self._announce, self._watch):
+            threading.Thread(target=task, name=task.__name__, daemon=True).start()
+        while (why := self._daemon.serve()) == "bounce":
+            self._log("bouncing")
+            self._start([self._daemon.url])
+        self._log(f"stopped: {why}")
+        self.run.write(f"left-{self.rank}")
+        if why == "shutdown" and not self.record.leased:
+            self._end_if_last()
+        return 0
+
+    def _log(self, text: str) -> None:
+        print(f"{time.strftime('%F %T')} {socket.gethostname()}: {text}", file=sys.stderr, flush=True)
+
+    def _bind(self, ip: str, ports: str) -> None:
+        allowed = list(parse_ports(ports)) if ports else [0]
+        random.shuffle(allowed)
+        first = [self.record.port] if self.record.port and (not ports or self.record.port in allowed) else []
+        try:
+            self._start(f"tcp://{network.join_port(ip, port)}" for port in [*first, *allowed])
+        except OSError as error:
+            raise UsageError(f"Cannot listen at {ip} on any port{ports and ' of ' + ports}: {error}") from None
+
+    def _start(self, urls: Iterable[str]) -> None:
+        self._daemon = Daemon(urls, self.server.key_file, log_dir=self.server.logs / self.mesh)
+        self._daemon.on_signal(signal.SIGTERM, lambda: self._on_signal("TERM"))
+        self._daemon.on_signal(signal.SIGINT, lambda: self._daemon.stop("interrupted"))
+        self._daemon.on_signal(signal.SIGUSR2, lambda: self._on_signal("USR2"))
+        self._daemon.every(0.1, self._tick)
+
+    def _on_signal(self, name: str) -> None:
+        if self.server.job_id is None:
+            self._daemon.stop("terminated")
+        else:  # Either may mean that a preemption's grace has begun, and a controller hears nothing of that.
+            self._daemon.notify("signal", name)
+            self._signals.put(name)
+
+    def _tick(self) -> None:
+        self._had_controller |= self._daemon.controllers > 0
+        if self._leave_by is not None and (time.monotonic() >= self._leave_by or not self._daemon.controllers):
+            self._daemon.stop("the server is ending")
+
+    def _marked_over(self) -> bool:
+        return self.server.has("killed") or self.run.has("end")
+
+    def _announce(self) -> None:
+        """Exchange addresses. Rank 0 writes them to the store, which makes the server ready."""
+        node = os.environ.get("SLURMD_NODENAME", "") if self.server.job_id else ""
+        me = asdict(Host(self.mesh, socket.gethostname(), self._daemon.url, node, system.gpu_count()))
+        self.run.write(f"rank-{self.rank}", me)
+        table, source, why_not = None, "slurm" if self.server.job_id else "local", ""
+        try:
+            if self._exchange:
+                table, source = self._exchange.gather(me, timeout=10 + self.size / 20), "mpi"
+        except MpiFailed as error:
+            why_not = str(error)
+            self._log(f"taking ranks from SLURM's variables, because {error}")
+        if self.rank == 0 and (table := table or self._gather_files()):
+            self.run.write("hosts", asdict(Hosts(table, source, why_not, os.environ.get("SLURM_STEP_ID", ""))))
+        if self._marked_over():
+            self._leave_by = 0
+
+    def _gather_files(self) -> list[Host] | None:
+        names = [f"rank-{rank}" for rank in range(self.size)]
+        processes.wait_for(lambda: self.run.names().issuperset(names) or self._marked_over(), START_SECONDS)
+        if missing := sorted(set(names) - self.run.names()):
+            reason = f"{len(missing)} of {self.size} daemons never came up, {missing[0]} among them"
+            with contextlib.suppress(slurm.SlurmError):
+                lifecycle.kill(self.server, End("FAILED", reason), patience=0)
+            return None
+        return [self.run.load(name, Host) for name in names]
+
+    def _watch(self) -> None:
+        lease, missed = None, 0
+        while self._leave_by != 0:
+            with contextlib.suppress(queue.Empty):
+                # Our own commands send USR2 after they have marked the end: SLURM would log a TERM as an error.
+                if self._signals.get(timeout=LEASE_CHECK_SECONDS) == "TERM" or self._marked_over():
+                    self._judge_signal()
+                continue
+            if self.record.leased and self._leave_by is None:
+                # Checks are counted, not timed, so neither clocks nor a suspension matter.
+                before, lease = lease, None if self._daemon.controllers else self.run.read("lease") or {}
+                missed = missed + 1 if lease is not None and lease == before else 0
+                if missed >= (LEASE_CHECKS_ONCE_DESERTED if self._had_controller else LEASE_CHECKS):
+                    self._abandon()
+
+    def _judge_signal(self) -> None:
+        grace = CLEANUP_SECONDS if self.record.batch else 0
+        if not self._marked_over():
+            try:
+                job = slurm.job(self.server.job_id or "")
+            except slurm.SlurmError as error:
+                self._log(f"got SIGTERM, and cannot tell why: {error}")
+                self._leave_by = math.inf
+                return
+            reason = job.ending(slurm.restart_count()) if job else "cancelled"
+            self._log(f"got SIGTERM: {reason or 'not from SLURM'}")
+            if reason == "preempted" and job and job.state == "RUNNING":
+                return
+            if reason:
+                self.run.end(lifecycle.ENDINGS[reason])
+        end = self.run.load("end", End)
+        saving = self.run.has("hook") and not self.server.has("killed")
+        saving = saving and end in (lifecycle.ENDINGS["preempted"], lifecycle.ENDINGS["time_limit"])
+        self._leave_by = math.inf if saving else time.monotonic() + grace
+
+    def _abandon(self) -> None:
+        """Act for an owner that died with its machine. SLURM would let the job idle to its limit."""
+        self._log("the controller is gone")
+        try:
+            if self.server.owns_job and self.server.has("requeue") and not self._marked_over():
+                lifecycle.requeue(self.server, self.server.id, self.restarts)
+            else:
+                end = self.run.load("end", End) or End("FAILED", "the controller's machine was lost")
+                lifecycle.kill(self.server, end, patience=0)
+        except slurm.SlurmError as error:
+            self._log(f"{error}; trying again")
+        else:
+            self._leave_by = 0
+
+    def _end_if_last(self) -> None:
+        """Record the end. If a daemon has died, srun may have too, and then nothing else would end the job."""
+        hosts = self.run.load("hosts", Hosts)
+
+        def unaccounted() -> list[Host]:
+            left = self.run.names()
+            return [host for rank, host in enumerate(hosts.hosts) if f"left-{rank}" not in left]
+
+        if any(processes.answers(host.url) for host in unaccounted()):
+            return
+        end = End("SUCCEEDED", "it was shut down")
+        self.run.end(end)
+        if self.server.owns_job and not processes.wait_for(lambda: not unaccounted(), 2):
+            with contextlib.suppress(slurm.SlurmError):
+                lifecycle.kill(self.server, end, patience=0)

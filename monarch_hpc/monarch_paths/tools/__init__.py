@@ -1,0 +1,1 @@
+"""Monarch's import paths for servers and the command line."""

@@ -1,0 +1,1 @@
+"""Monarch's import path for TorchX components."""

@@ -1,0 +1,3 @@
+from monarch_hpc.components import host_mesh
+
+__all__ = ["host_mesh"]

@@ -1,0 +1,3 @@
+from monarch_hpc.launch.commands import Config
+
+__all__ = ["Config"]
