@@ -9,7 +9,7 @@ import sys
 
 from monarch_hpc.actor import Actor, Point, ProcMesh, context, current_rank, endpoint, returns_future
 from monarch_hpc.actor.procs import run_on
-from monarch_hpc.runtime import network, wire
+from monarch_hpc.runtime import network, streams, wire
 from monarch_hpc.runtime.network import AddrType
 from monarch_hpc.runtime.node import NODE
 
@@ -21,7 +21,7 @@ def _served_ip() -> str | None:
     url = wire.url_and_key(NODE.host)[0]
     if not url.startswith("tcp://"):
         return None
-    known = network.resolve(url.removeprefix("tcp://").rpartition(":")[0].strip("[]"))
+    known = network.resolve(streams.place_of(NODE.host))
     if any(not network.is_routable(ip) for ip in known) and socket.gethostname().lower() not in url:
         return "127.0.0.1"
     return next((ip for ip in known if network.is_routable(ip) and ip in network.own_ips()), network.reachable_ip())

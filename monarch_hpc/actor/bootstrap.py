@@ -97,7 +97,7 @@ def describe_spawn(
         commands=by_rank,
         bind=[{key: str(value) for key, value in binding.items()} for binding in proc_bind or ()],
         preload=["monarch_hpc.actor", *loaded],
-        bootstrap=codec.dumps(bootstrap) if bootstrap else b"",
+        bootstrap=codec.dumps_in_band(bootstrap) if bootstrap else b"",
         settings=config.get_runtime_config(),
         timeouts=node.timeouts("host_spawn_ready_timeout"),
     )

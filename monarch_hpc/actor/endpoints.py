@@ -53,7 +53,7 @@ class Endpoint(Generic[P, R]):
         self._title = f"{self._remote.spec.name}.{name}"
         self._accepted: set[Any] = set()
 
-    def _pickle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+    def _pickle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> wire.Body:
         form = (len(args), *kwargs) if kwargs else len(args)
         if form not in self._accepted:
             try:
@@ -84,7 +84,7 @@ class Endpoint(Generic[P, R]):
         body = self._pickle(args, kwargs)
         return self._call_rank(self._remote.least_busy(self._route), body)
 
-    def _call_rank(self, rank: int, body: bytes) -> Future[R]:
+    def _call_rank(self, rank: int, body: wire.Body) -> Future[R]:
         return Pending(self._remote, self._remote.route_to(rank), self._view, self._method).start(body)
 
     def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> Stream[R]:
@@ -112,7 +112,7 @@ class Endpoint(Generic[P, R]):
 
         return Mapping(self._title, call, self._route.ranks, self._remote.ended, items, ordered, retries, progress)
 
-    def _send(self, route: Route, body: bytes, port: Port[Any] | None) -> None:
+    def _send(self, route: Route, body: wire.Body, port: Port[Any] | None) -> None:
         remote, now = self._remote, context.running.get()
         sender = now[0].id if now else ""
         call = wire.Call(remote.spec.id, 0, NODE.address, 0, self._view, self._method, body, 0, sender)

@@ -6,10 +6,10 @@ import socket
 from collections.abc import Callable
 from functools import partial
 
-from monarch_hpc.runtime import context, node, wire
+from monarch_hpc.runtime import context, node, streams, wire
 from monarch_hpc.runtime.future import Future
 from monarch_hpc.runtime.node import NODE
-from monarch_hpc.runtime.pending import Question
+from monarch_hpc.runtime.pending import Question, ask_daemon
 
 OnNotice = Callable[[str, str], None]
 
@@ -20,8 +20,7 @@ class Host:
     def __init__(self, id: str, hostname: str | None = None) -> None:
         context.current()
         self.id, self.url = id, wire.url_and_key(id)[0]
-        place = self.url.partition("://")[2].rpartition(":")[0] if self.url.startswith("tcp") else ""
-        self.hostname = hostname or place or socket.gethostname()
+        self.hostname = hostname or (streams.place_of(id) if self.url.startswith("tcp") else socket.gethostname())
         self.lost: wire.Ending | None = None
         self._questions: set[Question] = set()
         self._facts: Future[wire.HostFacts] | None = None
@@ -38,13 +37,11 @@ class Host:
         return self._ask(verb)
 
     def _ask(self, verb: str) -> Future[wire.HostFacts]:
-        question = Question(f"an answer from the worker at {self.url}.")
+        question = Question() if self.lost else ask_daemon(self.id, verb)
         self._questions.add(question)
         question._when_done(partial(self._questions.discard, question))
         if self.lost:
             self._on_lost(self.lost, True)
-        else:
-            NODE.post(wire.address(self.id), wire.Control(verb, NODE.address, question.port))
         return question._then(partial(wire.decode_as, type=wire.HostFacts))
 
     def _on_lost(self, ending: wire.Ending, whole_host: bool) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from monarch_hpc.runtime import codec, tracebacks, tree, wire
-from monarch_hpc.runtime.channel import Port
+from monarch_hpc.runtime.channel import Port, post
 from monarch_hpc.runtime.future import Future, Promise
 from monarch_hpc.runtime.mailbox import Mailbox
 from monarch_hpc.runtime.node import NODE
@@ -30,17 +30,21 @@ class Runner(Protocol):
     def awaited(self) -> list[Future[Any]]: ...
 
 
-def answer(call: wire.Call, status: int, body: bytes) -> None:
+def answer(call: wire.Call, status: int, body: wire.Body) -> None:
     if call.port:
         address, number = call.port
-        return NODE.post(address, wire.Reply(number, tree.point_in(call.view, call.rank).rank, status, body))
+        return post(address, wire.Reply(number, tree.point_in(call.view, call.rank).rank, status, body))
     if not call.reply:
         return
     # What the endpoint printed reaches the controller's screen before its answer reaches the caller.
     detour, printed[0] = printed[0], False
     if detour:
         NODE.post(NODE.daemon, wire.Drain(NODE.name))
-    if call.via is not None:
+    if not isinstance(body, bytes):
+        NODE.post(call.sender, wire.Reply(call.reply, call.rank, status, body))
+        if call.via is not None:
+            NODE.post(NODE.daemon, wire.Merged(call.sender, call.reply, call.via, [([call.rank], wire.ELSEWHERE, b"")]))
+    elif call.via is not None:
         NODE.post(NODE.daemon, wire.Merged(call.sender, call.reply, call.via, [([call.rank], status, body)]))
     elif detour:
         NODE.post(NODE.daemon, wire.Routed(call.sender, wire.encode(wire.Reply(call.reply, call.rank, status, body))))
@@ -130,7 +134,7 @@ class Cell(Owner):
     def title(self, call: wire.Call) -> str:
         return f"{self.lineage[-1][0]}.{call.method.strip('<>+')}"
 
-    def reply(self, call: wire.Call, status: int, body: bytes) -> None:
+    def reply(self, call: wire.Call, status: int, body: wire.Body) -> None:
         """Answer a call that ran. After a failure, such as `abort`, its result no longer counts."""
         if self.ending and not self.ending.orderly:
             self._refuse(call)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -12,9 +12,32 @@ from typing import Any, Generic, TypeVar
 from monarch_hpc.errors import CallCancelled
 from monarch_hpc.runtime import codec, context, reports, wire
 from monarch_hpc.runtime.future import Future
-from monarch_hpc.runtime.node import NODE
+from monarch_hpc.runtime.node import NODE, handles, on_reply
+from monarch_hpc.runtime.ordering import Reorder, despite_interrupts
 
 T = TypeVar("T")
+
+
+_sent: dict[str, int] = {}
+_received: defaultdict[str, Reorder[wire.Reply]] = defaultdict(Reorder)
+
+
+def post(address: str, reply: wire.Reply) -> None:
+    """Send to a channel. Large and small messages take different routes, so all are numbered."""
+    with NODE.lock:
+        message = wire.Post(NODE.address, _sent.get(address, 0), reply)
+
+        def send() -> None:
+            _sent[address] = message.seq + 1
+            NODE.post(address, message)
+
+        despite_interrupts(send)
+
+
+@handles(wire.Post)
+def _on_post(message: wire.Post) -> None:
+    for reply in _received[message.sender].accept(message.seq, message.message):
+        on_reply(reply)
 
 
 class Port(Generic[T]):
@@ -32,7 +55,7 @@ class Port(Generic[T]):
         """Make the reader raise `error`."""
         self._send(wire.RAISE, codec.dumps(error))
 
-    def _send(self, status: int, body: bytes) -> None:
+    def _send(self, status: int, body: wire.Body) -> None:
         if self._once and self._used:
             raise RuntimeError("This port takes one message, and has had it. Use Channel.open() for more.")
         self._used = True
@@ -41,7 +64,7 @@ class Port(Generic[T]):
     def _deliver(self, reply: wire.Reply) -> None:
         if self._number:  # A broadcast's port leads nowhere.
             context.current()
-            NODE.post(self._address, reply)
+            post(self._address, reply)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Port, (self._address, self._number, self._rank, self._once), {"_used": self._used}
@@ -104,7 +127,7 @@ class PortReceiver(Generic[T]):
         self._match(receipt=receipt)
         return receipt
 
-    def deliver(self, rank: int, status: int, body: bytes) -> None:
+    def deliver(self, rank: int, status: int, body: wire.Body) -> None:
         self._match(message=partial(_load, rank if self._ranked else None, status, body))
 
     def _match(self, message: Callable[[], T] | None = None, receipt: _Receipt[T] | None = None) -> None:
@@ -129,12 +152,12 @@ class _WeakSink:
     def __init__(self, receiver: PortReceiver[Any], number: int) -> None:
         self._receiver = weakref.ref(receiver, lambda _: NODE.ports.pop(number, None))
 
-    def deliver(self, rank: int, status: int, body: bytes) -> None:
+    def deliver(self, rank: int, status: int, body: wire.Body) -> None:
         if receiver := self._receiver():
             receiver.deliver(rank, status, body)
 
 
-def _load(rank: int | None, status: int, body: bytes) -> Any:
+def _load(rank: int | None, status: int, body: wire.Body) -> Any:
     if status == wire.ERROR:
         raise reports.actor_error({None: wire.decode_as(body, type=wire.Raised)})
     if status == wire.DEAD:

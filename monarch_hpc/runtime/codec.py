@@ -13,17 +13,25 @@ from typing import Any
 import cloudpickle
 
 from monarch_hpc import config
+from monarch_hpc.runtime import bulk
+
+Body = bytes | bulk.Cargo
+NONE = pickle.dumps(None, 5)
 
 _ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
-NONE = pickle.dumps(None, 5)
+_SMALL_TENSOR = 1 << 14
+_IN_BAND = 1 << 18  # Buffers past this total travel in shared memory.
+_LONGEST_PICKLE = (4 << 30) - (1 << 20)
 
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CodeType:  # cloudpickle drops the file name, which tracebacks and pdb need.
             return marshal.loads, (marshal.dumps(value),)
+        if value is _rebuild_tensor:
+            return NotImplemented
         torch = sys.modules.get("torch")
-        if torch and type(value) is torch.Tensor and _is_plain(torch, value):
+        if torch and type(value) is getattr(torch, "Tensor", None) and _is_plain(torch, value):
             return _reduce_tensor(torch, value)
         return super().reducer_override(value)
 
@@ -34,47 +42,90 @@ def _is_plain(torch: Any, tensor: Any) -> bool:
 
 def _reduce_tensor(torch: Any, tensor: Any) -> tuple[Any, ...]:
     """A tensor travels as its own elements, on the CPU, with its dimensions in the same order in memory."""
-    with torch._C._DisableTorchDispatch():
-        dense, strides = tensor, None
-        if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+    _check_size(size := tensor.nbytes)
+    dense, strides = tensor, None
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        with torch._C._DisableTorchDispatch():
             dense = torch.empty_like(tensor, device="cpu", requires_grad=False).copy_(tensor.detach())
-            strides = dense.stride()
-    data = ctypes.string_at(dense.data_ptr(), dense.nbytes)
+        strides = dense.stride()
+    address = dense.data_ptr()
+    small = size < _SMALL_TENSOR
+    data = ctypes.string_at(address, size) if small else pickle.PickleBuffer(bulk.memory_at(address, size, dense))
     facts = (str(tensor.dtype)[6:], tuple(tensor.shape), strides, tensor.requires_grad)
-    return _rebuild_tensor, (data, *facts), vars(tensor) or None
+    return _rebuild_tensor, (data, *facts), vars(tensor) or None, None, None, _set_attributes if vars(tensor) else None
 
 
-def _rebuild_tensor(data: bytes, dtype: str, shape: tuple[int, ...], strides: Any, requires_grad: bool) -> Any:
+def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+def _rebuild_tensor(data: Any, dtype: str, shape: tuple[int, ...], strides: Any, requires_grad: bool) -> Any:
     import torch
 
+    options = {"dtype": getattr(torch, dtype), "device": "cpu"}
     with torch._C._DisableTorchDispatch():
-        options = {"dtype": getattr(torch, dtype), "device": "cpu", "requires_grad": requires_grad}
-        tensor = torch.empty(shape, **options) if strides is None else torch.empty_strided(shape, strides, **options)
-    ctypes.memmove(tensor.data_ptr(), data, len(data))
-    return tensor
+        if isinstance(data, memoryview):
+            storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
+            tensor = torch.empty(0, **options).set_(storage, 0, shape, strides or ())
+        else:
+            tensor = torch.empty_strided(shape, strides, **options) if strides else torch.empty(shape, **options)
+            source = data if isinstance(data, bytes) else ctypes.byref(ctypes.c_char.from_buffer(data))
+            ctypes.memmove(tensor.data_ptr(), source, len(data))
+    return tensor.requires_grad_() if requires_grad else tensor
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: Any) -> Body:
+    """Take a snapshot of a value, for a message's body."""
     if type(value) in _ATOMS:
-        return _within_limit(pickle.dumps(value, 5))
-    file = io.BytesIO()
-    _Pickler(file, 5).dump(value)
-    return _within_limit(file.getvalue())
+        return _checked(pickle.dumps(value, 5))
+    file, buffers, total = io.BytesIO(), [], 0
+
+    def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+        nonlocal total
+        total += (size := buffer.raw().nbytes)
+        if total <= _IN_BAND or not size:
+            return True
+        buffers.append(buffer)
+        return False
+
+    _Pickler(file, 5, stays_in_band).dump(value)
+    body = _checked(file.getvalue())
+    if not buffers:
+        return body
+    _check_size(len(body) + total)
+    return bulk.Cargo.pack(body, buffers)
 
 
-def dump_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+def dump_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Body:
     if not kwargs and _ATOMS.issuperset(map(type, args)):
-        return _within_limit(pickle.dumps((args, kwargs), 5))
+        return _checked(pickle.dumps((args, kwargs), 5))
     return dumps((args, kwargs))
 
 
-def _within_limit(body: bytes) -> bytes:
-    if len(body) > (limit := config.current["codec_max_frame_length"]):
-        raise ValueError(
-            f"A message of {len(body):,} bytes is over the limit of {limit:,}. "
-            "Send it in parts, or raise the setting codec_max_frame_length."
-        )
+def dumps_in_band(value: Any) -> bytes:
+    """Like `dumps`, for a value that is a part of a header."""
+    file = io.BytesIO()
+    _Pickler(file, 5).dump(value)
+    return _checked(file.getvalue())
+
+
+def _checked(body: bytes) -> bytes:
+    if len(body) > _LONGEST_PICKLE:
+        raise ValueError("A message can hold 4 GiB outside its tensors and arrays. Send it as those, or in parts.")
+    if len(body) > config.current["codec_max_frame_length"]:
+        _check_size(len(body))
     return body
 
 
-loads = pickle.loads
+def _check_size(size: int) -> None:
+    if size > (limit := config.current["codec_max_frame_length"]):
+        raise ValueError(
+            f"A message of {size:,} bytes is over the limit of {limit:,}. "
+            "Send it in parts, or raise the setting codec_max_frame_length."
+        )
+
+
+def loads(body: Body) -> Any:
+    if isinstance(body, bytes):
+        return pickle.loads(body)
+    return pickle.loads(body.manifest.pickle, buffers=body.buffers())

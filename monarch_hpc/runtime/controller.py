@@ -48,6 +48,7 @@ class Root(Owner):
         os.close(theirs)
         os.register_at_fork(after_in_child=self._drop_lifeline)
         NODE.start(self._folder, host, wire.CONTROLLER, wire.address(host, wire.CONTROLLER))
+        NODE.is_daemon_alive = lambda: self._daemon.poll() is None
         NODE.soon(lambda: NODE.timers.every(0.25, self._check_daemon))
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._on_sigterm)
@@ -69,7 +70,7 @@ class Root(Owner):
             faults.submit(failure)
 
     def _check_daemon(self) -> None:
-        if not self._leaving and self._daemon.returncode is None and (status := self._daemon.poll()) is not None:
+        if (status := self._daemon.poll()) is not None:
             text = f"cannot be reached, because this controller's own daemon has died (status {status})."
             NODE.lose_daemon(wire.Ending("daemon", text))
 

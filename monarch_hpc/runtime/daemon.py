@@ -19,12 +19,13 @@ from pathlib import Path
 from typing import Any
 
 import monarch_hpc
-from monarch_hpc.runtime import system, wire
+from monarch_hpc.runtime import bulk, system, wire
 from monarch_hpc.runtime.loop import Action, Loop
 from monarch_hpc.runtime.nursery import Nursery
 from monarch_hpc.runtime.output import Forwarder
 from monarch_hpc.runtime.peers import Peers
 from monarch_hpc.runtime.relay import Relay
+from monarch_hpc.runtime.shipping import Shipping
 from monarch_hpc.runtime.transport import LANE_BYTES, Outlet, Transport, socket_files
 
 _TOMBSTONES = 4096
@@ -60,7 +61,8 @@ class Daemon:
             raise
         self.url = self._peers.url
         self._folder = folder or system.private_folder()
-        self._inbox, self._lane = self._transport.inbox(self._folder, "")
+        self._inbox, self._lane, self._dock = self._transport.inbox(self._folder, "")
+        self._shipping = Shipping(self._loop, self._folder, self._post, self._deliver)
         self._forwarder = Forwarder(self._loop, self._post)
         logs = os.path.abspath(log_dir or f"{self._folder}/logs")
         self._nursery = Nursery(self._loop, self._forwarder, logs, bool(log_dir), self._on_node_ended)
@@ -75,6 +77,7 @@ class Daemon:
         self._when_empty: list[Action] = []
         self._why: str | None = None
         self._idle = 0
+        self._alias = ""  # The latest of the names that nodes have for this host.
         self._handlers: dict[type, Callable[[Any], None]] = {
             wire.Routed: lambda routed: self._route(routed.to, routed.frame),
             wire.Cast: self._on_cast,
@@ -89,9 +92,11 @@ class Daemon:
             wire.Control: self._on_control,
             wire.Drain: self._on_drain,
             wire.Printed: self._forwarder.on_printed,
+            **self._shipping.handlers,
         }
         self._loop.add_socket(self._inbox, lambda: self._deliver("", self._inbox.recv()))
         self._loop.add_reader(self._lane.fileno(), lambda: self._deliver("", self._lane.recv(LANE_BYTES)))
+        self._loop.add_reader(self._dock.fileno(), self._on_dock)
         self.every(10, lambda: self._relay.grow_older(10))
         if idle_timeout is not None:
             self.every(idle_timeout / 10, self._count_idle_time)
@@ -108,8 +113,8 @@ class Daemon:
             self._peers.close(f"has ended ({self._why or 'interrupted'}).", orderly=False)
             for outlet in self._outlets.values():
                 outlet.close()
-            self._inbox.close()
-            self._lane.close()
+            for part in (self._inbox, self._lane, self._dock, self._shipping):
+                part.close()
             self._loop.close()
             self._transport.close()
             shutil.rmtree(self._folder, ignore_errors=True)
@@ -149,8 +154,8 @@ class Daemon:
             self._on_node_ended(wire.CONTROLLER, wire.Ending(host, "has ended.", socket.gethostname()))
             self.stop("its controller has ended")
 
-        self._peers.aliases.add(host)
-        self._peers.is_controller = True
+        self._answer_to(host)
+        self._peers.is_controller, self._shipping.may_listen = True, False
         self._outlets[wire.CONTROLLER] = self._transport.outlet(self._folder, wire.CONTROLLER)
         self._loop.add_reader(lifeline, end)
         for signum in (signal.SIGTERM, signal.SIGUSR2):  # The controller decides what they mean.
@@ -170,25 +175,43 @@ class Daemon:
     # Routing.
 
     def _post(self, address: str, message: wire.Message) -> None:
-        self._route(address, wire.encode(message))
+        try:
+            frame = wire.encode(message)
+        except TypeError:  # Its body is no bytes.
+            return self._route(address, *bulk.detach(message))
+        self._route(address, frame)
 
-    def _route(self, address: str, frame: bytes) -> None:
+    def _on_dock(self) -> None:
+        if freight := bulk.receive(self._dock):
+            self._route(*freight)
+
+    def _route(self, address: str, frame: bytes, file: bulk.File | None = None) -> None:
         host, name = wire.host_and_name(address)
         if host not in self._peers.aliases:
-            self._peers.send(host, name, frame)
+            if file:
+                self._shipping.to_host(self._alias, host, name, frame, file)
+            else:
+                self._peers.send(host, name, frame)
         elif name:
-            self._deliver(name, frame)
+            self._deliver(name, frame, file)
         else:
-            self._loop.soon(partial(self._deliver, name, frame))
+            self._loop.soon(partial(self._deliver, name, frame, file))
 
-    def _deliver(self, name: str, frame: bytes) -> None:
+    def _deliver(self, name: str, frame: bytes, file: bulk.File | None = None) -> None:
         if not name:
-            message = wire.decode(frame)
+            message = bulk.attach(frame, file, to_read=False) if file else wire.decode(frame)
             self._handlers[type(message)](message)
-        elif name in self._outlets:
+        elif name not in self._outlets:
+            if name not in self._dead:
+                self._when_spawned(name, lambda spawned: self._deliver(name, frame, file) if spawned else None)
+        elif file:
+            self._shipping.to_node(name, frame, file)
+        else:
             self._outlets[name].send(frame, wire.may_overtake(frame))
-        elif name not in self._dead:
-            self._when_spawned(name, lambda spawned: self._deliver(name, frame) if spawned else None)
+
+    def _answer_to(self, host: str) -> None:
+        self._alias = host
+        self._peers.aliases.add(host)
 
     def _when_spawned(self, name: str, action: Callable[[bool], None]) -> None:
         """Hold what overtook the spawn of a proc or group. The action is told whether that came in the end."""
@@ -228,7 +251,7 @@ class Daemon:
 
     def _spawn(self, spawn: wire.Spawn, index: int) -> None:
         group, host = spawn.group, spawn.group.hosts[index]
-        self._peers.aliases.add(host)
+        self._answer_to(host)
         self._groups[group.id] = group
         self._idle = 0
         ranks = range(index * group.per_host, (index + 1) * group.per_host)
@@ -326,6 +349,7 @@ class Daemon:
         if len(self._dead) > _TOMBSTONES:
             del self._dead[next(iter(self._dead))]
         self._defined.pop(name, None)
+        self._shipping.forget_node(name)
         for watcher, host in self._watchers.pop(name, {}).items():
             self._post(watcher, wire.Died(wire.address(host, name), ending))
         for watchers in self._expecting.values():
@@ -342,6 +366,7 @@ class Daemon:
             expecting.difference_update([watcher for watcher in expecting if watcher.startswith(on_host)])
         for watcher in self._expecting.pop(host, ()):
             self._post(watcher, wire.HostLost(host, ending))
+        self._shipping.forget_host(host)
         self._relay.on_host_lost(host)
 
 

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from socket import socket
 from typing import Any
 
-from monarch_hpc.runtime import wire
+from monarch_hpc.runtime import bulk, wire
 from monarch_hpc.runtime.loop import Action, Timers, guarded
 from monarch_hpc.runtime.transport import LANE_BYTES, Socket
 
@@ -43,7 +43,7 @@ class Guest:
 
     def sleep(self, timeout: float = -1) -> bool:
         """Say whether the lane has stirred. Then it must be read, because no other thread was told."""
-        events = self.epoll.poll(timeout, 2)
+        events = self.epoll.poll(timeout, 4)
         return len(events) > 1 or (bool(events) and events[0][0] != self._bell)
 
 
@@ -51,9 +51,10 @@ class Inbox:
     """Runs `handlers` on the messages of an inbox and its lane, one at a time."""
 
     def __init__(
-        self, inbox: Socket, lane: socket, handlers: dict[type, Callable[[Any], None]], timers: Timers
+        self, inbox: Socket, lane: socket, dock: socket, handlers: dict[type, Callable[[Any], None]], timers: Timers
     ) -> None:
         self._inbox, self._lane, self._handlers, self._timers = inbox, lane, handlers, timers
+        self._dock = dock
         self.fd = lane.fileno()
         self.turn = threading.RLock()
         self._backlog: deque[bytes] = deque()
@@ -65,6 +66,7 @@ class Inbox:
         self._io = Guest()
         self._io.epoll.register(self.fd, _EXCLUSIVE)
         self._io.epoll.register(inbox.fileno(), select.EPOLLIN)
+        self._io.epoll.register(dock.fileno(), select.EPOLLIN)
         self._thread = threading.Thread(target=self._serve, name="monarch-io", daemon=True)
 
     def start(self) -> None:
@@ -121,9 +123,9 @@ class Inbox:
                 self._io.ring()
         return finished
 
-    def _handle(self, frame: bytes) -> None:
+    def _handle(self, frame: bytes, file: bulk.File | None = None) -> None:
         try:
-            message = wire.decode(frame)
+            message = bulk.attach(frame, file, to_read=True) if file else wire.decode(frame)
             self._handlers[type(message)](message)
         except Exception:
             if not self._closed:
@@ -147,12 +149,17 @@ class Inbox:
             self._handle(self._inbox.recv())
         return False
 
+    def _read_dock(self) -> None:
+        if freight := bulk.receive(self._dock):
+            self._handle(*freight[1:])
+
     def _serve(self) -> None:
         while not self._closed:
             with self.turn:
                 while self._posted:
                     guarded(self._posted.popleft())
                 is_empty = self._read_lane() & self._read_inbox()
+                guarded(self._read_dock)
                 wait = self._timers.run_due()
                 self._next_timer = self._timers.heap[:1]
             if is_empty:
@@ -167,5 +174,6 @@ class Inbox:
             return False
         self._inbox.close()
         self._lane.close()
+        self._dock.close()
         self.turn.release()
         return True

@@ -6,7 +6,6 @@ import contextlib
 import enum
 import ipaddress
 import os
-import random
 import re
 import socket
 
@@ -85,15 +84,21 @@ def reachable_ip(interface: str | None = None, toward: str | None = None, kind: 
     return next(filter(is_routable, [*choices, *own]), "::1" if kind is AddrType.IPv6 else "127.0.0.1")
 
 
-def free_port() -> int:
-    """Return a port that nobody listens on; one of `$MONARCH_PORTS` (FIRST-LAST) where a site limits them."""
+def listen(ip: str = "") -> socket.socket:
+    """Listen on a free port; one of `$MONARCH_PORTS` (FIRST-LAST) where a site limits them."""
     first, _, last = os.environ.get("MONARCH_PORTS", "0").partition("-")
     ports = range(int(first), int(last or first) + 1)
-    for port in random.SystemRandom().sample(ports, len(ports)):
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("", port))
-            return probe.getsockname()[1]
+    start = int.from_bytes(os.urandom(2), "big")
+    for step in range(len(ports)):
+        with contextlib.suppress(OSError):
+            family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+            return socket.create_server((ip, ports[(start + step) % len(ports)]), family=family)
     raise OSError(f"No port from {ports[0]} to {ports[-1]} is free on {socket.gethostname()}. Allow a wider range.")
+
+
+def free_port() -> int:
+    with listen() as probe:
+        return probe.getsockname()[1]
 
 
 def interface_of(ip: str) -> str:

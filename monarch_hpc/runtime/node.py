@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import itertools
 import os
+import socket
 import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
 
 from monarch_hpc import config
-from monarch_hpc.runtime import future, wire
+from monarch_hpc.runtime import bulk, future, wire
 from monarch_hpc.runtime.inbox import Inbox
 from monarch_hpc.runtime.loop import Action, Timers
-from monarch_hpc.runtime.transport import Outlet, Transport
+from monarch_hpc.runtime.transport import Outlet, Transport, socket_files
 
 Handler = TypeVar("Handler", bound=Callable[[Any], None])
 OnEnd = Callable[[wire.Ending, bool], None]  # Also told whether the whole host is gone.
@@ -27,7 +29,7 @@ _handlers: dict[type, Callable[[Any], None]] = {}
 class Sink(Protocol):
     """What a port number stands for: a pending call or a channel."""
 
-    def deliver(self, rank: int, status: int, body: bytes) -> None: ...
+    def deliver(self, rank: int, status: int, body: wire.Body) -> None: ...
 
 
 def handles(kind: type[wire.Message]) -> Callable[[Handler], Handler]:
@@ -56,6 +58,7 @@ class Node:
         self._outlets: dict[str, Outlet] = {}
         self._watching: dict[str, dict[str, list[OnEnd]]] = {}
         self._closed = ""
+        self.is_daemon_alive: Callable[[], bool] = lambda: True  # A proc dies with its daemon.
         self._orphaned: wire.Ending | None = None
 
     def start(self, folder: str, host: str, name: str, controller: str) -> None:
@@ -69,7 +72,10 @@ class Node:
         os.register_at_fork(after_in_child=self._disown)
 
     def post(self, address: str, message: wire.Message) -> None:
-        frame = wire.encode(message)
+        try:
+            frame = wire.encode(message)
+        except TypeError:  # Its body is no bytes.
+            return self._post_bulk(address, message)
         may_overtake = wire.may_overtake(frame)
         with self.lock:
             outlet = self._outlets.get(address)
@@ -82,6 +88,18 @@ class Node:
                 else:
                     outlet, frame = self._outlets[self.daemon], wire.encode(wire.Routed(address, frame))
             outlet.send(frame, may_overtake)
+
+    def _post_bulk(self, address: str, message: wire.Message) -> None:
+        if self._closed:
+            raise RuntimeError(self._closed)
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+            while True:
+                try:
+                    return bulk.send(sender, socket_files(self._folder, "")[2], address, *bulk.detach(message))
+                except (FileNotFoundError, ConnectionError):  # The daemon is starting, or has died.
+                    if not self.is_daemon_alive():
+                        return None
+                    time.sleep(0.005)
 
     def soon(self, action: Action) -> None:
         """Run an action on the I/O thread. This takes no lock, so finalizers may call it."""
@@ -159,7 +177,7 @@ handles(wire.HostLost)(NODE.on_host_lost)
 
 
 @handles(wire.Reply)
-def _on_reply(reply: wire.Reply) -> None:
+def on_reply(reply: wire.Reply) -> None:
     if sink := NODE.ports.get(reply.port):
         sink.deliver(reply.rank, reply.status, reply.body)
 
@@ -174,5 +192,5 @@ def _on_answer(answer: wire.Answer) -> None:
 def _on_merged(merged: wire.Merged) -> None:
     if sink := NODE.ports.get(merged.port):
         for ranks, status, body in merged.parts:
-            for rank in ranks:
+            for rank in ranks if status != wire.ELSEWHERE else ():
                 sink.deliver(rank, status, body)

@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 Runs = list[tuple[int, int, int]]
+
+
+def despite_interrupts(send: Callable[[], None]) -> None:
+    """Run `send` to its end, and only then let Ctrl-C out: a number that is taken and not sent is a gap for ever.
+
+    Running `send` twice must be harmless.
+    """
+    try:
+        send()
+    except (KeyboardInterrupt, SystemExit):
+        despite_interrupts(send)
+        raise
 
 
 class Counters:

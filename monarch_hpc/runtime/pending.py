@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 
 from monarch_hpc.errors import CallCancelled
 from monarch_hpc.runtime import codec, reports, tree, wire
-from monarch_hpc.runtime.future import Future, Promise, wait_all
+from monarch_hpc.runtime.future import Future, Promise, gather, wait_all
 from monarch_hpc.runtime.node import NODE
 from monarch_hpc.runtime.remote import Remote, Route
 
@@ -29,7 +29,7 @@ class Question(Promise[bytes]):
         self.port = NODE.new_port()
         NODE.ports[self.port] = self
 
-    def deliver(self, rank: int, status: int, body: bytes) -> None:
+    def deliver(self, rank: int, status: int, body: wire.Body) -> None:
         self.close()
         self._set(body)
 
@@ -37,7 +37,14 @@ class Question(Promise[bytes]):
         NODE.ports.pop(self.port, None)
 
 
-def _load(remote: Remote, view: bytes, method: str, rank: int, status: int, body: bytes) -> Any:
+def ask_daemon(host: str, verb: str) -> Question:
+    """Send a `Control`. If the host is lost, the question stays open."""
+    question = Question(f"an answer from the worker at {wire.url_and_key(host)[0]}.")
+    NODE.post(wire.address(host), wire.Control(verb, NODE.address, question.port))
+    return question
+
+
+def _load(remote: Remote, view: bytes, method: str, rank: int, status: int, body: wire.Body) -> Any:
     """Return or raise what one rank answered."""
     if status == wire.OK:
         return codec.loads(body)
@@ -70,7 +77,7 @@ class Pending(Future[T]):
         self._blame: reports.Blame | None = None
         self._port = NODE.new_port()
 
-    def start(self, body: bytes, spawn: tuple[wire.ActorSpec, bytes] | None = None) -> Any:
+    def start(self, body: wire.Body, spawn: tuple[wire.ActorSpec, bytes] | None = None) -> Any:
         remote, route = self.remote, self._route
         call = wire.Call(remote.spec.id, 0, NODE.address, 0, self._view, self._method, body, self._port)
         call.spawn = spawn
@@ -111,7 +118,7 @@ class Pending(Future[T]):
                 self._abandon(guest.wake)
         return bool(self._loaders) or super()._block(timeout)
 
-    def deliver(self, rank: int, status: int, body: bytes) -> None:
+    def deliver(self, rank: int, status: int, body: wire.Body) -> None:
         if status == wire.OK:
             self._take(rank, body)
         elif self._count(rank):
@@ -128,20 +135,20 @@ class Pending(Future[T]):
         self.remote.answered[rank] += 1
         return True
 
-    def _take(self, rank: int, body: bytes) -> None:
+    def _take(self, rank: int, body: wire.Body) -> None:
         """Take a good answer. This may be interrupted at any point, and then run again."""
         self._count(rank)
         self._finish(partial(codec.loads, body))
         NODE.ports.pop(self._port, None)
 
-    def _on_failure(self, rank: int, status: int, body: bytes) -> None:
+    def _on_failure(self, rank: int, status: int, body: wire.Body) -> None:
         self._finish(self._loader(rank, status, body))
 
     def _settle(self) -> None:
         if not self._left:
             NODE.ports.pop(self._port, None)
 
-    def _loader(self, rank: int, status: int, body: bytes) -> Callable[[], Any]:
+    def _loader(self, rank: int, status: int, body: wire.Body) -> Callable[[], Any]:
         load = partial(_load, self.remote, self._view, self._method, rank, status, body)
         if status != wire.DEAD:
             return load
@@ -191,19 +198,19 @@ class PendingAll(Pending[T]):
     def __init__(self, remote: Remote, route: Route, view: bytes, method: str, wrap: Callable[[list[Any]], T]) -> None:
         super().__init__(remote, route, view, method)
         self._wrap = wrap
-        self._bodies: dict[int, bytes] = {}
+        self._bodies: dict[int, wire.Body] = {}
         self._errors: dict[int, tuple[int, bytes]] = {}
 
-    def _take(self, rank: int, body: bytes) -> None:
+    def _take(self, rank: int, body: wire.Body) -> None:
         self._bodies.setdefault(rank, body)
         self._count(rank)
         self._settle()
 
-    def _on_failure(self, rank: int, status: int, body: bytes) -> None:
+    def _on_failure(self, rank: int, status: int, body: wire.Body) -> None:
         if status == wire.DEAD:
             return super()._on_failure(rank, status, body)
         if not self._errors:
-            NODE.timers.later(_ERROR_GRACE, self._raise_errors)
+            NODE.timers.later(_ERROR_GRACE, self._raise_if_hosts_live)
         self._errors[rank] = (status, body)
 
     def _settle(self) -> None:
@@ -214,6 +221,14 @@ class PendingAll(Pending[T]):
         bodies, ranks, wrap = self._bodies, self._route.ranks, self._wrap
         self._finish(lambda: wrap([codec.loads(bodies[rank]) for rank in ranks]))
         super()._settle()
+
+    def _raise_if_hosts_live(self) -> None:
+        """A host's death takes longer to be sure of than a proc's. So ask those that have not answered."""
+        if self._loaders:
+            return
+        group = self.remote.roster.group
+        hosts = {group.hosts[rank // group.per_host] for rank in self._left} - {NODE.host}
+        gather([ask_daemon(host, "facts") for host in hosts])._when_done(self._raise_errors)
 
     def _raise_errors(self) -> None:
         rank, (status, body) = next(iter(self._errors.items()))
@@ -243,11 +258,11 @@ class PendingStop(Pending[None]):
     __slots__ = ()
     _all_or_none = False
 
-    def _take(self, rank: int, body: bytes) -> None:
+    def _take(self, rank: int, body: wire.Body) -> None:
         self._count(rank)
         self._settle()
 
-    def _on_failure(self, rank: int, status: int, body: bytes) -> None:
+    def _on_failure(self, rank: int, status: int, body: wire.Body) -> None:
         pass
 
     def _settle(self) -> None:
@@ -266,12 +281,12 @@ class PendingStream(PendingStop):
         self.futures: list[Future[Any]] = [_Streamed(self) for _ in route.ranks]
         self._unfinished = deque(self.futures)
 
-    def _take(self, rank: int, body: bytes) -> None:
+    def _take(self, rank: int, body: wire.Body) -> None:
         if self._count(rank):
             self._unfinished.popleft()._finish(partial(codec.loads, body))
             self._settle()
 
-    def _on_failure(self, rank: int, status: int, body: bytes) -> None:
+    def _on_failure(self, rank: int, status: int, body: wire.Body) -> None:
         self._unfinished.popleft()._finish(self._loader(rank, status, body))
 
 

@@ -12,7 +12,7 @@ from monarch_hpc import config
 from monarch_hpc.runtime import tree, wire
 from monarch_hpc.runtime.future import Future
 from monarch_hpc.runtime.node import NODE, handles
-from monarch_hpc.runtime.ordering import Counters
+from monarch_hpc.runtime.ordering import Counters, despite_interrupts
 from monarch_hpc.runtime.reports import actor_path
 from monarch_hpc.runtime.roster import Listener, Roster, roster_of
 
@@ -120,26 +120,22 @@ class Remote:
         runs = counters.runs() if route.far else []
         before = offsets if route.whole else {rank: offsets.get(rank, 0) for rank in route.ranks}
         owed = {rank: self._owed.get(rank, 0) + call.credit for rank in route.ranks} if call.credit else None
-        interrupt = None
-        while True:  # Ctrl-C must leave no gap in the numbers. Doing all this twice is harmless.
-            try:
-                if route.whole:
-                    counters.whole = whole + 1
-                else:
-                    counters.advance({rank: offset + 1 for rank, offset in before.items()})
-                if owed:
-                    self._owed.update(owed)
-                if route.far:
-                    call.seq = whole
-                    NODE.post(NODE.daemon, wire.Cast(self.roster.group.id, -1, route.far, call, runs, merge))
-                for rank, address in route.direct.items():
-                    call.rank, call.seq = rank, whole + before.get(rank, 0)
-                    NODE.post(address, call)
-                break
-            except (KeyboardInterrupt, SystemExit) as error:
-                interrupt = error
-        if interrupt:
-            raise interrupt
+
+        def send() -> None:
+            if route.whole:
+                counters.whole = whole + 1
+            else:
+                counters.advance({rank: offset + 1 for rank, offset in before.items()})
+            if owed:
+                self._owed.update(owed)
+            if route.far:
+                call.seq = whole
+                NODE.post(NODE.daemon, wire.Cast(self.roster.group.id, -1, route.far, call, runs, merge))
+            for rank, address in route.direct.items():
+                call.rank, call.seq = rank, whole + before.get(rank, 0)
+                NODE.post(address, call)
+
+        despite_interrupts(send)
 
     def _wait_for_credit(self, route: Route) -> None:
         window = min(_WINDOW, config.current["mailbox_bytes"])

@@ -61,7 +61,7 @@ class Owner:
 class OwnedActors:
     """An actor mesh, spawned by making this."""
 
-    def __init__(self, owner: Owner, spec: wire.ActorSpec, group: wire.Group, body: bytes) -> None:
+    def __init__(self, owner: Owner, spec: wire.ActorSpec, group: wire.Group, body: wire.Body) -> None:
         self._owner = owner
         self._stopped: Future[None] | None = None
         self._gone = 0

@@ -49,7 +49,7 @@ def summary(error: BaseException) -> str:
 def capture(error: BaseException, call: str) -> wire.Raised:
     pickled = b""
     with contextlib.suppress(Exception):
-        pickled = codec.dumps(error)
+        pickled = codec.dumps_in_band(error)
     return wire.Raised(call, pickled, summary(error), format_exception(error), socket.gethostname())
 
 

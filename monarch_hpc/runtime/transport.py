@@ -5,7 +5,8 @@ one secret on both ends, so a stranger's bytes never reach Python. No socket has
 drop messages or block a relay at it; senders bound memory with credit instead.
 
 Beside each inbox is a *lane*, a datagram socket. It wakes one thread where ZeroMQ wakes three, so a small call or
-answer takes it whenever it has room. Only messages that may overtake others do.
+answer takes it whenever it has room. Only messages that may overtake others do. The *dock*, another datagram
+socket, takes the descriptors of `bulk` data.
 """
 
 from __future__ import annotations
@@ -34,10 +35,10 @@ _LINGER_MS = 1000
 _LANE_REST = 0.005  # After finding a lane full. In a flood ZeroMQ is faster, since it sends in batches.
 
 
-def socket_files(folder: str, name: str) -> tuple[str, str]:
-    """Return the paths of a node's inbox and lane."""
+def socket_files(folder: str, name: str) -> tuple[str, str, str]:
+    """Return the paths of a node's inbox, lane and dock."""
     inbox = f"{folder}/{name or 'daemon'}"
-    return inbox, f"{inbox}-lane"
+    return inbox, f"{inbox}-lane", f"{inbox}-dock"
 
 
 class Socket:
@@ -94,7 +95,7 @@ class Outlet:
         self._socket.send(frame)
 
     def _open_lane(self) -> socket.socket:
-        with _datagram_socket() as lane:
+        with datagram_socket() as lane:
             lane.connect(self._lane_file)
             self._lane = lane.dup()
         return self._lane
@@ -106,7 +107,7 @@ class Outlet:
             self._socket.close(flush)
 
 
-def _datagram_socket() -> socket.socket:
+def datagram_socket() -> socket.socket:
     lane = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     lane.setblocking(False)
     return lane
@@ -134,16 +135,17 @@ class Transport:
         role = {"curve_server": True} if kind == zmq.ROUTER else {"curve_serverkey": public, "curve_publickey": public}
         return self._open(kind, curve_secretkey=secret, maxmsgsize=2 * CHUNK, ipv6="[" in url, **role, **options)
 
-    def inbox(self, folder: str, name: str) -> tuple[Socket, socket.socket]:
-        """Return this process's inbox and lane."""
-        inbox_file, lane_file = socket_files(folder, name)
-        raw, lane = self._open(zmq.PULL), _datagram_socket()
+    def inbox(self, folder: str, name: str) -> tuple[Socket, socket.socket, socket.socket]:
+        """Return this process's inbox, lane and dock."""
+        inbox_file, lane_file, dock_file = socket_files(folder, name)
+        raw, lane, dock = self._open(zmq.PULL), datagram_socket(), datagram_socket()
+        dock.bind(dock_file)
         raw.bind(f"ipc://{inbox_file}")
         lane.bind(lane_file)
-        return Socket(raw), lane
+        return Socket(raw), lane, dock
 
     def outlet(self, folder: str, name: str) -> Outlet:
-        inbox_file, lane_file = socket_files(folder, name)
+        inbox_file, lane_file, _ = socket_files(folder, name)
 
         def connect() -> Socket:
             raw = self._open(zmq.PUSH, reconnect_ivl=2, reconnect_ivl_max=16)

@@ -54,7 +54,7 @@ class Merge:
         for ranks, status, body in parts:
             self._held.setdefault((status, body), []).extend(ranks)
             self.expected -= len(ranks)
-        return self.expected <= 0 or any(status != wire.OK for _, status, _ in parts)
+        return self.expected <= 0 or any(status not in (wire.OK, wire.ELSEWHERE) for _, status, _ in parts)
 
     def take(self) -> list[Part]:
         held, self._held = self._held, {}

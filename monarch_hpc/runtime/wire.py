@@ -14,11 +14,14 @@ import msgspec
 VERSION = 1
 CONTROLLER = "root"
 
-# How a reply ends.
-OK, ERROR, RAISE, DEAD, CANCELLED = range(5)
+# How a reply ends. ELSEWHERE tells a merge that a large answer has gone straight to the caller.
+OK, ERROR, RAISE, DEAD, CANCELLED, ELSEWHERE = range(6)
 
 # Calls that the runtime answers itself. They take their turn in the sender's order, like any other.
 SPAWN, STOP, CANCEL, INTERRUPT, READY = "<spawn>", "<stop>", "<cancel>", "<interrupt>", "<ready>"
+
+
+Body = Any  # Bytes, or a `bulk.Cargo`, which is written as its `Manifest`.
 
 
 def host_at(url: str, key_file: str) -> str:
@@ -111,6 +114,19 @@ class Command(Record):
     inherit_env: bool
 
 
+class Manifest(Record):
+    pickle: bytes
+    sizes: list[int]  # Of the buffers that travel beside it.
+
+
+class Ticket(Record):
+    """The way through a `streams.Door`."""
+
+    place: str
+    port: int
+    token: bytes
+
+
 class Timeouts(Record):
     silence: float = 10
     orphan: float = 60
@@ -127,7 +143,7 @@ class Call(Message):
     seq: int
     view: bytes
     method: str
-    body: bytes
+    body: Body
     reply: int  # The sender's port for the answer; 0 for a broadcast.
     actor: str = ""  # Who sent a broadcast.
     credit: int = 0  # Bytes to hand back to the sender once the mailbox has room.
@@ -140,7 +156,7 @@ class Reply(Message):
     port: int
     rank: int
     status: int
-    body: bytes
+    body: Body
 
 
 class Answer(Message):
@@ -148,7 +164,15 @@ class Answer(Message):
 
     port: int
     rank: int
-    body: bytes
+    body: Body
+
+
+class Post(Message):
+    """A reply to a channel, numbered among all that its sender has sent to channels of that node."""
+
+    sender: str
+    seq: int
+    message: Reply
 
 
 class Merged(Message):
@@ -376,6 +400,36 @@ class Bye(Message):
     orderly: bool
 
 
+class Offer(Message):
+    """A frame for the node `name`, whose file is still to be moved."""
+
+    id: bytes
+    sender: str
+    receiver: str
+    name: str
+    frame: bytes
+    size: int
+    ticket: Ticket | None = None
+
+
+class Invite(Message):
+    id: bytes
+    ticket: Ticket
+
+
+class Fetch(Message):
+    """Asks for the next piece of a file; at its end, says that all has come."""
+
+    id: bytes
+    offset: int
+
+
+class Piece(Message):
+    id: bytes
+    offset: int
+    data: bytes
+
+
 # Between a daemon and its fork servers.
 
 
@@ -403,5 +457,5 @@ replace = msgspec.structs.replace
 
 
 def may_overtake(frame: bytes) -> bool:
-    """Say whether a frame is a call, which its number puts in order, or an answer. Its tag follows two length bytes."""
-    return frame.startswith((b"Call", b"Answer"), 2)
+    """Say whether a frame has a number that puts it in order, or is an answer. Its tag follows two length bytes."""
+    return frame.startswith((b"Call", b"Answer", b"Post"), 2)
