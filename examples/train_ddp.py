@@ -17,7 +17,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from monarch_hpc.spmd import setup_torch_elastic_env
 from rich.progress import Progress
 from torch import nn
 from torch.nn import functional
@@ -25,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from monarch_hpc import job
 from monarch_hpc.actor import Actor, HostMesh, ProcMesh, endpoint
+from monarch_hpc.spmd import setup_torch_elastic_env
 
 CONTEXT, WIDTH, HEADS, LAYERS, BATCH, WARM_UP = 48, 64, 4, 2, 24, 20
 CHARACTERS = 256  # The model reads bytes, so any text in any language will do.
@@ -114,14 +114,15 @@ class Inspector(Actor):
 
 def start_procs(hosts: HostMesh, per_host: int | None) -> tuple[ProcMesh, bool]:
     """Start one proc per GPU, or two per host with none. Say whether each has a GPU to itself."""
-    gpus = hosts.gpus_per_host
-    per_host = per_host or gpus or 2
+    gpus: list[list[str]] = [[]]
+    if hosts.gpus_per_host:  # Ask torch, which may have been built without CUDA.
+        inspectors = hosts.spawn_procs(name="inspectors")
+        gpus = inspectors.spawn("inspectors", Inspector).gpus.call().get().values()
+        inspectors.stop()
+    per_host = per_host or min(map(len, gpus)) or 2
     procs = hosts.spawn_procs(per_host={"gpus": per_host}, name="trainers")
-    if per_host > gpus:
-        return procs, False
-    # Simulated hosts share their machine's GPUs, and torch may have been built without CUDA.
-    seen = procs.slice(gpus=0).spawn("inspector", Inspector).gpus.call().get().values()
-    return procs, len({gpu for of_host in seen for gpu in of_host[:per_host]}) == procs.size()
+    # Simulated hosts share their machine's GPUs, and NCCL takes only one rank on each.
+    return procs, len({gpu for of_host in gpus for gpu in of_host[:per_host]}) == procs.size()
 
 
 def positive(text: str) -> int:

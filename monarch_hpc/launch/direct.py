@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import replace
 
 from monarch_hpc.components.meshes import DEFAULT_MESH, Mesh, format_meshes
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch import processes, sbatch, slurm
+from monarch_hpc.launch import processes, sbatch, slurm, status, store
 from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.store import LOCAL, SERVER_VARIABLE, SLURM, End, Record, Server
 from monarch_hpc.runtime import keys
 
 MAX_LOCAL_HOSTS = 256
+KEEP_LOCAL_DAYS = 30
 
 
 def _new_local() -> Server:
+    """Return the place for a new local server. Every plain run makes one, so old ones that have ended are deleted."""
+    for old in store.servers(LOCAL):
+        with contextlib.suppress(OSError, UsageError):
+            if time.time() - old.path.stat().st_mtime > KEEP_LOCAL_DAYS * 86400 and not status.live(old.handle):
+                shutil.rmtree(old.path)
     return Server.at(LOCAL, f"m{os.urandom(4).hex()}")
 
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import queue
+import signal
 import threading
 import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FrameType
 
 from monarch_hpc.launch import connect, lifecycle, slurm, status
 from monarch_hpc.launch.store import Server
@@ -23,16 +26,13 @@ class Notice:
     seconds_left: float
 
 
-_hooks: list[Callable[[Notice], object]] = []
-_requeue = threading.Event()
-_watching = threading.Lock()
-_known: slurm.Job | None = None  # As SLURM described it at the time `_asked`.
-_asked = 0.0
-
-
 def _job_id() -> str | None:
     server = connect.current_server()
     return server.job_id if server else os.environ.get("SLURM_JOB_ID")
+
+
+def _in_the_job() -> bool:
+    return "SLURM_JOB_ID" in os.environ and os.environ["SLURM_JOB_ID"] == _job_id()
 
 
 def restart_count() -> int:
@@ -40,15 +40,18 @@ def restart_count() -> int:
     return slurm.restart_count()
 
 
+@functools.lru_cache(maxsize=1)
+def _job_as_of(job_id: str, period: int) -> slurm.Job | None:
+    with contextlib.suppress(slurm.SlurmError):
+        _last_known[job_id] = slurm.job(job_id)
+    return _last_known.get(job_id)
+
+
 def time_left() -> float | None:
-    """Return the seconds until the job's time limit, or None if it has none. Asks SLURM at most every 10 s."""
-    global _asked, _known
+    """Return the seconds until the job's time limit, or None if it has none. Asks SLURM about every 10 s at most."""
     job_id = _job_id()
-    if job_id and (not _known or _known.id != job_id or time.monotonic() - _asked > 10):
-        _asked = time.monotonic()
-        with contextlib.suppress(slurm.SlurmError):
-            _known = slurm.job(job_id) or _known
-    return _known.time_left() if _known and _known.id == job_id else None
+    job = _job_as_of(job_id, int(time.monotonic() // 10)) if job_id else None
+    return job.time_left() if job else None
 
 
 def _notice_period(server: Server | None, job: slurm.Job) -> float:
@@ -59,70 +62,113 @@ def _notice_period(server: Server | None, job: slurm.Job) -> float:
     return min(DEFAULT_NOTICE, ((job.end_time or 0) - (job.start_time or 0)) / 4)
 
 
-def _wait_for_ending() -> Notice | None:
-    """Return once the end is near; None if the job was cancelled, which leaves no time."""
-    began, heard, deadline, period = time.monotonic(), "", None, DEFAULT_NOTICE
-    while True:
-        reason, server = None, connect.current_server()
-        if server and server.job_id:
-            server.last_run().write("hook")  # While this stands, the last SIGTERM stops neither daemons nor script.
+class _Watcher:
+    """Asks SLURM about the job now and then, and at once when a signal comes."""
+
+    def __init__(self) -> None:
+        self.hooks: list[Callable[[Notice], object]] = []
+        self.requeue = False
+        self._holding = True  # Whether a SIGTERM to this process waits for a verdict and the hooks.
+        self._terminated = False
+
+    def start(self) -> None:
+        if _in_the_job() and threading.current_thread() is threading.main_thread():
+            self._hold_sigterm()
+        threading.Thread(target=self._watch, name="monarch-watch-job", daemon=True).start()
+
+    def _hold_sigterm(self) -> None:
+        """Some sites signal every process of a preempted job, which would end this one before it could save."""
+        before = signal.getsignal(signal.SIGTERM)
+
+        def handle(number: int, frame: FrameType | None) -> None:
+            if self._holding:
+                self._terminated = True
+                connect.signals.put("TERM")
+            elif callable(before):
+                before(number, frame)
+            elif before == signal.SIG_DFL:
+                raise SystemExit(128 + number)
+
+        signal.signal(signal.SIGTERM, handle)
+
+    def _let_sigterm_through(self) -> None:
+        self._holding = False
+        if self._terminated and threading.main_thread().is_alive():
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    def _watch(self) -> None:
+        notice = None
         try:
-            if job := slurm.job(_job_id() or "0"):
-                left, period = job.time_left(), _notice_period(server, job)
-                deadline = None if left is None else time.monotonic() + left
-                reason = job.ending(restart_count() if _in_the_job() else job.restarts) if job.nodes or heard else None
-                if reason and job.state != "RUNNING":
-                    deadline = time.monotonic() + slurm.kill_wait()
-        except slurm.SlurmError:
-            reason = "preempted" if heard == "TERM" else None
-        if reason == "cancelled" or (server and server.has("killed")):
-            return None
-        left = None if deadline is None else max(0.0, deadline - time.monotonic())
-        if reason or heard == "USR2" or (left is not None and left <= period):
-            return Notice(reason or "time_limit", left or 0.0)
-        # The limit can be changed, so ask again now and then.
-        pause = min(status.LONGEST_PAUSE, max(2.0, time.monotonic() - began))
-        heard = ""
-        with contextlib.suppress(queue.Empty):
-            heard = connect.signals.get(timeout=pause if left is None else min(pause, left - period))
+            notice = self._wait_for_ending()
+        finally:
+            if notice is None:
+                self._let_sigterm_through()
+        if notice and threading.main_thread().is_alive():
+            # Not a daemon thread: a script that returns because of the notice waits for the save and the requeue.
+            threading.Thread(target=self._end, args=(notice,), name="monarch-ending", daemon=False).start()
 
+    def _wait_for_ending(self) -> Notice | None:
+        """Return once the end is near; None if the job or this process is being ended on purpose."""
+        began, heard, deadline, period = time.monotonic(), "", None, DEFAULT_NOTICE
+        while True:
+            reason, server, terminated = None, connect.current_server(), self._terminated
+            if server and server.job_id and not server.last_run().has("hook"):
+                with contextlib.suppress(OSError):
+                    server.last_run().write("hook")  # While this stands, the last SIGTERM stops no daemon.
+            try:
+                if (job_id := _job_id()) and (job := slurm.job(job_id)):
+                    left, period = job.time_left(), _notice_period(server, job)
+                    deadline = None if left is None else time.monotonic() + left
+                    reason = job.ending(restart_count() if _in_the_job() else job.restarts)
+                    if reason and job.state != "RUNNING":
+                        deadline = time.monotonic() + slurm.kill_wait()
+            except slurm.SlurmError:
+                reason = "preempted" if heard == "TERM" else None
+            if reason == "cancelled" or (server and server.has("killed")) or (terminated and not reason):
+                return None
+            left = None if deadline is None else max(0.0, deadline - time.monotonic())
+            if reason or heard == "USR2" or (left is not None and left <= period):
+                return Notice(reason or "time_limit", left or 0.0)
+            pause = min(status.LONGEST_PAUSE, max(2.0, time.monotonic() - began))  # The limit can be changed.
+            heard = ""
+            with contextlib.suppress(queue.Empty):
+                heard = connect.signals.get(timeout=pause if left is None else min(pause, left - period))
 
-def _in_the_job() -> bool:
-    return os.environ.get("SLURM_JOB_ID") == _job_id()
-
-
-def _end(notice: Notice) -> None:
-    server, job_id = connect.current_server(), _job_id() or ""
-    saved = True
-    for hook in list(_hooks):
+    def _end(self, notice: Notice) -> None:
+        server, saved = connect.current_server(), True
+        for hook in list(self.hooks):
+            try:
+                hook(notice)
+            except SystemExit:
+                self._terminated = True
+            except Exception:
+                traceback.print_exc()
+                saved = False
         try:
-            hook(notice)
-        except SystemExit:
-            pass
-        except Exception:
-            traceback.print_exc()
-            saved = False
-    if server:
-        server.last_run().remove("hook")
-    if not _requeue.is_set():
-        return
+            if server:
+                server.last_run().remove("hook")
+            if self.requeue and (why_not := _requeue(server, saved)):
+                status.say(f"the job is not requeued, because {why_not}.")
+        finally:
+            self._let_sigterm_through()
+
+
+def _requeue(server: Server | None, saved: bool) -> str | None:
+    """Start the job again, or return why not."""
+    if not (server and server.job_id and _in_the_job()):
+        return "this script does not run inside it, as it would with `monarch run --batch`"
     if not saved:
-        status.say("the job is not requeued, because its on_ending function raised.")
-        if server:
-            server.remove("requeue")
-    elif not (server and _in_the_job()):
-        status.say("the job is not requeued, because this script does not run inside it. Use `monarch run --batch`.")
-    else:
-        try:
-            lifecycle.requeue(server, job_id, restart_count())
-        except slurm.SlurmError as error:
-            status.say(f"the job is not requeued: {error}")
+        server.remove("requeue")
+        return "its on_ending function raised"
+    try:
+        lifecycle.requeue(server, server.job_id, restart_count())
+    except slurm.SlurmError as error:
+        return str(error)
+    return None
 
 
-def _watch() -> None:
-    if notice := _wait_for_ending():
-        # Not a daemon thread: a script that returns because of the notice waits for the save and the requeue.
-        threading.Thread(target=_end, args=(notice,), name="monarch-ending", daemon=False).start()
+_last_known: dict[str, slurm.Job | None] = {}
+_watcher = _Watcher()
 
 
 def on_ending(fn: Callable[[Notice], object], *, requeue: bool = False) -> None:
@@ -135,11 +181,9 @@ def on_ending(fn: Callable[[Notice], object], *, requeue: bool = False) -> None:
     """
     if not callable(fn):
         raise TypeError(f"on_ending takes a function of one notice, not {fn!r}.")
-    _hooks.append(fn)
-    server = connect.current_server()
-    if requeue:
-        _requeue.set()
-        if server and server.job_id and _in_the_job():
-            server.write("requeue")
-    if _job_id() and _watching.acquire(blocking=False):
-        threading.Thread(target=_watch, name="monarch-watch-job", daemon=True).start()
+    _watcher.hooks.append(fn)
+    _watcher.requeue |= requeue
+    if requeue and _in_the_job() and (server := connect.current_server()):
+        server.write("requeue")
+    if len(_watcher.hooks) == 1:
+        _watcher.start()

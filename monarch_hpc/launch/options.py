@@ -20,6 +20,7 @@ Options = dict[str, str]
 Flags = dict[str, str | None]
 SECTION = "monarch_slurm"
 
+_UNFIT_FLAGS = {"array", "cluster", "clusters", "parsable", "quiet", "test-only", "wait", "wrap"}
 _SHORT_FLAGS = {
     "A": "account", "c": "cpus-per-task", "C": "constraint", "d": "dependency", "D": "chdir", "e": "error",
     "G": "gpus", "H": "hold", "J": "job-name", "L": "licenses", "n": "ntasks", "N": "nodes", "o": "output",
@@ -79,8 +80,10 @@ def parse_flags(text: str) -> Flags:
             flags[name] = f"{flags[name]} {word}" if flags[name] else word
         else:
             raise UsageError(f"{word!r} is not an sbatch flag. Write its long form, as in --sbatch=--reservation=NAME.")
-    if "array" in flags or "wrap" in flags:
-        raise UsageError("A server is one job with its own script, so it takes neither --array nor --wrap.")
+    if unfit := sorted(_UNFIT_FLAGS.intersection(flags)):
+        raise UsageError(
+            f"A server is one plain job on this cluster, which monarch tracks by its id. Drop --{unfit[0]}."
+        )
     return flags
 
 

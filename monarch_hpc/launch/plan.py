@@ -43,6 +43,8 @@ class Plan:
         """Find now what would otherwise fail only after the wait in the queue."""
         if not 0 < len(self.name.strip()) <= 200:
             raise UsageError("A server's name must have 1 to 200 characters.")
+        if self.flags.get("nodes") and len(self.meshes) > 1:
+            raise UsageError("With several meshes, their sizes give the number of nodes. Drop --sbatch=--nodes.")
         if "log_dir" in self.options:
             try:
                 os.makedirs(self.options["log_dir"], exist_ok=True)
@@ -72,11 +74,11 @@ class Plan:
         )
 
     def controller(self) -> list[str]:
-        """Return the verb and arguments with which `launch.node` runs the script."""
+        """Return the verb and arguments with which `node.py` runs the script."""
         return ["script", *(f"--path={folder}" for folder in self.script_path), "--", *self.script]
 
     def command(self) -> list[str]:
-        """Return the command of `launch.node`, up to its verb."""
+        """Return the command of `node.py`, up to its verb."""
         settings = {
             "server": self.handle,
             "name": self.name,

@@ -109,7 +109,8 @@ def _preamble(plan: Plan, home: str) -> list[str]:
         *setup,
         f"export MONARCH_HOME={quote(home)}",
         f"node=({join(plan.command())})",
-        "unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK",
+        "# A daemon gets all that the job has on its node, and nothing of another step's.",
+        "unset SLURM_{GPUS,TRES,CPUS}_PER_TASK SRUN_CPUS_PER_TASK ${!SLURM_CPU_BIND*} PMI_FD PMIX_RANK",
         _GPUS,
     ]
 

@@ -202,11 +202,12 @@ class SlurmScheduler(_StoreScheduler):
         folder, began = store.site(SLURM), time.time()
         if folder.parts[1] in ("tmp", "dev", "run"):
             status.say(f"the nodes must see {keys.home()}. If each has its own /{folder.parts[1]}, set MONARCH_HOME.")
+        taken = store.Folder(folder).names()  # SLURM's ids start again when a cluster is set up anew.
         with processes.signals_held():  # Between sbatch and the record, Ctrl-C would leave a job that nobody knows of.
             server = Server(folder / _submit(request, folder))
             try:
                 with contextlib.suppress(store.DamagedRecord):
-                    if (earlier := server.record()) and earlier.created < began - 60:
+                    if server.id in taken and (earlier := server.record()) and earlier.created < began:
                         server.retire()
                 log = os.path.abspath(request.log.replace("%j", server.id).replace("%%", "%"))
                 if not server.has("server"):

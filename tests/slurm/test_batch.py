@@ -158,3 +158,30 @@ def test_a_short_cut_loses_nothing_and_a_dead_node_is_named(lab):
     script = user.script("hosts = job.connect().m; print(*ask(hosts, socket.gethostname)); hosts.shutdown().get()")
     assert user.monarch("run", "--server", handle, script) == "node2 node3"
     eventually(lambda: not lab.jobs())
+
+
+@pytest.mark.parametrize("how", ["batch", "own-sbatch"])
+def test_a_preemption_with_no_grace_still_leaves_time_to_save(lab, how):
+    user = lab.up(1, conf="ProctrackType=proctrack/linuxproc\nKillWait=30")  # This site signals every process.
+    lab("run", "scontrol", "update", "PartitionName=batch", "GraceTime=0")
+    script = user.script("""
+        probe = job.connect().m.spawn_procs().spawn("probe", Probe)
+        if job.restart_count():
+            sys.exit(Path("finished").touch())
+
+        def save(notice):
+            time.sleep(1)
+            Path("saved").write_text(f"{notice.reason} {probe.run.call_one(int).get()}")
+
+        job.on_ending(save, requeue=True)
+        probe.run.call_one(Path("up").touch).get()
+        wait_for("never")
+    """)
+    if how == "batch":
+        user.monarch("run", "-s", "slurm", "--batch", script)
+    else:
+        user.run("sbatch", "--exclusive", "--wrap", f"exec monarch run {script}")
+    eventually((user.folder / "up").exists)
+    lab.shell("user2").run("sbatch", "-p", "urgent", "--exclusive", "--wrap", "true")
+    eventually((user.folder / "finished").exists)
+    assert (user.folder / "saved").read_text() == "preempted 0"

@@ -25,7 +25,7 @@ def test_the_example_trains_in_three_ways_to_the_weights_of_one_process(lab):
         assert last < first
         return user.folder / to
 
-    weights = [train("-s", "slurm", "--mesh", MESH, to="run.pt")]
+    weights = [train("-s", "slurm", "--mesh", "trainers:2", to="run.pt")]
     lab.assert_clean()
 
     handle = user.monarch("create", "--scheduler", "slurm", "-arg", f"meshes={MESH}")
