@@ -29,6 +29,9 @@ _DEFAULTS: dict[str, Any] = {
     "tail_log_lines": 0,
     "codec_max_frame_length": 10 << 30,
     "mailbox_bytes": 256 << 20,
+    "rdma_allow_tcp_fallback": True,
+    "rdma_disable_ibverbs": False,
+    "rdma_max_chunk_size_mb": 64,
 }
 _UNITS = {
     spelling: length

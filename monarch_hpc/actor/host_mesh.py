@@ -24,7 +24,6 @@ from monarch_hpc.runtime.supervision import OwnedProcs
 from monarch_hpc.runtime.wire import HostFacts
 from monarch_hpc.shape import Shape
 
-_MOST_PROCS_PER_HOST = 4096
 _SHUT_DOWN = "HostMesh has already been shut down. Start new workers, and attach to those."
 
 
@@ -168,14 +167,12 @@ class HostMesh(Awaited):
 
 
 def checked_sizes(sizes: Mapping[str, int]) -> dict[str, int]:
-    """Return the dimensions of one host's procs, if they make sense."""
+    """Return the dimensions of procs, if they make sense."""
     if not isinstance(sizes, Mapping):
         raise TypeError(f'per_host maps dimensions to sizes, as in {{"gpus": 8}}, but got {sizes!r}.')
     for label, size in sizes.items():
         if not isinstance(size, int) or size < 1:
             raise ValueError(f"The dimension {label!r} needs a whole size of at least 1, not {size!r}.")
-    if math.prod(sizes.values()) > _MOST_PROCS_PER_HOST:
-        raise ValueError(f"{dict(sizes)} is over the limit of {_MOST_PROCS_PER_HOST} procs per host.")
     return dict(sizes)
 
 

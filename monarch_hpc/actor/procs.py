@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from monarch_hpc.actor.host_mesh import HostMesh
 
 A = TypeVar("A")
+_MOST_PER_HOST = 4096
 _RESPAWN_PATIENCE = 0.1  # Survivors may be stuck in a collective with the dead.
 
 
@@ -154,6 +155,8 @@ def _received(group: bytes, shape: Shape) -> ProcMesh:
 
 
 def new_group(hosts: list[Host], per_host: int, kept: dict[int, str] | None = None) -> wire.Group:
+    if per_host > _MOST_PER_HOST:
+        raise ValueError(f"{per_host:,} procs per host is over the limit of {_MOST_PER_HOST:,}.")
     ids, names = [host.id for host in hosts], [host.hostname for host in hosts]
     return wire.Group(roster.new_group_id(), ids, names, per_host, kept or {})
 

@@ -76,7 +76,7 @@ class Future(Generic[T]):
             loop = sys.modules["asyncio"].get_running_loop()
             waiter = loop.create_future()
             wake = functools.partial(_wake, loop, waiter)
-            waiter.stands_for = self  # type: ignore[attr-defined]
+            waiter.stands_for = self
             self._when_done(wake)
             try:
                 yield from waiter

@@ -1,0 +1,3 @@
+from monarch_hpc.rdma import RDMABuffer, is_available
+
+__all__ = ["RDMABuffer", "is_available"]
