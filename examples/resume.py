@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from monarch_hpc.spmd import setup_torch_elastic_env
 from train_ddp import Trainer, options, positive, start_procs
 
 from monarch_hpc import job
 from monarch_hpc.actor import ActorError, ProcMesh, SupervisionError
+from monarch_hpc.spmd import setup_torch_elastic_env
 
 ATTEMPTS = 3  # In a row, with no new checkpoint in between.
 

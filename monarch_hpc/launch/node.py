@@ -32,6 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--batch", action="store_true", help="the controller runs in the job")
     parser.add_argument("--leased", action="store_true", help="end when the owner stops renewing the lease")
     parser.add_argument("--rerun", action="store_true", help="run again whenever SLURM requeues the job")
+    parser.set_defaults(log="", replica=None)
     verbs = parser.add_subparsers(dest="verb", required=True)
     verbs.add_parser("begin").add_argument("--log", default="")
     verbs.add_parser("serve").add_argument("--replica", metavar="APP/MESH/INDEX", help="where TorchX gives the rank")
@@ -50,7 +51,7 @@ def _record(args: argparse.Namespace, hosts: int | None = None) -> Record:
         meshes=format_meshes(meshes),
         port=args.port,
         image=args.image,
-        log=getattr(args, "log", ""),
+        log=args.log,
         log_dir=args.log_dir,
         batch=args.batch,
         leased=args.leased or args.batch,
@@ -108,12 +109,10 @@ def _server(args: argparse.Namespace) -> Server:
     if args.server:
         scheduler, _, server_id = args.server.partition(":///")
         return Server.at(scheduler, server_id)
-    if getattr(args, "replica", None):
+    if args.replica:
         app_id = args.replica.rsplit("/", 2)[0]
-        if app_id.strip('"') not in (os.environ.get("SLURM_JOB_ID"), "$SLURM_JOB_ID"):
-            return Server.at(LOCAL, app_id)
-    home = os.environ.get("MONARCH_HOME")
-    if home and not getattr(args, "replica", None) and not Path(home).is_dir():
+        return Server.at(SLURM if app_id == os.environ.get("SLURM_JOB_ID") else LOCAL, app_id)
+    if (home := os.environ.get("MONARCH_HOME")) and not Path(home).is_dir():
         raise UsageError(f"Cannot see {home}. Set MONARCH_HOME to a folder that all the nodes share.")
     return Server.at(SLURM, os.environ["SLURM_JOB_ID"])
 
