@@ -44,11 +44,14 @@ class ActorMesh(Awaited, Generic[T]):
         self._remote, self._shape, self._methods = remote, shape, methods
         self._ready = ready or finished(None)
         self._owned: OwnedActors | None = None
+        self._kind: type | None = None  # Known only to the process that spawned it.
         if "get" in methods and methods["get"].is_endpoint:
             self.__getattr__("get")
 
     def _view(self, shape: Shape) -> ActorMesh[T]:
-        return ActorMesh(self._remote, shape, self._methods, self._ready)
+        view: ActorMesh[T] = ActorMesh(self._remote, shape, self._methods, self._ready)
+        view._kind = self._kind
+        return view
 
     def __getattr__(self, name: str) -> Any:
         facts = vars(self).get("_methods", {}).get(name)
@@ -115,5 +118,5 @@ def spawn_actors(
     body = codec.dumps((kind, args, kwargs))
     owned = OwnedActors(owner, supervision.new_actor_spec(owner, name, kind, shape, is_async, internal), group, body)
     mesh: ActorMesh[Any] = ActorMesh(owned.remote, shape, methods, owned.initialized)
-    mesh._owned = owned
+    mesh._owned, mesh._kind = owned, kind
     return mesh

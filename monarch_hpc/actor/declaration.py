@@ -39,6 +39,13 @@ class Actor(_Handle):
         logger.setLevel(logging.DEBUG)
         return logger
 
+    def __apply__(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Run a function in the actor's turn. This is how `rref` keeps a result in the proc."""
+        return function(self, *args)
+
+    async def __apply_async__(self, function: Callable[..., Any], *args: Any) -> Any:
+        return await function(self, *args)
+
 
 class _Decorator(Protocol):
     @overload

@@ -9,6 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from monarch_hpc.actor.declaration import MethodFacts
 from monarch_hpc.actor.mapping import Mapping
+from monarch_hpc.actor.tensors import engine, takes_shards
 from monarch_hpc.actor.value_mesh import ValueMesh
 from monarch_hpc.runtime import codec, context, tree, wire
 from monarch_hpc.runtime.channel import Port
@@ -42,6 +43,7 @@ class Endpoint(Generic[P, R]):
     """One method of a mesh's actors. Arguments are checked and pickled during the call."""
 
     __class_getitem__: Any = classmethod(GenericAlias)
+    _propagate: Any = None  # From `as_endpoint`.
 
     def __init__(self, mesh: Any, name: str, facts: MethodFacts, adds_port: bool = False) -> None:
         self._mesh, self._name, self._facts, self._adds_port = mesh, name, facts, adds_port
@@ -63,6 +65,7 @@ class Endpoint(Generic[P, R]):
             self._accepted.add(form)
         return codec.dump_arguments(args, kwargs)
 
+    @takes_shards
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[ValueMesh[R]]:
         """Call every actor. The future fails on the first error, without waiting for the other ranks."""
         body = self._pickle(args, kwargs)
@@ -70,6 +73,7 @@ class Endpoint(Generic[P, R]):
             body
         )
 
+    @takes_shards
     def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Call the only actor."""
         if len(self._route.ranks) != 1:
@@ -79,6 +83,7 @@ class Endpoint(Generic[P, R]):
             )
         return Pending(self._remote, self._route, self._view, self._method).start(self._pickle(args, kwargs))
 
+    @takes_shards
     def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Call the actor with the fewest unanswered calls from this process."""
         body = self._pickle(args, kwargs)
@@ -87,14 +92,20 @@ class Endpoint(Generic[P, R]):
     def _call_rank(self, rank: int, body: wire.Body) -> Future[R]:
         return Pending(self._remote, self._remote.route_to(rank), self._view, self._method).start(body)
 
+    @takes_shards
     def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> Stream[R]:
         """Call every actor, and take the answers as they come."""
         body = self._pickle(args, kwargs)
         return Stream(PendingStream(self._remote, self._route, self._view, self._method).start(body).futures)
 
+    @takes_shards
     def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Call every actor, for no answer. An exception fails the actor that raises it."""
         self._send(self._route, self._pickle(args, kwargs), None)
+
+    def rref(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call every actor without waiting, and leave the results there, as distributed tensors."""
+        return engine().rref(self, args, kwargs)
 
     def map(
         self, items: Iterable[Any], *, ordered: bool = True, retries: int = 0, progress: bool | None = None
@@ -148,14 +159,21 @@ class PlainMethod:
             f"{self._name} is not an endpoint, so a mesh cannot call it. Mark it with @endpoint, or use as_endpoint()."
         )
 
-    call = call_one = choose = stream = broadcast = map = __call__
+    call = call_one = choose = stream = broadcast = rref = map = __call__
 
 
-def as_endpoint(method: Any, *, explicit_response_port: bool = False) -> Endpoint[..., Any]:
+def as_endpoint(method: Any, *, explicit_response_port: bool = False, propagate: Any = None) -> Endpoint[..., Any]:
     """Return an endpoint for `mesh.method`, which its class did not mark as one."""
     if not isinstance(method, PlainMethod):
         raise ValueError(f"as_endpoint takes a plain method of a spawned mesh, such as mesh.method, not {method!r}.")
-    return Endpoint(method._mesh, method._name, method._facts, explicit_response_port)
+    made: Endpoint[..., Any] = Endpoint(method._mesh, method._name, method._facts, explicit_response_port)
+    made._propagate = propagate
+    return made
+
+
+@takes_shards
+def _send_to(endpoint: Endpoint[..., Any], route: Route, args: Any, kwargs: Any, port: Port[Any] | None) -> None:
+    endpoint._send(route, endpoint._pickle(tuple(args), kwargs), port)
 
 
 def send(
@@ -169,8 +187,7 @@ def send(
     if selection not in ("all", "choose"):
         raise ValueError(f'selection is "all" or "choose", not {selection!r}.')
     remote, route = endpoint._remote, endpoint._route
-    body = endpoint._pickle(tuple(args), kwargs)
-    endpoint._send(route if selection == "all" else remote.route_to(remote.least_busy(route)), body, port)
+    _send_to(endpoint, route if selection == "all" else remote.route_to(remote.least_busy(route)), args, kwargs, port)
 
 
 class Accumulator(Generic[P, R, A]):

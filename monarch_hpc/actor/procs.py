@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,6 +11,7 @@ from monarch_hpc.actor.actor_mesh import Awaited, spawn_actors
 from monarch_hpc.actor.declaration import Actor, endpoint
 from monarch_hpc.actor.hosts import Host
 from monarch_hpc.actor.monitor import ProcMonitor
+from monarch_hpc.actor.tensors import engine, takes_shards
 from monarch_hpc.actor.value_mesh import ValueMesh
 from monarch_hpc.runtime import console, context, reports, roster, wire
 from monarch_hpc.runtime.future import Background, Future, failed, finished, flatten
@@ -69,6 +70,7 @@ class ProcMesh(Awaited):
         """Done once every proc has run `bootstrap`."""
         return flatten(self._procs._then(lambda procs: procs.owned.initialized if procs.owned else finished(True)))
 
+    @takes_shards
     def spawn(self, name: str, Class: type[A], /, *args: Any, **kwargs: Any) -> A:
         """Start an actor `Class(*args, **kwargs)` on each proc, and return their mesh at once."""
         procs = self._procs._result()
@@ -76,6 +78,21 @@ class ProcMesh(Awaited):
         if procs.owned and procs.owned.roster.stopping:
             mesh._ready = failed(RuntimeError("`ProcMesh` has already been stopped. Spawn new procs for new actors."))
         return mesh
+
+    def activate(self) -> Any:
+        """Run torch ops on these procs. The first use starts a tensor engine, which all views share."""
+        return engine().mesh_on(self._group, self._shape).activate()
+
+    def rank_tensor(self, dims: str | Sequence[str]) -> Any:
+        """Return a distributed tensor of each proc's coordinate, or its row-major index over several dimensions."""
+        return engine().mesh_on(self._group, self._shape).rank(dims)
+
+    def rank_tensors(self) -> dict[str, Any]:
+        return {name: self.rank_tensor(name) for name in self.extent}
+
+    def to_table(self) -> str:
+        """Return a grid of where the procs are, with a row for each line along the last dimension."""
+        return engine().table(self._shape, self._group)
 
     def _owned(self, verb: str) -> OwnedProcs:
         owned = self._procs._result().owned
