@@ -153,6 +153,16 @@ class AsyncRunner(BaseRunner):
         if task is self._pump:
             cell.current = None
 
+    def follow(self, result: Any) -> None:
+        async def finish() -> None:
+            try:
+                await result
+            except Exception as error:
+                self.cell.fail("Its hook", error)
+
+        if inspect.isawaitable(result):
+            self._start(finish)
+
     def _start_hooks(self) -> None:
         while self.cell.failures and not self.cell.ending:
             failure = self.cell.failures.popleft()

@@ -84,7 +84,7 @@ class Cell(Owner):
         self.mailbox = Mailbox()
         self.asleep = False
         self.failures: deque[MeshFailure] = deque()
-        self.chores: deque[Callable[[Any], None]] = deque()  # For the actor's thread, between messages.
+        self.chores: deque[Callable[[Any], Any]] = deque()  # For the actor's thread, between messages.
         self.cancelled: set[Key] = set()
         self.owed: dict[int, wire.Call] = {}
         self.current: wire.Call | None = None

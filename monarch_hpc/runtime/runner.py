@@ -68,7 +68,7 @@ class BaseRunner:
         cell = self.cell
         while cell.chores:
             try:
-                cell.chores.popleft()(self.actor)
+                self.follow(cell.chores.popleft()(self.actor))
             except Exception as error:
                 cell.fail("Its hook", error)
         while not cell.ending and (call := cell.mailbox.take()):
@@ -81,6 +81,9 @@ class BaseRunner:
             else:
                 cell.cancelled.discard((call.sender, wire.decode_as(call.body)))
         return None
+
+    def follow(self, result: Any) -> None:
+        """Take what a chore has returned, which may be a coroutine."""
 
     def method_of(self, call: wire.Call) -> Method:
         """A leading + asks for a response port, for a method that is no endpoint."""

@@ -1,0 +1,129 @@
+"""What all tests share: a private home, classes that travel by value, and a check that nothing is left behind."""
+
+import gc
+import os
+import sys
+import threading
+import time
+
+import cloudpickle
+import psutil
+import pytest
+from hypothesis import settings
+from kit import AsyncProbe, Probe, Workers
+from shell import Shell
+
+from monarch_hpc import actor, config
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# Each test in these folders starts with no mesh, and must leave none. A fixture that keeps a mesh for several tests
+# belongs in another folder, with the scope of a module.
+CHECKED_FOLDERS = ("actors", "faults", "bulk")
+
+
+def pytest_collection_modifyitems(items):
+    for module in {item.module for item in items}:
+        cloudpickle.register_pickle_by_value(module)  # Or every proc would import pytest.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    os.environ["MONARCH_HOME"] = str(tmp_path_factory.mktemp("monarch"))
+    yield
+    if "monarch-io" in {thread.name for thread in threading.enumerate()}:
+        actor.shutdown_context().get(60)
+    settled(processes)
+
+
+def processes():
+    """Return the descendants, but for the controller's daemon and the fork servers that it keeps for later procs."""
+    found = set()
+    for process in psutil.Process().children(recursive=True):
+        try:
+            is_helper = process.name() in ("monarch-daemon", "monarch-forks") or "resource_tracker" in str(
+                process.cmdline()
+            )
+            if not is_helper and process.status() != psutil.STATUS_ZOMBIE:
+                found.add(f"process {process.pid} {process.name()} {process.cmdline()}")
+        except psutil.Error:
+            continue
+    return found
+
+
+def holdings():
+    gc.collect()
+    threads = {f"thread {one.name} {one.ident}" for one in threading.enumerate() if one.name != "monarch-faults"}
+    return processes() | threads | descriptors()
+
+
+def descriptors():
+    found = set()
+    for fd in os.listdir("/proc/self/fd"):
+        try:
+            found.add(f"descriptor {fd} {os.readlink(f'/proc/self/fd/{fd}')}")
+        except FileNotFoundError:
+            continue
+    return found
+
+
+def settled(leftovers):
+    deadline = time.monotonic() + 20
+    while (left := leftovers()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert not left, "leaked"
+
+
+@pytest.fixture(scope="session")
+def warm_controller(private_home):
+    """Open what a controller opens once, on first use, and keeps."""
+    workers = Workers()
+    for place in (actor.this_host().spawn_procs(), actor.this_proc(), workers.attach(1).spawn_procs()):
+        for kind in (Probe, AsyncProbe):
+            place.spawn("probe", kind).run.call_one(bytes, 1 << 16).get()
+    port, receiver = actor.Channel.open()
+    port.send(bytes(1 << 16))
+    receiver.recv().get()
+    workers.close()
+
+
+@pytest.fixture(autouse=True)
+def nothing_leaks(request):
+    if request.path.parent.name not in CHECKED_FOLDERS:
+        yield
+        return
+    request.getfixturevalue("warm_controller")
+    before, unexpected = holdings(), []
+    default, actor.unhandled_fault_hook = actor.unhandled_fault_hook, unexpected.append
+    yield
+    config.clear_runtime_config()
+    actor.shutdown_context().get(60)
+    sys.modules["monarch_hpc.runtime.faults"].settle()
+    actor.unhandled_fault_hook = default
+    assert not unexpected
+    settled(lambda: holdings() - before)
+
+
+@pytest.fixture
+def faults(nothing_leaks):
+    """The failures that reach the root. Without this fixture, any fails the test."""
+    seen = []
+    actor.unhandled_fault_hook = seen.append
+    return seen
+
+
+@pytest.fixture
+def sh(tmp_path):
+    """A shell for tests that need a controller of their own."""
+    shell = Shell(tmp_path, env={"MONARCH_HOME": os.environ["MONARCH_HOME"]})
+    yield shell
+    shell.close()
+
+
+@pytest.fixture
+def workers(nothing_leaks):
+    """Starts real `process_allocator` daemons on loopback."""
+    started = Workers()
+    yield started
+    started.close()

@@ -1,0 +1,141 @@
+"""Procs and hosts that die or fall silent, those that only seem to, and recovery."""
+
+import ctypes
+import os
+import signal
+import time
+
+import pytest
+from kit import TRUST, Cable, Probe, note, notes, probes, procs, wait_for
+from shell import alive, eventually
+
+from monarch_hpc import config
+from monarch_hpc.actor import SupervisionError, attach_to_workers, current_rank, this_host
+
+
+def segfault():
+    ctypes.string_at(0)
+
+
+@pytest.mark.parametrize(
+    ("die", "parts"),
+    [
+        (segfault, ["SIGSEGV", "in segfault"]),
+        (lambda: os._exit(3), ["exited with status 3"]),
+        (lambda: os._exit(0), ["exited with status 0"]),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), ["SIGKILL"]),
+    ],
+)
+def test_a_dead_proc_is_reported_in_full(faults, die, parts):
+    mesh = probes(gpus=2)
+    error = mesh.run.call(lambda: current_rank().rank and (print("last words"), die())).exception()
+    assert (type(error), error.rank, dict(error.point), error.hostname) == (
+        SupervisionError,
+        1,
+        {"gpus": 1},
+        os.uname().nodename,
+    )
+    for part in [*parts, "last words"]:
+        assert part in str(error)
+    assert mesh.slice(gpus=0).run.call_one(int).get() == 0
+    assert [failure.crashed_ranks for failure in eventually(lambda: faults)] == [[1]]
+
+
+def test_a_death_wins_over_the_exceptions_that_it_causes(faults):
+    def step(victim):
+        if os.getpid() == victim:
+            os._exit(1)
+        while os.path.exists(f"/proc/{victim}"):
+            time.sleep(0.001)
+        raise ConnectionResetError
+
+    mesh = probes(gpus=2)
+    with pytest.raises(SupervisionError, match="status 1"):
+        mesh.run.call(step, mesh.run.call(os.getpid).get().get(1)).get()
+
+
+def test_a_proc_with_no_actor_is_a_fault_and_a_host_with_no_proc_is_none(faults, workers):
+    hosts = workers.attach(2)
+    workers.processes[0].terminate()
+    eventually(lambda: len(hosts.alive()) == 1)
+    assert not faults
+    this_host().spawn_procs(name="idle", bootstrap=lambda: signal.alarm(1))
+    (failure,) = eventually(lambda: faults)
+    assert (failure.mesh_name, "SIGALRM" in failure.report()) == ("idle", True)
+
+
+@pytest.mark.parametrize("keep_live", [False, True])
+def test_respawn_any_number_of_times(faults, keep_live):
+    place = procs(gpus=2)
+    old = place.spawn("probe", Probe).run.call(os.getpid).get().values()
+    for _ in range(3):
+        mesh = place.spawn("probe", Probe)
+        with pytest.raises(SupervisionError):
+            mesh.run.call(lambda: os._exit(1) if current_rank().rank else keep_live or signal.pause()).get()
+        place = place.respawn(keep_live=keep_live).get()
+        new = place.spawn("probe", Probe).run.call(os.getpid).get().values()
+        assert (new[0] == old[0], alive(old[0]), new[1] == old[1]) == (keep_live, keep_live, False)
+        old = new
+    place.stop().get()
+    assert not any(map(alive, old))
+
+
+def test_a_dead_hosts_ranks_move_to_a_spare(faults, workers):
+    config.configure(host_timeout="2s")
+    hosts, spares = workers.attach(2), workers.attach(1)
+    place = hosts.spawn_procs({"gpus": 2})
+    mesh = place.spawn("probe", Probe)
+    pids = mesh.run.call(os.getpid).get().values()
+    workers.processes[1].kill()
+    with pytest.raises(SupervisionError, match=workers.urls[1]):
+        eventually(lambda: not mesh.run.call(int).get())
+    eventually(lambda: not any(map(alive, pids[2:])))
+    with pytest.raises(RuntimeError, match="spares"):
+        place.respawn().get()
+    assert place.respawn(spares=spares).get().spawn("probe", Probe).run.call(int).get().values() == [0] * 4
+    assert len(hosts.alive()) == 1
+
+
+def test_a_pause_loses_nothing_and_a_long_one_is_a_death(faults):
+    config.configure(host_timeout="3s")
+    mesh = probes()
+    pid = mesh.run.call_one(os.getpid).get()
+    os.kill(pid, signal.SIGSTOP)
+    future = mesh.run.call_one(int)
+    time.sleep(0.6)
+    os.kill(pid, signal.SIGCONT)
+    assert future.get() == 0
+    os.kill(pid, signal.SIGSTOP)
+    with pytest.raises(SupervisionError, match="SIGSTOP"):
+        eventually(lambda: mesh.run.call_one(int).get())
+    assert not alive(pid)
+
+
+def test_a_short_cut_loses_nothing_and_a_long_one_ends_the_procs(faults, workers, tmp_path):
+    config.configure(host_timeout="5s", mesh_orphan_timeout="5s")
+    cable = Cable(workers.start())
+    mesh = attach_to_workers(workers=[cable.url], ca=TRUST).spawn_procs().spawn("probe", Probe)
+    pid = mesh.run.call_one(os.getpid).get()
+    for i in range(200):
+        mesh.run.broadcast(note, tmp_path / "log", i)
+        if i % 50 == 25:
+            cable.cut()
+    assert mesh.run.call_one(notes, tmp_path / "log").get() == [str(i) for i in range(200)]
+    cable.close()
+    with pytest.raises(SupervisionError, match="has not answered"):
+        mesh.run.call_one(int).get()
+    eventually(lambda: not alive(pid))
+
+
+def test_an_actor_that_holds_the_gil_for_a_minute_lives(workers):
+    mesh = workers.attach(1).spawn_procs().spawn("probe", Probe)
+    assert mesh.run.call_one(lambda: ctypes.PyDLL(None).sleep(62)).get() == 0
+
+
+def test_a_slow_start_is_no_death(workers, tmp_path):
+    config.configure(host_timeout="2s", host_spawn_ready_timeout="2s", message_delivery_timeout="2s")
+    workers_up = attach_to_workers(workers=[workers.start()], ca=TRUST).get()
+    future = workers_up.spawn_procs(bootstrap=lambda: wait_for(tmp_path / "go")).spawn("probe", Probe).run.call(int)
+    time.sleep(4)
+    (tmp_path / "go").touch()
+    assert future.get().values() == [0]

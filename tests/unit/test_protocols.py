@@ -1,0 +1,82 @@
+"""Properties of the protocols, which have no socket or clock of their own."""
+
+import contextlib
+import random
+from collections import deque
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from monarch_hpc.runtime import link, wire
+from monarch_hpc.runtime.ordering import Counters, Reorder, offsets_of
+
+
+@given(st.permutations(range(12)), st.lists(st.integers(0, 11)))
+def test_reorder_restores_the_order_and_drops_repeats(arrivals, repeats):
+    order = Reorder()
+    assert [one for seq in [*arrivals[:6], *repeats, *arrivals[6:]] for one in order.accept(seq, seq)] == [*range(12)]
+
+
+@given(st.lists(st.sets(st.integers(0, 15), min_size=1)))
+def test_runs_give_each_rank_its_own_count(sends):
+    counters = Counters()
+    for ranks in sends:
+        counters.advance({rank: counters.offsets.get(rank, 0) + 1 for rank in ranks})
+        counters.runs()
+    assert offsets_of(range(16), counters.runs()) == [sum(rank in ranks for ranks in sends) for rank in range(16)]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_link_delivers_once_and_in_order_over_a_lossy_connection(seed, monkeypatch):
+    monkeypatch.setattr(link, "CHUNK", 5)
+    dice = random.Random(seed)
+    wires, sent, got = [deque(), deque()], [[], []], [[], []]
+    ends = [
+        link.Link(lambda frame, i=i: wires[i].append(wire.encode(frame)), lambda *message, i=i: got[i].append(message))
+        for i in (0, 1)
+    ]
+
+    def carry(side):
+        ends[1 - side].receive(wire.decode(wires[side].popleft()))
+
+    for _ in range(400):
+        side, roll = dice.randrange(2), dice.random()
+        if roll < 0.2:
+            sent[side].append((str(len(sent[side])), dice.randbytes(dice.randrange(12))))
+            ends[side].send(*sent[side][-1])
+        elif roll < 0.25:
+            wires[side].clear()
+        elif roll < 0.3:
+            ends[side].beat()
+        elif wires[side]:
+            carry(side)
+    for _ in range(3):
+        for end in ends:
+            end.beat()
+        for _ in range(10_000):
+            for side in (0, 1):
+                if wires[side]:
+                    carry(side)
+    assert got == sent[::-1]
+    assert not any([*wires, *(end.unacked for end in ends)])
+
+
+FRAMES = [
+    wire.encode(wire.Data(1, 2, 3, "name", b"body", False)),
+    wire.encode(wire.Hello(wire.VERSION, ["host"], True, wire.Timeouts())),
+    wire.encode(wire.Call("mesh", 1, "sender", 2, b"view", "method", b"body", 3, "actor")),
+]
+
+
+@given(st.sampled_from(FRAMES), st.integers(0, 40), st.integers(0, 8), st.binary(max_size=8))
+def test_a_damaged_frame_is_a_message_or_malformed(frame, at, dropped, junk):
+    damaged = frame[:at] + junk + frame[at + dropped :]
+    with contextlib.suppress(wire.Malformed):
+        assert isinstance(wire.decode(damaged), wire.Message)
+
+
+@pytest.mark.parametrize("frame", [b"", b"\xdd\xff\xff\xff\xff", b"\x91" * 100_000, b"\xc6\xff\xff\xff\xff"])
+def test_a_frame_cannot_claim_memory_or_depth(frame):
+    with pytest.raises(wire.Malformed):
+        wire.decode(frame)
