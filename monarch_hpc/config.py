@@ -27,6 +27,8 @@ _DEFAULTS: dict[str, Any] = {
     "enable_log_forwarding": False,
     "enable_file_capture": False,
     "tail_log_lines": 0,
+    "prefix_python_logs_with_actor": True,
+    "post_mortem": False,
     "codec_max_frame_length": 10 << 30,
     "mailbox_bytes": 256 << 20,
     "rdma_allow_tcp_fallback": True,

@@ -4,6 +4,7 @@ from monarch_hpc.actor.actor_mesh import ActorMesh
 from monarch_hpc.actor.bootstrap import BootstrapCommand, default_bootstrap_cmd
 from monarch_hpc.actor.declaration import Actor, concurrent_endpoint, endpoint
 from monarch_hpc.actor.endpoints import Accumulator, Endpoint, as_endpoint, send
+from monarch_hpc.actor.features import config, debug_controller
 from monarch_hpc.actor.host_mesh import HostMesh, this_host
 from monarch_hpc.actor.instance import (
     Context,
@@ -18,6 +19,7 @@ from monarch_hpc.actor.local import local_proc_mesh, proc_mesh
 from monarch_hpc.actor.monitor import ProcEvent
 from monarch_hpc.actor.procs import ProcMesh
 from monarch_hpc.actor.singletons import get_or_spawn_controller
+from monarch_hpc.actor.telemetry import get_meter, span, traced
 from monarch_hpc.actor.value_mesh import ValueMesh
 from monarch_hpc.actor.workers import (
     ChannelTransport,
@@ -67,13 +69,16 @@ __all__ = [
     "as_endpoint",
     "attach_to_workers",
     "concurrent_endpoint",
+    "config",
     "context",
     "current_actor_name",
     "current_rank",
     "current_size",
+    "debug_controller",
     "default_bootstrap_cmd",
     "enable_transport",
     "endpoint",
+    "get_meter",
     "get_or_spawn_controller",
     "local_proc_mesh",
     "proc_mesh",
@@ -82,8 +87,10 @@ __all__ = [
     "run_worker_loop_until_shutdown",
     "send",
     "shutdown_context",
+    "span",
     "start_worker_loop_forever",
     "this_host",
     "this_proc",
+    "traced",
     "unhandled_fault_hook",
 ]

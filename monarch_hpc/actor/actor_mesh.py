@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Generator
 from typing import Any, Generic, TypeVar
 
+from monarch_hpc.actor import features
 from monarch_hpc.actor.declaration import MethodFacts, inspect_class
 from monarch_hpc.actor.endpoints import Endpoint, PlainMethod
 from monarch_hpc.runtime import codec, context, deadlock, supervision, wire  # noqa: F401  (deadlock: its handler)
@@ -33,6 +34,8 @@ class Awaited(Mesh):
         """Wait for `initialized`, and return the mesh."""
         self.initialized.get(timeout)
         return self
+
+    _repr_html_ = features.as_table
 
 
 class ActorMesh(Awaited, Generic[T]):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import monarch_hpc
+from monarch_hpc.actor import features
 from monarch_hpc.actor.actor_mesh import Awaited
 from monarch_hpc.actor.bootstrap import Commands, describe_spawn
 from monarch_hpc.actor.hosts import Host, OnNotice
@@ -112,6 +113,15 @@ class HostMesh(Awaited):
         view = self._view(self._shape)
         view._python = os.path.expanduser(path)
         return view
+
+    def sync_workspace(self, workspace: Any, conda: bool = False, auto_reload: bool = False) -> Future[None]:
+        """Mirror a `Workspace`'s folders under each host's `$WORKSPACE_DIR`, where its procs can import them.
+
+        Args:
+            conda: Also mirror the conda environment to each host's `$CONDA_PREFIX`, with its editable installs.
+            auto_reload: Reload the changed modules in live procs. Actors keep their state, and run the new code.
+        """
+        return features.load("workspace.sync").start(self, workspace, conda, auto_reload)
 
     def alive(self) -> HostMesh:
         """Return a mesh of the hosts that have not been lost, with the one dimension `hosts`."""

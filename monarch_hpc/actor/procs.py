@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from monarch_hpc.actor import features
 from monarch_hpc.actor.actor_mesh import Awaited, spawn_actors
 from monarch_hpc.actor.declaration import Actor, endpoint
 from monarch_hpc.actor.hosts import Host
@@ -40,6 +42,7 @@ class Procs:
 def start_procs(owner: Owner, spawn: wire.Spawn, shape: Shape, hosts: list[Host], siblings: list[OwnedProcs]) -> Procs:
     if NODE.name == wire.CONTROLLER:
         console.remember_streams(spawn.group.id)
+        features.enlist_soon()
     owned = OwnedProcs(owner, spawn, shape, {index: host.lost for index, host in enumerate(hosts) if host.lost})
     siblings.append(owned)
     owned.over._when_done(lambda: console.forget_streams(spawn.group.id))
@@ -93,6 +96,21 @@ class ProcMesh(Awaited):
     def to_table(self) -> str:
         """Return a grid of where the procs are, with a row for each line along the last dimension."""
         return engine().table(self._shape, self._group)
+
+    def logging_option(
+        self, stream_to_client: bool = False, aggregate_window_sec: float | None = None, level: int = logging.INFO
+    ) -> Future[None]:
+        """Set these procs' log level, and how their output reaches the controller. Their log files get all of it.
+
+        Args:
+            stream_to_client: Show their lines, tagged with the rank. Without it, only procs on this host show any.
+            aggregate_window_sec: Hold lines for so long, and show equal ones once.
+        """
+        return features.load("observe.log_options").apply(self, stream_to_client, aggregate_window_sec, level)
+
+    def sync_workspace(self, workspace: Any, conda: bool = False, auto_reload: bool = False) -> Future[None]:
+        """Like `HostMesh.sync_workspace`, with these procs' own `$WORKSPACE_DIR` and `$CONDA_PREFIX`."""
+        return features.load("workspace.sync").start(self, workspace, conda, auto_reload)
 
     def _owned(self, verb: str) -> OwnedProcs:
         owned = self._procs._result().owned

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
+from monarch_hpc.actor import features
 from monarch_hpc.shape import Mesh, Point, Shape
 
 T = TypeVar("T")
@@ -46,6 +47,8 @@ class ValueMesh(Mesh, Generic[T]):
         rows = [f"  {point}: {value!r}," for (point, value), _ in zip(self, range(_SHOWN), strict=False)]
         more = [f"  ... and {len(self) - _SHOWN} more"] if len(self) > _SHOWN else []
         return "\n".join([f"ValueMesh({self.extent}):", *rows, *more])
+
+    _repr_html_ = features.as_table
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ValueMesh, (self._shape, self._values)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from monarch_hpc import config
-from monarch_hpc.runtime import context, wire
+from monarch_hpc.runtime import activity, breakpoints, context, wire
 from monarch_hpc.runtime.cell import Cell, Key, answer
 from monarch_hpc.runtime.future import Future
 from monarch_hpc.runtime.node import NODE
@@ -125,11 +125,13 @@ class AsyncRunner(BaseRunner):
         task.add_done_callback(self._side_tasks.discard)
 
     async def _run(self, call: wire.Call, task: Any) -> None:
-        cell = self.cell
+        cell, began = self.cell, time.monotonic()
         if task is self._pump:
-            cell.current, cell.since = call, time.monotonic()
+            cell.current, cell.since = call, began
+        else:
+            activity.open_spans[id(call)] = (activity.ENDPOINT, call.method.strip("+"), self.lane, began)
         self._running[task] = call
-        has_port = False
+        has_port, method = False, None
         try:
             method = self.method_of(call)
             function, args, kwargs = self.bind(call, method)
@@ -137,9 +139,12 @@ class AsyncRunner(BaseRunner):
             result = function(*args, **kwargs)
             if method.is_async:
                 result = await result
+            if breakpoints.sessions:
+                breakpoints.end(cell, call)
             if not has_port:
                 cell.reply_value(call, result)
         except BaseException as error:
+            breakpoints.end(cell, call, error)
             if task not in self._cancelled or not isinstance(error, asyncio.CancelledError):
                 cell.on_error(call, error, has_port)
             elif not cell.ending:
@@ -150,8 +155,13 @@ class AsyncRunner(BaseRunner):
         if task in self._cancelled:
             self._cancelled.remove(task)
             getattr(task, "uncancel", int)()  # Python 3.10 keeps no count to undo.
+        if method and method.instrument:
+            activity.spans.append((activity.ENDPOINT, method.name, self.lane, began, time.monotonic()))
         if task is self._pump:
             cell.current = None
+        else:
+            del activity.open_spans[id(call)]
+        cell.calls += 1
 
     def follow(self, result: Any) -> None:
         async def finish() -> None:

@@ -89,6 +89,7 @@ class Cell(Owner):
         self.owed: dict[int, wire.Call] = {}
         self.current: wire.Call | None = None
         self.since = 0.0  # When `current` began.
+        self.calls = 0
         self.ending: wire.Ending | None = None
         self.error: BaseException | None = None
         self.over: Future[None] = Promise("an actor to stop.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 
 from monarch_hpc.runtime import controller, wire
@@ -12,6 +13,7 @@ from monarch_hpc.runtime.supervision import Owner
 running: ContextVar[tuple[Owner, wire.Call | None] | None] = ContextVar("monarch_running", default=None)
 _process: list[Owner] = []
 _starting = threading.Lock()
+when_started: list[Callable[[], None]] = []  # What a new controller runs.
 
 
 def current() -> Owner:
@@ -20,12 +22,18 @@ def current() -> Owner:
     return now[0] if now else process()
 
 
+def current_if_started() -> Owner | None:
+    return current() if _process else None
+
+
 def process() -> Owner:
     """Return the owner of what this process does outside any actor."""
     if not _process:
         with _starting:
             if not _process:
                 _process.append(controller.start())
+                for hook in when_started:
+                    hook()
     return _process[0]
 
 

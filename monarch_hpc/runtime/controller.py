@@ -13,11 +13,11 @@ import threading
 from typing import Any
 
 from monarch_hpc import config
-from monarch_hpc.runtime import console, faults, keys, network, system, wire  # noqa: F401  (console: its handler)
+from monarch_hpc.runtime import console, faults, keys, network, system, wire
 from monarch_hpc.runtime.future import wait_all
 from monarch_hpc.runtime.node import NODE
 from monarch_hpc.runtime.reports import MeshFailure
-from monarch_hpc.runtime.supervision import NO_DIMENSIONS, Owner
+from monarch_hpc.runtime.supervision import NO_DIMENSIONS, Owner, owned_procs
 
 _HASTE = 0.5  # How long a running endpoint may hold up an exit that is due to an error or a signal.
 
@@ -98,9 +98,13 @@ class Root(Owner):
                 system.set_exit_status(1)
             faults.exiting.set()
             self._leaving = True
+            if hasty or faults.verdict():
+                for host in {host for procs in list(owned_procs.values()) for host in procs.spawn.group.hosts}:
+                    NODE.post(wire.address(host), wire.Look("stacks"))
             limit = config.seconds("mesh_terminate_timeout") + config.seconds("host_timeout")
             with contextlib.suppress(KeyboardInterrupt):
                 wait_all([self.stop_children("the controller is exiting", _HASTE if hasty else None)], limit)
+                console.flush()
         finally:
             self._leaving = True
             NODE.close()

@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import Any
 
 import monarch_hpc
-from monarch_hpc.runtime import bulk, system, wire
+from monarch_hpc.runtime import bulk, sights, system, wire
+from monarch_hpc.runtime.lookout import Lookout
 from monarch_hpc.runtime.loop import Action, Loop
 from monarch_hpc.runtime.nursery import Nursery
 from monarch_hpc.runtime.output import Forwarder
@@ -66,6 +67,7 @@ class Daemon:
         self._forwarder = Forwarder(self._loop, self._post)
         logs = os.path.abspath(log_dir or f"{self._folder}/logs")
         self._nursery = Nursery(self._loop, self._forwarder, logs, bool(log_dir), self._on_node_ended)
+        self._lookout = Lookout(self._loop, self._folder, self._nursery, self._post, self._deliver, self._neighbours)
         self._relay = Relay(self._post, self._spawn, self._expect, self._loop.later)
         self._outlets: dict[str, Outlet] = {}  # The live nodes of this host.
         self._dead: dict[str, wire.Ending] = {}
@@ -91,6 +93,8 @@ class Daemon:
             wire.Kill: self._on_kill,
             wire.Control: self._on_control,
             wire.Drain: self._on_drain,
+            wire.Look: self._lookout.on_look,
+            wire.Seen: self._lookout.on_seen,
             wire.Printed: self._forwarder.on_printed,
             **self._shipping.handlers,
         }
@@ -142,6 +146,17 @@ class Daemon:
         for watcher, host in self._watchers.get("", {}).items():
             self._post(watcher, wire.Notice(host, kind, detail))
 
+    def save_stacks(self) -> None:
+        """Keep all procs' stacks beside their logs. They answer this before any request to end that follows it."""
+        self._lookout.on_look(wire.Look(sights.STACKS))
+
+    def _neighbours(self) -> list[str]:
+        """Return a controller's workers, or a worker's controllers."""
+        if self._peers.is_controller:
+            return [host for host, nodes in self._expecting.items() if nodes and host not in self._peers.aliases]
+        watchers = map(wire.host_and_name, self._watchers.get("", {}))
+        return [host for host, name in watchers if name == wire.CONTROLLER]
+
     @property
     def controllers(self) -> int:
         return sum(wire.host_and_name(watcher)[1] == wire.CONTROLLER for watcher in self._watchers.get("", {}))
@@ -156,6 +171,7 @@ class Daemon:
 
         self._answer_to(host)
         self._peers.is_controller, self._shipping.may_listen = True, False
+        self._lookout.has_controller = True
         self._outlets[wire.CONTROLLER] = self._transport.outlet(self._folder, wire.CONTROLLER)
         self._loop.add_reader(lifeline, end)
         for signum in (signal.SIGTERM, signal.SIGUSR2):  # The controller decides what they mean.
@@ -287,6 +303,8 @@ class Daemon:
 
     def _end_orphans(self, is_gone: Callable[[str], bool]) -> None:
         orphans = [name for name, proc in self._nursery.procs.items() if is_gone(proc.launch.spawn.owner)]
+        if orphans:
+            self.save_stacks()
         self._end_procs(orphans, "was stopped because its owner has ended", True, **_HASTY)
 
     def _on_control(self, control: wire.Control) -> None:
@@ -343,7 +361,8 @@ class Daemon:
     def _on_node_ended(self, name: str, ending: wire.Ending) -> None:
         if outlet := self._outlets.pop(name, None):
             outlet.close()
-        for path in socket_files(self._folder, name):
+        self._lookout.forget(name)
+        for path in (*socket_files(self._folder, name), system.stacks_file(self._folder, name)):
             Path(path).unlink(missing_ok=True)
         self._dead[name] = ending
         if len(self._dead) > _TOMBSTONES:

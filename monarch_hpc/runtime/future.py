@@ -43,7 +43,7 @@ class Future(Generic[T]):
 
     def get(self, timeout: float | None = None) -> T:
         """Wait for the outcome, and return or raise it. A timeout raises `TimeoutError`, and the work goes on."""
-        if (aio := sys.modules.get("asyncio.events")) and aio._get_running_loop():
+        if (aio := sys.modules.get("asyncio.events")) and aio._get_running_loop() and not _is_in_a_cell():
             warnings.warn("get() blocks the active event loop. Use `await` here.", UserWarning, stacklevel=2)
         return self._result(timeout)
 
@@ -187,6 +187,11 @@ class Future(Generic[T]):
 
     def _describe(self) -> str:
         return "a future."
+
+
+def _is_in_a_cell() -> bool:
+    """A notebook's cells run under a loop that is not the user's."""
+    return "ipykernel" in sys.modules and threading.current_thread() is threading.main_thread()
 
 
 def _loaded() -> Any:

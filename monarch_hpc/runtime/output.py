@@ -13,10 +13,12 @@ from typing import BinaryIO
 
 from monarch_hpc.runtime import wire
 from monarch_hpc.runtime.loop import Loop
+from monarch_hpc.runtime.redraws import Redraws
 
 _READ = 1 << 16
 _WINDOW = 1 << 18
 _TAIL_BYTES, _TAIL_LINES = 8192, 20
+_BAR_PERIOD = 10  # Seconds between two draws of a progress bar in the file.
 
 
 class Forwarder:
@@ -55,6 +57,8 @@ class Capture:
         self._file: BinaryIO | None = None
         self._file_failed = False
         self._tail = b""
+        self._redraws = {1: Redraws(), 2: Redraws()}
+        self._bars_due = False
         self._pipes: dict[int, int] = {}
         self.ends = []
         for stream in (1, 2):
@@ -81,8 +85,17 @@ class Capture:
         if not data:
             return self._close(stream)
         self._tail = (self._tail + data)[-_TAIL_BYTES:]
-        self._save(data)
+        self._save(self._redraws[stream].feed(data).replace(b"\n\r", b"\n").removeprefix(b"\r"))
+        if self._redraws[stream].held and not self._bars_due:
+            self._bars_due = True
+            self._forwarder.loop.later(_BAR_PERIOD, self._save_bars)
         self._forwarder.forward(self._controller, self._output(stream, data))
+
+    def _save_bars(self) -> None:
+        self._bars_due = False
+        for redraws in self._redraws.values():
+            if bar := redraws.release().strip(b"\r"):
+                self._save(bar + b"\n")
 
     def _save(self, data: bytes) -> None:
         try:
@@ -113,6 +126,7 @@ class Capture:
         self.drain()
         for stream in list(self._pipes):
             self._close(stream)
+        self._save_bars()
         if self._file:
             self._file.close()
 

@@ -16,7 +16,18 @@ from queue import SimpleQueue
 from typing import NoReturn
 
 from monarch_hpc import config
-from monarch_hpc.runtime import cell, codec, context, deadlock, residents, system, tracebacks, wire  # noqa: F401
+from monarch_hpc.runtime import (
+    activity,
+    breakpoints,
+    cell,
+    codec,
+    context,
+    deadlock,  # noqa: F401  (its handler)
+    residents,
+    system,
+    tracebacks,
+    wire,
+)
 from monarch_hpc.runtime.future import gather
 from monarch_hpc.runtime.node import NODE, handles
 from monarch_hpc.runtime.reports import MeshFailure
@@ -61,6 +72,8 @@ def run(launch: wire.Launch) -> None:
     context.become_proc(_ProcOwner("proc", [("root", f"<proc {spawn.name} {launch.rank}>", NO_DIMENSIONS, 0)]))
     NODE.start(launch.folder, launch.host, spawn.group.name(launch.rank), spawn.controller)
     atexit.register(NODE.close)
+    activity.start()
+    breakpoints.catch()
     error = _set_up(launch)
     _is_set_up.set()
     NODE.post(spawn.owner, wire.ProcReady(spawn.group.id, launch.rank, error))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import inspect
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from monarch_hpc import config
-from monarch_hpc.runtime import codec, context, future, tracebacks, wire
+from monarch_hpc.runtime import activity, breakpoints, codec, context, exporting, future, tracebacks, wire
 from monarch_hpc.runtime.cell import Cell, Key, ResponsePort, answer, logger
 from monarch_hpc.runtime.future import Future
 from monarch_hpc.runtime.node import NODE
@@ -33,6 +34,7 @@ class Method:
     has_port: bool
     is_async: bool
     concurrent: bool
+    instrument: bool
 
 
 class Interrupted(KeyboardInterrupt):
@@ -46,7 +48,9 @@ class BaseRunner:
         self.cell = cell
         self.actor: Any = None
         self.thread = threading.get_ident()
+        self.lane = (cell, self.thread)
         self._methods: dict[str, Method] = {}
+        breakpoints.catch()
 
     def construct(self, spawn: wire.Call) -> None:
         cell = self.cell
@@ -93,7 +97,9 @@ class BaseRunner:
             function = getattr(self.actor, name)
             options = getattr(function, "_monarch_endpoint", Options())
             has_port = options.explicit_response_port or name != call.method
-            method = Method(name, has_port, inspect.iscoroutinefunction(function), options.concurrent)
+            method = Method(
+                name, has_port, inspect.iscoroutinefunction(function), options.concurrent, options.instrument
+            )
             self._methods[call.method] = method
         return method
 
@@ -103,6 +109,8 @@ class BaseRunner:
         call.body = b""
         if method.has_port:
             args = (ResponsePort(self.cell, call), *args)
+        if activity.TRACING in sys.modules and method.instrument:
+            return exporting.endpoint(getattr(self.actor, method.name), method.name, method.is_async), args, kwargs
         return getattr(self.actor, method.name), args, kwargs
 
     def may_sleep(self) -> bool:
@@ -158,7 +166,7 @@ class SyncRunner(BaseRunner):
     def _run(self, call: wire.Call) -> None:
         cell = self.cell
         cell.current, cell.since = call, time.monotonic()
-        has_port = False
+        has_port, method = False, None
         try:
             method = self.method_of(call)
             if method.is_async:
@@ -174,14 +182,21 @@ class SyncRunner(BaseRunner):
                 self._interruptible = None
                 if self._interrupting:
                     self._withdraw_interrupt()
+            if breakpoints.sessions:
+                breakpoints.end(cell, call)
             if not has_port:
                 cell.reply_value(call, result)
         except Interrupted:
             self._interruptible = None
+            breakpoints.end(cell, call)
             answer(call, wire.CANCELLED, b"")
         except BaseException as error:
+            breakpoints.end(cell, call, error)
             cell.on_error(call, error, has_port)
+        if method and method.instrument:
+            activity.spans.append((activity.ENDPOINT, method.name, self.lane, cell.since, time.monotonic()))
         cell.current = None
+        cell.calls += 1
 
     def _supervise(self) -> None:
         failure = self.cell.failures.popleft()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import glob
 import os
+import signal
 import sys
 import tempfile
 
@@ -16,6 +17,7 @@ PYTHON_VERSION = "{}.{}".format(*sys.version_info)
 VERSIONS = f"Python {PYTHON_VERSION} with monarch-hpc {monarch_hpc.__version__}"
 PYTHON_VARIABLE = "MONARCH_PYTHON"  # The interpreter for procs, in place of the daemon's.
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+STACKS_SIGNAL = signal.SIGRTMIN + 5
 libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -35,6 +37,11 @@ def private_folder() -> str:
     """Make a folder for sockets, which only this user can enter."""
     parent = tempfile.gettempdir()
     return tempfile.mkdtemp(prefix="monarch-", dir=parent if len(parent) <= _LONGEST_TEMP_DIR else "/tmp")
+
+
+def stacks_file(folder: str, name: str) -> str:
+    """Return where a node writes its stacks on `STACKS_SIGNAL`. The first line is the thread to send that to."""
+    return f"{folder}/{name}-stacks"
 
 
 def set_name(name: str) -> None:

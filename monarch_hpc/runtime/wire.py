@@ -368,6 +368,21 @@ class Drain(Message):
     name: str
 
 
+class Look(Message):
+    """Asks a daemon, and that asks its nodes, for one kind of `sights`. With no sender, the daemon saves the answer."""
+
+    what: str
+    sender: str = ""
+    port: int = 0
+    via: str = ""  # The host that can reach the sender.
+
+
+class Seen(Message):
+    port: int
+    name: str
+    body: bytes
+
+
 # Between daemons.
 
 

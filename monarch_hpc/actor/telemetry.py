@@ -1,0 +1,106 @@
+"""Users' spans and meters. Spans go to `monarch trace`; both go to an OpenTelemetry SDK if the process has one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar, cast, overload
+
+from monarch_hpc.runtime import activity, exporting
+
+F = TypeVar("F", bound=Callable[..., Any])
+Attributes = Mapping[str, Any] | None
+
+
+@contextlib.contextmanager
+def span(name: str) -> Iterator[None]:
+    """Record a block as a span."""
+    if not isinstance(name, str):
+        raise TypeError(f'A span takes a name, as in span("load"), not {name!r}. To decorate a function, use @traced.')
+    with exporting.span(name):
+        if lane := activity.lane():
+            activity.open_spans[id(key := object())] = opened = (activity.SPAN, name, lane, time.monotonic())
+        try:
+            yield
+        finally:
+            if lane:
+                del activity.open_spans[id(key)]
+                activity.spans.append((*opened, time.monotonic()))
+
+
+@overload
+def traced(function: F, /) -> F: ...
+@overload
+def traced(*, name: str | None = None) -> Callable[[F], F]: ...
+def traced(function: F | None = None, /, *, name: str | None = None) -> Any:
+    """Record each call of a function, sync or async, as a span. By default it has the function's name."""
+    if function is None:
+        return lambda function: _traced(function, name)
+    return _traced(function, name)
+
+
+def _traced(function: F, name: str | None) -> F:
+    if not callable(function):
+        raise TypeError(f'@traced decorates a function, not {function!r}. Give a name as @traced(name="...").')
+    label = name or function.__name__
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with span(label):
+            return function(*args, **kwargs)
+
+    async def run_async(*args: Any, **kwargs: Any) -> Any:
+        with span(label):
+            return await function(*args, **kwargs)
+
+    return cast(F, functools.wraps(function)(run_async if inspect.iscoroutinefunction(function) else run))
+
+
+class Instrument:
+    """A counter or histogram. It finds its SDK where it is used, so it can travel with an actor's class."""
+
+    def __init__(self, kind: str, name: str, unit: str, description: str) -> None:
+        self._facts = (kind, name, unit, description)
+
+    def _measure(self, verb: str, amount: float, attributes: Attributes) -> None:
+        if _METRICS in sys.modules:
+            getattr(_real_instrument(*self._facts), verb)(amount, attributes)
+
+
+class Counter(Instrument):
+    def add(self, amount: float, attributes: Attributes = None) -> None:
+        self._measure("add", amount, attributes)
+
+
+class Histogram(Instrument):
+    def record(self, amount: float, attributes: Attributes = None) -> None:
+        self._measure("record", amount, attributes)
+
+
+_METRICS = "opentelemetry.metrics"
+
+
+@functools.cache
+def _real_instrument(kind: str, name: str, unit: str, description: str) -> Any:
+    return getattr(sys.modules[_METRICS].get_meter(exporting.SCOPE), f"create_{kind}")(name, unit, description)
+
+
+class Meter:
+    """The part of OpenTelemetry's `Meter` that records values as they come."""
+
+    def create_counter(self, name: str, unit: str = "", description: str = "") -> Counter:
+        return Counter("counter", name, unit, description)
+
+    def create_up_down_counter(self, name: str, unit: str = "", description: str = "") -> Counter:
+        return Counter("up_down_counter", name, unit, description)
+
+    def create_histogram(self, name: str, unit: str = "", description: str = "") -> Histogram:
+        return Histogram("histogram", name, unit, description)
+
+
+def get_meter() -> Meter:
+    """Return a meter whose values go to the OpenTelemetry SDK of the process that records them, if it has one."""
+    return Meter()

@@ -1,0 +1,37 @@
+"""Where a debug server listens, as the environment asks for it and as the store records it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from monarch_hpc.errors import UsageError
+
+RECORD = "debug-"  # How the names of these records begin.
+DEFAULT_PORT = 27000
+TOKEN_PROMPT, REFUSAL = b"token: ", b"Wrong token. `monarch debug --token` prints the right one.\n"
+
+# Not every netcat passes the end of a stream on, so each side says it too: the client with a line of its own.
+END_OF_INPUT, GOODBYE = "\x04", b"\x04"
+
+
+@dataclass
+class Address:
+    hostname: str
+    ip: str
+    port: int
+    token: str
+
+
+def setting(name: str) -> str:
+    return os.environ.get(f"MONARCH_DEBUG_SERVER_{name}", "").strip()
+
+
+def chosen_port() -> int | None:
+    if (protocol := setting("PROTOCOL").lower()) not in ("", "tcp"):
+        raise UsageError(f"MONARCH_DEBUG_SERVER_PROTOCOL is {protocol!r}, but the only protocol is tcp. Unset it.")
+    if not (text := setting("PORT")):
+        return None
+    if not (text.isdecimal() and len(text) < 6 and int(text) < 65536):
+        raise UsageError(f"MONARCH_DEBUG_SERVER_PORT is {text!r}. Give a port from 1 to 65535, or 0 for a free one.")
+    return int(text)

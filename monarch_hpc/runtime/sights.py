@@ -1,0 +1,55 @@
+"""What a `Look` at a host brings back. It is plain data, so whoever looks unpickles nothing."""
+
+from __future__ import annotations
+
+import msgspec
+
+STACKS, LOAD, SPANS = "stacks", "load", "spans"
+
+Frame = tuple[str, int, str]  # File, line and function.
+Span = tuple[str, str, int, float, float | None]  # Kind, name, lane, and Unix times. No end means that it still runs.
+
+
+class Thread(msgspec.Struct):
+    name: str
+    frames: list[Frame]  # The outermost first.
+
+
+class ActorLoad(msgspec.Struct):
+    name: str
+    queued: int
+    calls: int
+    running: list[tuple[str, float]]  # Each endpoint with its age, the oldest first.
+
+
+class Inside(msgspec.Struct):
+    """What only the process itself knows."""
+
+    threads: list[Thread] = []
+    actors: list[ActorLoad] = []
+    gpu_bytes: int | None = None
+    lanes: list[str] = []
+    spans: bytes = b""  # An encoded list of `Span`, which the daemon need not open.
+
+
+class ProcSight(msgspec.Struct):
+    name: str
+    mesh: str  # Empty for a controller.
+    rank: int
+    pid: int
+    cpu_seconds: float = 0
+    memory_bytes: int = 0
+    inside: Inside = msgspec.field(default_factory=Inside)
+    trouble: str = ""  # Why it has not answered.
+
+
+class HostSight(msgspec.Struct):
+    hostname: str
+    time: float
+    procs: list[ProcSight]
+    neighbours: list[str]  # A worker's controllers, or a controller's workers.
+
+
+def printable(text: str) -> str:
+    """File names, and so any text, may hold surrogates, which cannot be encoded."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
