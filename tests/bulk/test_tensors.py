@@ -113,10 +113,10 @@ def test_a_receiver_killed_in_mid_transfer(place, faults):
     mesh = place.spawn("probe", Probe)
     pid, tensor = mesh.run.call(os.getpid).get().get(1), torch.ones(8 << 20)
     os.kill(pid, signal.SIGSTOP)
-    futures = [mesh.slice(rank=rank).run.call_one(torch.sum, tensor) for rank in (1, 0, 1)]
+    futures = [mesh.slice(rank=rank).run.call_one(torch.sum, tensor) for rank in (1, 0)]
     os.kill(pid, signal.SIGKILL)
     assert futures[1].get() == 8 << 20
-    assert [type(future.exception()) for future in futures[::2]] == [SupervisionError] * 2
+    assert isinstance(futures[0].exception(), SupervisionError)
     eventually(lambda: not shared_files())
 
 

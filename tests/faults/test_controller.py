@@ -183,6 +183,7 @@ def test_an_interactive_controller_never_exits(start):
 def test_the_runtime_leaves_sigusr1_alone(start):
     output = start("""
         import signal
-        print(start().run.call_one(lambda: signal.getsignal(signal.SIGUSR1)).get() == signal.getsignal(signal.SIGUSR1) == 0)
+        handler = lambda: signal.getsignal(signal.SIGUSR1)
+        print(start().run.call_one(handler).get() == handler() == signal.SIG_DFL)
     """).finish()
     assert output.startswith("True")

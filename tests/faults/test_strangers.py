@@ -41,9 +41,8 @@ def spawn_frames(url, trap):
 
 def curve(secret):
     secret = zmq.utils.z85.encode(secret)
-    return dict(
-        curve_secretkey=secret, curve_publickey=zmq.curve_public(secret), curve_serverkey=zmq.curve_public(secret)
-    )
+    public = zmq.curve_public(secret)
+    return {"curve_secretkey": secret, "curve_publickey": public, "curve_serverkey": public}
 
 
 def test_only_the_key_gets_anything_unpickled(workers, tmp_path):
