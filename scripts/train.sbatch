@@ -4,6 +4,7 @@
 #SBATCH --job-name=train
 #SBATCH --nodes=2
 #SBATCH --exclusive
+#SBATCH --no-kill  # Or SLURM ends the job when any node dies, and spares are of no use.
 #SBATCH --time=30
 
 monarch run examples/train_ddp.py "$@"

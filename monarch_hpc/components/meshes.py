@@ -76,6 +76,8 @@ def needs_of(host_type: str) -> Needs:
 
 def parse_mesh(text: str) -> Mesh:
     name, *rest = (part.strip() for part in text.split(":"))
+    if name.partition("=")[0].lower() in _PARTS and "=" in name:
+        raise UsageError(f"{text!r} is not a mesh. Join the parts of a type with +, as in trainers:2:cpu=4+gpu=2.")
     if not re.fullmatch(r"[^\W\d][\w-]{0,63}", name) or len(rest) not in (1, 2) or not all(rest):
         raise UsageError(f"{text!r} is not a mesh. Write NAME:HOSTS or NAME:HOSTS:TYPE, such as trainers:2.")
     hosts = parse_count(rest[0], f"The number of hosts in the mesh {text!r}", least=1)

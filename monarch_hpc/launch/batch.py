@@ -7,8 +7,10 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
-from monarch_hpc.launch import lifecycle, processes, slurm
+from monarch_hpc.launch import lifecycle, processes, slurm, snapshot
+from monarch_hpc.launch.status import say
 from monarch_hpc.launch.store import SERVER_VARIABLE, End, Run, Server
 
 
@@ -58,6 +60,10 @@ def supervise(server: Server, script: Sequence[str], path: Sequence[str]) -> int
         [sys.executable, *script], env, run.renew_lease, lambda number: _should_pass_on(number, server, run)
     )
     signal.signal(signal.SIGTERM, lambda *_: None)
+    with contextlib.suppress(OSError):
+        if written := snapshot.written_beside(Path(script[0])):
+            where = os.path.commonpath(written)
+            say(f"the script ran from a copy of its code, so what it wrote beside __file__ is at {where}")
     run.end(End.of_script(status))
     end = run.load("end", End)
     with contextlib.suppress(slurm.SlurmError):

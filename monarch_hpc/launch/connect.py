@@ -17,11 +17,10 @@ from typing import TypeVar
 from monarch_hpc.actor import Future, shutdown_context
 from monarch_hpc.actor.host_mesh import HostMesh, attach_hosts, local_hosts, release_hosts
 from monarch_hpc.components.meshes import DEFAULT_MESH, SPARES
-from monarch_hpc.errors import UsageError
-from monarch_hpc.launch import direct, lifecycle, options, slurm, status
+from monarch_hpc.launch import direct, lifecycle, options, status, survivors
 from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.status import Status
-from monarch_hpc.launch.store import SERVER_VARIABLE, End, Host, Server
+from monarch_hpc.launch.store import SCRIPT_ENDED, SERVER_VARIABLE, End, Server
 
 T = TypeVar("T")
 
@@ -67,26 +66,6 @@ def wait(future: Future[T], timeout: float | None) -> T:
         return future.get(timeout)
 
 
-def live_hosts(current: Status) -> dict[str, list[Host]]:
-    """Return each mesh's hosts, without those that have been shut down or that SLURM has taken from the job."""
-    if not current.hosts or not current.record.attachable:
-        raise UsageError(
-            f"{current.server.handle} is a script with no daemons to attach to. `monarch create` has some."
-        )
-    nodes = None
-    if current.job:
-        with contextlib.suppress(slurm.SlurmError):
-            nodes = set(slurm.hostnames(current.job.nodes))
-    left = current.server.last_run().names()
-    meshes: dict[str, list[Host]] = {}
-    for rank, host in enumerate(current.hosts.hosts):
-        if f"left-{rank}" in left or (nodes and host.node not in nodes):
-            status.say(f"{host.hostname} has left {current.server.handle}, so the mesh {host.mesh} goes without it.")
-        else:
-            meshes.setdefault(host.mesh, []).append(host)
-    return meshes
-
-
 def attach(current: Status, timeout: float | None = None) -> JobState:
     """Wait until the server is ready and every daemon has answered."""
     global _latest
@@ -100,7 +79,7 @@ def attach(current: Status, timeout: float | None = None) -> JobState:
             hostnames=[host.hostname for host in hosts],
             on_notice=lambda kind, detail: signals.put(detail) if kind == "signal" else None,
         )
-        for name, hosts in live_hosts(current).items()
+        for name, hosts in survivors.deal(current).items()
     }
     _attached[current.server.handle] += meshes.values()
     for mesh in meshes.values():
@@ -131,7 +110,8 @@ def _start_on_held_nodes() -> Server:
     def finish() -> None:
         if os.getpid() == owner:
             shutdown_context().exception()  # Actors clean up while their hosts are still there.
-            server.last_run().end(End("SUCCEEDED", "the script has ended"))
+            raised = hasattr(sys, "last_value")  # No exit hook can see the status that sys.exit gave.
+            server.last_run().end(End("FAILED", "the script raised") if raised else SCRIPT_ENDED)
             stack.close()
 
     return server

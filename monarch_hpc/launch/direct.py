@@ -58,7 +58,7 @@ def start_local(plan: Plan) -> Server:
     server = _new_local()
     plan, log = _register(server, plan)
     cpus = max(1, len(os.sched_getaffinity(0)) // hosts)
-    env = {"MONARCH_CPUS": str(cpus), **os.environ, "MONARCH_HOME": str(keys.home())}
+    env = {"MONARCH_CPUS": str(cpus), **os.environ, **plan.variables(), "MONARCH_HOME": str(keys.home())}
     verbs = [["serve", f"--replica={server.id}/{m.name}/{index}"] for m in plan.meshes for index in range(m.hosts)]
     setup = ["bash", "-ec", f'{plan.options["setup"]}\nexec "$@"', "setup"] if "setup" in plan.options else []
     for verb in [*verbs, plan.controller()] if plan.script else verbs:
@@ -104,11 +104,15 @@ def start_held(plan: Plan) -> Server:
     plan.check()
     server = Server.at(SLURM, f"{os.environ['SLURM_JOB_ID']}.{os.urandom(3).hex()}")
     plan, log = _register(server, plan)
+    if "SLURMD_NODENAME" in os.environ and "SLURM_STEP_ID" not in os.environ:
+        server.write("batch-host", {"node": os.environ["SLURMD_NODENAME"]})
     counts: list[int] = []
     wanted = sum(mesh.hosts for mesh in plan.meshes)
     for held in held_nodes():
         counts.append(min(held, wanted - sum(counts)))
     mpi = plan.options.get("mpi") or slurm.mpi_plugin()
     script = sbatch.render_step(plan, str(keys.home()), [count for count in counts if count], mpi)
-    _reap(processes.detach(["bash", "-c", script], log), server)
+    srun = processes.detach(["bash", "-c", script], log)
+    processes.record(server.run(0), srun.pid)
+    _reap(srun, server)
     return server

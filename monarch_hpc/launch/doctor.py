@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import os
 import shutil
 import socket
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from monarch_hpc.actor import Actor, ActorError, HostMesh, ProcMesh, SupervisionError, endpoint
 from monarch_hpc.actor.host_mesh import host_facts
@@ -38,6 +38,14 @@ class _Probe(Actor):
     @endpoint
     def reaches(self, url: str) -> bool:
         return processes.answers(url)
+
+    @endpoint
+    def slurm_trouble(self) -> str:
+        try:
+            slurm.job(os.environ["SLURM_JOB_ID"])
+        except slurm.SlurmError as error:
+            return "there is no squeue" if isinstance(error, slurm.SlurmMissing) else str(error)
+        return ""
 
     @endpoint
     def all_reduce(self) -> int | None:
@@ -80,16 +88,21 @@ def _mpi(hosts: Hosts) -> Iterator[Finding]:
 
 
 def _outbound(hosts: Hosts) -> Finding:
-    with ThreadPoolExecutor(32) as pool:
-        answered = list(pool.map(processes.answers, [host.url for host in hosts.hosts]))
-    if silent := [f"{host.hostname} ({host.url})" for host, ok in zip(hosts.hosts, answered, strict=True) if not ok]:
+    urls = processes.silent([host.url for host in hosts.hosts])
+    if silent := [f"{host.hostname} ({host.url})" for host in hosts.hosts if host.url in urls]:
         fix = "Set -cfg interface=NAME or -cfg ports=FIRST-LAST to what the site allows, or use `monarch run --batch`."
         return Finding("FAIL", "outbound", f"this machine cannot reach {', '.join(silent[:4])}", fix)
     return Finding("ok", "outbound", f"this machine reaches {', '.join(host.hostname for host in hosts.hosts[:8])}")
 
 
-def _network(procs: ProcMesh, hosts: Hosts) -> Iterator[Finding]:
-    probes = procs.spawn("probes", _Probe)
+def _requeue(probes: Any) -> Finding:
+    if trouble := max(probes.slurm_trouble.call().get().values()):
+        detail = f"on the nodes, {trouble}, so a batch job can save, but can neither requeue nor cancel itself"
+        return Finding("note", "requeue", detail, "Mount SLURM's commands, its configuration and munge in the wrapper.")
+    return Finding("ok", "requeue", "SLURM answers on the nodes, so a batch job can requeue itself")
+
+
+def _network(probes: Any, hosts: Hosts) -> Iterator[Finding]:
     named_badly = [
         name for name, ips in probes.own_name.call().get().values() if not any(map(network.is_routable, ips))
     ]
@@ -145,7 +158,9 @@ def _with_server(ready: status.Status) -> Iterator[Finding]:
         yield _versions(state[name])
         procs = state[name].spawn_procs(name="doctor")
         if ready.server.job_id:
-            yield from _network(procs, ready.hosts)
+            probes = procs.spawn("probes", _Probe)
+            yield from _network(probes, ready.hosts)
+            yield _requeue(probes)
         yield _gloo(procs)
     connect.release(ready.server)
 

@@ -44,7 +44,7 @@ def restart_count() -> int:
 def _job_as_of(job_id: str, period: int) -> slurm.Job | None:
     with contextlib.suppress(slurm.SlurmError):
         _last_known[job_id] = slurm.job(job_id)
-    return _last_known.get(job_id)
+    return _last_known.get(job_id, slurm.surrounding_job() if _in_the_job() else None)
 
 
 def time_left() -> float | None:
@@ -124,6 +124,8 @@ class _Watcher:
                         deadline = time.monotonic() + slurm.kill_wait()
             except slurm.SlurmError:
                 reason = "preempted" if heard == "TERM" else None
+                if deadline is None and _in_the_job() and (left := slurm.surrounding_job().time_left()) is not None:
+                    deadline, period = time.monotonic() + left, _notice_period(server, slurm.surrounding_job())
             if reason == "cancelled" or (server and server.has("killed")) or (terminated and not reason):
                 return None
             left = None if deadline is None else max(0.0, deadline - time.monotonic())
@@ -162,6 +164,8 @@ def _requeue(server: Server | None, saved: bool) -> str | None:
         return "its on_ending function raised"
     try:
         lifecycle.requeue(server, server.job_id, restart_count())
+    except slurm.SlurmMissing:
+        return "SLURM's commands are not on the path here. `monarch doctor` names the fix"
     except slurm.SlurmError as error:
         return str(error)
     return None

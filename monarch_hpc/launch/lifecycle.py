@@ -41,6 +41,8 @@ def _end_step(server: Server, patience: float) -> None:
     if not marks <= run.names():
         slurm.run("scancel", "--signal=USR2", f"{server.job_id}.{hosts.step}")
         processes.wait_for(lambda: marks <= run.names(), patience)
+    # Until srun ends, its step may keep the user's next one waiting. From another machine, it just looks dead.
+    processes.wait_for(lambda: not any(srun.alive() for srun in processes.recorded(run)), patience)
 
 
 def _job_is_gone(job_id: str) -> bool:

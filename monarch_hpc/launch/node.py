@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import json
 import os
 import socket
 import sys
@@ -16,6 +17,7 @@ from monarch_hpc.components.meshes import format_meshes, parse_meshes
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import lifecycle, slurm
 from monarch_hpc.launch.options import parse_time
+from monarch_hpc.launch.plan import ENV_VARIABLE
 from monarch_hpc.launch.store import LOCAL, SLURM, End, Record, Server
 from monarch_hpc.runtime import discovery
 
@@ -28,7 +30,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--port", type=int, default=0, help="the port to try first")
     for option in ("image", "interface", "ports", "notice", "log-dir"):
         parser.add_argument(f"--{option}", default="")
-    parser.add_argument("--env", action="append", default=[], metavar="MESH:KEY=VALUE")
     parser.add_argument("--batch", action="store_true", help="the controller runs in the job")
     parser.add_argument("--leased", action="store_true", help="end when the owner stops renewing the lease")
     parser.add_argument("--rerun", action="store_true", help="run again whenever SLURM requeues the job")
@@ -119,6 +120,7 @@ def _server(args: argparse.Namespace) -> Server:
 
 def main() -> int:
     args = _parser().parse_args()
+    args.env = json.loads(os.environ.pop(ENV_VARIABLE, "{}"))
     server = None
     try:
         server = _server(args)

@@ -143,6 +143,8 @@ def known_key(key: str, known: Collection[str], what: str) -> str:
     for spelling in (key.strip(), key.strip().lower().replace("-", "_")):
         if spelling in known:
             return spelling
+    if spelling in ("nodes", "hosts") and "partition" in known:
+        raise UsageError(f"{spelling} is no {what}. A mesh gives the number of hosts, as in --mesh trainers:2.")
     begun = [name for name in known if spelling and name.startswith(spelling)]
     nearest = begun or difflib.get_close_matches(spelling, known, n=1, cutoff=0)
     hint = f" Did you mean {nearest[0]!r}? The keys are: {', '.join(known)}." if nearest else ""
@@ -194,6 +196,8 @@ def clean(cfg: Mapping[str, Any]) -> Options:
         if key not in _FREE_TEXT and len(text) > 1 and text[0] == text[-1] in "'\"":
             text = text[1:-1]
         try:
+            if key not in _FREE_TEXT and (other := re.search(rf"\s({'|'.join(KEYS)})\s*=", text)):
+                raise UsageError(f"{text!r} runs into {other[1]}. Part options with commas, or with unindented lines.")
             options[key] = text and KEYS[key][0](text)
         except UsageError as error:
             raise UsageError(f"{key}: {error}") from None
@@ -204,7 +208,10 @@ def _read_config(path: Path) -> Options:
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=["#"])
     try:
         parser.read_string(path.read_text(encoding="utf-8-sig"), path.name)
-        sections = [name for name in parser.sections() if name.strip().lower().replace("-", "_") == SECTION]
+        spellings = {name: re.sub("[- .]", "_", name.strip().lower()) for name in parser.sections()}
+        sections = [name for name, spelling in spellings.items() if spelling == SECTION]
+        if not sections and (near := [name for name, spelling in spellings.items() if spelling.startswith("monarch")]):
+            raise UsageError(f"there is no section [{SECTION}]. Is that what [{near[0]}] means?")
         return clean({key: value for name in sections for key, value in parser.items(name) if value != "None"})
     except UnicodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import getpass
+import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -14,6 +17,10 @@ from monarch_hpc.components.meshes import WORKER, Mesh, format_meshes
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch.options import Flags, Options, parse_flags, parse_time
 from monarch_hpc.launch.store import Record
+from monarch_hpc.runtime import system
+
+ENV_VARIABLE = "MONARCH_MESH_ENV"
+Variables = Mapping[str, Mapping[str, str]]  # By mesh.
 
 
 def default_name() -> str:
@@ -28,7 +35,7 @@ class Plan:
     options: Options = field(default_factory=dict)
     port: int = 0
     image: str = ""
-    env: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # By mesh.
+    env: Variables = field(default_factory=dict)
     script: Sequence[str] = ()  # A controller that runs inside the job, and its arguments.
     script_path: Sequence[str] = ()  # Folders to put first on its import path.
     leased: bool = False
@@ -45,6 +52,9 @@ class Plan:
             raise UsageError("A server's name must have 1 to 200 characters.")
         if self.flags.get("nodes") and len(self.meshes) > 1:
             raise UsageError("With several meshes, their sizes give the number of nodes. Drop --sbatch=--nodes.")
+        for name, value in (pair for env in self.env.values() for pair in env.items()):
+            if not isinstance(value, str) or "\0" in value or not re.fullmatch(r"[^=\0]+", str(name)):
+                raise UsageError(f"{name!r} cannot be set to {value!r}. A variable's name and value are plain text.")
         if "log_dir" in self.options:
             try:
                 os.makedirs(self.options["log_dir"], exist_ok=True)
@@ -57,6 +67,23 @@ class Plan:
             key = "wrapper" if "wrapper" in self.options else "python"
             raise UsageError(
                 f"Cannot run the {key} {program!r}. Check its path. If only the nodes have it, add -cfg setup=true."
+            )
+        elif "wrapper" not in self.options and program != sys.executable:
+            self._check_python(program)
+
+    def _check_python(self, python: str) -> None:
+        probe = [python, "-c", "from monarch_hpc.runtime.system import VERSIONS; print(VERSIONS)"]
+        try:
+            done = subprocess.run(probe, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+        except OSError:  # It is built for the nodes' processors.
+            return
+        if done.returncode:
+            cause = (done.stderr.strip() or f"exit status {done.returncode}").splitlines()[-1]
+            raise UsageError(f"{python} cannot load monarch-hpc ({cause}). Install it there, or name another python.")
+        if self.leased and system.VERSIONS not in done.stdout.splitlines():
+            raise UsageError(
+                f"The script would run here on {system.VERSIONS}, but {python} is {done.stdout.strip()}. "
+                "Start `monarch` from that environment, or add --batch."
             )
 
     def record(self, log: str) -> Record:
@@ -72,6 +99,10 @@ class Plan:
             leased=self.leased or bool(self.script),
             notice=notice,
         )
+
+    def variables(self) -> dict[str, str]:
+        """Return what `node.py` gets in its environment, since other users can read its command line."""
+        return {ENV_VARIABLE: json.dumps(self.env)} if any(self.env.values()) else {}
 
     def controller(self) -> list[str]:
         """Return the verb and arguments with which `node.py` runs the script."""
@@ -94,5 +125,4 @@ class Plan:
             *WORKER,
             *(f"--{key}={value}" for key, value in settings.items() if value),
             *(f"--{key}" for key, on in switches.items() if on),
-            *(f"--env={mesh}:{key}={value}" for mesh, env in self.env.items() for key, value in env.items()),
         ]

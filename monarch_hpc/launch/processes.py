@@ -9,6 +9,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -67,6 +68,19 @@ def answers(url: str) -> bool:
     with contextlib.suppress(OSError), socket.create_connection((ip.strip("[]"), int(port)), timeout=3):
         return True
     return False
+
+
+def silent(urls: Sequence[str], patience: float = 0) -> list[str]:
+    """Return the addresses at which nothing has listened in `patience` seconds of trying."""
+    left = list(urls)
+
+    def all_answer() -> bool:
+        left[:] = [url for url, heard in zip(left, pool.map(answers, left), strict=True) if not heard]
+        return not left
+
+    with ThreadPoolExecutor(64) as pool:
+        wait_for(all_answer, patience)
+    return left
 
 
 def detach(command: Sequence[str], log: str, env: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:

@@ -22,6 +22,10 @@ gpus() {
     /^ +Nodes=/ { split($0, part, /[=,]gpu[^(,]*:/); if (!nodes++ || part[2] + 0 < least) least = part[2] + 0 }
     END { if (least && !inherited) print "--gpus-per-node=" least }'
 }"""
+_TIMES = """
+# The wrapper may hide SLURM's commands, and only SLURM 23.02 and later set these.
+read -r SLURM_JOB_START_TIME SLURM_JOB_END_TIME < <(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o '%S %e')
+export SLURM_JOB_START_TIME SLURM_JOB_END_TIME"""
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _RIVALS = [
     {"requeue", "no-requeue"},
@@ -107,7 +111,7 @@ def _preamble(plan: Plan, home: str) -> list[str]:
     setup = ["set -e", plan.options["setup"], "set +e", ""] if "setup" in plan.options else []
     return [
         *setup,
-        f"export MONARCH_HOME={quote(home)}",
+        *(f"export {name}={quote(value)}" for name, value in {"MONARCH_HOME": home, **plan.variables()}.items()),
         f"node=({join(plan.command())})",
         "# A daemon gets all that the job has on its node, and nothing of another step's.",
         "unset SLURM_{GPUS,TRES,CPUS}_PER_TASK SRUN_CPUS_PER_TASK ${!SLURM_CPU_BIND*} PMI_FD PMIX_RANK",
@@ -143,6 +147,7 @@ def render(plan: Plan, home: str, log: str, mpi: str) -> str:
         "\n#SBATCH hetjob\n".join(headers),
         "",
         *_preamble(plan, home),
+        *([_TIMES] if plan.script and "wrapper" in plan.options else []),
         "",
         '"${node[@]}" begin --log="$(readlink /proc/$$/fd/1)" || exit',
         "trap : TERM  # Outlive the signal, so that the daemons have time to clean up.",

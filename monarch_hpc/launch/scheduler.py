@@ -7,6 +7,7 @@ import io
 import json
 import os
 import shutil
+import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from monarch_hpc.launch.store import LOCAL, SLURM, Server
 from monarch_hpc.runtime import keys
 
 CONTROLLER = "monarch/controller"  # Metadata: the fields of a Plan that say who drives the server, in JSON.
+
+_submitting = threading.Lock()  # Threads that redirect stderr at once can lose it for good.
 
 
 def _mesh_of(app: AppDef, role: Role) -> Mesh:
@@ -157,7 +160,7 @@ def _submit(request: SlurmRequest, folder: Path) -> str:
             return ["env", *(f"-u{name}" for name in _outer_variables(request.plan)), "sbatch", str(drafts[0])]
 
     try:
-        with contextlib.redirect_stderr(io.StringIO()):
+        with _submitting, contextlib.redirect_stderr(io.StringIO()):  # submitit prints what we report.
             return Executor(folder)._submit_command(request.script).job_id
     except (FailedJobError, FailedSubmissionError) as error:
         lines = [line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).splitlines()]

@@ -93,10 +93,14 @@ def run(*command: str, timeout: float = 60) -> str:
     return done.stdout or done.stderr
 
 
+def _is_number(text: str) -> bool:
+    return re.fullmatch("[0-9]{1,11}", text) is not None
+
+
 def _moment(text: str) -> float | None:
-    if text.isdecimal():
+    if _is_number(text):
         return float(text) or None
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError, OverflowError):
         return time.mktime(time.strptime(text, "%Y-%m-%dT%H:%M:%S"))
     return None
 
@@ -107,19 +111,19 @@ def parse_queue(text: str) -> dict[str, Job]:
     others = []
     for line in text.splitlines():
         cells = [cell.strip() for cell in line.split("|", len(_FIELDS.split()) - 1)]
-        if len(cells) != len(_FIELDS.split()) or not cells[0].isdecimal():
+        if len(cells) != len(_FIELDS.split()) or not _is_number(cells[0]):
             continue
         id_, leader, state, reason, nodes, restarts, start, end, preempt, status, comment, name = cells
-        if leader.isdecimal() and leader not in ("0", id_):
+        if _is_number(leader) and leader not in ("0", id_):
             others.append((leader, nodes))
             continue
-        code, signal = divmod(int(status) if status.isdecimal() else 0, 256)
+        code, signal = divmod(int(status) if _is_number(status) else 0, 256)
         jobs[id_] = Job(
             id=id_,
             state=state,
             reason="" if reason == "None" else reason,
             nodes=nodes,
-            restarts=int(restarts) if restarts.isdecimal() else 0,
+            restarts=int(restarts) if _is_number(restarts) else 0,
             start_time=_moment(start),
             end_time=_moment(end),
             preempted=_moment(preempt) is not None,
@@ -147,6 +151,13 @@ def queue(job_id: str | None = None) -> dict[str, Job]:
 
 def job(job_id: str) -> Job | None:
     return queue(job_id).get(job_id)
+
+
+def surrounding_job() -> Job:
+    """Return the job around this process as it was at its start, for when SLURM cannot be asked."""
+    start, end = (_moment(os.environ.get(f"SLURM_JOB_{edge}_TIME", "")) for edge in ("START", "END"))
+    nodes = os.environ.get("SLURM_JOB_NODELIST", "")
+    return Job(os.environ["SLURM_JOB_ID"], "RUNNING", nodes=nodes, start_time=start, end_time=end)
 
 
 def accounted(job_ids: Collection[str]) -> dict[str, Job]:

@@ -18,6 +18,7 @@ CODE = (".py", ".yaml", ".yml", ".toml")
 MAX_FILES = 20_000
 MAX_BYTES = 200 << 20
 _ENVIRONMENTS = {"pyvenv.cfg", "conda-meta"}
+_TAKEN = ".taken"  # Beside the copy, and no older than any of it.
 _NOT_CODE = {"__pycache__", "site-packages", "node_modules"}
 
 
@@ -73,6 +74,10 @@ def _mirror(source: Path, target: Path, files: set[Path], folders: set[Path]) ->
             (target / path.name).symlink_to(path)
 
 
+def _copies() -> Path:
+    return keys.home() / "code"
+
+
 def take(script: Path) -> Snapshot:
     """Copy the code of the project: the working directory if the script is in it, or else the script's folder."""
     script, here = script.resolve(), Path.cwd()
@@ -83,12 +88,24 @@ def take(script: Path) -> Snapshot:
         file for file in files if file.suffix == ".py" or file == script or "conf" in str(file.relative_to(root).parent)
     ]
     folders = {parent for file in anchors for parent in file.parents if parent.is_relative_to(root)}
-    folder = keys.home() / "code" / os.urandom(6).hex()
+    folder = _copies() / os.urandom(6).hex()
     copy = folder / (root.name or "root")
     try:
         _mirror(root, copy, files, folders)
+        (folder / _TAKEN).touch()
     except OSError as error:
         shutil.rmtree(folder, ignore_errors=True)
         raise UsageError(f"Cannot copy the code into {folder}: {error}") from None
     inside = [path for path in (Path(entry).resolve() for entry in sys.path[1:]) if path in folders]
     return Snapshot(folder, copy / script.relative_to(root), [str(copy / path.relative_to(root)) for path in inside])
+
+
+def written_beside(script: Path) -> list[Path]:
+    """Return what a job has written into the copy that holds `script`, where its user would not look."""
+    found = []
+    for folder in (parent for parent in script.parents if parent.parent == _copies()):
+        taken = (folder / _TAKEN).stat().st_mtime
+        for place, folders, names in os.walk(folder):
+            folders[:] = set(folders) - _NOT_CODE
+            found += [path for name in names if (path := Path(place, name)).lstat().st_mtime > taken]
+    return sorted(found)

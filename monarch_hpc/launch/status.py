@@ -17,6 +17,7 @@ from monarch_hpc.launch import processes, slurm, store
 from monarch_hpc.launch.store import LOCAL, SLURM, DamagedRecord, End, Hosts, Record, Server
 
 LONGEST_PAUSE = 30.0
+_STARTING = "the daemons are starting"
 _SCHEDULERS = {"slurm": SLURM, "local": LOCAL, "local_cwd": LOCAL}
 _ID = r"[0-9a-z][\w.-]{0,127}"
 
@@ -93,7 +94,7 @@ def _ended(server: Server, record: Record, run: store.Run, end: End, job: slurm.
 def _alive(server: Server, record: Record, run: store.Run, reason: str = "", job: slurm.Job | None = None) -> Status:
     hosts = run.load("hosts", Hosts)
     state = "RUNNING" if hosts else "PENDING"
-    return Status(server, record, state, reason or ("" if hosts else "the daemons are starting"), hosts, job)
+    return Status(server, record, state, reason or ("" if hosts else _STARTING), hosts, job)
 
 
 def _local_status(server: Server, record: Record) -> Status:
@@ -104,7 +105,7 @@ def _local_status(server: Server, record: Record) -> Status:
     alive = [process.alive() for process in started]
     if any(alive) if run.has("hosts") else all(alive) and (started or time.time() - record.created < 60):
         return _alive(server, record, run)
-    lost = End("FAILED", "its daemons are gone") if record.attachable else End("UNKNOWN", "the script has ended")
+    lost = End("FAILED", "its daemons are gone") if record.attachable else store.SCRIPT_ENDED
     return _ended(server, record, run, _marked_end(server, run) or lost)
 
 
@@ -259,7 +260,8 @@ class Progress:
         self._began, self._shown = time.monotonic(), ""
 
     def show(self, current: Status) -> None:
-        if current.state != "PENDING" or current.reason == self._shown or time.monotonic() - self._began < 1.5:
+        short = 15 if current.reason == _STARTING and not self._shown else 1.5
+        if current.state != "PENDING" or current.reason == self._shown or time.monotonic() - self._began < short:
             return
         self._shown, job = current.reason, current.job
         start = job.start_time if job and job.state == "PENDING" else None

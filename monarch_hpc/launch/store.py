@@ -3,6 +3,7 @@
     SCHEDULER/SITE/ID/        SITE is a cluster's name, or a machine's for local servers
         server.json  key      what was asked for, and the secret that lets controllers in
         killed.json  requeue.json  final.json      marks: never run again; may run again; how it ended
+        batch-host.json       on held nodes: the node whose batch script started the server
         logs/                 output of daemons and ranks
         run-N/                one start of the job: hosts.json, end.json, lease.json, and marks of single daemons
 
@@ -19,7 +20,9 @@ import socket
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from monarch_hpc.components.meshes import Mesh, parse_meshes
 from monarch_hpc.errors import UsageError
@@ -49,7 +52,7 @@ def parse_json(data: bytes | str, origin: Path) -> dict[str, Any]:
     try:
         content = json.loads(data)
         version = content.pop("format")
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise DamagedRecord(origin) from None
     if version != FORMAT:
         raise DamagedRecord(origin, f"has format {version}, and this version of monarch-hpc reads format {FORMAT}")
@@ -92,8 +95,8 @@ class Folder:
         """Return the record as the dataclass `kind`, or None."""
         content = self.read(name)
         try:
-            return None if content is None else kind(**content)
-        except (TypeError, ValueError, AttributeError):
+            return None if content is None else msgspec.convert(content, kind)
+        except (msgspec.ValidationError, UnicodeError):
             raise DamagedRecord(self.path / f"{name}.json") from None
 
     def write(self, name: str, content: dict[str, Any] | None = None) -> None:
@@ -117,10 +120,9 @@ class Record:
     leased: bool = False  # It ends when its owner stops renewing the lease.
     attachable: bool = True  # False for a plain script, which has no daemons but its own.
     notice: float | None = None
-    created: float = field(default_factory=time.time)
+    created: Annotated[float, msgspec.Meta(ge=0, le=2**40)] = field(default_factory=time.time)
 
     def __post_init__(self) -> None:
-        self.created = float(self.created)
         self.layout()
 
     def layout(self) -> list[Mesh]:
@@ -132,7 +134,7 @@ class Record:
 class Host:
     mesh: str
     hostname: str
-    url: str
+    url: Annotated[str, msgspec.Meta(pattern=r"^tcp://[][0-9a-f.:]{2,47}:[0-9]{1,5}$")]
     node: str  # SLURM's name for it.
     gpus: int
 
@@ -146,19 +148,19 @@ class Hosts:
     why_not_mpi: str = ""
     step: str = ""
 
-    def __post_init__(self) -> None:
-        self.hosts = [Host(**host) if isinstance(host, dict) else host for host in self.hosts]
-
 
 @dataclass
 class End:
-    state: str
+    state: Annotated[str, msgspec.Meta(pattern=r"^(SUCCEEDED|FAILED|CANCELLED|UNKNOWN)\Z")]
     reason: str = ""
     exit_code: int | None = None
 
     @classmethod
     def of_script(cls, status: int) -> End:
         return cls("FAILED" if status else "SUCCEEDED", f"the script exited with status {status}", status)
+
+
+SCRIPT_ENDED = End("UNKNOWN", "the script has ended")
 
 
 class Run(Folder):
@@ -250,7 +252,7 @@ def _cluster() -> str:
     try:
         name = slurm.configuration().get("ClusterName", "unnamed")
     except slurm.SlurmError:
-        if "cluster" not in known:
+        if not isinstance(known.get("cluster"), str):
             raise
         return known["cluster"]
     if known.get("cluster") != name:

@@ -21,6 +21,7 @@ from dataclasses import asdict
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import lifecycle, processes, slurm
 from monarch_hpc.launch.options import parse_ports
+from monarch_hpc.launch.plan import Variables
 from monarch_hpc.launch.store import SERVER_VARIABLE, End, Host, Hosts, Record, Server
 from monarch_hpc.runtime import network, system
 from monarch_hpc.runtime.daemon import Daemon
@@ -41,7 +42,7 @@ def _own_ip(interface: str) -> str:
 
 class Worker:
     def __init__(
-        self, server: Server, record: Record, rank: int, size: int, env: Iterable[str], exchange: MpiExchange | None
+        self, server: Server, record: Record, rank: int, size: int, env: Variables, exchange: MpiExchange | None
     ) -> None:
         places = [mesh.name for mesh in record.layout() for _ in range(mesh.hosts)]
         if len(places) != size:
@@ -55,9 +56,7 @@ class Worker:
         self._had_controller = False
         self._leave_by: float | None = None  # Once set, the daemon stops then, or when its last controller goes.
         os.environ[SERVER_VARIABLE] = server.handle
-        for mesh, _, setting in (entry.partition(":") for entry in env):
-            if mesh == self.mesh:
-                os.environ.update([setting.partition("=")[::2]])
+        os.environ.update(env.get(self.mesh, {}))
 
     def serve(self, interface: str, ports: str) -> int:
         """Run the daemon until it is shut down or the job ends."""
@@ -106,6 +105,8 @@ class Worker:
         if self.server.job_id is None:
             self._daemon.stop("terminated")
         else:  # Either may mean that a preemption's grace has begun, and a controller hears nothing of that.
+            if name == "TERM":
+                self._daemon.save_stacks()
             self._daemon.notify("signal", name)
             self._signals.put(name)
 
@@ -125,7 +126,8 @@ class Worker:
         table, source, why_not = None, "slurm" if self.server.job_id else "local", ""
         try:
             if self._exchange:
-                table, source = self._exchange.gather(me, timeout=10 + self.size / 20), "mpi"
+                table = [Host(**host) for host in self._exchange.gather(me, timeout=10 + self.size / 20)]
+                source = "mpi"
         except MpiFailed as error:
             why_not = str(error)
             self._log(f"taking ranks from SLURM's variables, because {error}")
@@ -179,13 +181,22 @@ class Worker:
         saving = saving and end in (lifecycle.ENDINGS["preempted"], lifecycle.ENDINGS["time_limit"])
         self._leave_by = math.inf if saving else time.monotonic() + grace
 
+    def _batch_host_is_lost(self) -> bool:
+        """Say whether the user's own batch script, which started this server, has died with its node."""
+        mark, hosts = self.server.read("batch-host") or {}, self.run.load("hosts", Hosts)
+        there = [host.url for host in hosts.hosts if host.node == mark.get("node")] if hosts else []
+        return bool(processes.silent(there, 3)) and not self._marked_over()
+
     def _abandon(self) -> None:
         """Act for an owner that died with its machine. SLURM would let the job idle to its limit."""
         self._log("the controller is gone")
+        job_id, held_idles = self.server.job_id or "", self._batch_host_is_lost()
         try:
-            if self.server.owns_job and self.server.has("requeue") and not self._marked_over():
-                lifecycle.requeue(self.server, self.server.id, self.restarts)
+            if (self.server.owns_job or held_idles) and self.server.has("requeue") and not self._marked_over():
+                lifecycle.requeue(self.server, job_id, slurm.restart_count())
             else:
+                if held_idles:
+                    slurm.run("scancel", job_id)
                 end = self.run.load("end", End) or End("FAILED", "the controller's machine was lost")
                 lifecycle.kill(self.server, end, patience=0)
         except slurm.SlurmError as error:

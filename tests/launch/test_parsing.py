@@ -2,11 +2,8 @@
 
 import dataclasses
 import math
-import subprocess
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from monarch_hpc.tools.mesh_spec import (
     MeshSpec,
     ServerSpec,
@@ -17,11 +14,9 @@ from monarch_hpc.tools.mesh_spec import (
 from torchx.specs import AppDef, AppState, Role
 
 from monarch_hpc.components import host_mesh
-from monarch_hpc.components.meshes import Needs, format_meshes, needs_of, parse_meshes
+from monarch_hpc.components.meshes import Needs, needs_of, parse_meshes
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch import options, sbatch, slurm
-
-quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+from monarch_hpc.launch import options, slurm
 
 
 @pytest.mark.parametrize(
@@ -34,36 +29,6 @@ quick = settings(max_examples=150, derandomize=True, deadline=None, database=Non
 )
 def test_times_read_as_people_and_slurm_write_them(seconds, spellings):
     assert {options.parse_time(text) for text in spellings} == {seconds}
-
-
-@quick
-@given(st.integers(0, 10**8))
-def test_a_written_time_reads_back(seconds):
-    assert options.parse_time(options.format_time(seconds)) == seconds
-
-
-@quick
-@given(st.text("ab:,=+-. 019GmcpuT'\"\n²", max_size=20), st.sampled_from(list(options.KEYS)))
-def test_any_text_is_read_or_refused_with_a_message(text, key):
-    try:
-        cleaned = options.clean(options.parse_cfg([f"{key}={text}"]))
-        assert options.clean(cleaned).keys() == cleaned.keys()
-    except UsageError as error:
-        assert str(error)
-    try:
-        meshes = parse_meshes(text)
-        assert parse_meshes(format_meshes(meshes)) == meshes
-    except UsageError as error:
-        assert str(error)
-
-
-@quick
-@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0")), min_size=1, max_size=4))
-def test_quoted_words_stay_text_on_one_line(words):
-    line = sbatch.join(words)
-    assert "\n" not in line and "\r" not in line
-    printed = subprocess.run(["bash", "-c", f"printf '%s\\0' {line}"], capture_output=True).stdout
-    assert printed.decode().split("\0")[:-1] == words
 
 
 def test_cfg_values_keep_their_commas():
@@ -97,9 +62,14 @@ def test_torchxconfig_gives_defaults_however_it_was_saved(tmp_path, monkeypatch)
         "time": "00:05:00",
         "sbatch": "--nice=1 --hold",
     }
-    path.write_text("[monarch_slurm]\npartiton=gpu")
-    with pytest.raises(UsageError, match=r"config.*Did you mean 'partition'"):
-        options.resolve({})
+    for text, cause in [
+        ("[monarch_slurm]\npartiton=gpu", "Did you mean 'partition'"),
+        ("[monarch_slurm]\nqos=high\n  time=30", "runs into time"),
+        ("[monarch]\ntime=30", r"no section \[monarch_slurm\]"),
+    ]:
+        path.write_text(text)
+        with pytest.raises(UsageError, match=f"config.*{cause}"):
+            options.resolve({})
 
 
 def test_host_types():

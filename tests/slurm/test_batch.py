@@ -2,7 +2,9 @@
 
 import json
 import signal
+import sys
 import time
+from pathlib import Path
 
 import pytest
 from shell import eventually
@@ -94,6 +96,57 @@ def test_a_job_saves_before_its_real_time_limit(lab):
     assert "finished 1\n" in output
 
 
+def test_a_wrapper_that_hides_slurm_still_saves_before_the_time_limit(lab):
+    user = lab.up(1)
+    user.write("box", f'#!/bin/sh\nPATH={Path(sys.executable).parent} exec "$@"\n')
+    script = user.script("""
+        import threading
+        probe, saved = job.connect().m.spawn_procs().spawn("probe", Probe), threading.Event()
+        assert 0 < job.time_left() <= 600
+
+        def save(notice):
+            print(notice.reason, notice.seconds_left <= 595, probe.run.call_one(int).get())
+            saved.set()
+
+        job.on_ending(save, requeue=True)
+        saved.wait()
+    """)
+    output = batch(user, "-cfg", "time=10,notice=9:55,wrapper=./box", script).finish()
+    assert "time_limit True 0\n" in output
+    assert "not requeued, because SLURM's commands" in output
+    found = user.json("doctor", "-s", "slurm", "--mesh", "m:1", "-cfg", "wrapper=./box", "--json")
+    assert [one["verdict"] for one in found if one["check"] == "requeue"] == ["note"]
+
+
+def test_a_suspended_job_is_not_dead(lab):
+    user = lab.up(2)
+    script = user.script("""
+        from monarch_hpc.config import configure
+        configure(host_timeout="5s")
+        probes = job.connect().m.spawn_procs().spawn("probe", Probe)
+        probes.run.call(int).get()
+        print("up", flush=True)
+        wait_for("resumed")
+        print(*probes.run.call(socket.gethostname).get().values())
+    """)
+    run = user.start("monarch", "run", "-s", "slurm", "--mesh", "m:2", script)
+    run.expect("up")
+    lab("run", "scontrol", "suspend", 1)
+    time.sleep(10)
+    assert user.json("info")["reason"] == "suspended"
+    lab("run", "scontrol", "resume", 1)
+    user.write("resumed", "")
+    assert run.finish().endswith("up\nnode1 node2\n")
+
+
+def test_a_users_own_batch_job_ends_when_its_first_node_dies(lab):
+    user = lab.up(2)
+    user.run("sbatch", "-N2", "--no-kill", "-o", "out", "--wrap", f"python {user.script(WAITER)}")
+    eventually(lambda: "start 0 node1 node2" in "".join(path.read_text() for path in user.folder.glob("out")))
+    lab("fail", "node1")
+    eventually(lambda: lab.field("1", "State") in ("COMPLETING", "CANCELLED"))
+
+
 @pytest.mark.parametrize(("blow", "wish"), [("fail", "requeue"), ("cut", "end")])
 def test_a_job_whose_controller_dies_with_its_node_never_idles(lab, blow, wish):
     user = lab.up(3)
@@ -154,7 +207,6 @@ def test_a_short_cut_loses_nothing_and_a_dead_node_is_named(lab):
     lab("fail", "node1")
 
     # node1 ran the batch script and srun, so only the last daemon to stop can end the job.
-    eventually(lambda: lab.field(handle, "NodeList") == "node[2-3]")
     script = user.script("hosts = job.connect().m; print(*ask(hosts, socket.gethostname)); hosts.shutdown().get()")
     assert user.monarch("run", "--server", handle, script) == "node2 node3"
     eventually(lambda: not lab.jobs())

@@ -102,7 +102,7 @@ def test_two_users_share_a_node_and_strangers_get_nothing_in(lab):
             with socket.create_connection(("node1", 26600)) as plain:
                 plain.send(data)
         for wrong_key in (False, True):
-            client = zmq.Context.instance().socket(zmq.PUSH)
+            client = zmq.Context.instance().socket(zmq.DEALER)
             if wrong_key:
                 client.curve_publickey, client.curve_secretkey = zmq.curve_keypair()
                 client.curve_serverkey = zmq.curve_keypair()[0]
@@ -110,8 +110,19 @@ def test_two_users_share_a_node_and_strangers_get_nothing_in(lab):
             client.send(pickle.dumps(Payload()))
             client.close(linger=500)
         zmq.Context.instance().term()
+
+        # The real client, with this user's own key.
+        from monarch_hpc.actor import SupervisionError, attach_to_workers
+        from monarch_hpc.config import configure
+
+        configure(mesh_attach_config_timeout="2s", host_spawn_ready_timeout="2s")
+        hosts = attach_to_workers(workers=["tcp://node1:26600"], ca="trust_all_connections")
+        try:
+            hosts.spawn_procs(bootstrap=lambda mark=Payload(): None).initialized.get()
+        except SupervisionError as error:
+            print(error)
     """)  # fmt: skip
-    stranger.run("python", "knock.py")
+    assert "its key" in stranger.run("python", "knock.py").stdout
     for user, handle, name in zip(users, handles, ("user1", "user2"), strict=True):
         assert user.monarch("exec", handle, "--", "whoami") == f"== node1 ==\n{name}"
     assert not (stranger.folder / "unpickled").exists()
@@ -166,6 +177,8 @@ def test_meshes_of_two_host_types_are_one_job_and_call_each_other(lab):
             "actors": ask(state["actors"], facts),
             "gpus": [state.trainers.gpus_per_host, state.actors.gpus_per_host],
             "cpus": state.actors.cpus_per_host,
+            "threads": ask(state.actors, lambda: os.environ["OMP_NUM_THREADS"]),
+            "nccl": trainers.run.call(lambda: os.environ["NCCL_SOCKET_IFNAME"]).get().values(),
         }))
     """)
     seen = user.json("run", "-s", "slurm", "--mesh", "trainers:2:cpu=4+gpu=2+mem=8G,actors:2:cpu.small", script)
@@ -177,6 +190,7 @@ def test_meshes_of_two_host_types_are_one_job_and_call_each_other(lab):
     ]
     assert [facts[1:] for facts in seen["actors"]] == [[None, None, "1"]] * 2
     assert (seen["gpus"], seen["cpus"]) == ([2, 0], 1)
+    assert (seen["threads"], seen["nccl"]) == (["1"] * 2, ["=eth0"] * 4)
     eventually(lambda: lab.jobs() == ["1 RUNNING"])
 
 
@@ -261,7 +275,7 @@ def test_scripts_use_the_nodes_that_are_already_held(lab):
 
     flags = ["-N2", "--ntasks-per-node=4", "--gpus-per-task=1", "--cpus-per-task=2", "--mem=5G"]
     inner = "monarch create --mesh inner:3:cpu=1 >/dev/null && monarch info --wait >info.json"
-    user.run("sbatch", *flags, "-o", "out", "--wrap", f"monarch run {script} any && {inner}")
+    user.run("sbatch", *flags, "-o", "out", "-e", "errors", "--wrap", f"monarch run {script} any && {inner}")
     eventually(lambda: lab.field("2", "State") == "COMPLETED")
     assert json.loads((user.folder / "out").read_text().splitlines()[0]) == {"any": [["node1", "node2"], 4]}
     leaked = "echo $SLURM_CPUS_ON_NODE $SLURM_NTASKS ${SLURM_MEM_PER_NODE-none} ${CUDA_VISIBLE_DEVICES-none}"
@@ -292,6 +306,12 @@ def test_slurm_job_is_reused_replaced_and_run_in_batch(lab):
     assert user.run("python", script, 2).stdout == "2 2 node3 2\n"
     assert lab.jobs() == ["2 RUNNING"]
     user.monarch("kill")
+
+    queued = user.start("python", user.script('job.SlurmJob({"a": 1}, slurm_args=["--hold"]).state()'))
+    queued.expect("JobHeldUser")
+    queued.process.send_signal(signal.SIGINT)
+    queued.finish(-signal.SIGINT)
+    assert lab.jobs() == []
 
     user.script('print(ask(job.SlurmJob({"a": 2}).state().a, socket.gethostname))', "client.py")
     script = user.script("""

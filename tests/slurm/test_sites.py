@@ -36,6 +36,9 @@ def test_a_site_with_a_firewall_loopback_names_and_no_mpi_works_and_is_named(lab
         hosts = lab.root / f"hosts-{node}"
         hosts.write_text(f"127.0.1.1 {node}\n" + (lab.state / "etc/hosts").read_text().replace(f" {node}\n", " self\n"))
         lab("on", node, "mount", "--bind", hosts, "/etc/hosts")
+        # An interface that leads nowhere, as a container bridge does, and comes before the real one.
+        decoy = "ip link add a0 index 1000 up type bridge; ip addr add 172.17.0.1/16 dev a0"
+        lab("on", node, "sh", "-ec", decoy)
     findings = doctor(user, MPI4PY_LIBMPI="/no/such/libmpi.so")
     assert verdicts(findings, "note") == {"accounting", "mpi", "hostnames", "inbound"}
     assert verdicts(findings, "ok") >= {"outbound", "gloo"}

@@ -46,10 +46,14 @@ def resume(user, *how, steps):
     return user.start("monarch", "run", "-s", "slurm", *how, *script)
 
 
-@pytest.mark.parametrize(("blow", "node"), [("fail", "node1"), ("cut", "node2")], ids=["batch-host-fails", "silent"])
-def test_training_moves_to_a_spare_when_a_node_dies(lab, blow, node):
+@pytest.mark.parametrize(
+    ("blow", "node", "how"),
+    [("fail", "node1", []), ("cut", "node2", ["--batch", "--wait"])],
+    ids=["batch-host-fails", "silent-in-batch"],
+)
+def test_training_moves_to_a_spare_when_a_node_dies(lab, blow, node, how):
     user = lab.up(4)
-    run = resume(user, "--mesh", "trainers:3:cpu=1", "--spares", 1, steps=60)
+    run = resume(user, *how, "--mesh", "trainers:3:cpu=1", "--spares", 1, steps=60)
     run.expect("step    10")
     assert lab.field("1", "BatchHost") == "node1"
     lab(blow, node)
