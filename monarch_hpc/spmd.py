@@ -57,6 +57,7 @@ def _set_variables(addr: str, port: int, point: Point | None = None) -> None:
     is_local = bool(master) and not any(map(network.is_routable, master))
     ip = master[0] if is_local else _served_ip() or network.reachable_ip(toward=addr)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", network.interface_of(ip))
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={network.interface_of(ip)}")  # Without "=", it is a prefix.
 
 
 async def setup_torch_elastic_env_async(
