@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
 from monarch_hpc import __version__
-from monarch_hpc.cli import servers, starting
+from monarch_hpc.cli import completion, looking, servers, starting
 from monarch_hpc.errors import ActorError, UsageError
 
 
@@ -26,10 +26,15 @@ COMMANDS = {
     "info": Command(servers.info_arguments, servers.info, "--wait slurm:///1234"),
     "logs": Command(servers.logs_arguments, servers.logs, "-f --rank 0 1234"),
     "exec": Command(servers.exec_arguments, servers.execute, "--mesh trainers -- nvidia-smi -L"),
+    "stacks": Command(looking.stacks_arguments, looking.stacks, "1234"),
+    "top": Command(looking.top_arguments, looking.top, "--sort age 1234"),
+    "trace": Command(looking.trace_arguments, looking.trace, "-o trace.json 1234"),
+    "debug": Command(looking.debug_arguments, looking.debug, "--host node7"),
     "stop": Command(servers.handle_argument, servers.stop, "1234"),
     "bounce": Command(servers.handle_argument, servers.bounce, "1234"),
     "kill": Command(servers.handle_argument, servers.kill, "slurm:///1234"),
     "doctor": Command(starting.doctor_arguments, starting.doctor, "-s slurm -cfg partition=debug"),
+    "completion": Command(completion.arguments, completion.completion, "bash > ~/.monarch.bash  # Then source it."),
 }
 
 
@@ -46,6 +51,7 @@ def get_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"monarch-hpc {__version__}")
+    parser.set_defaults(parser=parser)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, command in COMMANDS.items():
         subparser = commands.add_parser(

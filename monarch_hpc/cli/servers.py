@@ -142,7 +142,13 @@ def _exec_options(parser: argparse.ArgumentParser) -> None:
 def exec_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [HANDLE] [--mesh MESH] [--json] -- CMD..."
     _exec_options(parser)
-    parser.add_argument("command", nargs=argparse.REMAINDER, action=_Command, help=argparse.SUPPRESS)
+    parser.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        action=_Command,
+        metavar="[HANDLE] -- CMD...",
+        help="the server, by default your only live one, and the command",
+    )
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -179,7 +185,7 @@ def kill(args: argparse.Namespace) -> None:
 
     current = None
     if args.handle is None and (cached := store.read_json(Path(store.JOB_CACHE))):
-        current = status.live(cached.get("handle"))
+        current = status.live(str(cached.get("handle")))
     current = current or _find(args)
     lifecycle.kill_unless_over(current)
     if current.over:

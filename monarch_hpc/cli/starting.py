@@ -67,7 +67,9 @@ def run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--server", metavar="HANDLE", help="attach to this server instead of starting one")
     parser.add_argument("--batch", action="store_true", help="run the script inside the job, and print the handle")
     parser.add_argument("--wait", action="store_true", help="with --batch: follow the output, and exit as it does")
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]", help="all that follows SCRIPT is its own"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -114,7 +116,7 @@ def create_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="an argument of the component; host_mesh takes meshes, env, port, program and image",
     )
-    parser.add_argument("--workspace", help=argparse.SUPPRESS)
+    parser.add_argument("--workspace", metavar="DIR", help="copy this folder now, for procs to import from")
 
 
 def create(args: argparse.Namespace) -> None:

@@ -4,13 +4,17 @@ import json
 import os
 import pty
 import re
+import runpy
 import signal
 import subprocess
+from pathlib import Path
 
+import psutil
 import pytest
 from shell import EXAMPLES, REPO, alive, eventually
 from training import assert_trained
 
+from monarch_hpc import __version__
 from monarch_hpc.cli import COMMANDS
 
 
@@ -20,6 +24,23 @@ def test_help_has_an_example_and_loads_nothing_heavy(user):
         done = user.run("python", "-X", "importtime", "-m", "monarch_hpc", name, "--help")
         assert f"example:\n  monarch {name} " in done.stdout
         assert not re.search(r"\| +(torch|torchx|submitit|zmq)$", done.stderr, re.MULTILINE)
+
+
+def test_the_version_and_the_reference_are_the_codes_own(user):
+    assert user.monarch("--version") == f"monarch-hpc {__version__}"
+    reference = runpy.run_path(str(REPO / "scripts/command_reference.py"))
+    assert reference["PAGE"].read_text() == reference["page"](), "Run scripts/command_reference.py."
+
+
+def test_bash_completes_commands_options_and_scripts(user):
+    user.write("train.py", "")
+    user.write("monarch.bash", user.monarch("completion", "bash"))
+    tab = """
+        source monarch.bash; COMP_WORDS=(monarch "$@"); COMP_CWORD=$#
+        function=$(complete -p monarch); function=${function#*-F }; $function; echo "${COMPREPLY[@]}"
+    """
+    typed = {"doc": "doctor", "run --ba": "--batch", "create -s sl": "slurm", "run -s slurm tra": "train.py"}
+    assert {words: user.run("bash", "-c", tab, "-", *words.split()).stdout.strip() for words in typed} == typed
 
 
 @pytest.mark.parametrize(
@@ -35,6 +56,9 @@ def test_help_has_an_example_and_loads_nothing_heavy(user):
         ("run -s slurm -cfg time=soon script.py", "not a time"),
         ("run -s slurm -cfg time=10,notice=30 script.py", "30s"),
         ("run -s slurm -cfg python=/no/python script.py", "/no/python"),
+        ("run -s slurm -cfg python=./bare script.py", "No module named 'monarch_hpc'"),
+        ("run -s slurm -cfg nodes=2 script.py", "--mesh"),
+        ("run --mesh a:1:cpu=2,gpu=1 script.py", "with +"),
         ("run -s slurm -cfg setup=if script.py", "not valid shell"),
         ("run -cfg partition=gpu script.py", "-s slurm"),
         ("run -s slurm script.py", "no sbatch"),
@@ -54,6 +78,7 @@ def test_help_has_an_example_and_loads_nothing_heavy(user):
 def test_a_mistake_gets_one_message(user, words, cause):
     user.write("script.py", "")
     user.write("broken.py", "def (")
+    user.write("bare", '#!/bin/sh\nexec python -IS "$@"\n')
     assert cause in user.refused(*words.split())
 
 
@@ -118,7 +143,7 @@ def test_run_leaves_no_process_however_it_ends(user, number):
     """)
     run = user.start("monarch", "run", "--mesh", "a:2,b:1", script)
     run.expect("pids")
-    pids = [int(pid) for pid in run.output.split()[1:]]
+    pids = [int(pid) for pid in run.output.partition("pids")[2].split()]
     run.process.send_signal(number)
     run.finish(-9 if number == signal.SIGKILL else 128 + number)
     eventually(lambda: not any(map(alive, pids)))
@@ -167,6 +192,28 @@ def test_a_local_server_and_a_damaged_record_beside_it(user):
     assert f"{records[1]} is damaged" in listed.stderr
     assert f"{records[2]} has format 2" in listed.stderr
     assert os.stat(records[0].with_name("key")).st_mode & 0o777 == 0o600
+
+
+def test_a_server_that_lost_daemons_fills_in_a_spare_and_takes_new_controllers(user):
+    secret = os.urandom(8).hex()
+    handle = user.monarch("create", "-s", "local_cwd", "--mesh", "m:3", "--spares", 1, "-arg", f"env=TOKEN={secret}")
+    script = user.script("""
+        import psutil
+        from monarch_hpc.config import configure
+
+        configure(host_timeout="3s")
+        state = job.connect()
+        assert set(ask(state.m, lambda: os.environ["TOKEN"])) == {Path("secret").read_text()}
+        print(json.dumps({name: ask(state[name], lambda: psutil.Process().parent().ppid()) for name in state}))
+    """)
+    user.write("secret", secret)
+    daemons = user.json("run", "--server", handle, script)
+    assert not any(secret in " ".join(psutil.Process(pid).cmdline()) for pid in daemons["m"])
+    for pid in daemons["m"][:2]:
+        os.kill(pid, signal.SIGKILL)
+    done = user.run("monarch", "run", "--server", handle, script)
+    assert json.loads(done.stdout) == {"m": [*daemons["spares"], daemons["m"][2]]}
+    assert re.fullmatch(r"monarch: .* takes its place in m.\nmonarch: .* goes without it.\n", done.stderr)
 
 
 def test_servers_from_python(user):
@@ -244,6 +291,10 @@ def test_local_job_exec_command_and_a_kill_that_is_no_fault(user):
 def test_a_local_batch_run_ends_with_its_script(user):
     script = user.script("print(len(job.connect().m)); sys.exit(5)")
     assert user.monarch("run", "--batch", "--wait", "--mesh", "m:2", script, status=5).endswith("\n2")
+
+    script = user.script('Path(__file__).with_name("result").write_text("kept")', "project/script.py")
+    *_, where = user.monarch("run", "--batch", "--wait", script).split()
+    assert Path(where).read_text() == "kept"
 
 
 def test_the_component_runs_under_torchx(user):
