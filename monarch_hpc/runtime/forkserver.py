@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import importlib
 import os
 import select
 import shutil
@@ -17,7 +16,7 @@ import sys
 import time
 from typing import NoReturn
 
-from monarch_hpc.runtime import system, wire
+from monarch_hpc.runtime import preloading, system, wire
 
 CHANNEL_VARIABLE = "MONARCH_FORK_CHANNEL"
 SHIELD_VARIABLE = "MONARCH_FORK_SHIELD"
@@ -35,22 +34,29 @@ class _Server:
         self._daemon = os.getppid()
         self._bell, self._ringer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._late_import = preloading.LateImport()
+        signal.signal(preloading.WANTED, lambda *_: None)
         signal.set_wakeup_fd(self._ringer, warn_on_full_buffer=False)
         system.adopt_orphans()
 
     def serve(self) -> wire.Launch:
         """Return only in a new proc."""
         poll = select.poll()
-        poll.register(self._channel, select.POLLIN)
         poll.register(self._bell, select.POLLIN)
         while True:
-            ready = dict(poll.poll(None if self._sweep_at is None else _SWEEP_AFTER * 1000))
+            is_importing = self._late_import.is_alive()
+            poll.register(self._channel, 0 if is_importing else select.POLLIN)
+            ready = dict(poll.poll(_SWEEP_AFTER * 1000 if self._sweep_at or is_importing else None))
             try:
+                if self._channel.fileno() in ready:
+                    if is_importing:  # Only a hang-up gets through.
+                        raise EOFError
+                    if launch := self._fork():
+                        return launch
                 if self._bell in ready:
-                    os.read(self._bell, 4096)
+                    if preloading.WANTED in os.read(self._bell, 4096) and self._late_import.ident is None:
+                        self._late_import.start()
                     self._reap()
-                if self._channel.fileno() in ready and (launch := self._fork()):
-                    return launch
             except (ConnectionError, EOFError):
                 self._exit()
             if self._sweep_at is not None and time.monotonic() >= self._sweep_at:
@@ -63,7 +69,7 @@ class _Server:
         launch = wire.decode_as(os.pread(fds[0], os.fstat(fds[0]).st_size, 0), type=wire.Launch)
         if not self._folder:
             self._folder = launch.folder
-            _preload(launch.spawn)
+            preloading.preload(launch.spawn)
         parent, pid = os.getpid(), os.fork()
         if not pid:
             self._become_proc(parent, name.decode(), fds)
@@ -81,7 +87,9 @@ class _Server:
         os.setsid()
         os.environ[PROC_VARIABLE] = name
         signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for signum in (signal.SIGCHLD, preloading.WANTED):
+            signal.signal(signum, signal.SIG_DFL)
+        preloading.tell_server_of_late_module()
         os.dup2(fds[1], 1)
         os.dup2(fds[2], 2)
         self._channel.close()
@@ -140,15 +148,6 @@ class _Server:
         if os.getppid() != self._daemon and self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
         os._exit(0)
-
-
-def _preload(spawn: wire.Spawn) -> None:
-    """Import ahead. A module that fails here fails again in the proc that needs it, where the user sees why."""
-    sys.path[:0] = map(os.fsdecode, spawn.path)
-    for module in spawn.preload:
-        with contextlib.suppress(Exception):
-            importlib.import_module(module)
-    gc.freeze()  # Or the first collection in each proc would copy every page of the heap.
 
 
 def _shield() -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import sys
 import time
 
 import pytest
@@ -139,3 +140,19 @@ def test_a_slow_start_is_no_death(workers, tmp_path):
     time.sleep(4)
     (tmp_path / "go").touch()
     assert future.get().values() == [0]
+
+
+def test_new_procs_inherit_the_slow_import_of_torchs_optimizers(sh):
+    script = sh.script("""
+        import torch
+        from monarch_hpc.actor import this_host
+
+        def optimize():
+            had = "torch._dynamo" in sys.modules
+            torch.optim.SGD([torch.ones(1)])
+            return had, torch.rand(1).item(), float(torch.ones(1 << 20).sum()), sorted(os.environ)
+
+        (first,), (second,), (third,) = (ask(this_host(), optimize) for _ in range(3))
+        print(first[0], second[0], second[1] != third[1], first[2:] == second[2:])
+    """)
+    assert sh.run(sys.executable, script).stdout == "False True True True\n"

@@ -1,0 +1,81 @@
+#!/usr/bin/env python3
+"""Race monarch_hpc against torchmonarch: the same workloads, in turn, in one run.
+
+Each interpreter needs torch and psutil; the peer's needs torchmonarch. Lower figures are better.
+The workload `nodes` runs only when it is named, on the login node of a cluster with two idle nodes.
+With --bars, the exit status is 1 if a speed-up is under its bar.
+"""
+
+import argparse
+import compileall
+import json
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+# Workload -> figure -> the least speed-up over the peer (None: reported only).
+BARS: dict[str, dict[str, float | None]] = {
+    "calls": {"round trip, us": 5, "pipelined call, us": 5, "one-way message, us": 5, "actor to actor, us": 5},
+    "start": {"start 8 procs, s": 3, "memory 8 procs, MiB": 3, "idle 8 procs, % core": None},
+    "start_torch": {"start 8 torch procs, s": 2, "memory 8 torch procs, MiB": 2.5},
+    "fan_out": {"call 32 procs, ms": 4},
+    "payloads": {"1 KiB tensor echo, us": 5, "64 MiB to 1 proc, ms": 3, "64 MiB to 4 procs, ms": 5},
+    "rdma": {"RDMABuffer 256 MiB, ms": 4},
+    "dispatch": {"tensor op, us": 20},
+    "nodes": {"nodes: round trip, us": 3, "nodes: 256 MiB argument, ms": None, "nodes: 256 MiB read, ms": None},
+}
+# Figure -> the plain socket copy of the same run, whose speed ours must reach SOCKET_SHARE of.
+SOCKETS = {
+    "nodes: 256 MiB argument, ms": "socket to new memory, ms",
+    "nodes: 256 MiB read, ms": "socket to old memory, ms",
+}
+SOCKET_SHARE = 0.7
+
+
+def measure(python: str, package: str, workload: str) -> dict[str, float]:
+    script = Path(__file__).with_name("race_workloads.py")
+    done = subprocess.run([python, script, package, workload], capture_output=True, text=True, timeout=600)
+    if done.returncode:
+        sys.exit(f"{done.stderr[-2000:]}\n{package} failed the workload {workload}")
+    return json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"')))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(BARS)[:-1], help=" ".join(BARS))
+    parser.add_argument("--peer", required=True, help="the Python that has torchmonarch")
+    parser.add_argument("--ours", default=sys.executable, help="the Python that has monarch_hpc")
+    parser.add_argument("--rounds", type=int, default=3, help="figures are medians over this many")
+    parser.add_argument("--bars", action="store_true")
+    args = parser.parse_args()
+    if unknown := set(args.workloads) - set(BARS):
+        parser.error(f"there is no workload {min(unknown)}; choose from {', '.join(BARS)}")
+    compileall.compile_dir(Path(__file__).parents[1] / "monarch_hpc", quiet=2)  # As pip does for the peer.
+
+    short = []
+    print(f"{'':28}{'ours':>10}{'peer':>10}{'speed-up':>10}{'bar':>6}")
+    for workload in args.workloads:
+        samples = defaultdict(list)
+        for _ in range(args.rounds):
+            for python, package in (args.ours, "monarch_hpc"), (args.peer, "monarch"):
+                for figure, value in measure(python, package, workload).items():
+                    samples[package, figure].append(value)
+        for figure, bar in BARS[workload].items():
+            ours, peer = (statistics.median(samples[p, figure]) for p in ("monarch_hpc", "monarch"))
+            gain = peer / ours if ours else float("inf")
+            print(f"{figure:28}{ours:10.2f}{peer:10.2f}{gain:9.1f}x{bar or '':>6}", flush=True)
+            if bar and gain < bar:
+                short.append(f"{figure} {gain:.1f}x < {bar}x")
+            if figure in SOCKETS:
+                plain = statistics.median(samples["monarch_hpc", SOCKETS[figure]])
+                print(f"{SOCKETS[figure]:28}{plain:10.2f}{'':10}{plain / ours:10.0%}{SOCKET_SHARE:6.0%}")
+                if plain / ours < SOCKET_SHARE:
+                    short.append(f"{figure} at {plain / ours:.0%} of a socket")
+    print("; ".join(short) or "every bar holds")
+    return int(args.bars and bool(short))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
