@@ -21,6 +21,7 @@ from monarch_hpc.launch import direct, lifecycle, options, status, survivors
 from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.status import Status
 from monarch_hpc.launch.store import SCRIPT_ENDED, SERVER_VARIABLE, End, Server
+from monarch_hpc.runtime import context
 
 T = TypeVar("T")
 
@@ -141,4 +142,12 @@ def connect(server: str | int | None = None, *, timeout: float | None = None) ->
         if _own.job_id is None:
             return JobState({DEFAULT_MESH: local_hosts()})
         server = _own.handle
-    return attach(status.find(server), timeout)
+    context.current()  # This controller's own daemon starts during the wait.
+    current = status.find(server)
+    try:
+        return attach(current, timeout)
+    except status.ServerEnded as error:
+        never_ready = server == os.environ.get(SERVER_VARIABLE) and not current.server.last_run().has("hosts")
+        if never_ready and threading.current_thread() is threading.main_thread():  # No line of the script is to blame.
+            raise SystemExit(f"monarch: {error}") from None
+        raise

@@ -180,7 +180,7 @@ def examine(request: run.Request) -> Iterator[Finding]:
         request.cfg = {key: value for key, value in small.items() if key not in options.resolve({})} | request.cfg
     with contextlib.ExitStack() as stack:
         try:
-            ready = run.start_owned(request, stack)
+            ready = status.wait_until_ready(run.start_owned(request, stack))
         except (UsageError, status.ServerEnded) as error:
             unshared = "MONARCH_HOME" in str(error)
             fix = "export MONARCH_HOME=A_SHARED_FOLDER" if unshared else "Give the -cfg options that your site needs."

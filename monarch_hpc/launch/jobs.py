@@ -17,6 +17,7 @@ from monarch_hpc.launch import connect, lifecycle, remote, run, status, store
 from monarch_hpc.launch.connect import JobState
 from monarch_hpc.launch.status import Status
 from monarch_hpc.launch.store import JOB_CACHE, LOCAL, SLURM, DamagedRecord, Server
+from monarch_hpc.runtime import context
 
 
 def _meshes(counts: Mapping[str, int]) -> list[Mesh]:
@@ -79,6 +80,7 @@ class JobTrait(abc.ABC):
         try:
             if cached_path:
                 self.dump(cached_path)
+            context.current()  # This controller's own daemon starts during the wait.
             ready = status.wait_until_ready(status.find(self._handle), self._start_timeout)
         except TimeoutError as error:
             self.kill()

@@ -9,7 +9,6 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -72,6 +71,8 @@ def answers(url: str) -> bool:
 
 def silent(urls: Sequence[str], patience: float = 0) -> list[str]:
     """Return the addresses at which nothing has listened in `patience` seconds of trying."""
+    from concurrent.futures import ThreadPoolExecutor  # Every host's start would pay for it.
+
     left = list(urls)
 
     def all_answer() -> bool:

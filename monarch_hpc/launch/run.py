@@ -87,7 +87,7 @@ def _raise_exit(number: int, frame: object) -> NoReturn:
 
 
 def start_owned(request: Request, stack: contextlib.ExitStack) -> status.Status:
-    """Start a server that ends with `stack`, however this process ends, and wait until it is ready."""
+    """Start a server that ends with `stack`, however this process ends."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, _raise_exit)
@@ -95,13 +95,14 @@ def start_owned(request: Request, stack: contextlib.ExitStack) -> status.Status:
         server = start(request, leased=True)
         assert isinstance(server, Server)
         stack.enter_context(lifecycle.owned(server))
-    return status.wait_until_ready(status.find(server.handle))
+    return status.find(server.handle)
 
 
 def run_owned(request: Request, command: Sequence[str]) -> int:
     """Run the script here on a server of its own, and return its status."""
     with contextlib.ExitStack() as stack:
-        server = start_owned(request, stack).server
+        # The script does its imports while the daemons do theirs.
+        server = status.wait_until_ready(start_owned(request, stack), or_starting=True).server
         result = processes.run_script([sys.executable, *command], {**os.environ, SERVER_VARIABLE: server.handle})
         server.last_run().end(End.of_script(result))
     return result

@@ -269,11 +269,15 @@ class Progress:
         say(f"waiting for {current.server.handle} ({current.reason}{estimate})")
 
 
-def wait_until_ready(current: Status, timeout: float | None = None) -> Status:
-    """Wait for as long as the queue takes, unless there is a `timeout`."""
+def wait_until_ready(current: Status, timeout: float | None = None, or_starting: bool = False) -> Status:
+    """Wait for as long as the queue takes, unless there is a `timeout`.
+
+    Args:
+        or_starting: Return as soon as the job's script has passed its setup, while the daemons are still starting.
+    """
     began, progress = time.monotonic(), Progress()
     for current in watch(current):  # noqa: B020
-        if current.state != "PENDING":
+        if current.state != "PENDING" or (or_starting and current.server.last_run().has("began")):
             break
         if timeout is not None and time.monotonic() - began > timeout:
             raise TimeoutError(f"{current.server.handle} is not ready after {timeout:g} s ({current.reason}).")

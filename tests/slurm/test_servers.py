@@ -133,7 +133,7 @@ def test_two_users_share_a_node_and_strangers_get_nothing_in(lab):
 
 def test_mistakes_get_one_message_and_leave_no_job(lab):
     user = lab.up(1)
-    script = user.script("")
+    script = user.script("job.connect()")
     assert "invalid partition" in user.refused("run", "-s", "slurm", "-cfg", "partition=nope", script)
     assert "invalid partition" in user.refused("run", "-s", "slurm", "--batch", "-cfg", "partition=nope", script)
     assert "refused" in user.refused("create", "--mesh", "m:1:gpu=99")
@@ -152,7 +152,8 @@ def test_mistakes_get_one_message_and_leave_no_job(lab):
         ("interface=ib9", {}, "no interface 'ib9'"),
         ("time=5", {"MONARCH_HOME": f"/tmp/{lab.root.name}"}, "cannot see that folder"),
     ]:
-        assert cause in user.run("monarch", "run", "-s", "slurm", "-cfg", cfg, script, status=1, **env).stderr
+        error = user.run("monarch", "run", "-s", "slurm", "-cfg", cfg, script, status=1, **env).stderr
+        assert cause in error and "Traceback" not in error
     user.run("rm", "-r", f"/tmp/{lab.root.name}")
     lab.assert_clean()
 
