@@ -21,6 +21,34 @@ _LAZY = {
     "configured": "config:configured",
     "get_global_config": "config:get_global_config",
     "get_runtime_config": "config:get_runtime_config",
+    "DeviceException": "tensor.failures:DeviceException",
+    "DeviceMesh": "tensor.mesh:DeviceMesh",
+    "OpaqueRef": "tensor.opaque:OpaqueRef",
+    "RemoteException": "tensor.failures:RemoteException",
+    "RemoteProcessGroup": "tensor.mesh:RemoteProcessGroup",
+    "Stream": "tensor.streams:Stream",
+    "Tensor": "tensor.dispatch:Tensor",
+    "builtins": "builtins:",
+    "call_on_shard_and_fetch": "tensor.remote:call_on_shard_and_fetch",
+    "coalescing": "tensor.recording:coalescing",
+    "compile": "tensor.recording:compile",
+    "fetch_shard": "tensor.remote:fetch_shard",
+    "function_resolvers": "tensor.remote:function_resolvers",
+    "get_active_mesh": "tensor.activation:get_active_mesh",
+    "get_active_stream": "tensor.streams:get_active_stream",
+    "grad_function": "tensor.gradients:grad_function",
+    "grad_generator": "tensor.gradients:grad_generator",
+    "inspect": "tensor.remote:inspect",
+    "local_mesh": "tensor.starting:local_mesh",
+    "no_mesh": "tensor.activation:no_mesh",
+    "python_local_mesh": "tensor.starting:python_local_mesh",
+    "reduce": "tensor.movement:reduce",
+    "reduce_": "tensor.movement:reduce_",
+    "remote": "tensor.remote:remote",
+    "slice_mesh": "tensor.movement:slice_mesh",
+    "spawn_tensor_engine": "tensor.starting:spawn_tensor_engine",
+    "timer": "timer:",
+    "to_mesh": "tensor.movement:to_mesh",
 }
 
 
@@ -28,5 +56,10 @@ def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module, attribute = _LAZY[name].split(":")
-    globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
+    found = importlib.import_module(f"{__name__}.{module}")
+    globals()[name] = value = getattr(found, attribute) if attribute else found
     return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

@@ -1,0 +1,44 @@
+"""CUDA memory snapshots of the workers of the active mesh, for https://pytorch.org/memory_viz."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from pathlib import Path
+
+import torch
+
+from monarch_hpc.tensor.executor import own_rank
+from monarch_hpc.tensor.remote import remote
+
+_MOST_EVENTS = 100_000
+
+
+@remote
+def _record() -> bool:
+    if torch.cuda.is_available():
+        torch.cuda.memory._record_memory_history(max_entries=_MOST_EVENTS)
+    return torch.cuda.is_available()
+
+
+@remote
+def _dump(folder: Path) -> bool:
+    if torch.cuda.is_available():
+        folder.mkdir(parents=True, exist_ok=True)
+        torch.cuda.memory._dump_snapshot(str(folder / f"snapshot_{own_rank()}.pickle"))
+    return torch.cuda.is_available()
+
+
+def _warn_unless_all(has_cuda: list[bool]) -> None:
+    if not all(has_cuda):
+        warnings.warn("Workers without CUDA have no memory history. The Simulator shows CPU tensors too.", stacklevel=3)
+
+
+def record_memory_history() -> None:
+    """Start to record each allocation, with its stack."""
+    _warn_unless_all(_record.call()._result().values())
+
+
+def dump_memory_snapshot(dir_snapshots: str | os.PathLike[str] = "memory_snapshots") -> None:
+    """Have each worker write `snapshot_RANK.pickle` in a folder, and wait for that."""
+    _warn_unless_all(_dump.call(Path(dir_snapshots).absolute())._result().values())

@@ -1,0 +1,3 @@
+from monarch_hpc.tensor.starting import mock_mesh
+
+__all__ = ["mock_mesh"]

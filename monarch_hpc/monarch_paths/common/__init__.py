@@ -1,0 +1,1 @@
+"""Monarch's paths for the parts of the tensor engine."""

@@ -1,0 +1,3 @@
+from monarch_hpc.tensor.recording import coalescing, compile
+
+__all__ = ["coalescing", "compile"]

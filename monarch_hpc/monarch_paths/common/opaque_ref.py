@@ -1,0 +1,3 @@
+from monarch_hpc.tensor.opaque import OpaqueRef
+
+__all__ = ["OpaqueRef"]

@@ -1,0 +1,3 @@
+from monarch_hpc.tensor.streams import Stream
+
+__all__ = ["Stream"]

@@ -1,0 +1,3 @@
+from monarch_hpc.tensor.dispatch import Tensor
+
+__all__ = ["Tensor"]

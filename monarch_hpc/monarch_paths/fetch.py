@@ -1,0 +1,3 @@
+from monarch_hpc.tensor.remote import call_on_shard_and_fetch, fetch_shard, inspect
+
+__all__ = ["call_on_shard_and_fetch", "fetch_shard", "inspect"]

@@ -1,0 +1,3 @@
+from monarch_hpc.tensor.gradients import GradientGenerator
+
+__all__ = ["GradientGenerator"]

@@ -1,0 +1,3 @@
+from monarch_hpc.tensor.opaque import OpaqueModule
+
+__all__ = ["OpaqueModule"]

@@ -1,0 +1,6 @@
+"""The tensor engine: ordinary PyTorch code on a whole mesh.
+
+The controller predicts each op's result (`plans`), hands out a data-free `Tensor` (`dispatch`), and queues a command
+(`commands`, `client`). Batches of commands go to one actor per proc (`connection`, `worker`), whose streams run them
+(`executor`), or to the simulator.
+"""

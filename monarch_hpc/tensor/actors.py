@@ -1,0 +1,171 @@
+"""Distributed tensors as the arguments and results of endpoints.
+
+The message carries a ticket. The stream, once it gets that far, leaves the shards in a slot of the proc and waits.
+The actor takes them as it unpickles its arguments, and the stream goes on when the endpoint has returned.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from monarch_hpc.actor import Endpoint, Future
+from monarch_hpc.actor.declaration import MethodFacts
+from monarch_hpc.actor.endpoints import Stream
+from monarch_hpc.errors import CallCancelled
+from monarch_hpc.runtime import context, future, wire
+from monarch_hpc.runtime.pending import PendingStop
+from monarch_hpc.tensor import propagation, sites, worker
+from monarch_hpc.tensor.checks import lane_for
+from monarch_hpc.tensor.client import Lane, active, lane_of, new_number, setting
+from monarch_hpc.tensor.commands import LEND, Call, Failure, Loan, layout_of
+from monarch_hpc.tensor.connection import Connection, following
+from monarch_hpc.tensor.dispatch import Tensor
+from monarch_hpc.tensor.mesh import table
+from monarch_hpc.tensor.payload import Packer, unpack
+from monarch_hpc.tensor.starting import mesh_on
+
+__all__ = ["mesh_on", "rref", "send_with_shards", "table"]  # What the actor API calls.
+
+_NOTHING = Call("an endpoint's arguments", Packer((tuple, (), {})).data)
+_ANY_ARGUMENTS = MethodFacts(True, False, [("args", int(inspect.Parameter.VAR_POSITIONAL), False)])
+
+
+class _Ticket:
+    """Pickles once per message, and arrives as the list of shards."""
+
+    def __init__(self, name: str, target: Any) -> None:
+        self.name, self._target, self.number = name, target, new_number()
+        self.tensors: list[Tensor] = []
+        self.lane: Lane | None = None
+
+    def add(self, tensor: Tensor) -> tuple[Any, ...]:
+        self.tensors.append(tensor)
+        self.go_on(lane_for(self.name, [self.tensors[0], tensor]))
+        return list.__getitem__, (self, len(self.tensors) - 1)
+
+    def go_on(self, lane: Lane) -> None:
+        if active.block:
+            raise NotImplementedError(
+                "An actor cannot get or make distributed tensors inside a held block of commands."
+            )
+        if self.lane is None and not lane.mesh._holds(lane.mesh._sibling(self._target)):
+            raise ValueError(f"{self.name} is not on {lane.mesh!r}, the mesh of its tensors. Move them with to_mesh().")
+        self.lane = lane
+
+    @property
+    def connection(self) -> Connection:
+        assert self.lane
+        return self.lane.engine.backend  # type: ignore[return-value]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _take_shards, (self.connection.id, self.number)
+
+    def lend(self, actors: Any, outputs: Any = (), mutated: Any = (), specs: Any = None) -> None:
+        """Issue the stream's side of a call that has been sent."""
+        lane, shards = self.lane, [tensor._shard for tensor in self.tensors]
+        assert lane
+        for shard in shards:
+            shard.aliases.constant = None
+        loan = Loan(self.number, self.name, layout_of(actors._shape), specs)
+        lane.engine.issue(LEND, lane, sites.here(), shards, outputs, mutated, loan)
+        lane.engine.flush()
+        # An actor that is dead, or was not chosen, never takes its shards. This answer comes in any case.
+        remote, view = actors._remote, Endpoint(actors, "", _ANY_ARGUMENTS)._view
+        over = PendingStop(remote, remote.route(view), view, wire.READY).start(b"")
+        over._when_done(functools.partial(self.connection.end_loan, self.number, lane.id))
+
+
+def _slot(engine_id: str, ticket: int) -> worker.Slot:
+    cell, _ = context.running.get() or (None, None)
+    return worker.slot_for(engine_id, getattr(cell, "rank", -1), ticket)
+
+
+def _take_shards(engine_id: str, ticket: int) -> list[Any]:
+    slot, (cell, _) = _slot(engine_id, ticket), context.running.get() or (None, None)
+    shards = slot.out.take()
+    cell.chores.append(lambda _: slot.back.give(None))  # type: ignore[union-attr]
+    if type(shards) is Failure:
+        raise CallCancelled(f"A tensor among the arguments has failed:\n{shards.text}")
+    return [shard.detach() for shard in shards]
+
+
+def send_with_shards(caller: Any, send: Callable[[], Any]) -> Any:
+    """Repeat a call or a spawn whose arguments have turned out to hold distributed tensors."""
+    name, target = (caller._title, caller._mesh) if isinstance(caller, Endpoint) else (repr(caller), caller)
+    ticket = _Ticket(name, target)
+    with setting("loan", ticket):
+        result = send()
+    lane = ticket.lane
+    assert lane
+    owes_reply = isinstance(result, Future | Stream)
+    try:
+        if owes_reply:
+            check = lane.engine.ask(lane, [tensor._shard for tensor in ticket.tensors], _NOTHING, tuple)
+    finally:
+        ticket.lend(target if result is None or owes_reply else result)
+
+    def checked(answer: Future[Any]) -> Future[Any]:
+        return following(future.gather([check, answer]), lambda: (check._result(), answer._result())[1])
+
+    if isinstance(result, Stream):
+        return Stream([checked(answer) for answer in result])
+    return checked(result) if owes_reply else result
+
+
+def rref(endpoint: Any, args: Any, kwargs: Any) -> Any:
+    """Call an endpoint without waiting, and leave its results on the workers."""
+    actors, name = endpoint._mesh, endpoint._title
+    options = getattr(getattr(actors._kind, endpoint._name, None), "_monarch_endpoint", None)
+    propagate = endpoint._propagate or getattr(options, "propagate", None)
+    if not (callable(propagate) or propagate == "inspect") or endpoint._facts.has_port or endpoint._adds_port:
+        raise NotImplementedError(
+            f"{name}.rref() needs @endpoint(propagate=...) or as_endpoint(..., propagate=...), with a callable or "
+            '"inspect", and no response port.'
+        )
+    packed, ticket = Packer((args, kwargs)), _Ticket(name, actors)
+    ticket.tensors = packed.tensors
+    if packed.tensors or (active.mesh is not None and active.mesh._shape.ranks() == actors._shape.ranks()):
+        lane = lane_for(name, packed.tensors, args, kwargs)
+    else:
+        engine_mesh = mesh_on(actors._remote.roster.group, actors._shape) if active.mesh is None else active.mesh
+        lane = lane_of(engine_mesh._sibling(actors), active.stream)
+    ticket.go_on(lane)
+    if len(actors) != len(lane.mesh):
+        raise ValueError(f"{name}.rref() needs an actor on each rank of {lane.mesh!r}, the mesh of its tensors.")
+    prediction = propagation.predict(propagate, packed.tensors, args, kwargs)
+    mutated = prediction.mutated_of(name, packed.tensors, args, kwargs)
+    outputs, result = prediction.instantiate(lane, [tensor._shard for tensor in packed.tensors])
+    is_async = actors._remote.spec.is_async
+    apply = Endpoint[..., Any](actors, "__apply_async__" if is_async else "__apply__", _ANY_ARGUMENTS)
+    details = (ticket.connection.id, ticket.number, endpoint._name, packed.data)
+    apply.broadcast(_keep_async if is_async else _keep, *details)
+    ticket.lend(actors, outputs, mutated, prediction.specs or ())
+    return result
+
+
+def _begin(actor: Any, slot: worker.Slot, method: str, data: bytes) -> Any:
+    shards = slot.out.take()
+    if type(shards) is Failure:
+        return None
+    args, kwargs = unpack(data, [shard.detach() for shard in shards])
+    return getattr(actor, method)(*args, **kwargs)
+
+
+def _keep(actor: Any, engine_id: str, ticket: int, method: str, data: bytes) -> None:
+    slot = _slot(engine_id, ticket)
+    try:
+        slot.back.give((_begin(actor, slot, method, data), None))
+    except Exception as error:
+        slot.back.give((None, error))
+
+
+async def _keep_async(actor: Any, engine_id: str, ticket: int, method: str, data: bytes) -> None:
+    slot = _slot(engine_id, ticket)
+    try:
+        result = _begin(actor, slot, method, data)
+        slot.back.give((await result if inspect.isawaitable(result) else result, None))
+    except Exception as error:
+        slot.back.give((None, error))

@@ -1,0 +1,235 @@
+"""What an op returns, mutates and aliases: inferred once with fake tensors, and then looked up."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import math
+import pickle
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch._subclasses import fake_tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from monarch_hpc.tensor.commands import Recipe, Spec, fill, leaves
+
+# Without a GPU here, autograd aborts on a CUDA tensor. So the controller's side of one is on the meta device.
+CUDA = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("meta")
+_RECHECK_BYTES = 64 << 20
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+_FILLS = ("fill_", "full", "full_like", "scalar_tensor", "masked_fill_")
+_VALUE_OPS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
+
+_fake_lock = threading.RLock()
+
+
+class Meta:
+    """A `Spec` of which there is one instance, so that it hashes by identity. Get it from `meta_of`."""
+
+    __slots__ = ("__weakref__", "device", "spec")
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec, self.device = spec, CUDA if spec.device == "cuda" else torch.device(spec.device)
+
+    def fake(self) -> torch.Tensor:
+        """Return a data-free tensor. Call it inside `faking`."""
+        count = self.spec.storage_bytes // self.spec.dtype.itemsize
+        tensor = self.spec.over(torch.empty(count, dtype=self.spec.dtype, device="meta"))
+        return fake_tensor.FakeTensor(fake_mode(), tensor, self.device)
+
+
+_metas: WeakValueDictionary[Spec, Meta] = WeakValueDictionary()
+
+
+def meta_of(spec: Spec) -> Meta:
+    return _metas.get(spec) or _metas.setdefault(spec, Meta(spec))
+
+
+@functools.cache
+def fake_mode() -> fake_tensor.FakeTensorMode:
+    logging.getLogger(fake_tensor.__name__).setLevel(logging.CRITICAL)  # It logs each shape error that it raises.
+    mode = fake_tensor.FakeTensorMode()
+    mode.cache_enabled = False
+    return mode
+
+
+@contextlib.contextmanager
+def locally() -> Iterator[None]:
+    """Make torch act as if no mesh were active."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+@contextlib.contextmanager
+def faking() -> Iterator[None]:
+    with _fake_lock, locally():
+        yield
+
+
+class Output(NamedTuple):
+    meta: Meta
+    source: int  # Among the inputs and then the outputs, the one whose storage it shares; or -1.
+
+
+def describe(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[tuple[Spec, int]]:
+    """Return the spec and the source, as in `Output`, of each output."""
+    first: dict[int, int] = {}
+    for index, tensor in enumerate(inputs):
+        first.setdefault(tensor.untyped_storage()._cdata, index)
+    found = []
+    for index, tensor in enumerate(outputs, len(inputs)):
+        source = first.setdefault(tensor.untyped_storage()._cdata, index)
+        found.append((Spec.of(tensor), -1 if source == index else source))
+    return found
+
+
+class OpFacts:
+    def __init__(self, op: Any) -> None:
+        self.op, self.name = op, op._schema.name.partition("::")[2]
+        # The values of its numbers do not change its result's shape, so they need not be in the key of a plan.
+        self.is_loose = torch.Tag.pointwise in op.tags or self.name in _FILLS or self.name.startswith("_foreach_")
+        self.gives_value = self.name in _VALUE_OPS
+        self.is_special = (
+            self.gives_value
+            or self.name in ("detach", "lift_fresh", "lift_fresh_copy", "_linalg_check_errors")
+            or op.namespace == "profiler"
+        )
+
+
+class Plan(NamedTuple):
+    recipe: bytes
+    outputs: list[Output]
+    mutated: list[int]
+    reshaped: tuple[int, ...]
+    result: list[Any]  # A template whose slots are the inputs and then the outputs.
+    is_simple: bool  # It returns its one output, and mutates nothing.
+
+
+def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[Meta], numbers: list[Any]) -> Plan:
+    """Plan an op whose arguments have slots, as in a `Recipe`. Raise what local torch would."""
+    op = facts.op
+
+    def run(tensors: list[torch.Tensor]) -> Any:
+        values = [*tensors, *numbers]
+        return op(*fill(args, values), **dict(zip(kwargs, fill(list(kwargs.values()), values), strict=True)))
+
+    with faking():
+        if torch.Tag.pointwise in op.tags and all(meta.spec.device == "cpu" for meta in metas):
+            _check_dtypes(run, metas)
+        inputs = [meta.fake() for meta in metas]
+        before = [tensor.untyped_storage() for tensor in inputs]
+        try:
+            with fake_mode():
+                result = run(inputs)
+        except Exception as error:
+            is_dynamic = torch.Tag.dynamic_output_shape in op.tags and not isinstance(error, IndexError)
+            if is_dynamic or isinstance(error, fake_tensor.DynamicOutputShapeException):
+                raise _depends_on_data(op) from None
+            if not _is_cheap(metas, args, kwargs):
+                raise
+            inputs = [meta.spec.zeros() for meta in metas]
+            before = [tensor.untyped_storage() for tensor in inputs]
+            result = _on_zeros(op, run, inputs, error)
+        return _plan(facts, args, kwargs, metas, inputs, before, result)
+
+
+def _check_dtypes(run: Any, metas: list[Meta]) -> None:
+    """Fake kernels accept dtypes that the real ones refuse, so run the real one on one element."""
+    samples = [torch.ones([1] * len(meta.spec.size), dtype=meta.spec.dtype, device="cpu") for meta in metas]
+    with torch.random.fork_rng([]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        run(samples)
+
+
+def _depends_on_data(op: Any) -> RuntimeError:
+    return RuntimeError(
+        f"The shape of the result of {op} depends on the data, so it may differ between ranks. Fetch the tensor with "
+        "inspect(), or do this inside a remote() function."
+    )
+
+
+def _is_cheap(metas: list[Meta], args: list[Any], kwargs: dict[str, Any]) -> bool:
+    on_cpu = all(meta.spec.device == "cpu" for meta in metas) and kwargs.get("device") in (None, torch.device("cpu"))
+    sizes = [math.prod(arg) for arg in args if type(arg) is list and all(type(item) is int for item in arg)]
+    return on_cpu and sum(meta.spec.storage_bytes for meta in metas) + max(sizes, default=0) <= _RECHECK_BYTES
+
+
+def _on_zeros(op: Any, run: Any, inputs: list[torch.Tensor], fake_error: Exception) -> Any:
+    """Ask the real kernel, which words its errors as users know them, and takes some inputs that the fake does not."""
+    try:
+        with torch.random.fork_rng([]):
+            result = run(inputs)
+    except Exception as error:
+        if isinstance(fake_error, fake_tensor.DataDependentOutputException | fake_tensor.UnsupportedOperatorException):
+            raise _depends_on_data(op) from error
+        raise error from None
+    unsure = isinstance(fake_error, fake_tensor.DataDependentOutputException | fake_tensor.UnsupportedOperatorException)
+    if unsure and op.namespace != "aten":
+        raise RuntimeError(f"{op} has no fake kernel. Register one, or call it inside a remote() function.")
+    return result
+
+
+def _written(facts: OpFacts, args: list[Any], kwargs: dict[str, Any]) -> list[int]:
+    if torch.Tag.inplace_view in facts.op.tags:
+        return []
+    schema = facts.op._schema.arguments
+    given = {**dict(zip((argument.name for argument in schema), args, strict=False)), **kwargs}
+    names = [argument.name for argument in schema if argument.alias_info and argument.alias_info.is_write]
+    if facts.name in _BATCH_NORMS and given["training"]:  # Their schemas keep this quiet.
+        names += ["running_mean", "running_var"]
+    return [slot for name in names for slot in leaves(given.get(name)) if slot is not None]
+
+
+def _plan(
+    facts: OpFacts,
+    args: list[Any],
+    kwargs: dict[str, Any],
+    metas: list[Meta],
+    inputs: list[torch.Tensor],
+    before: list[torch.UntypedStorage],
+    result: Any,
+) -> Plan:
+    mutated = _written(facts, args, kwargs)
+    changing = [0] if torch.Tag.inplace_view in facts.op.tags or facts.name == "set_" else []
+    changing = changing or [i for i in mutated if Spec.of(inputs[i])[:3] != metas[i].spec[:3]]
+    slots = {id(inputs[index]): index for index in (*mutated, *changing)}
+    picks = []
+    made: list[torch.Tensor] = []
+    for index, leaf in enumerate(leaves(result)):
+        if isinstance(leaf, torch.Tensor) and id(leaf) not in slots:
+            slots[id(leaf)] = len(inputs) + len(made)
+            picks.append(index)
+            made.append(leaf)
+    found = describe(made, inputs)
+    for index in changing:
+        storage = inputs[index].untyped_storage()._cdata
+        found.append((Spec.of(inputs[index]), next((i for i, s in enumerate(before) if s._cdata == storage), -1)))
+    specs = tuple(spec for spec, _ in found)
+
+    def template(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [template(part) for part in value]
+        return (slots[id(value)],) if isinstance(value, torch.Tensor) else value
+
+    kwargs = {name: _on_worker(value) for name, value in kwargs.items()}
+    takes_dtype = any(argument.name == "dtype" and argument.kwarg_only for argument in facts.op._schema.arguments)
+    if takes_dtype and not metas and len(specs) == 1:
+        kwargs["dtype"] = specs[0].dtype
+    promotes = metas and not any(meta.spec.dtype.is_floating_point for meta in metas)
+    promotes = promotes and any(spec.dtype.is_floating_point or spec.dtype.is_complex for spec in specs)
+    default = torch.get_default_dtype() if promotes else None
+    recipe = Recipe(str(facts.op), list(map(_on_worker, args)), kwargs, tuple(picks), tuple(changing), specs, default)
+    outputs = [Output(meta_of(spec), source) for spec, source in found]
+    is_simple = isinstance(result, torch.Tensor) and not mutated and not changing
+    return Plan(pickle.dumps(recipe, 5), outputs, mutated, tuple(changing), [template(result)], is_simple)
+
+
+def _on_worker(value: Any) -> Any:
+    """Any GPU is the worker's own."""
+    return torch.device("cuda") if isinstance(value, torch.device) and value.type in ("cuda", CUDA.type) else value

@@ -1,0 +1,152 @@
+"""Learning what a remote function returns and mutates: from a propagator, or from a trial run."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from monarch_hpc.tensor import plans
+from monarch_hpc.tensor.checks import lane_for
+from monarch_hpc.tensor.client import Lane, Shard, active, new_shards, setting
+from monarch_hpc.tensor.commands import Call, Spec, layout_of, peers
+from monarch_hpc.tensor.dispatch import Tensor, wrap
+from monarch_hpc.tensor.groups import Hub
+from monarch_hpc.tensor.payload import Packer, unpack
+from monarch_hpc.tensor.plans import Output, meta_of
+
+OPAQUE = "_monarch_value"  # The attribute of a storage that holds the value of an `OpaqueRef`.
+
+
+def split(tree: Any, kind: type) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """Return the leaves of one kind, and a function that builds the pytree with others in their places."""
+    leaves, structure = tree_flatten(tree)
+    places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, kind)]
+    others = [None if isinstance(leaf, kind) else leaf for leaf in leaves]
+
+    def build(values: Sequence[Any]) -> Any:
+        given = dict(zip(places, values, strict=True))
+        return tree_unflatten([given.get(index, leaf) for index, leaf in enumerate(others)], structure)
+
+    return [leaves[index] for index in places], build
+
+
+class Prediction(NamedTuple):
+    outputs: list[Output] | None  # With None, the result is discarded.
+    mutated: list[int]
+    build: Callable[[Sequence[Any]], Any]
+
+    @property
+    def specs(self) -> tuple[Spec, ...] | None:
+        return None if self.outputs is None else tuple(output.meta.spec for output in self.outputs)
+
+    def mutated_of(self, name: str, tensors: list[Tensor], args: Any, kwargs: Any) -> list[Shard]:
+        if self.mutated:
+            lane_for(name, tensors, args, kwargs, self.mutated)
+            torch.autograd.graph.increment_version([tensors[index] for index in self.mutated])
+        return [tensors[index]._shard for index in self.mutated]
+
+    def instantiate(self, lane: Lane, inputs: list[Shard]) -> tuple[list[Shard], Any]:
+        shards = new_shards(self.outputs or (), lane, inputs)
+        return shards, self.build([wrap(shard) for shard in shards])
+
+
+def _outputs(described: list[tuple[Spec, int]]) -> list[Output]:
+    return [Output(meta_of(spec), source) for spec, source in described]
+
+
+def predict(propagate: Any, tensors: list[Tensor], args: Any, kwargs: Any) -> Prediction:
+    """Run a propagator on fakes."""
+    if propagate == "inspect":
+        return Prediction(None, [], lambda _: None)
+    with plans.faking(), torch.inference_mode(False):
+        fakes = {id(tensor): tensor._shard.meta.fake() for tensor in tensors}
+        versions = [fake._version for fake in fakes.values()]
+
+        def stand_in(tensor: Tensor) -> torch.Tensor:
+            if id(tensor) not in fakes:
+                with plans.locally():
+                    fakes[id(tensor)] = tensor._shard.meta.fake()
+            return fakes[id(tensor)]
+
+        args, kwargs = tree_map_only(Tensor, stand_in, (args, kwargs))
+        with setting("stand_in", stand_in), setting("mesh", None), plans.fake_mode():
+            made, build = split(propagate(*args, **kwargs), torch.Tensor)
+        made = [stand_in(tensor) if isinstance(tensor, Tensor) else tensor for tensor in made]
+        inputs = list(fakes.values())[: len(tensors)]
+        mutated = [index for index, fake in enumerate(inputs) if fake._version != versions[index]]
+        return Prediction(_outputs(plans.describe(made, inputs)), mutated, build)
+
+
+def try_out(lane: Lane, call: Call, tensors: list[Tensor], sharing: tuple[int, ...]) -> Prediction:
+    """Run a function on its first rank, and wait. If its inputs have no values yet, or ever, it gets zeros."""
+    engine, specs = lane.engine, [tensor._shard.meta.spec for tensor in tensors]
+    given = tensors if engine.backend.has_workers and not active.block else []
+    if engine.backend.has_workers:
+        packed = Packer((_trial, (call, specs, sharing, given), {}))
+        first = layout_of(lane.mesh.slice(**dict.fromkeys(lane.mesh.names, 0))._shape)
+        with setting("block", None):
+            shards = [tensor._shard for tensor in packed.tensors]
+            found = engine.ask(lane, shards, Call(call.name, packed.data, ranks=first), lambda: None)._result()[0]
+    else:
+        found = _trial_here(lane, call, specs, sharing)
+    described, mutated, skeleton = found
+    return Prediction(_outputs(described), mutated, functools.partial(unpack, skeleton))
+
+
+class _Absent:
+    """Stands for a worker's stream, as far as a trial run needs one."""
+
+    def __init__(self, lane: Lane) -> None:
+        ranks = lane.engine.shape.ndslice
+        self.shards, self.rank, self.index_of = self, lane.id[0][3], ranks.index
+        self.hub = Hub(self.rank, ranks, lambda rank: None)
+
+
+def _trial_here(lane: Lane, call: Call, specs: list[Spec], sharing: tuple[int, ...]) -> Any:
+    absent = _Absent(lane)
+    try:
+        with plans.locally(), setting("mesh", None), setting("worker", absent), torch.enable_grad():
+            described, *rest = _trial(call, [spec._replace(device="cpu") for spec in specs], sharing, [])
+    finally:
+        absent.hub.close(is_idle=True)
+    device = specs[0].device if specs else "cpu"
+    return [(spec._replace(device=device), source) for spec, source in described], *rest
+
+
+def _trial(call: Call, specs: list[Spec], sharing: tuple[int, ...], shards: list[torch.Tensor]) -> Any:
+    storages: dict[int, torch.UntypedStorage] = {}
+    inputs = []
+    for index, spec in enumerate(specs):
+        model = shards[index] if shards else spec.zeros()
+        if sharing[index] not in storages:
+            storage = storages[sharing[index]] = model.untyped_storage().clone()
+            if hasattr(model.untyped_storage(), OPAQUE):
+                setattr(storage, OPAQUE, _copy_of(getattr(model.untyped_storage(), OPAQUE)))
+        inputs.append(Spec.of(model).over(model.new_empty(0).set_(storages[sharing[index]])).detach())
+    versions = [tensor._version for tensor in inputs]
+    hub = active.worker.shards.hub
+    groups = [hub.idle_group(peers(mesh, dims, hub.rank)) for _, mesh, dims in call.groups]
+    try:
+        function, args, kwargs = unpack(call.payload, inputs, groups)
+        with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+            made, build = split(function(*args, **kwargs), torch.Tensor)
+    finally:
+        for group in groups:
+            hub.unregister(group)
+    marks = [torch.empty(0) for _ in made]
+    places = {id(mark): index for index, mark in enumerate(marks)}
+    skeleton = Packer(build(marks), slot_of=lambda tensor: places.get(id(tensor))).data
+    mutated = [index for index, tensor in enumerate(inputs) if tensor._version != versions[index]]
+    return plans.describe(made, inputs), mutated, skeleton
+
+
+def _copy_of(value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # It holds a file, a lock or the like.
+        return value

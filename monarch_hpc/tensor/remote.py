@@ -1,0 +1,233 @@
+"""Remote functions, and fetches."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import pkgutil
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import torch
+from torch.utils._pytree import tree_leaves
+
+from monarch_hpc.actor import Future, ValueMesh
+from monarch_hpc.tensor import propagation, sites
+from monarch_hpc.tensor.checks import lane_for
+from monarch_hpc.tensor.client import Lane, active
+from monarch_hpc.tensor.commands import CALL, Call, Layout, layout_of
+from monarch_hpc.tensor.connection import following
+from monarch_hpc.tensor.dispatch import Tensor, zeros_for
+from monarch_hpc.tensor.payload import Packer
+from monarch_hpc.tensor.plans import locally
+from monarch_hpc.tensor.propagation import Prediction
+
+_MOST_TRIALS = 4096
+
+
+class ByName(NamedTuple):
+    """A function that only the workers import."""
+
+    path: str
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function = _imported(self.path)
+        return (function.function if isinstance(function, Remote) else function)(*args, **kwargs)
+
+
+_imported = functools.cache(pkgutil.resolve_name)
+
+
+def _resolve_path(function: Any) -> Any:
+    return ByName(function) if isinstance(function, str) else None
+
+
+def _resolve_decorated(function: Any) -> Any:
+    """`@remote` has taken the function's name in its module, so pickle would not find it there."""
+    module, name = getattr(function, "__module__", None) or "__main__", getattr(function, "__qualname__", "")
+    by_value = any(f"{module}.".startswith(f"{other}.") for other in cloudpickle.list_registry_pickle_by_value())
+    found = getattr(sys.modules.get(module), name, None)
+    is_decorated = isinstance(found, Remote) and found.function is function
+    return ByName(f"{module}:{name}") if is_decorated and module != "__main__" and not by_value else None
+
+
+def _resolve_callable(function: Any) -> Any:
+    return function if callable(function) else None
+
+
+# Rules that turn what `remote` was given into a picklable callable, or return None to pass.
+function_resolvers: list[Callable[[Any], Any]] = [_resolve_path, _resolve_decorated, _resolve_callable]
+
+
+def resolve(function: Any) -> Any:
+    for rule in function_resolvers:
+        if (resolved := rule(function)) is not None:
+            return resolved
+    raise TypeError(f'A remote function is a callable, or a path such as "package.module.name", not {function!r}.')
+
+
+class Invocation:
+    """A function with its arguments, checked and pickled."""
+
+    def __init__(self, name: str, function: Any, args: Any, kwargs: Any) -> None:
+        self.name, self.args, self.kwargs = name, args, kwargs
+        packed = Packer((function, args, kwargs))
+        self.tensors: list[Tensor] = packed.tensors
+        self.shards = [tensor._shard for tensor in self.tensors]
+        local = [leaf for leaf in packed.local and tree_leaves((args, kwargs)) if _is_local(leaf)]
+        self.lane: Lane = lane_for(name, [*self.tensors, *local], args, kwargs)
+        self.groups = packed.groups
+        self.call = Call(name, packed.data, tuple(group._identity(self.lane) for group in self.groups))
+        for shard in self.shards:
+            shard.aliases.constant = None
+
+    def ask(self, ranks: Layout | None, guess: Callable[[], Any]) -> Future[list[Any]]:
+        return self.lane.engine.ask(self.lane, self.shards, self.call._replace(ranks=ranks), guess)
+
+    def rank_at(self, coordinates: dict[str, int] | None) -> Layout:
+        mesh = self.lane.mesh
+        coordinates = coordinates or dict.fromkeys(mesh.names, 0)
+        mesh.size(list(coordinates))
+        if missing := [name for name in mesh.names if name not in coordinates]:
+            raise ValueError(f"Missing key {missing[0]!r}: a shard of {mesh.extent} needs each of its coordinates.")
+        if not all(isinstance(at, int) for at in coordinates.values()):
+            raise TypeError(f"The coordinates of a shard are whole numbers, not {coordinates}.")
+        return layout_of(mesh.slice(**coordinates)._shape)
+
+
+def _is_local(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and not isinstance(leaf, Tensor)
+
+
+class Remote:
+    """A function that runs on each rank. Make one with `remote`."""
+
+    def __init__(self, function: Any, propagate: Any) -> None:
+        resolve(function)
+        if not (callable(propagate) or propagate in (None, "cached", "inspect", "mocked")):
+            raise ValueError(f'propagate is a callable, "inspect", "cached" or None, not {propagate!r}.')
+        if not isinstance(function, str):
+            functools.update_wrapper(self, function, updated=())
+        self.function, self.propagate = function, propagate
+        self.name = function if isinstance(function, str) else getattr(function, "__qualname__", repr(function))
+
+    def _invocation(self, args: Any, kwargs: Any) -> Invocation:
+        return Invocation(self.name, resolve(self.function), args, kwargs)
+
+    def rref(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the function on each rank, without waiting, and return what `propagate` predicts."""
+        if active.mesh is None and (active.worker or active.stand_in):
+            is_predicted = active.stand_in and callable(self.propagate)
+            return (self.propagate if is_predicted else resolve(self.function))(*args, **kwargs)
+        if self.propagate == "mocked":
+            raise NotImplementedError('propagate="mocked" is not supported. Give a callable, "cached" or "inspect".')
+        invocation = self._invocation(args, kwargs)
+        lane, call = invocation.lane, invocation.call
+        if callable(self.propagate) or self.propagate == "inspect":
+            prediction = propagation.predict(self.propagate, invocation.tensors, args, kwargs)
+        else:
+            prediction = _cached(invocation)
+        mutated = prediction.mutated_of(self.name, invocation.tensors, args, kwargs)
+        outputs, result = prediction.instantiate(lane, invocation.shards)
+        lane.engine.room -= len(call.payload) // 256
+        call = call._replace(specs=prediction.specs)
+        lane.engine.issue(CALL, lane, sites.here(), invocation.shards, outputs, mutated, call)
+        if active.block:
+            active.block.kept += invocation.groups
+        return result
+
+    __call__ = rref
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Future[ValueMesh[Any]]:
+        """Return a future of the real results over the active mesh, which may be a slice of the tensors' mesh."""
+        return self._call(self._invocation(args, kwargs))
+
+    def _call(self, invocation: Invocation) -> Future[ValueMesh[Any]]:
+        whole = invocation.lane.mesh
+        mesh = whole if active.mesh is None else active.mesh
+        if mesh.client is not whole.client or not whole._holds(mesh):
+            raise ValueError(f"The active mesh {mesh!r} is no slice of {whole!r}, where the arguments are.")
+        answers = invocation.ask(mesh._layout, functools.partial(self._guess, invocation))
+        return answers._then(functools.partial(ValueMesh, mesh._shape))
+
+    def call_one(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        invocation = self._invocation(args, kwargs)
+        if len(mesh := invocation.lane.mesh if active.mesh is None else active.mesh) != 1:
+            raise ValueError(f"call_one needs a mesh of one rank, but has {mesh.extent}. Slice it, or use call.")
+        return self._call(invocation)._then(lambda values: values.get(0))
+
+    def _guess(self, invocation: Invocation) -> Any:
+        if not callable(self.propagate):
+            return None
+        prediction = propagation.predict(self.propagate, invocation.tensors, invocation.args, invocation.kwargs)
+        with locally():
+            return prediction.build([spec.zeros("cpu") for spec in prediction.specs or ()])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (resolve(self.function), self.name)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+
+def _received(function: Any, name: str) -> Remote:
+    received = Remote(function, None)
+    received.name = name
+    return received
+
+
+def _cached(invocation: Invocation) -> Prediction:
+    lane, shards = invocation.lane, invocation.shards
+    storages = [shard.aliases.storage for shard in shards]
+    sharing = tuple(map(storages.index, storages))
+    needs_grad = tuple(tensor.requires_grad for tensor in invocation.tensors)
+    groups = tuple(group[1:] for group in invocation.call.groups)
+    digest = hashlib.blake2b(invocation.call.payload, digest_size=16).digest()
+    key = (digest, tuple(shard.meta for shard in shards), sharing, needs_grad, groups)
+    trials = lane.engine.trials
+    if key not in trials:
+        if len(trials) >= _MOST_TRIALS:
+            del trials[next(iter(trials))]
+        trials[key] = propagation.try_out(lane, invocation.call, invocation.tensors, sharing)
+    return trials[key]
+
+
+def remote(function: Any = None, *, propagate: Any = None) -> Any:
+    """Make a callable, or a dotted path, a function that runs on each rank with shards for tensors.
+
+    Args:
+        propagate: How the controller learns the result. A callable is run on data-free stand-ins. "inspect" means that
+            there is none. By default the function first runs once more, on copies, for each new signature.
+    """
+    return functools.partial(remote, propagate=propagate) if function is None else Remote(function, propagate)
+
+
+def call_on_shard_and_fetch(function: Any, /, *args: Any, shard: Any = None, **kwargs: Any) -> Future[Any]:
+    """Run a remote function on one rank, by default the first, and return a future of its real result."""
+    function = function if isinstance(function, Remote) else Remote(function, None)
+    invocation = function._invocation(args, kwargs)
+    answers = invocation.ask(invocation.rank_at(shard), functools.partial(function._guess, invocation))
+    return answers._then(lambda values: values[0])
+
+
+def _listed(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+    return tensors
+
+
+def fetch_shard(obj: Any, shard: dict[str, int] | None = None, **coordinates: int) -> Future[Any]:
+    """Return a future of a pytree, with one rank's shard, on the CPU, in place of each distributed tensor."""
+    found, build = propagation.split(obj, Tensor)
+    invocation = Invocation("fetch_shard", _listed, found, {})
+    lane, rank = invocation.lane, invocation.rank_at({**(shard or {}), **coordinates})
+    answers = invocation.ask(rank, lambda: zeros_for(found))
+    if found:
+        return answers._then(lambda values: build(values[0]))
+    streams = lane.engine.backend.catch_up(lane.id)
+    return following(streams, lambda: (streams._result(), obj)[1])
+
+
+def inspect(obj: Any, shard: dict[str, int] | None = None, **coordinates: int) -> Any:
+    """`fetch_shard`, and wait for it."""
+    return fetch_shard(obj, shard, **coordinates)._result()

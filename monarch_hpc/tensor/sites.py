@@ -1,0 +1,61 @@
+"""Stacks as small numbers. Taking one is cheap, and only a failure or a trace pays for its text."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import traceback
+from types import CodeType, FrameType
+
+import torch
+
+from monarch_hpc.runtime import codec, future, system
+
+_DEPTH = range(20)
+_OURS = os.path.join(system.PACKAGE, "")
+_TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+
+_numbers: dict[tuple[int, ...], int] = {}
+_stacks: dict[int, list[tuple[CodeType, int]]] = {0: []}  # This keeps the ids in `_numbers` from being reused.
+_counter = itertools.count(1)
+in_codec: set[int] = set()  # The sites inside the pickling of an actor's message, where tensors are local.
+
+
+def here() -> int:
+    """Return the number of the stack of the caller's caller."""
+    key: list[int] = []
+    frame: FrameType | None = sys._getframe(2)
+    for _ in _DEPTH:
+        if frame is None:
+            break
+        key += (id(frame.f_code), frame.f_lasti)
+        frame = frame.f_back
+    return _numbers.get(whole := tuple(key)) or _remember(whole, sys._getframe(2))
+
+
+def _remember(key: tuple[int, ...], top: FrameType) -> int:
+    number = next(_counter)
+    stack = _stacks[number] = [(f.f_code, line) for f, line in itertools.islice(traceback.walk_stack(top), len(_DEPTH))]
+    if any(code.co_filename == codec.__file__ or code is future.Future._outcome.__code__ for code, _ in stack):
+        in_codec.add(number)
+    _numbers[key] = number
+    return number
+
+
+def frames(site: int) -> list[traceback.FrameSummary]:
+    """Return the frames that are not ours, the innermost last."""
+    kept = [(code, line) for code, line in reversed(_stacks[site]) if not code.co_filename.startswith(_OURS)]
+    return [traceback.FrameSummary(code.co_filename, line, code.co_name) for code, line in kept]
+
+
+def text(site: int) -> str:
+    return "".join(traceback.format_list(frames(site)))
+
+
+def user_line(site: int) -> str:
+    """Return the innermost line outside torch, as "file:line source"."""
+    for frame in reversed(frames(site)):
+        if not frame.filename.startswith(_TORCH) and not frame.filename.endswith("contextlib.py"):
+            return f"{os.path.basename(frame.filename)}:{frame.lineno} {frame.line}"
+    return "(inside torch)"

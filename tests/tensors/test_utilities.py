@@ -1,0 +1,125 @@
+"""Logging, random generators, memory snapshots, the profiler and timers."""
+
+import json
+import logging
+import time
+
+import pytest
+import torch
+from tensors import tools
+from tensors.tools import on_ranks, shards
+
+import monarch_hpc as monarch
+from monarch_hpc import memory, profiler, random, timer
+from monarch_hpc.builtins import log
+from monarch_hpc.builtins import random as seeds
+from monarch_hpc.timer import ExecutionTimer
+
+without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this is what happens without CUDA")
+
+
+def draws():
+    return shards(torch.rand(()))
+
+
+def test_logging(mesh):
+    def listen():
+        handler = logging.Handler()
+        handler.emit = lambda record: tools.note((record.levelname, record.getMessage()))
+        log.logger.addHandler(handler)
+
+    on_ranks(listen)
+    log.set_logging_level_remote(logging.WARNING)
+    log.log_remote("rank %d", mesh.process_idx())
+    log.log_remote("hidden", level=logging.INFO)
+    log.set_logging_level_remote(logging.INFO)
+    log.log_remote("shown", level=logging.INFO)
+    assert on_ranks(tools.take_notes)[3] == [("WARNING", "rank 3"), ("INFO", "shown")]
+
+
+def test_seeding(mesh):
+    with monarch.no_mesh.activate():
+        expected = [torch.rand((), generator=torch.Generator().manual_seed(6 ^ rank)).item() for rank in range(4)]
+    seeds.set_manual_seed_remote(6, mesh.process_idx())
+    assert draws() == expected
+    for reseed in (seeds.seed_remote, seeds.random_seed_remote):
+        seeds.set_manual_seed_remote(6)
+        state = seeds.get_rng_state_remote()
+        reseed()
+        assert len(set(draws())) == 4
+        seeds.set_rng_state_remote(state)
+        assert draws() == expected[:1] * 4
+
+
+@without_gpu
+def test_the_cuda_functions_do_nothing_without_it(mesh, tmp_path):
+    seeds.manual_seed_cuda_remote(1), seeds.manual_seed_all_cuda_remote(1)
+    seeds.set_rng_state_all_cuda_remote(states := seeds.get_rng_state_all_cuda_remote())
+    assert (states, random.get_state().cuda.shape) == ([], (0,))
+    for call in (memory.record_memory_history, lambda: memory.dump_memory_snapshot(dir_snapshots=tmp_path)):
+        with pytest.warns(UserWarning, match="without CUDA"):
+            call()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_states(mesh):
+    state = random.get_state()
+    seeded = random.new_state(mesh.rank("dp"))
+    first = draws()
+    random.set_state(state)
+    assert (type(state), draws()) == (random.State, first)
+    random.set_state(seeded)
+    a, b, c, d = draws()
+    assert a == b != c == d
+    random.make_deterministic()
+    assert on_ranks(torch.are_deterministic_algorithms_enabled) == [True] * 4
+
+
+@pytest.mark.parametrize(("schedule", "products"), [(None, 4), (profiler.Schedule(1, 1, 2, repeat=1), 2)])
+def test_the_profiler_writes_a_trace_for_each_worker(engine, tmp_path, schedule, products):
+    side = monarch.Stream("side")
+    with engine.slice(dp=1).activate():
+        with profiler.profile(on_trace_ready=tmp_path, schedule=schedule, record_shapes=True) as profile:
+            for _ in range(4):
+                with profiler.record_function("product"):
+                    torch.ones(3, 3) @ torch.ones(3, 3)
+                with side.activate():
+                    torch.ones(1).sin()
+                monarch.inspect(None)
+                profile.step()
+        with pytest.raises(TypeError, match="folder"):
+            profiler.profile(on_trace_ready=print)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["trace_2.json", "trace_3.json"]
+    names = [event["name"] for event in json.loads((tmp_path / "trace_3.json").read_text())["traceEvents"]]
+    assert [names.count(name) for name in ("product", "aten::mm", "aten::sin")] == [products] * 3
+
+
+def test_timers():
+    ExecutionTimer.reset()
+    assert ExecutionTimer.get_latest_measurement("nap") == 0.0
+    for seconds in (0.02, 0):
+        with ExecutionTimer.time("nap", use_cpu=True):
+            time.sleep(seconds)
+    ExecutionTimer.start(), ExecutionTimer.stop()
+    summary = ExecutionTimer.summary()
+    nap = summary["nap"]
+    assert (nap["count"], summary["default"]["count"]) == (2, 1)
+    assert nap["max_ms"] >= 20
+    assert nap["total_ms"] == pytest.approx(nap["min_ms"] + nap["max_ms"]) == 2 * nap["mean_ms"]
+    assert ExecutionTimer.get_latest_measurement("nap") in (nap["min_ms"], nap["max_ms"])
+    with pytest.raises(RuntimeError, match="not running"):
+        ExecutionTimer.stop("nap")
+    ExecutionTimer.reset()
+    assert ExecutionTimer.summary() == {}
+
+
+def test_timers_on_the_workers(mesh):
+    monarch.remote(timer.execution_timer_start, propagate="inspect")("nap", use_cpu=True)
+    monarch.remote(time.sleep, propagate="inspect")(0.02)
+    monarch.remote(timer.execution_timer_stop, propagate="inspect")("nap")
+    mean, latest = (
+        monarch.remote(f)("nap") for f in (timer.get_execution_timer_average_ms, timer.get_latest_timer_measurement)
+    )
+    assert mean.dtype == latest.dtype == torch.float64
+    assert shards(mean) == shards(latest)
+    assert min(shards(mean)) >= 20

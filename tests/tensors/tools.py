@@ -1,0 +1,59 @@
+"""What the tensor tests share. Procs import this module, so it must not import pytest."""
+
+import torch
+
+import monarch_hpc as monarch
+
+ran = []  # In a worker, what remote functions have noted.
+
+
+def shards(tensor):
+    """Return each rank's shard as nested lists."""
+    with tensor.mesh.activate():
+        return monarch.remote(torch.Tensor.tolist).call(tensor).get(60).values()
+
+
+def on_ranks(function, *args):
+    return monarch.remote(function).call(*args).get(60).values()
+
+
+def assert_close(actual, expected, **tolerances):
+    """Compare the first rank's shards of a pytree with local tensors."""
+    fetched = monarch.inspect(actual)
+    with monarch.no_mesh.activate():
+        torch.testing.assert_close(fetched, expected, **tolerances)
+
+
+def note(value):
+    ran.append(value)
+
+
+def take_notes():
+    notes, ran[:] = list(ran), []
+    return notes
+
+
+@monarch.remote(propagate=lambda tensor, rank=None: tensor.clone())
+def fail_on(tensor, rank=None):
+    """Raise on one rank, or on all."""
+    import os
+
+    if rank in (None, int(os.environ["RANK"])):
+        raise ValueError("made to fail")
+    return tensor.clone()
+
+
+def double(tensor):
+    return tensor * 2
+
+
+class Counter:
+    def __init__(self, start):
+        self.total = start
+
+    def add(self, tensor):
+        self.total = self.total + tensor
+        return self.total
+
+    def describe(self, prefix):
+        return f"{prefix}{self.total.tolist()}"
