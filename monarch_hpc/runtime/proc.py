@@ -65,8 +65,13 @@ def run(launch: wire.Launch) -> None:
     logging.getLogger().setLevel(logging.INFO)
     logging.lastResort.setLevel(logging.INFO)  # type: ignore[union-attr]
     config.configure(**spawn.settings)
-    with contextlib.suppress(OSError):
+    try:
         os.chdir(spawn.cwd)
+    except OSError as error:
+        lost = f"cannot enter {os.fsdecode(spawn.cwd)} ({error.strerror})"
+        print(f"monarch: {lost}, so relative paths on this host start at {os.getcwd()}.", file=sys.stderr)
+    os.environ.setdefault("WORKSPACE_DIR", system.default_workspace(launch.folder))
+    sys.path[:0] = system.synced_path(launch.folder)
 
     Process.owner, Process.held, Process.main_thread = spawn.owner, [], SimpleQueue()
     context.become_proc(_ProcOwner("proc", [("root", f"<proc {spawn.name} {launch.rank}>", NO_DIMENSIONS, 0)]))
