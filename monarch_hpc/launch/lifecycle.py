@@ -102,7 +102,8 @@ def owned(server: Server) -> Iterator[None]:
         if os.getpid() == owner:  # A forked child that exits owns nothing.
             with processes.signals_held():
                 with contextlib.suppress(slurm.SlurmError):  # The lease then runs out, and the daemons end the job.
-                    kill(server, server.last_run().load("end", End) or End("CANCELLED", "its owner released it"), 5)
+                    end = server.last_run().load("end", End) or server.load("final", End)
+                    kill(server, end or End("CANCELLED", "its owner released it"), 5)
                 keeper.kill()
                 keeper.wait()
 

@@ -76,6 +76,12 @@ def _begin(args: argparse.Namespace, server: Server) -> int:
         reason = "SLURM started it again, but it had not asked for that with job.on_ending(fn, requeue=True)"
         server.run(restarts).end(End("CANCELLED", "it was killed" if server.has("killed") else reason))
         raise UsageError(f"{server.handle} has already ended, so it does not run again.")
+    # SLURM starts such a job in the node's own /tmp, where its results would be lost.
+    folder = os.environ.get("SLURM_SUBMIT_DIR", ".")
+    if args.batch and not os.path.isdir(folder) and os.getcwd() in ("/tmp", os.environ.get("TMPDIR")):
+        reason = f"the nodes cannot see the working directory {folder}; submit from a folder that they share"
+        server.run(restarts).end(End("FAILED", reason))
+        raise UsageError(f"{reason}.")
     return 0
 
 

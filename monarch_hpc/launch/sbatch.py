@@ -15,10 +15,10 @@ from monarch_hpc.launch.slurm import TAG
 # The last three keep the other daemons up when one dies, whatever the site's KillOnBadExit and WaitTime.
 _SRUN = "--ntasks-per-node=1 --overlap --whole --export=ALL --no-kill --kill-on-bad-exit=0 --wait=0"
 _GPUS = """
-# A step gets no GPUs from --exclusive, and one task's from --gpus-per-task. So ask for as many as every node has.
+# Only --gpus-per-node gives a step all the job's GPUs. So ask for as many as every node has.
 gpus() {
   scontrol --details show job "$1" | awk '
-    /TresPer(Node|Job)=.*gpu/ { inherited = 1 }
+    /TresPerNode=.*gpu/ { inherited = 1 }
     /^ +Nodes=/ { split($0, part, /[=,]gpu[^(,]*:/); if (!nodes++ || part[2] + 0 < least) least = part[2] + 0 }
     END { if (least && !inherited) print "--gpus-per-node=" least }'
 }"""
@@ -115,6 +115,7 @@ def _preamble(plan: Plan, home: str) -> list[str]:
         f"node=({join(plan.command())})",
         "# A daemon gets all that the job has on its node, and nothing of another step's.",
         "unset SLURM_{GPUS,TRES,CPUS}_PER_TASK SRUN_CPUS_PER_TASK ${!SLURM_CPU_BIND*} PMI_FD PMIX_RANK",
+        "unset SLURM_GPUS SLURM_GPU_BIND SLURM_GPUS_PER_SOCKET SLURM_NTASKS_PER_{GPU,TRES,CORE,SOCKET}",
         _GPUS,
     ]
 

@@ -58,9 +58,10 @@ class Status:
         if self.hosts or self.state != "FAILED" or not self.record.log:
             return text
         if not log.is_file():
+            setting = "MONARCH_HOME" if log.parent == self.server.path.parent else "the job's --output"
             return (
                 f"{text} It wrote nothing to {log}, so the nodes probably cannot see that folder. "
-                "Set MONARCH_HOME to a folder that they share with this machine."
+                f"Set {setting} to a place that they share with this machine."
             )
         lines = list(dict.fromkeys(log.read_text(errors="replace").splitlines()))[-8:]
         return "\n  ".join([f"{text} The end of {log}:", *lines]) if quote_log and lines else text

@@ -283,6 +283,28 @@ def test_scripts_use_the_nodes_that_are_already_held(lab):
     assert user.monarch("exec", "--", "sh", "-c", leaked).endswith("(x3) ==\n1 3 none none")
 
 
+def test_every_host_sees_its_gpus_however_the_job_asked_for_them(lab):
+    user = lab.up(2)
+    script = user.script('print(*ask(job.connect().m, lambda: len(os.environ["CUDA_VISIBLE_DEVICES"].split(","))))')
+    for flags, seen in [
+        ("--gpus=16", "8 8"),
+        ("--gpus=4 --exclusive", "8 8"),
+        ("--gres=gpu:3", "3 3"),
+        ("--gpus-per-node=4 --ntasks-per-gpu=1 --gpu-bind=single:1", "4 4"),
+    ]:
+        assert user.run("salloc", "-N2", *flags.split(), "python", script).stdout.strip() == seen, flags
+
+
+def test_a_working_directory_that_the_nodes_lack_is_named(lab):
+    user = lab.up(1)
+    script, private = user.folder / user.script("ask(job.connect().m, int)"), f"/tmp/{lab.root.name}"
+    user.write("from-tmp", f'#!/bin/sh\nmkdir {private}; cd {private}; "$@"; status=$?; rmdir {private}; exit $status')
+    done = user.run("./from-tmp", "monarch", "run", "-s", "slurm", script)
+    assert f"cannot enter {private}" in done.stdout + done.stderr
+    done = user.run("./from-tmp", "monarch", "run", "-s", "slurm", "--batch", "--wait", script, status=1)
+    assert f"cannot see the working directory {private}" in done.stderr
+
+
 def test_the_sample_sbatch_file_trains(lab):
     user = lab.up(2)
     (user.folder / "examples").symlink_to(REPO / "examples")
