@@ -37,6 +37,11 @@ def _is_ours(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_PACKAGE)
 
 
+def _callers(frame: FrameType) -> list[FrameType]:
+    """A list, since pdb would stop in a generator that is closed after `set_trace`."""
+    return [one for one, _ in traceback.walk_stack(frame)][1:]
+
+
 def _owner() -> Owner:
     """Return the actor that a session goes by. A thread that an actor has started knows of none."""
     if now := context.running.get():
@@ -101,8 +106,8 @@ class Session(pdb.Pdb):
         self._floor: FrameType | None = None  # The runtime's frame that has called the user's code.
 
     def pause(self, frame: FrameType) -> None:
-        outer = (one for one, _ in traceback.walk_stack(frame.f_back))
-        self._floor = next((one for one in outer if _is_ours(one) and one.f_code.co_filename not in _WRAPPERS), None)
+        ours = [one for one in _callers(frame) if _is_ours(one) and one.f_code.co_filename not in _WRAPPERS]
+        self._floor = ours[0] if ours else None
         self.set_trace(frame)
 
     def end(self, error: BaseException | None = None) -> None:
@@ -166,6 +171,8 @@ class Session(pdb.Pdb):
             self.end()
 
     def precmd(self, line: str) -> str:
+        if self.curframe:  # Only locals that have been read since they were last written back are written again.
+            self.curframe.f_locals  # noqa: B018
         if line != RESUME:
             return super().precmd(line)
         self.clear_all_breaks()
@@ -180,7 +187,7 @@ class Session(pdb.Pdb):
 def pause(frame: FrameType, header: str | None = None) -> None:
     """Stop in a frame that has called `breakpoint()`."""
     call = (context.running.get() or (None, None))[1]
-    codes = (one.f_code for one, _ in traceback.walk_stack(frame))
+    codes = [one.f_code for one in _callers(frame)]
     is_in_endpoint = any(code.co_name == "_run" and code.co_filename in _RUNNERS for code in codes)
     sys.settrace(None)
     session = breakpoints.sessions.get(id(call)) if is_in_endpoint else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import sys
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -15,6 +16,9 @@ from monarch_hpc.launch import lifecycle, options, status
 from monarch_hpc.launch.plan import default_name
 from monarch_hpc.launch.scheduler import scheduler_for
 from monarch_hpc.launch.specs import ServerSpec, server_spec
+from monarch_hpc.runtime import keys
+from monarch_hpc.workspace import Workspace
+from monarch_hpc.workspace.staging import Staging
 
 CHECK_INTERVAL = timedelta(seconds=5)
 
@@ -25,17 +29,20 @@ class Config:
 
     scheduler: str
     scheduler_args: dict[str, Any] = field(default_factory=dict)
-    workspace: str | None = None
+    workspace: Workspace | str | None = field(default_factory=Workspace.null)
     dryrun: bool = False
     appdef: AppDef = field(default_factory=lambda: AppDef(name=""))
+
+    def __post_init__(self) -> None:
+        self.workspace = Workspace.of(self.workspace)
 
 
 def create(config: Config, name: str | None = None) -> str | AppDryRunInfo:
     """Submit `config.appdef` and return the server's handle; on a dry run, the printable request."""
-    if config.workspace:
-        raise UsageError("Workspaces are not supported. Workers import your code from the shared file system.")
     scheduler = scheduler_for(config.scheduler)
-    app = replace(config.appdef, name=default_name() if name is None else name)
+    staging = Staging(Workspace.of(config.workspace), keys.home() / "workspaces" / os.urandom(6).hex())
+    roles = [replace(role, env=staging.env_for(role.env)) for role in config.appdef.roles]
+    app = replace(config.appdef, name=default_name() if name is None else name, roles=roles)
     request = scheduler.submit_dryrun(app, options.clean(config.scheduler_args))
     return request if config.dryrun else f"{scheduler.backend}:///{scheduler.schedule(request)}"
 

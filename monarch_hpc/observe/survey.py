@@ -144,7 +144,7 @@ class Survey:
             self._asked.add(host)
             self._ports += 1
             self._awaited[self._ports] = (host, via)
-            look = wire.encode(wire.Look(self._what, self._address, self._ports, via))
+            look = wire.encode(wire.Look(self._what, self._address, self._ports, "" if host == via else via))
             self._peers.send(via, "", look if host == via else wire.encode(wire.Routed(wire.address(host), look)))
 
     def _on_frame(self, name: str, frame: bytes) -> None:

@@ -77,6 +77,8 @@ class Future(Generic[T]):
             waiter = loop.create_future()
             wake = functools.partial(_wake, loop, waiter)
             waiter.stands_for = self
+            if "ipykernel" in sys.modules:
+                _keep_awake(loop, waiter)
             self._when_done(wake)
             try:
                 yield from waiter
@@ -192,6 +194,12 @@ class Future(Generic[T]):
 def _is_in_a_cell() -> bool:
     """A notebook's cells run under a loop that is not the user's."""
     return "ipykernel" in sys.modules and threading.current_thread() is threading.main_thread()
+
+
+def _keep_awake(loop: asyncio.AbstractEventLoop, waiter: asyncio.Future[None]) -> None:
+    """Jupyter notices an interrupt of an `await` only when something else wakes its loop."""
+    if not waiter.done() and _is_in_a_cell():
+        loop.call_later(0.2, _keep_awake, loop, waiter)
 
 
 def _loaded() -> Any:

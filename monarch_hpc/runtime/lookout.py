@@ -145,7 +145,9 @@ class Lookout:
         if not look.sender:
             return self._save(sight)
         reply = wire.Reply(look.port, 0, wire.OK, wire.encode(sight))
-        self._post(wire.address(look.via), wire.Routed(look.sender, wire.encode(reply)))
+        if look.via:
+            return self._post(wire.address(look.via), wire.Routed(look.sender, wire.encode(reply)))
+        self._post(look.sender, reply)
 
     def _save(self, sight: HostSight) -> None:
         sight.neighbours = []
@@ -161,7 +163,7 @@ class Lookout:
 def _measure(procs: list[ProcSight]) -> None:
     import psutil
 
-    for proc in filter(lambda proc: proc.pid, procs):
+    for proc in [proc for proc in procs if proc.pid]:
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(proc.pid)
             proc.cpu_seconds, proc.memory_bytes = sum(process.cpu_times()[:2]), process.memory_info().rss

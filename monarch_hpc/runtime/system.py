@@ -44,6 +44,25 @@ def stacks_file(folder: str, name: str) -> str:
     return f"{folder}/{name}-stacks"
 
 
+def default_workspace(folder: str) -> str:
+    return f"{folder}/workspace"
+
+
+def synced_path(folder: str) -> list[str]:
+    """Return the folders that syncs to this host have put first on its procs' import path."""
+    try:
+        with open(f"{folder}/import-path", "rb") as file:
+            return os.fsdecode(file.read()).split("\0")
+    except FileNotFoundError:
+        return []
+
+
+def write_synced_path(folder: str, entries: list[str]) -> None:
+    with open(draft := f"{folder}/import-path-{os.getpid()}", "wb") as file:
+        file.write(os.fsencode("\0".join(dict.fromkeys(entries))))
+    os.rename(draft, f"{folder}/import-path")
+
+
 def set_name(name: str) -> None:
     libc.prctl(_PR_SET_NAME, name.encode(errors="replace")[:15], 0, 0, 0)
 

@@ -374,7 +374,7 @@ class Look(Message):
     what: str
     sender: str = ""
     port: int = 0
-    via: str = ""  # The host that can reach the sender.
+    via: str = ""  # The host that can reach the sender, if this one cannot.
 
 
 class Seen(Message):

@@ -1,0 +1,3 @@
+from monarch_hpc.workspace import CondaEnvironment
+
+__all__ = ["CondaEnvironment"]

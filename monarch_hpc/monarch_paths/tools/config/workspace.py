@@ -1,0 +1,3 @@
+from monarch_hpc.workspace import Workspace
+
+__all__ = ["Workspace"]

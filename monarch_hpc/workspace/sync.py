@@ -1,0 +1,125 @@
+"""`sync_workspace`: the sender's side of the conversation with each host's `Receiver`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlparse
+
+from monarch_hpc.actor import ActorError, HostMesh, ProcMesh
+from monarch_hpc.actor.actor_mesh import spawn_actors
+from monarch_hpc.errors import UsageError
+from monarch_hpc.runtime import context
+from monarch_hpc.runtime.future import Background, Future
+from monarch_hpc.shape import Shape, Slice
+from monarch_hpc.workspace import manifest, reloading
+from monarch_hpc.workspace.description import Workspace, remote_of
+from monarch_hpc.workspace.manifest import Part
+from monarch_hpc.workspace.receiver import CONDA, WORKSPACE, Order, Receiver
+
+_IN_FLIGHT = 3
+_one_at_a_time = threading.Lock()
+
+
+def _editables(prefix: str) -> Iterator[Part]:
+    """Yield the folder of each package that `pip install -e` has put in an environment."""
+    for record in sorted({path.resolve() for path in Path(prefix).glob("lib/*/site-packages/*/direct_url.json")}):
+        with contextlib.suppress(ValueError, KeyError):
+            facts = json.loads(record.read_bytes())
+            url = urlparse(facts["url"])
+            if facts["dir_info"]["editable"] and url.scheme == "file" and os.path.isdir(unquote(url.path)):
+                name = re.split(r"-|\.dist-info", record.parent.name)[0]
+                yield Part(os.path.abspath(unquote(url.path)), f"__editable__.{name}")
+
+
+def _orders(workspace: Workspace, conda: bool) -> list[Order]:
+    id, parts = os.urandom(8).hex(), workspace.parts()
+    if not conda:
+        return [Order(id, WORKSPACE, parts, {})]
+    if not workspace.env:
+        raise UsageError("conda=True needs an environment, but this Workspace has env=None. Leave env out.")
+    prefix = workspace.env.prefix()
+    moves = {prefix: (CONDA, ""), os.path.realpath(prefix): (CONDA, "")}
+    for editable in _editables(prefix):
+        if (remote := remote_of(editable.source, parts)) is None:
+            parts.append(editable)
+        moves[editable.source] = (WORKSPACE, editable.remote if remote is None else remote)
+    return [Order(id, WORKSPACE, parts, {}), Order(id, CONDA, [Part(prefix, "")], moves)]
+
+
+def _claim(receivers: Any, order: Order) -> None:
+    """Device numbers differ between the hosts of a shared file system, so a mark must tell a source from its copy."""
+    theirs = receivers.inodes.call(order)._result().values()
+    marks = []
+    with contextlib.ExitStack() as stack:
+        for index, part in enumerate(order.parts):
+            inode, mark = os.stat(part.source).st_ino, ""
+            if any(inodes[index] == inode for inodes in theirs):
+                with contextlib.suppress(OSError):  # In a folder that cannot be written, the inode alone decides.
+                    mark = stack.enter_context(tempfile.NamedTemporaryFile(dir=part.source, prefix=".monarch-")).name
+            marks.append((inode, os.path.basename(mark)))
+        receivers.claim.call(order, marks)._result()
+
+
+def _mirror(receivers: Any, order: Order, news: reloading.News) -> None:
+    _claim(receivers, order)
+    try:
+        files = manifest.scan(order.parts)
+        needed = set().union(*receivers.plan.call(files.entries)._result().values())
+        sent: deque[Future[Any]] = deque()
+        for batch in manifest.batches(files, needed):
+            sent.append(receivers.write.call(batch))
+            if len(sent) > _IN_FLIGHT:
+                sent.popleft()._result()
+        for written in sent:
+            written._result()
+    finally:
+        folders = news.import_path if order.variable == WORKSPACE else []
+        news.changed[order.variable] = set().union(*receivers.finish.call(folders)._result().values())
+
+
+def _no_preload() -> None:
+    """Procs with a bootstrap start without torch, which a receiver has no use for."""
+
+
+def _stop(mesh: Any) -> None:
+    mesh.stop().exception()
+
+
+def _sync(mesh: HostMesh | ProcMesh, orders: list[Order], folders: list[str], auto_reload: bool) -> None:
+    with _one_at_a_time, contextlib.ExitStack() as stack:
+        procs = mesh
+        if isinstance(procs, HostMesh):
+            procs = procs.spawn_procs(name="sync", bootstrap=_no_preload)
+            stack.callback(_stop, procs)
+        group = procs._group
+        firsts = Shape(["hosts"], Slice(offset=0, sizes=[len(group.hosts)], strides=[group.per_host]))
+        receivers = spawn_actors(context.current(), group, firsts, "sync", Receiver, (), {}, internal=True)
+        stack.callback(_stop, receivers)
+        news = reloading.News(set(group.hosts), {}, [part.source for part in orders[0].parts], folders, False)
+        try:
+            for order in orders:
+                _mirror(receivers, order, news)
+            news.auto_reload = auto_reload
+        except ActorError as error:
+            raise error.exception if isinstance(error.exception, UsageError) else error from None
+        finally:  # After a failure too, procs must know what has changed, for a later reload.
+            stack.close()
+            reloading.refresh_owned(news)
+
+
+def start(mesh: HostMesh | ProcMesh, workspace: Workspace, conda: bool, auto_reload: bool) -> Future[None]:
+    if not mesh._original:
+        raise RuntimeError("Only the original handle of a mesh can sync a workspace, not a view or a received copy.")
+    if not isinstance(workspace, Workspace):
+        raise TypeError(f"sync_workspace takes a Workspace, as in Workspace(dirs=['src']), not {workspace!r}.")
+    orders, folders = _orders(workspace, conda), workspace.import_path()
+    return Background("the workspace to be synced.", lambda: _sync(mesh, orders, folders, auto_reload))
