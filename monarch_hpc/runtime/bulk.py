@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import mmap
 import os
 import socket
 import weakref
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
 from pickle import PickleBuffer
 from typing import Any
 
@@ -23,6 +26,7 @@ from monarch_hpc.runtime.system import libc
 
 MAPPED_BYTES = 4 << 20  # A smaller buffer is copied out, so that keeping it does not keep the whole file.
 _ALIGNMENT = 64
+_POOL_FILES, _POOL_SECONDS = 4, 2
 
 libc.mmap.restype = ctypes.c_ssize_t
 libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
@@ -46,10 +50,55 @@ class File:
 
     def __init__(self, fd: int | None = None) -> None:
         self.fd = os.memfd_create("monarch-bulk") if fd is None else fd
+        self.window: memoryview | None = None  # Its memory, if that is already there to be filled.
         weakref.finalize(self, os.close, self.fd).atexit = False
 
     def size(self) -> int:
         return os.fstat(self.fd).st_size
+
+
+class _Pooled:
+    def __init__(self, size: int) -> None:
+        self.size, self.leases, self._file = size, 0, File()
+        self._window: memoryview | None = None
+
+    def lease(self) -> File:
+        """Open the file anew. The lock lasts while any process has that opening, as a descriptor or a mapping."""
+        lease = File(os.open(f"/proc/self/fd/{self._file.fd}", os.O_RDWR))
+        fcntl.flock(lease.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if self._window is None and self._file.size() == self.size:
+            self._window = memoryview(mmap.mmap(self._file.fd, self.size, mmap.MAP_SHARED | mmap.MAP_POPULATE))
+        lease.window = self._window
+        self.leases += 1
+        return lease
+
+
+class Pool:
+    """The latest files, kept for a moment. Refilling one that all have let go is much faster than a new one."""
+
+    def __init__(self, later: Callable[[float, Callable[[], None]], None]) -> None:
+        self._later = later
+        self._recent: deque[_Pooled] = deque(maxlen=_POOL_FILES)
+
+    def take(self, size: int) -> File:
+        """Return a file that nobody reads, to be filled with `size` bytes."""
+        for pooled in self._recent.copy():
+            if pooled.size == size:
+                with contextlib.suppress(OSError):
+                    return self._lease(pooled)
+        lease = self._lease(pooled := _Pooled(size))
+        self._recent.append(pooled)
+        return lease
+
+    def _lease(self, pooled: _Pooled) -> File:
+        lease = pooled.lease()
+        self._later(_POOL_SECONDS, partial(self._expire, weakref.ref(pooled), pooled.leases))
+        return lease
+
+    def _expire(self, reference: weakref.ref[_Pooled], leases: int) -> None:
+        if (pooled := reference()) and pooled.leases == leases:
+            with contextlib.suppress(ValueError):
+                self._recent.remove(pooled)
 
 
 class _Mapping:
@@ -71,10 +120,16 @@ class Cargo:
         self._holder = _Mapping(file) if to_read else file
 
     @staticmethod
-    def pack(pickle: bytes, buffers: list[PickleBuffer]) -> Cargo:
-        file, manifest = File(), wire.Manifest(pickle, [buffer.raw().nbytes for buffer in buffers])
-        for buffer, offset in zip(buffers, _offsets(manifest), strict=True):
-            write_all(file.fd, buffer.raw(), offset)
+    def pack(pickle: bytes, buffers: list[PickleBuffer], pool: Pool) -> Cargo:
+        manifest = wire.Manifest(pickle, [buffer.raw().nbytes for buffer in buffers])
+        offsets = list(_offsets(manifest))
+        file = pool.take(offsets[-1] + manifest.sizes[-1])
+        for buffer, offset, size in zip(buffers, offsets, manifest.sizes, strict=True):
+            if file.window:
+                file.window[offset : offset + size] = buffer.raw()
+            else:
+                write_all(file.fd, buffer.raw(), offset)
+        file.window = None
         return Cargo(manifest, file)
 
     @property

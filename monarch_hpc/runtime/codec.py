@@ -14,6 +14,7 @@ import cloudpickle
 
 from monarch_hpc import config
 from monarch_hpc.runtime import bulk
+from monarch_hpc.runtime.node import NODE
 
 Body = bytes | bulk.Cargo
 NONE = pickle.dumps(None, 5)
@@ -22,6 +23,7 @@ _ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
 _SMALL_TENSOR = 1 << 14
 _IN_BAND = 1 << 18  # Buffers past this total travel in shared memory.
 _LONGEST_PICKLE = (4 << 30) - (1 << 20)
+_pool = bulk.Pool(NODE.later)
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -93,7 +95,7 @@ def dumps(value: Any) -> Body:
     if not buffers:
         return body
     _check_size(len(body) + total)
-    return bulk.Cargo.pack(body, buffers)
+    return bulk.Cargo.pack(body, buffers, _pool)
 
 
 def dump_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Body:

@@ -19,7 +19,7 @@ from typing import Any
 
 from monarch_hpc.runtime import bulk, wire
 from monarch_hpc.runtime.loop import Action, Timers, guarded
-from monarch_hpc.runtime.transport import LANE_BYTES, Socket
+from monarch_hpc.runtime.transport import DONT_WAIT, LANE_BYTES, Empty, Socket
 
 _EXCLUSIVE = select.EPOLLIN | select.EPOLLEXCLUSIVE
 _BATCH = 256
@@ -143,10 +143,14 @@ class Inbox:
 
     def _read_inbox(self) -> bool:
         """Say whether the inbox is now empty. ZeroMQ signals only once it has been."""
-        for _ in range(_BATCH):
-            if not self._inbox.readable():
-                return True
-            self._handle(self._inbox.recv())
+        if not self._inbox.readable():
+            return True
+        receive = self._inbox.recv
+        try:
+            for _ in range(_BATCH):
+                self._handle(receive(DONT_WAIT))
+        except Empty:
+            return True
         return False
 
     def _read_dock(self) -> None:

@@ -49,7 +49,7 @@ class Shipping:
     ) -> None:
         self._loop, self._folder, self._post, self._arrived = loop, folder, post, arrived
         self.may_listen = True
-        self._sender = datagram_socket()
+        self._sender, self._pool = datagram_socket(), bulk.Pool(loop.later)
         self._waiting: dict[str, deque[tuple[bytes, bulk.File]]] = {}
         self._shipments: dict[tuple[bytes, bool], _Shipment] = {}  # By id, and whether it leaves.
         self._shunned: dict[str, float] = {}
@@ -118,7 +118,7 @@ class Shipping:
     # Receiving.
 
     def _on_offer(self, offer: wire.Offer) -> None:
-        shipment = self._shipments[offer.id, False] = _Shipment(offer.sender, offer, bulk.File())
+        shipment = self._shipments[offer.id, False] = _Shipment(offer.sender, offer, self._pool.take(offer.size))
 
         def then(worked: bool) -> None:
             if not shipment.in_pieces and (offer.id, False) in self._shipments:
@@ -183,7 +183,9 @@ def _send_file(connection: socket.socket, file: bulk.File, size: int) -> None:
 
 
 def _receive_file(connection: socket.socket, file: bulk.File, size: int) -> None:
-    # Writing from a buffer that stays in cache is faster than receiving into a mapping, whose pages must be cleared.
+    if file.window:
+        return streams.receive_into(connection, file.window)
+    # Writing from a buffer that stays in cache is faster than receiving into new pages, which must be cleared.
     buffer = memoryview(bytearray(_BUFFER))
     for offset in range(0, size, _BUFFER):
         streams.receive_into(connection, buffer[: size - offset])

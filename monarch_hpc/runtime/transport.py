@@ -25,6 +25,7 @@ from monarch_hpc.runtime import network
 from monarch_hpc.runtime.link import CHUNK
 
 LANE_BYTES = 1 << 15
+DONT_WAIT, Empty = int(zmq.DONTWAIT), zmq.Again  # In a flood, asking `readable` for each message doubles the cost.
 
 # The subclass `zmq.Socket` wraps these in Python, which costs as much as the call.
 _send: Any = zmq.backend.Socket.send
@@ -47,7 +48,7 @@ class Socket:
     def __init__(self, raw: zmq.Socket[bytes]) -> None:
         self._raw = raw
         self.send: Callable[[bytes], None] = _send.__get__(raw)
-        self.recv: Callable[[], bytes] = _recv.__get__(raw)
+        self.recv: Callable[..., bytes] = _recv.__get__(raw)
 
     def fileno(self) -> int:
         """A descriptor that signals changes, not levels: after it, or any send, receive until `readable` is false."""

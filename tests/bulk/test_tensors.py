@@ -12,7 +12,7 @@ import torch
 from kit import TRUST, Probe, probes, wait_for
 from shell import eventually
 
-from monarch_hpc.actor import ActorError, SupervisionError, attach_to_workers, current_rank
+from monarch_hpc.actor import Actor, ActorError, SupervisionError, attach_to_workers, current_rank, endpoint
 
 DTYPES = [torch.bool, torch.uint8, torch.int16, torch.int64, torch.float16, torch.bfloat16, torch.float64]
 DTYPES += [torch.complex64, torch.float8_e4m3fn, torch.uint32]
@@ -124,3 +124,21 @@ def shared_files():
     """Return the shared memory that any process of ours holds open."""
     links = (link for child in psutil.Process().children(recursive=True) for link in glob(f"/proc/{child.pid}/fd/*"))
     return [link for link in links if "monarch-bulk" in os.path.realpath(link)]
+
+
+def test_shared_memory_is_reused_only_when_nobody_reads_it(place):
+    class Keeper(Actor):
+        kept = ()
+
+        @endpoint
+        def take(self, tensor, keep):
+            self.kept += (tensor,) * keep
+            return [int(one.max()) * int(one.min()) for one in (*self.kept, tensor)]
+
+    mesh, kept = place.spawn("keeper", Keeper), []
+    for value in range(12):
+        kept += [value**2] * (value % 3 == 2)
+        answers = mesh.take.call(torch.full((1 << 20,), value), value % 3 == 2).get()
+        assert answers.values() == [[*kept, value**2]] * 2
+    mesh.stop().get()
+    eventually(lambda: not shared_files())
