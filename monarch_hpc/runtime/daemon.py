@@ -27,6 +27,7 @@ from monarch_hpc.runtime.output import Forwarder
 from monarch_hpc.runtime.peers import Peers
 from monarch_hpc.runtime.relay import Relay
 from monarch_hpc.runtime.shipping import Shipping
+from monarch_hpc.runtime.spare import Spare
 from monarch_hpc.runtime.transport import LANE_BYTES, Outlet, Transport, socket_files
 
 _TOMBSTONES = 4096
@@ -161,7 +162,7 @@ class Daemon:
     def controllers(self) -> int:
         return sum(wire.host_and_name(watcher)[1] == wire.CONTROLLER for watcher in self._watchers.get("", {}))
 
-    def serve_controller(self, host: str, lifeline: int) -> None:
+    def serve_controller(self, host: str, lifeline: int, spare: Spare) -> None:
         """Be the daemon of the controller that holds the other end of `lifeline`, and end when that does."""
 
         def end() -> None:
@@ -170,6 +171,7 @@ class Daemon:
             self.stop("its controller has ended")
 
         self._answer_to(host)
+        self._nursery.spare = spare
         self._peers.is_controller, self._shipping.may_listen = True, False
         self._lookout.has_controller = True
         self._outlets[wire.CONTROLLER] = self._transport.outlet(self._folder, wire.CONTROLLER)
@@ -392,7 +394,9 @@ class Daemon:
 def main() -> None:
     """Serve the controller that started this process."""
     folder, host, url, key_file = sys.argv[1:]
+    if not (spare := Spare()).pid:
+        return spare.serve(folder)
     system.set_name("monarch-daemon")
     daemon = Daemon([url], key_file, log_dir=os.environ.get("MONARCH_LOG_DIR"), folder=folder)
-    daemon.serve_controller(host, sys.stdin.fileno())
+    daemon.serve_controller(host, sys.stdin.fileno(), spare)
     os._exit(0)

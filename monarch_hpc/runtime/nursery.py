@@ -11,10 +11,14 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import BinaryIO
 
 from monarch_hpc.runtime import forkserver, system, wire
 from monarch_hpc.runtime.loop import Loop
 from monarch_hpc.runtime.output import Capture, Forwarder
+from monarch_hpc.runtime.spare import Spare
+
+Process = subprocess.Popen[bytes] | Spare
 
 _TICK = 0.5
 _FORKS_IN_FLIGHT = 32
@@ -38,27 +42,32 @@ class Proc:
 class _ForkServer:
     """The daemon's end of one fork server."""
 
-    def __init__(self, command: wire.Command, env: dict[str, str]) -> None:
-        program = command.program or env.get(system.PYTHON_VARIABLE) or sys.executable
-        self.channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        # What it prints matters only if it fails, and then nothing may be left to read a pipe.
-        self.errors = open(os.memfd_create("errors"), "rb")  # noqa: SIM115
+    def __init__(self, process: Process, channel: socket.socket, errors: BinaryIO) -> None:
+        self.process, self.channel, self.errors = process, channel, errors
         self.procs: dict[str, Proc] = {}
         self.waiting: deque[Proc] = deque()
         self.in_flight = 0
+
+    @staticmethod
+    def start(command: wire.Command, env: dict[str, str]) -> _ForkServer:
+        program = command.program or env.get(system.PYTHON_VARIABLE) or sys.executable
+        channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, contextlib.ExitStack() as undo:
-            undo.callback(self.close)
-            self.process = subprocess.Popen(
+            undo.enter_context(channel)
+            # What it prints matters only if it fails, and then nothing may be left to read a pipe.
+            errors = undo.enter_context(open(os.memfd_create("errors"), "rb"))
+            process = subprocess.Popen(
                 [command.arg0 or program, *(command.args if command.program else system.FORK_SERVER_ARGS)],
                 executable=program,
                 env={**env, forkserver.CHANNEL_VARIABLE: str(theirs.fileno())},
                 stdin=subprocess.DEVNULL,
-                stdout=self.errors,
-                stderr=self.errors,
+                stdout=errors,
+                stderr=errors,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
             undo.pop_all()
+        return _ForkServer(process, channel, errors)
 
     def send_waiting(self) -> None:
         """Ask for a few procs at a time, so that neither end ever blocks on the channel."""
@@ -115,7 +124,8 @@ class Nursery:
         self.procs: dict[str, Proc] = {}
         self.shield: set[int] = set()
         self._servers: dict[str, _ForkServer] = {}
-        self._retired: list[subprocess.Popen[bytes]] = []
+        self._retired: list[Process] = []
+        self.spare: Spare | None = None
         loop.every(_TICK, self._tick)
 
     def start(self, launches: list[wire.Launch]) -> None:
@@ -143,7 +153,11 @@ class Nursery:
         key = repr((command, env, spawn.path, spawn.preload, command.program and spawn.group.name(launch.rank)))
         server = self._servers.pop(key, None)
         if server is None:
-            server = _ForkServer(command, env)
+            spare = self.spare
+            if spare and not command.program and system.PYTHON_VARIABLE not in env and spare.adopt(env):
+                server, self.spare = _ForkServer(spare, spare.channel, spare.errors), None
+            else:
+                server = _ForkServer.start(command, env)
             self._loop.add_reader(server.channel.fileno(), lambda: self._on_report(key))
         self._servers[key] = server
         return server
@@ -233,6 +247,9 @@ class Nursery:
         """Return when the fork servers, and with them all procs, are gone."""
         for key in list(self._servers):
             self._retire(key)
+        if self.spare:
+            self.spare.kill()
+            self._retired.append(self.spare)
         for process in self._retired:
             try:
                 process.wait(6)

@@ -88,7 +88,6 @@ def test_kill_9_leaves_no_orphan(start, workers, tmp_path, victims, remote):
     hosts = f"actor.attach_to_workers(workers=[{workers.start()!r}], ca={TRUST!r})" if remote else ""
     run = start(f"""
         config.configure(host_timeout="3s")
-        start().run.call(int)
         start({hosts}).run.call(lambda: print('began') or time.sleep(600)).get()
     """)
     run.expect("began")
