@@ -17,23 +17,11 @@ from monarch_hpc.tensor.dispatch import Tensor, dispatch
 from monarch_hpc.tensor.plans import CUDA
 
 _C = torch._C
-_ARITHMETIC = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-)
-_OPERATORS = [f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r", "i")]
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+_BITWISE = ("and", "or", "xor", "lshift", "rshift")
+_OPERATORS = [f"__{side}{name}__" for name in _ARITHMETIC + _BITWISE for side in ("", "r", "i")]
 _OPERATORS += [f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")]
+_OPERANDS = {Tensor, int, float}
 _STANDS_IN = CUDA.type == "meta"
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _ABOUT_DEVICES = {torch.Tensor.to, torch.Tensor.cuda, _ATTENTION}
@@ -107,7 +95,12 @@ def _reraising(base: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
     def operator(self: Any, other: Any) -> Any:
         active.misuse = None
-        result = base(self, other)
+        is_plain = type(self) is Tensor and type(other) in _OPERANDS and _C._len_torch_function_stack() == 1
+        if is_plain and self._shard.aliases.lane.mesh is active.mesh:  # `_call` would have nothing to do.
+            with _C.DisableTorchFunction():
+                result = base(self, other)
+        else:
+            result = base(self, other)
         if result is NotImplemented and active.misuse and isinstance(other, torch.Tensor | numbers.Number):
             raise TypeError(active.misuse)
         return result

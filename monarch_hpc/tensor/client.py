@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,7 @@ NO_MESH = (
     "Ops and remote functions with no distributed tensor require an active device mesh. Use `with mesh.activate():`."
 )
 new_number = itertools.count(1).__next__
+_ref_of = operator.attrgetter("ref")
 
 
 class Active(threading.local):
@@ -190,9 +192,9 @@ class Engine:
         mutated: Sequence[Shard],
         detail: Any,
     ) -> None:
-        reads, makes = [shard.ref for shard in inputs], [shard.ref for shard in outputs]
-        writes: Sequence[Ref] = [shard.ref for shard in mutated] if mutated else ()
-        command = (kind, lane.id, new_number(), site, reads, makes, writes, detail)
+        # The garbage collector soon stops visiting tuples of numbers, which counts when thousands are held.
+        reads, makes = tuple(map(_ref_of, inputs)), tuple(map(_ref_of, outputs))
+        command = (kind, lane.id, new_number(), site, reads, makes, mutated and tuple(map(_ref_of, mutated)), detail)
         for shard in mutated:
             shard.aliases.constant = None
         if block := active.block:

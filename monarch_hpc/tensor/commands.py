@@ -11,7 +11,9 @@ outputs and the storages of what it mutates. A tensor has failed on its mesh if 
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 import itertools
 import pickle
 from collections.abc import Iterator, Sequence
@@ -82,6 +84,7 @@ class Recipe(NamedTuple):
     """An op on inputs of certain specs. In `args` and `kwargs`, `(i,)` is the slot for the i-th input or number."""
 
     name: str
+    module: str  # What to import, if the op is unknown.
     args: list[Any]
     kwargs: dict[str, Any]
     picks: tuple[int, ...]  # Where the first outputs are among the leaves of the op's result.
@@ -158,7 +161,16 @@ def op_named(name: str) -> Any:
 @functools.lru_cache(8192)
 def load_recipe(data: bytes) -> tuple[Recipe, Any]:
     recipe = pickle.loads(data)
-    return recipe, op_named(recipe.name)._op
+    try:
+        with contextlib.suppress(AttributeError):
+            return recipe, op_named(recipe.name)._op
+        importlib.import_module(recipe.module)
+        return recipe, op_named(recipe.name)._op
+    except (AttributeError, ModuleNotFoundError):
+        raise RuntimeError(
+            f"This worker has no op {recipe.name}. Define it in a module that the workers can import, or load its "
+            "library there with a remote() function."
+        ) from None
 
 
 def run_recipe(recipe: Recipe, op: Any, values: list[Any]) -> Any:

@@ -262,7 +262,7 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
     if plan.is_simple:
         meta, source = plan.outputs[0]
         shard = Shard(meta, lane, inputs[source].aliases if source >= 0 else None)
-        lane.engine.issue(OP, lane, site, inputs, (shard,), (), (plan.recipe, numbers))
+        lane.engine.issue(OP, lane, site, inputs, (shard,), (), (plan.recipe, tuple(numbers)))
         if not inputs and not meta.spec.size:
             _note_constant(shard, facts, args, kwargs or {})
         return wrap(shard) if source < 0 else _view(shard, tensors[source])
@@ -274,7 +274,7 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
     # Adam reads its step count after each `+= 1`, which would otherwise wait for the workers.
     constant = inputs[0].aliases.constant if op is _ADD_ and len(inputs) == 1 and not active.block else None
     outputs = new_shards(plan.outputs, lane, inputs)
-    lane.engine.issue(OP, lane, site, inputs, outputs, mutated, (plan.recipe, numbers))
+    lane.engine.issue(OP, lane, site, inputs, outputs, mutated, (plan.recipe, tuple(numbers)))
     if constant is not None and not args[0].dim() and args[0].dtype is constant.dtype:
         inputs[0].aliases.constant = op(constant, *args[1:], **(kwargs or {}))
     for index in reversed(plan.reshaped):

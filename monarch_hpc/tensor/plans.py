@@ -139,11 +139,22 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
         return _plan(facts, args, kwargs, metas, inputs, before, result)
 
 
+@contextlib.contextmanager
+def _without_trace() -> Iterator[None]:
+    """A real kernel that runs here draws no numbers from the controller's generator, and gives no warnings."""
+    state = torch.default_generator.get_state()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        torch.default_generator.set_state(state)
+
+
 def _check_dtypes(run: Any, metas: list[Meta]) -> None:
     """Fake kernels accept dtypes that the real ones refuse, so run the real one on one element."""
     samples = [torch.ones([1] * len(meta.spec.size), dtype=meta.spec.dtype, device="cpu") for meta in metas]
-    with torch.random.fork_rng([]), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with _without_trace():
         run(samples)
 
 
@@ -163,7 +174,7 @@ def _is_cheap(metas: list[Meta], args: list[Any], kwargs: dict[str, Any]) -> boo
 def _on_zeros(op: Any, run: Any, inputs: list[torch.Tensor], fake_error: Exception) -> Any:
     """Ask the real kernel, which words its errors as users know them, and takes some inputs that the fake does not."""
     try:
-        with torch.random.fork_rng([]):
+        with _without_trace():
             result = run(inputs)
     except Exception as error:
         if isinstance(fake_error, fake_tensor.DataDependentOutputException | fake_tensor.UnsupportedOperatorException):
@@ -224,10 +235,17 @@ def _plan(
     promotes = metas and not any(meta.spec.dtype.is_floating_point for meta in metas)
     promotes = promotes and any(spec.dtype.is_floating_point or spec.dtype.is_complex for spec in specs)
     default = torch.get_default_dtype() if promotes else None
-    recipe = Recipe(str(facts.op), list(map(_on_worker, args)), kwargs, tuple(picks), tuple(changing), specs, default)
+    args = list(map(_on_worker, args))
+    recipe = Recipe(str(facts.op), _module_of(facts.op), args, kwargs, tuple(picks), tuple(changing), specs, default)
     outputs = [Output(meta_of(spec), source) for spec, source in found]
     is_simple = isinstance(result, torch.Tensor) and not mutated and not changing
     return Plan(pickle.dumps(recipe, 5), outputs, mutated, tuple(changing), [template(result)], is_simple)
+
+
+def _module_of(op: Any) -> str:
+    """An extension's ops are usually in a namespace with the name of its package."""
+    definition = torch._library.custom_ops.OPDEFS.get(op._schema.name)
+    return definition._init_fn.__module__ if definition else op.namespace
 
 
 def _on_worker(value: Any) -> Any:

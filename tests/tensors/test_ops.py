@@ -202,3 +202,14 @@ def test_each_thread_has_its_own_active_mesh(mesh):
         for thread in threads:
             step(thread)
     assert found == {0: 1200, 1: 2400, (0, "before"): torch.Tensor, (1, "before"): torch.Tensor}
+
+
+def test_workers_import_the_module_of_a_custom_op_or_say_that_they_cannot(mesh):
+    from tensors.custom_ops import halve
+
+    assert shards(halve(torch.ones(()))) == [0.5] * 4
+    library = torch.library.Library("only_here", "DEF")
+    library.define("same(Tensor x) -> Tensor")
+    library.impl("same", torch.clone, "Meta")
+    with pytest.raises(monarch.RemoteException, match=r"has no op only_here\.same"):
+        monarch.inspect(torch.ops.only_here.same(torch.ones(1)))
