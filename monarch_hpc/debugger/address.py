@@ -1,26 +1,16 @@
-"""Where a debug server listens, as the environment asks for it and as the store records it."""
+"""What a debug server and its clients agree on: the settings, and the first and last bytes."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
 
 from monarch_hpc.errors import UsageError
 
-RECORD = "debug-"  # How the names of these records begin.
 DEFAULT_PORT = 27000
 TOKEN_PROMPT, REFUSAL = b"token: ", b"Wrong token. `monarch debug --token` prints the right one.\n"
 
 # Not every netcat passes the end of a stream on, so each side says it too: the client with a line of its own.
 END_OF_INPUT, GOODBYE = "\x04", b"\x04"
-
-
-@dataclass
-class Address:
-    hostname: str
-    ip: str
-    port: int
-    token: str
 
 
 def setting(name: str) -> str:

@@ -12,10 +12,10 @@ import threading
 from collections.abc import Callable, Iterator
 
 from monarch_hpc.debugger import address
-from monarch_hpc.debugger.address import Address
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import processes, status
-from monarch_hpc.launch.status import Status
+from monarch_hpc.observe import listing
+from monarch_hpc.observe.listing import DebugAddress
 from monarch_hpc.runtime import network
 
 _NETCATS = ("ncat", "nc", "netcat")
@@ -25,12 +25,7 @@ Send = Callable[[bytes], object]
 Receive = Callable[[], bytes]
 
 
-def _recorded(current: Status) -> Iterator[Address]:
-    run = current.server.last_run()
-    return filter(None, (run.load(name, Address) for name in sorted(run.names()) if name.startswith(address.RECORD)))
-
-
-def _is_at(found: Address, host: str) -> bool:
+def _is_at(found: DebugAddress, host: str) -> bool:
     ips = network.resolve(host)
     is_here = found.hostname == socket.gethostname()
     if found.ip in ips:
@@ -40,22 +35,22 @@ def _is_at(found: Address, host: str) -> bool:
     return host.lower() in (found.hostname.lower(), found.hostname.lower().partition(".")[0])
 
 
-def _reachable(found: Address) -> Address | None:
+def _reachable(found: DebugAddress) -> DebugAddress | None:
     """Return the address to dial from this machine, if there is one."""
     if network.is_routable(found.ip):
         return found
     is_here, everywhere = found.hostname == socket.gethostname(), found.ip in ("0.0.0.0", "::")
     if everywhere:
         loopback = "::1" if ":" in found.ip else "127.0.0.1"
-        return Address(found.hostname, loopback if is_here else found.hostname, found.port, found.token)
+        return DebugAddress(found.hostname, loopback if is_here else found.hostname, found.port, found.token)
     return found if is_here else None
 
 
-def _answers(found: Address) -> bool:
+def _answers(found: DebugAddress) -> bool:
     return processes.answers(f"tcp://{network.join_port(found.ip, found.port)}")
 
 
-def locate(handle: str | None = None, host: str | None = None, port: int | None = None) -> Address:
+def locate(handle: str | None = None, host: str | None = None, port: int | None = None) -> DebugAddress:
     """Return the one debug server that fits. Its token is empty if neither the store nor the environment has it."""
     if port is not None and not 0 < port < 65536:
         raise UsageError(f"{port} is not a port. Give one from 1 to 65535.")
@@ -67,22 +62,21 @@ def locate(handle: str | None = None, host: str | None = None, port: int | None 
     fitting = [
         (current.server.handle, found)
         for current in servers
-        for found in _recorded(current)
-        if port in (None, found.port) and (host is None or _is_at(found, host))
+        for controller in listing.controllers(current.server)
+        if (found := controller.debugger) and port in (None, found.port) and (host is None or _is_at(found, host))
     ]
-    # A controller that was killed has left its record.
     live = [(name, near) for name, found in fitting if (near := _reachable(found)) and _answers(near)]
     if len(live) > 1:
         rows = [f"monarch debug {name} --host {found.hostname} --port {found.port}" for name, found in live]
         raise UsageError("\n  ".join([f"You have {len(live)} debuggers there. Choose one:", *rows]))
     if live:
         return live[0][1]
-    for _, found in fitting:
-        if not _reachable(found):
-            raise UsageError(f"That debugger listens on localhost of {found.hostname}. Run this command there.")
+    for _, far in fitting:
+        if not _reachable(far):
+            raise UsageError(f"That debugger listens on localhost of {far.hostname}. Run this command there.")
     # A token from the environment goes only to an address that the user has named.
     if handle is None and (host or port):
-        named = Address(
+        named = DebugAddress(
             host or "localhost", host or "127.0.0.1", port or address.DEFAULT_PORT, address.setting("TOKEN")
         )
         if _answers(named):
@@ -97,7 +91,7 @@ def _write_all(fd: int, data: bytes) -> None:
 
 
 @contextlib.contextmanager
-def _connection(found: Address) -> Iterator[tuple[Send, Receive]]:
+def _connection(found: DebugAddress) -> Iterator[tuple[Send, Receive]]:
     """The token goes down a pipe, since other users can read a command line."""
     if netcat := next(filter(None, map(shutil.which, _NETCATS)), None):
         child = subprocess.Popen([netcat, found.ip, str(found.port)], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -122,7 +116,7 @@ def _pass_input(send: Send, opening: bytes) -> None:
         send(b"\n" * (not last.endswith(b"\n")) + address.END_OF_INPUT.encode() + b"\n")
 
 
-def converse(found: Address, first_line: str = "") -> None:
+def converse(found: DebugAddress, first_line: str = "") -> None:
     """Join the terminal to the prompt, until either end hangs up."""
     lines = [found.token, first_line] if found.token else []
     opening = b"".join(os.fsencode(line) + b"\n" for line in lines if line)

@@ -7,7 +7,6 @@ import contextlib
 import hmac
 import os
 import socket
-from dataclasses import asdict
 
 from monarch_hpc.debugger import address
 from monarch_hpc.debugger.board import Board
@@ -47,22 +46,19 @@ def _listen() -> socket.socket:
 
 
 class DebugServer:
-    """Listens, and stands in the store, from construction to `close`. It needs a running loop."""
+    """Listens from construction to `close`, and tells the store where. It needs a running loop."""
 
     def __init__(self, board: Board) -> None:
         self._board, self._token = board, address.setting("TOKEN") or os.urandom(16).hex()
         self._listener = _listen()
         ip, port = self._listener.getsockname()[:2]
-        server = listing.enlist()
-        self._run, self._record = server.last_run(), listing.record_name(address.RECORD)
-        self._run.write(self._record, asdict(address.Address(socket.gethostname(), ip, port, self._token)))
+        server = listing.enlist(listing.DebugAddress(socket.gethostname(), ip, port, self._token))
         self.command = f"monarch debug {server.handle} --port {port}"
         self._strangers: list[asyncio.StreamWriter] = []
         self._client: tuple[asyncio.Task[None], asyncio.StreamWriter] | None = None
         self._starting = asyncio.create_task(asyncio.start_server(self._on_connection, sock=self._listener))
 
     async def close(self) -> None:
-        self._run.remove(self._record)
         (await self._starting).close()
         for stranger in self._strangers:
             stranger.close()

@@ -47,6 +47,8 @@ def _owner() -> Owner:
     if now := context.running.get():
         return now[0]
     cells = [cell for cell in [Process.main_actor, *list(residents.live.values())] if cell and cell.runner]
+    if threading.current_thread().name.startswith("monarch-stream"):
+        cells = [cell for cell in cells if cell.spec and cell.spec.kind.startswith("monarch_hpc.tensor.")]
     return cells[0] if cells else context.process()
 
 

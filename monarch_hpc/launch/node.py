@@ -109,6 +109,8 @@ def _serve(args: argparse.Namespace, server: Server) -> int:
 def _script(args: argparse.Namespace, server: Server) -> int:
     from monarch_hpc.launch.batch import supervise
 
+    # For the debugger, which the user must be able to reach as the daemons are.
+    os.environ.update({k: v for k, v in (("MONARCH_INTERFACE", args.interface), ("MONARCH_PORTS", args.ports)) if v})
     return supervise(server, args.command[args.command[:1] == ["--"] :], args.path)
 
 

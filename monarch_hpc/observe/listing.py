@@ -9,46 +9,93 @@ import shutil
 import socket
 import sys
 import threading
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
 
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch import direct, status
+from monarch_hpc.launch import direct, processes, status
 from monarch_hpc.launch.store import SERVER_VARIABLE, Server
-from monarch_hpc.runtime.node import NODE
 
-CONTROLLER = "controller-"  # How the names of these records begin.
+_RECORD = "controller-"
+
+
+@dataclass
+class DebugAddress:
+    hostname: str
+    ip: str
+    port: int
+    token: str
+
+
+@dataclass
+class Controller:
+    hostname: str
+    process: processes.Process
+    host: str  # Its daemon.
+    debugger: DebugAddress | None = None
+
+    @property
+    def is_here(self) -> bool:
+        return self.hostname == socket.gethostname()
+
+
+def controllers(server: Server) -> list[Controller]:
+    """Return a server's controllers, without those that are known to have been killed."""
+    run = server.last_run()
+    found = [run.load(name, Controller) for name in sorted(run.names()) if name.startswith(_RECORD)]
+    return [one for one in found if one and (not one.is_here or one.process.alive())]
+
 
 _lock = threading.Lock()
-_own: list[Server] = []
+_servers: list[Server] = []
 
 
-def record_name(kind: str) -> str:
-    return f"{kind}{socket.gethostname()}-{os.getpid()}"
+def _at_exit(action: Callable[[], object]) -> None:
+    owner = os.getpid()
+
+    @atexit.register
+    def run() -> None:
+        if os.getpid() == owner:
+            with contextlib.suppress(OSError):
+                action()
 
 
-def _list_script() -> Server:
+def _list_script(log_dir: str) -> Server:
     """List a script that has no server, for as long as it runs."""
-    server, pid = direct.register_script(), os.getpid()
+    server = direct.register_script()
+    _at_exit(partial(shutil.rmtree, server.path))
     server.logs.rmdir()
-    server.logs.symlink_to(os.path.abspath(os.environ.get("MONARCH_LOG_DIR") or f"{NODE._folder}/logs"))
-    atexit.register(lambda: shutil.rmtree(server.path, ignore_errors=True) if os.getpid() == pid else None)
+    server.logs.symlink_to(os.path.abspath(os.environ.get("MONARCH_LOG_DIR") or log_dir))
     return server
 
 
-def enlist() -> Server:
+def _server() -> Server | None:
+    if "monarch_hpc.launch.connect" not in sys.modules:
+        return status.server_at(os.environ.get(SERVER_VARIABLE, ""))
+    from monarch_hpc.launch import connect
+
+    return connect.current_server() or connect._own
+
+
+def enlist(debugger: DebugAddress | None = None, only_once: bool = False) -> Server:
     """Record this controller under its server, and return that."""
+    from monarch_hpc.runtime.node import NODE  # The commands that read the records have no use for a node.
+
     with _lock:
-        if connect := sys.modules.get("monarch_hpc.launch.connect"):
-            server = connect.current_server() or connect._own
-        else:
-            server = status.server_at(os.environ.get(SERVER_VARIABLE, ""))
-        if not (server or _own):
-            _own.append(_list_script())
-        server = server or _own[0]
-        server.last_run().write(record_name(CONTROLLER), {"hostname": socket.gethostname(), "host": NODE.host})
+        if only_once and _servers:
+            return _servers[-1]
+        server = _server() or (_servers[-1] if _servers else _list_script(f"{NODE._folder}/logs"))
+        hostname, pid, run = socket.gethostname(), os.getpid(), server.last_run()
+        record = Controller(hostname, processes.Process(pid, processes._start_time(pid)), NODE.host, debugger)
+        run.write(name := f"{_RECORD}{hostname}-{pid}", asdict(record))
+        if server not in _servers:
+            _servers.append(server)
+            _at_exit(partial(run.remove, name))
         return server
 
 
 def enlist_quietly() -> None:
-    """A script that asked for no store must run without one."""
+    """A script that has asked for no store must run without one."""
     with contextlib.suppress(OSError, UsageError, RuntimeError):
-        enlist()
+        enlist(only_once=True)

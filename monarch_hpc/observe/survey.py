@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import socket
 import time
 from dataclasses import dataclass, field
 
@@ -17,7 +16,7 @@ import msgspec
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import processes, status
 from monarch_hpc.launch.status import Status
-from monarch_hpc.observe.listing import CONTROLLER
+from monarch_hpc.observe import listing
 from monarch_hpc.runtime import keys, system, wire
 from monarch_hpc.runtime.loop import Loop
 from monarch_hpc.runtime.peers import Peers
@@ -76,12 +75,7 @@ def find(handle: str | None, or_latest: bool = False) -> Status:
 
 
 def _local_controllers(current: Status) -> list[str]:
-    run = current.server.last_run()
-    records = [run.read(name) or {} for name in run.names() if name.startswith(CONTROLLER)]
-    hosts = [str(record.get("host")) for record in records if record.get("hostname") == socket.gethostname()]
-    # The socket of one that has ended is gone.
-    urls = {host: wire.url_and_key(host)[0] for host in hosts}
-    return [host for host, url in urls.items() if url.startswith("tcp") or os.path.exists(url.removeprefix("ipc://"))]
+    return [controller.host for controller in listing.controllers(current.server) if controller.is_here]
 
 
 class Survey:
@@ -124,6 +118,10 @@ class Survey:
             self._loop.turn()
         for host, _ in self._awaited.values():
             self._note_silence(host)
+        if not self._picture.hosts:
+            now = status.find(self._current.server.handle)
+            advice = "Check the route to its nodes with `monarch doctor`."
+            raise UsageError(now.explain(quote_log=False) if now.over else f"{now.server.handle} is silent. {advice}")
         return self._picture
 
     def idle(self, seconds: float) -> None:

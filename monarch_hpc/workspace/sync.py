@@ -17,7 +17,7 @@ from urllib.parse import unquote, urlparse
 from monarch_hpc.actor import ActorError, HostMesh, ProcMesh
 from monarch_hpc.actor.actor_mesh import spawn_actors
 from monarch_hpc.errors import UsageError
-from monarch_hpc.runtime import context
+from monarch_hpc.runtime import console, context
 from monarch_hpc.runtime.future import Background, Future
 from monarch_hpc.shape import Shape, Slice
 from monarch_hpc.workspace import manifest, reloading
@@ -100,6 +100,8 @@ def _sync(mesh: HostMesh | ProcMesh, orders: list[Order], folders: list[str], au
         if isinstance(procs, HostMesh):
             procs = procs.spawn_procs(name="sync", bootstrap=_no_preload)
             stack.callback(_stop, procs)
+            # On a host that cannot see our directory they would say so, at every sync.
+            console.choose(procs._group.id, procs._shape.ranks(), console.Forwarding(False, None))
         group = procs._group
         firsts = Shape(["hosts"], Slice(offset=0, sizes=[len(group.hosts)], strides=[group.per_host]))
         receivers = spawn_actors(context.current(), group, firsts, "sync", Receiver, (), {}, internal=True)

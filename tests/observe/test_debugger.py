@@ -258,6 +258,18 @@ def test_the_environment_chooses_the_port_and_token(user):
     run.finish()
 
 
+def test_a_killed_controller_does_not_shadow_the_next_on_its_server(user):
+    handle = user.monarch("create", "-s", "local", "--mesh", "m:1")
+    script = user.script(STEPPER + "    job.connect().m.spawn_procs().spawn('t', Trainer).step.call_one().get()")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    for is_last in (False, True):
+        run = user.start("monarch", "run", "--server", handle, script, MONARCH_DEBUG_SERVER_PORT=port)
+        run.expect("To attach")
+        debug(user, "c") if is_last else run.process.kill()
+        run.finish(0 if is_last else -9)
+
+
 def test_a_breakpoint_in_a_remote_function_is_a_session(user):
     script = user.script("""
         import pdb, torch
