@@ -22,7 +22,7 @@ import monarch_hpc as monarch
 from monarch_hpc.builtins.random import set_manual_seed_remote
 
 SEED = 42  # The one that OpInfo's random ops set themselves.
-OUTCOMES = ("match", "shape depends on data", "refused", "wrong")
+OUTCOMES = ("no sample", "match", "shape depends on data", "refused", "wrong")
 
 
 def maker(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
@@ -52,13 +52,13 @@ def layouts(leaves: list[Any]) -> list[Any]:
     return [(leaf.shape, leaf.dtype) for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
-def check_sample(mesh: Any, op: Any, sample: Any) -> tuple[str, str]:
+def check_sample(mesh: Any, op: Any, sample: Any) -> tuple[str, str] | None:
     template = tree_map_only(torch.Tensor, Slot, ([sample.input, *sample.args], sample.kwargs))
     torch.manual_seed(SEED)
     try:
         expected = run(op, template)
     except Exception:
-        return "match", ""  # Local torch cannot run it either.
+        return None  # Local torch cannot run it.
     try:
         with mesh.activate():
             set_manual_seed_remote(SEED)
@@ -89,9 +89,9 @@ def main() -> int:
     mesh = monarch.python_local_mesh(gpus=1)
     for op in ops[:: args.every]:
         samples = list(itertools.islice(op.sample_inputs("cpu", torch.float32), args.samples))
-        results = [check_sample(mesh, op, sample) for sample in samples]
-        outcome, why = max(results, key=lambda result: OUTCOMES.index(result[0]), default=("match", ""))
-        count += len(samples)
+        results = [result for sample in samples if (result := check_sample(mesh, op, sample))]
+        outcome, why = max(results, key=lambda result: OUTCOMES.index(result[0]), default=("no sample", "none runs"))
+        count += len(results)
         found[outcome].append(op.full_name)
         if why:
             print(f"{outcome}: {op.full_name}: {why}", flush=True)

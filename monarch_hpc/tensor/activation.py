@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.dispatch import Tensor, dispatch
-from monarch_hpc.tensor.plans import CUDA
+from monarch_hpc.tensor.plans import CUDA, depends_on_data
 
 _C = torch._C
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
@@ -43,19 +43,23 @@ def _call(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = No
     if type(first) is not Tensor and types:
         parts = (part for arg in args for part in (arg if isinstance(arg, list | tuple) else [arg]))
         first = next((part for part in parts if type(part) is Tensor), None)
-    with _C.DisableTorchFunctionSubclass():
-        if type(first) is not Tensor or (mesh := first._shard.aliases.lane.mesh) is active.mesh or active.stand_in:
-            return function(*args, **kwargs) if kwargs else function(*args)
-        with Activation(mesh, inner=True):
-            return function(*args, **(kwargs or {}))
+    try:
+        with _C.DisableTorchFunctionSubclass():
+            if type(first) is not Tensor or (mesh := first._shard.aliases.lane.mesh) is active.mesh or active.stand_in:
+                return function(*args, **kwargs) if kwargs else function(*args)
+            with Activation(mesh, inner=True):
+                return function(*args, **(kwargs or {}))
+    except RuntimeError as error:
+        if "its data is not allocated yet" in str(error):  # A few functions read sizes straight from a tensor's memory.
+            raise depends_on_data(function.__name__) from None
+        raise
 
 
 def _stand_in(device: Any) -> Any:
-    if isinstance(device, str | torch.device) and torch.device(device).type == "cuda":
-        return CUDA
-    if isinstance(device, str | torch.device) and torch.device(device).type == "meta":
+    kind = torch.device(device).type if isinstance(device, str | torch.device) else None
+    if kind == "meta" and device is not CUDA:
         raise NotImplementedError("Meta tensors cannot be distributed. Make them inside `with no_mesh.activate():`.")
-    return CUDA if type(device) is int else device
+    return CUDA if kind == "cuda" or type(device) is int else device
 
 
 def _without_gpu(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:

@@ -44,6 +44,7 @@ class Backend(Protocol):
     """What consumes commands: workers, or something that stands for them."""
 
     has_workers: bool
+    queue: deque[Command]  # Where commands wait to be sent.
 
     def send(self, commands: list[Command]) -> None: ...
 
@@ -173,7 +174,7 @@ class Engine:
         self.shape, self.backend = shape, backend
         self.meshes: dict[Any, Any] = {}
         self.trials: dict[Any, Any] = {}  # What cached remote functions have returned.
-        self.queue: deque[Command] = deque()
+        self.queue = backend.queue
         self.sink = self.queue  # Where frees go.
         self.block_lock = threading.Lock()
         self.on_exit: list[Callable[[], Any]] = []
@@ -194,7 +195,8 @@ class Engine:
     ) -> None:
         # The garbage collector soon stops visiting tuples of numbers, which counts when thousands are held.
         reads, makes = tuple(map(_ref_of, inputs)), tuple(map(_ref_of, outputs))
-        command = (kind, lane.id, new_number(), site, reads, makes, mutated and tuple(map(_ref_of, mutated)), detail)
+        writes = tuple(map(_ref_of, mutated)) if mutated else ()
+        command = (kind, lane.id, new_number(), site, reads, makes, writes, detail)
         for shard in mutated:
             shard.aliases.constant = None
         if block := active.block:

@@ -45,6 +45,7 @@ class Connection:
         self.workers = spawn_actors(
             context.current(), group, shape, "tensor_engine", Worker, (self.id, shape), {}, internal=True
         )
+        self.queue: deque[Command] = deque()
         self._views: dict[Layout, Any] = {}
         self._lost: frozenset[int] = frozenset()
         self._live = [self.workers]  # Views that hold each live worker once.
@@ -189,6 +190,9 @@ class NoWorkers:
 
     has_workers = False
 
+    def __init__(self) -> None:
+        self.queue: deque[Command] = deque(maxlen=0)
+
     def send(self, commands: list[Command]) -> None:
         pass
 
@@ -199,7 +203,6 @@ class NoWorkers:
         pass
 
     def ask(self, command: Command, guess: Callable[[], Any]) -> Future[list[Any]]:
-        self.send([command])
         return finished([guess() for _ in ranks_of(command[7].ranks or ((), (), (), 0))])
 
     def catch_up(self, lane: LaneId) -> Future[Any]:

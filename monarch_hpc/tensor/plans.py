@@ -84,8 +84,8 @@ def describe(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) ->
         first.setdefault(tensor.untyped_storage()._cdata, index)
     found = []
     for index, tensor in enumerate(outputs, len(inputs)):
-        source = first.setdefault(tensor.untyped_storage()._cdata, index)
-        found.append((Spec.of(tensor), -1 if source == index else source))
+        spec, source = Spec.of(tensor), first.setdefault(tensor.untyped_storage()._cdata, index)
+        found.append((spec, -1 if source == index else source))
     return found
 
 
@@ -130,7 +130,7 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
         except Exception as error:
             is_dynamic = torch.Tag.dynamic_output_shape in op.tags and not isinstance(error, IndexError)
             if is_dynamic or isinstance(error, fake_tensor.DynamicOutputShapeException):
-                raise _depends_on_data(op) from None
+                raise depends_on_data(op) from None
             if not _is_cheap(metas, args, kwargs):
                 raise
             inputs = [meta.spec.zeros() for meta in metas]
@@ -158,7 +158,7 @@ def _check_dtypes(run: Any, metas: list[Meta]) -> None:
         run(samples)
 
 
-def _depends_on_data(op: Any) -> RuntimeError:
+def depends_on_data(op: Any) -> RuntimeError:
     return RuntimeError(
         f"The shape of the result of {op} depends on the data, so it may differ between ranks. Fetch the tensor with "
         "inspect(), or do this inside a remote() function."
@@ -178,7 +178,7 @@ def _on_zeros(op: Any, run: Any, inputs: list[torch.Tensor], fake_error: Excepti
             result = run(inputs)
     except Exception as error:
         if isinstance(fake_error, fake_tensor.DataDependentOutputException | fake_tensor.UnsupportedOperatorException):
-            raise _depends_on_data(op) from error
+            raise depends_on_data(op) from error
         raise error from None
     unsure = isinstance(fake_error, fake_tensor.DataDependentOutputException | fake_tensor.UnsupportedOperatorException)
     if unsure and op.namespace != "aten":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import sys
@@ -53,9 +54,13 @@ def text(site: int) -> str:
     return "".join(traceback.format_list(frames(site)))
 
 
+def user_frames(site: int) -> list[traceback.FrameSummary]:
+    """Return the frames that are neither ours nor torch's."""
+    return [one for one in frames(site) if not one.filename.startswith(_TORCH) and one.filename != contextlib.__file__]
+
+
 def user_line(site: int) -> str:
-    """Return the innermost line outside torch, as "file:line source"."""
-    for frame in reversed(frames(site)):
-        if not frame.filename.startswith(_TORCH) and not frame.filename.endswith("contextlib.py"):
-            return f"{os.path.basename(frame.filename)}:{frame.lineno} {frame.line}"
+    """Return the innermost of those, as "file:line source"."""
+    for frame in user_frames(site)[-1:]:
+        return f"{os.path.basename(frame.filename)}:{frame.lineno} {frame.line}"
     return "(inside torch)"

@@ -144,7 +144,10 @@ def test_a_known_constant_is_forgotten_when_anything_writes_to_it(mesh):
         assert constant.item() == 3
 
 
-@pytest.mark.parametrize("read", [lambda x: x.tolist(), lambda x: x.numpy(), torch.nonzero, lambda x: x[x > 0]])
+@pytest.mark.parametrize(
+    "read",
+    [lambda x: x.tolist(), lambda x: x.numpy(), torch.nonzero, lambda x: x[x > 0], lambda x: x.tensor_split(x.long())],
+)
 def test_what_needs_the_data_points_to_inspect(mesh, read):
     with pytest.raises(RuntimeError, match="inspect"):
         read(torch.ones(2))

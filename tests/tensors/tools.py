@@ -1,5 +1,8 @@
 """What the tensor tests share. Procs import this module, so it must not import pytest."""
 
+import os
+import re
+
 import torch
 
 import monarch_hpc as monarch
@@ -24,6 +27,14 @@ def assert_close(actual, expected, **tolerances):
         torch.testing.assert_close(fetched, expected, **tolerances)
 
 
+def assert_follows_one_process(output, steps):
+    """Check what a training example has printed."""
+    pairs = [(float(a), float(b)) for a, b in re.findall(r"loss (\S+)  one process (\S+)", output)]
+    assert len(pairs) == steps
+    assert max(abs(loss - expected) for loss, expected in pairs) < 1e-4
+    assert pairs[-1][0] < pairs[0][0]
+
+
 def note(value):
     ran.append(value)
 
@@ -36,8 +47,6 @@ def take_notes():
 @monarch.remote(propagate=lambda tensor, rank=None: tensor.clone())
 def fail_on(tensor, rank=None):
     """Raise on one rank, or on all."""
-    import os
-
     if rank in (None, int(os.environ["RANK"])):
         raise ValueError("made to fail")
     return tensor.clone()

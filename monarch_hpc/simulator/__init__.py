@@ -1,0 +1,27 @@
+"""Predict a tensor program's time and memory without running it.
+
+`recorder` takes the commands that workers would get, and `messages` describes each to `profiling`, which says how long
+it takes. `timeline` plays them on a virtual clock, and `report`, `traces` and `picture` show the outcome.
+"""
+
+from monarch_hpc.simulator.command_history import CommandHistory
+from monarch_hpc.simulator.communication_model import NetworkConfig
+from monarch_hpc.simulator.config import SimulatorBackendMode, SimulatorTraceMode, set_meta
+from monarch_hpc.simulator.hardware import Hardware
+from monarch_hpc.simulator.profiling import RuntimeEstimator, RuntimeProfiler, TimingType
+from monarch_hpc.simulator.report import Report
+from monarch_hpc.simulator.simulator import Simulator
+
+__all__ = [
+    "CommandHistory",
+    "Hardware",
+    "NetworkConfig",
+    "Report",
+    "RuntimeEstimator",
+    "RuntimeProfiler",
+    "Simulator",
+    "SimulatorBackendMode",
+    "SimulatorTraceMode",
+    "TimingType",
+    "set_meta",
+]

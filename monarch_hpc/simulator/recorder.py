@@ -1,0 +1,171 @@
+"""The backend of a simulated engine. It notes each command as it is issued, and later describes it as a message."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from monarch_hpc.runtime.future import Future
+from monarch_hpc.shape import Shape
+from monarch_hpc.simulator import config, messages
+from monarch_hpc.simulator.command_history import Command, Origin
+from monarch_hpc.simulator.messages import TensorRef
+from monarch_hpc.tensor import commands as kinds
+from monarch_hpc.tensor import sites
+from monarch_hpc.tensor.client import new_number
+from monarch_hpc.tensor.commands import LaneId, Layout, Ref
+from monarch_hpc.tensor.connection import NoWorkers
+
+AWAIT = -1  # A kind of command that only the simulator has. Its detail is the number of a fetch.
+_FETCHES = ("fetch_shard", "aten.")  # The names of those that run no function of the user's.
+
+
+class _Stamping(deque[kinds.Command]):
+    """A queue that is always empty, for it hands each command on."""
+
+    def __init__(self, take: Callable[[kinds.Command], None]) -> None:
+        super().__init__()
+        self._take = take
+
+    def append(self, command: kinds.Command) -> None:
+        self._take(command)
+
+
+class Recorder(NoWorkers):
+    def __init__(self, on_close: Callable[[], Any]) -> None:
+        self.queue, self._on_close = _Stamping(self._note), on_close
+        self._noted: deque[tuple[kinds.Command, int, int]] = deque()  # With the time, and the site of a forward op.
+        self._forward_sites: dict[int, int] = {}  # By the number of an autograd node.
+        self._label_starts: list[int] = []
+        self._labels: list[str] = []
+        self._recordings: dict[int, kinds.Recording] = {}
+        self._tensors: dict[Ref, TensorRef] = {}
+        config.recorders.add(self)
+        self.relabel()
+
+    def relabel(self) -> None:
+        """Labels go by the commands' numbers, since a held block arrives here only at its end."""
+        self._label_starts.append(new_number())
+        self._labels.append(" ".join(config.labels))
+
+    def _note(self, command: kinds.Command) -> None:
+        forward = 0
+        if node := torch._C._current_autograd_node():
+            forward = self._forward_sites.get(node._sequence_nr(), 0)
+        elif command[2]:
+            self._forward_sites.setdefault(torch._C._autograd._get_sequence_nr() - 1, command[3])
+        self._noted.append((command, time.perf_counter_ns(), forward))
+
+    def ask(self, command: kinds.Command, guess: Callable[[], Any]) -> Future[list[Any]]:
+        return self._awaited(command, super().ask(command, guess)._result())
+
+    def catch_up(self, lane: LaneId) -> Future[Any]:
+        return self._awaited((kinds.FETCH, lane, new_number(), sites.here(), (), (), (), None), None)
+
+    def _awaited(self, fetch: kinds.Command, value: Any) -> Future[Any]:
+        def read() -> Any:
+            self._note((AWAIT, fetch[1], 0, fetch[3], (), (), (), fetch[2]))
+            return value
+
+        self._note(fetch)
+        future: Future[Any] = Future()
+        future._finish(read)
+        return future
+
+    def close(self) -> None:
+        self._on_close()
+
+    def take(self) -> list[Command]:
+        """Return what has been issued since the last time."""
+        taken = []
+        while self._noted:
+            noted, timestamp, forward = self._noted.popleft()
+            for raw in self._expanded(noted):
+                label = self._labels[bisect.bisect(self._label_starts, raw[2]) - 1] if raw[2] else ""
+                ranks, origin = _shape(raw[1][0]).ndslice, _origin(raw[3], forward)
+                taken += [Command(timestamp, ranks, msg, origin, label, raw) for msg in self._describe(raw)]
+        self._forward_sites.clear()
+        return taken
+
+    def _expanded(self, command: kinds.Command) -> Iterator[kinds.Command]:
+        if command[0] == kinds.DEFINE:
+            self._recordings[command[2]] = command[7]
+        elif command[0] == kinds.FORGET:
+            self._recordings.pop(command[7], None)
+        elif command[0] == kinds.REPLAY:
+            yield from kinds.expand(self._recordings[command[7]], command)
+        else:
+            yield command
+
+    def _made(self, refs: Any, specs: Any) -> tuple[TensorRef, ...]:
+        made = tuple(map(TensorRef, specs or ()))
+        self._tensors.update(zip(refs, made, strict=True))
+        return made
+
+    def _describe(self, raw: kinds.Command) -> Iterator[Any]:
+        kind, (layout, _, stream), number, _, inputs, outputs, _, detail = raw
+        if kind == kinds.FREE:
+            yield messages.DeleteRefs(tuple(filter(None, (self._tensors.pop(ref, None) for ref in inputs))))
+            return
+        given = [self._tensors[ref] for ref in inputs]
+        if kind == kinds.OP:
+            yield self._op(raw, given)
+        elif kind == kinds.CALL:
+            yield self._call(raw, given) if raw[3] else messages.MakeViews(self._made(outputs, detail.specs))
+        elif kind == kinds.REDUCE:
+            result = self._made(outputs, [detail.result])[0] if outputs else given[1]
+            how = detail.dims, detail.kind, detail.scatter, result is given[0], None if outputs else result
+            yield messages.Reduce(result, given[0], given[0].factory, _shape(layout), stream, *how)
+        elif kind == kinds.SEND and detail.senders:
+            (result,), ranks = self._made(outputs, [detail.spec]), _shape(detail.senders).ndslice
+            target, _, to_stream = detail.target
+            yield messages.SendTensor(
+                result, ranks, _shape(target).ndslice, given[0], result.factory, stream, to_stream
+            )
+        elif kind in (kinds.HANDOVER, kinds.ALIAS):
+            made = self._made(outputs, [tensor.spec for tensor in given[len(given) - len(outputs) :]])
+            yield messages.MakeViews(made) if kind == kinds.ALIAS else messages.WaitEvent(detail[2], stream)
+        elif kind == kinds.FETCH:
+            if detail and not detail.name.startswith(_FETCHES):
+                yield self._call(raw, given)
+            yield messages.Fetch(number, detail and stream)
+        elif kind == AWAIT:
+            yield messages.AwaitFetch(detail)
+
+    def _op(self, raw: kinds.Command, given: list[TensorRef]) -> Any:
+        recipe, values = kinds.load_recipe(raw[7][0])[0], [*given, *raw[7][1]]
+        made, mutated = self._made(raw[5], recipe.specs), self._mutated(raw)
+        if made and not mutated and {ref[1] for ref in raw[5]} <= {ref[1] for ref in raw[4]}:
+            return messages.MakeViews(made)
+        kwargs = dict(zip(recipe.kwargs, kinds.fill(list(recipe.kwargs.values()), values), strict=True))
+        args, (layout, _, stream) = tuple(kinds.fill(recipe.args, values)), raw[1]
+        return messages.CallFunction(raw[2], made, mutated, recipe.name, args, kwargs, stream, _shape(layout), [])
+
+    def _call(self, raw: kinds.Command, given: list[TensorRef]) -> messages.CallFunction:
+        call, (layout, _, stream) = raw[7], raw[1]
+        function = messages.RemoteFunction(call.name)
+        function.payload = call.payload
+        where = stream, _shape(call.ranks or layout), [(_shape(mesh), dims) for _, mesh, dims in call.groups]
+        made = self._made(raw[5], call.specs)
+        return messages.CallFunction(raw[2], made, self._mutated(raw), function, tuple(given), {}, *where)
+
+    def _mutated(self, raw: kinds.Command) -> tuple[TensorRef, ...]:
+        """In a replay, each command also counts as one that mutates a token."""
+        return tuple(self._tensors[ref] for ref in raw[6] if ref in raw[4])
+
+
+@functools.lru_cache(4096)
+def _shape(layout: Layout) -> Shape:
+    return Shape(layout[0], kinds.ranks_of(layout))
+
+
+@functools.cache
+def _origin(site: int, forward: int) -> Origin:
+    frames = tuple((frame.filename, frame.lineno or 0, frame.name) for frame in sites.user_frames(site))
+    return Origin(sites.user_line(forward or site), frames)

@@ -1,0 +1,99 @@
+#!/usr/bin/env python3
+"""Compare the calibrated simulator with real runs of two examples on two ranks, or with --scale, time it.
+
+The real time is the median of some steps, each waited for, half before the calibration and half after. The real memory
+is the most that torch's allocator has handed out on a rank, by its own profiler. The exit status is 1 if a bar fails.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import monarch_hpc as monarch
+
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+MOST_TIME_ERROR, MOST_MEMORY_ERROR = 0.2, 0.05
+MOST_SECONDS, MOST_MIB, MOST_GROWTH = 60, 2048, 2
+NAMES = {"tensor_parallel": {"host": "dp", "gpu": "tp"}, "pipeline": {"gpu": "stage"}}
+
+
+def waited(step: Callable[[], Any], mesh: Any) -> float:
+    start = time.perf_counter()
+    step()
+    with mesh.activate():
+        monarch.inspect(None)
+    return time.perf_counter() - start
+
+
+def real_peak_mb(build: Callable[[], Callable[[], Any]], mesh: Any, folder: Path) -> float:
+    profiler = importlib.import_module("monarch_hpc.profiler")
+    with mesh.activate(), profiler.profile(on_trace_ready=folder, profile_memory=True):
+        step = build()
+        step(), step()
+    events = [event for path in folder.glob("trace_*") for event in json.loads(path.read_text())["traceEvents"]]
+    return max(event["args"]["Total Allocated"] for event in events if event["name"] == "[memory]") / 1e6
+
+
+def compare(name: str, steps: int, folder: Path) -> bool:
+    example = importlib.import_module(name)
+    config = example.Config(width=512, heads=8, layers=2, vocabulary=512, context=128, batch=16)
+    sim = monarch.Simulator(1, 2, simulate_mode="simulate_with_report_only")
+    simulated = example.trainer(config, sim.mesh.rename(**NAMES[name]))
+    simulated(), sim.step(quiet=True), simulated()
+    with monarch.local_mesh(gpus_per_host=2) as mesh:
+        view = mesh.rename(**NAMES[name])
+        peak = real_peak_mb(lambda: example.trainer(config, view), mesh, folder)
+        real = example.trainer(config, view)
+        waited(real, mesh)
+        times = [waited(real, mesh) for _ in range(steps // 2)]
+        sim.calibrate(mesh, folder / "calibration.json")
+        times += [waited(real, mesh) for _ in range(steps - len(times))]
+    seconds, simulated_peak = sim.step(quiet=True)
+    rows = [("step, ms", statistics.median(times) * 1e3, seconds * 1e3), ("peak, MB", peak, simulated_peak)]
+    errors = [predicted / measured - 1 for _, measured, predicted in rows]
+    for (what, measured, predicted), error in zip(rows, errors, strict=True):
+        print(f"{name:18}{what:10}{measured:10.1f}{predicted:12.1f}{error:+9.1%}", flush=True)
+    return abs(errors[0]) <= MOST_TIME_ERROR and abs(errors[1]) <= MOST_MEMORY_ERROR
+
+
+def cost(hosts: int, folder: str) -> tuple[float, float]:
+    """Return the seconds and the peak MiB of the whole example."""
+    start, command = (
+        time.perf_counter(),
+        [sys.executable, f"{EXAMPLES}/simulate.py", f"--hosts={hosts}", "--out", folder],
+    )
+    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+    if status:
+        sys.exit("examples/simulate.py has failed")
+    seconds, mib = time.perf_counter() - start, usage.ru_maxrss / 1024
+    print(f"{hosts:4} hosts x 8: {seconds:.1f} s, {mib:.0f} MiB")
+    return seconds, mib
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--scale", action="store_true")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if args.scale:
+            small, large = cost(64, folder), cost(640, folder)
+            grows = any(many > MOST_GROWTH * few for few, many in zip(small, large, strict=True))
+            return int(grows or small[0] > MOST_SECONDS or small[1] > MOST_MIB)
+        sys.path.insert(0, str(EXAMPLES))
+        print(f"{'':28}{'real':>10}{'simulated':>12}{'error':>9}")
+        passed = [compare(name, args.steps, Path(folder, name)) for name in NAMES]
+    return int(not all(passed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,18 @@
+"""The examples and the check against torch's op database, each with a controller of its own."""
+
+import re
+
+import pytest
+from shell import EXAMPLES, REPO
+from tensors.tools import assert_follows_one_process
+
+
+@pytest.mark.parametrize("example", ["tensor_parallel.py", "pipeline.py"])
+def test_an_example_matches_one_process(sh, example):
+    assert_follows_one_process(sh.run("python", EXAMPLES / example, "--steps", 5).stdout, 5)
+
+
+def test_a_sample_of_torchs_op_database(sh):
+    output = sh.run("python", REPO / "scripts/check_ops.py", "--every", 7, "--samples", 4).stdout
+    assert int(re.search(r"(\d+) match", output)[1]) > 80
+    assert " 0 wrong" in output
