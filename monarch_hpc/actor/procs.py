@@ -149,7 +149,7 @@ class ProcMesh(Awaited):
         return Background(f"the procs of {old.spawn.name} to be replaced.", replace)
 
     def monitor(self) -> Future[ProcMonitor]:
-        """Return a future of an async iterator of `ProcEvent`s. From now on, failures here count as handled."""
+        """Return a future of an async iterator of `ProcEvent`. From now on, failures here count as handled."""
         owned = self._owned("monitor")
         if owned.monitor:
             raise RuntimeError("user already registered a monitor for this proc mesh")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import inspect
+import select
 import selectors
 import threading
 import time
@@ -27,18 +28,19 @@ class _Selector(selectors.EpollSelector):
 
     def __init__(self) -> None:
         super().__init__()
-        self._inbox = self.register(NODE.inbox.fd, selectors.EVENT_READ)
-        epoll = self._selector  # type: ignore[attr-defined]
-        epoll.unregister(NODE.inbox.fd)
-        NODE.inbox.share(epoll)
+        self._epoll: select.epoll = self._selector  # type: ignore[attr-defined]
+        self._keys, self._lane = self.get_map(), NODE.inbox.fd
+        NODE.inbox.share(self._epoll)
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        ready = super().select(timeout)
-        for index, (key, _) in enumerate(ready):
-            if key is self._inbox:
-                del ready[index]
+        ready = []
+        for fd, event in self._epoll.poll(-1 if timeout is None else max(timeout, 0), 256):
+            if fd == self._lane:
                 NODE.inbox.read()
-                break
+            elif key := self._keys.get(fd):
+                # An error or a hang-up counts as both.
+                may_read, may_write = bool(event & ~select.EPOLLOUT), bool(event & ~select.EPOLLIN)
+                ready.append((key, key.events & (may_read * selectors.EVENT_READ | may_write * selectors.EVENT_WRITE)))
         return ready
 
 

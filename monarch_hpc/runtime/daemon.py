@@ -99,8 +99,8 @@ class Daemon:
             wire.Printed: self._forwarder.on_printed,
             **self._shipping.handlers,
         }
-        self._loop.add_socket(self._inbox, lambda: self._deliver("", self._inbox.recv()))
-        self._loop.add_reader(self._lane.fileno(), lambda: self._deliver("", self._lane.recv(LANE_BYTES)))
+        self._loop.add_socket(self._inbox, partial(self._take, self._inbox.recv))
+        self._loop.add_reader(self._lane.fileno(), partial(self._take, partial(self._lane.recv, LANE_BYTES)))
         self._loop.add_reader(self._dock.fileno(), self._on_dock)
         self.every(10, lambda: self._relay.grow_older(10))
         if idle_timeout is not None:
@@ -199,12 +199,17 @@ class Daemon:
             return self._route(address, *bulk.detach(message))
         self._route(address, frame)
 
+    def _take(self, receive: Callable[[], bytes]) -> None:
+        """Handle a message from a node of this host."""
+        message = wire.decode(receive())
+        self._handlers[type(message)](message)
+
     def _on_dock(self) -> None:
         if freight := bulk.receive(self._dock):
             self._route(*freight)
 
     def _route(self, address: str, frame: bytes, file: bulk.File | None = None) -> None:
-        host, name = wire.host_and_name(address)
+        host, _, name = address.partition("\0")
         if host not in self._peers.aliases:
             if file:
                 self._shipping.to_host(self._alias, host, name, frame, file)

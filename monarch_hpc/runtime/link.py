@@ -31,7 +31,9 @@ class Link:
         self._chunks: list[bytes] = []
 
     def send(self, name: str, body: bytes) -> None:
-        for start in range(0, len(body) or 1, CHUNK):
+        if len(body) <= CHUNK:
+            return self._send_chunk(name, body, False)
+        for start in range(0, len(body), CHUNK):
             end = start + CHUNK
             self._send_chunk(name, body[start:end], end < len(body))
 
@@ -81,6 +83,8 @@ class Link:
         self._ack_debt += len(frame.body) + _FRAME_COST
         if self._ack_debt > _ACK_BYTES:
             self.beat()
+        if not (frame.more or self._chunks):
+            return self._deliver(frame.name, frame.body)
         self._chunks.append(frame.body)
         if not frame.more:
             chunks, self._chunks = self._chunks, []

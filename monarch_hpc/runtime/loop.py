@@ -11,6 +11,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from monarch_hpc.runtime.transport import Socket
@@ -83,7 +84,7 @@ class Loop(Timers):
         """Call `receive` for each message. Whoever sends on the socket must add it to `touched`."""
         self._sockets[socket] = receive
         self.touched.add(socket)
-        self.add_reader(socket.fileno(), lambda: self.touched.add(socket))
+        self.add_reader(socket.fileno(), partial(self.touched.add, socket))
 
     def remove_socket(self, socket: Socket) -> None:
         del self._sockets[socket]
@@ -105,18 +106,17 @@ class Loop(Timers):
             guarded(self._posted.popleft())
 
     def turn(self) -> None:
-        wait = self.run_due()
-        for fd, _ in self._epoll.poll(0 if self.touched else wait, 256):
+        wait, touched = self.run_due(), self.touched
+        for fd, _ in self._epoll.poll(0 if touched else wait, 256):
             if action := self._readers.get(fd):
                 guarded(action)
-        for _ in range(self._BATCH):  # A flood must not starve timers and pipes.
-            if not self.touched:
-                break
-            for socket in tuple(self.touched):
+        rounds = self._BATCH  # A flood must not starve timers and pipes.
+        while touched and (rounds := rounds - 1):
+            for socket in tuple(touched):
                 if (receive := self._sockets.get(socket)) and socket.readable():
                     guarded(receive)
                 else:
-                    self.touched.discard(socket)
+                    touched.discard(socket)
 
     def close(self) -> None:
         for signum, previous in self._signals.items():

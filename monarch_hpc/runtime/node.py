@@ -76,7 +76,7 @@ class Node:
             frame = wire.encode(message)
         except TypeError:  # Its body is no bytes.
             return self._post_bulk(address, message)
-        may_overtake = wire.may_overtake(frame)
+        may_overtake = type(message) in wire.OVERTAKING
         with self.lock:
             outlet = self._outlets.get(address)
             if outlet is None:

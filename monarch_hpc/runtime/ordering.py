@@ -32,10 +32,14 @@ class Counters:
         self.offsets: dict[int, int] = {}
         self._runs: Runs | None = []
 
-    def advance(self, offsets: dict[int, int]) -> None:
-        """Set the offsets of the ranks that a send to a part of the mesh reached."""
+    def of(self, ranks: Iterable[int]) -> dict[int, int]:
+        return {rank: self.offsets.get(rank, 0) for rank in ranks}
+
+    def advance(self, before: dict[int, int]) -> None:
+        """Count a send to a part of the mesh, whose offsets were `before`."""
         self._runs = None
-        self.offsets.update(offsets)
+        for rank, offset in before.items():
+            self.offsets[rank] = offset + 1
 
     def runs(self) -> Runs:
         """Return the offsets as (first rank, end, offset), which is short when neighbours agree."""

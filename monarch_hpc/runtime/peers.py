@@ -154,8 +154,8 @@ class Peers:
 
     def _on_frame(self, peer: _Peer, message: wire.Message | None) -> None:
         peer.silent = 0
-        if isinstance(message, wire.Data | wire.Beat):
-            peer.suspended = isinstance(message, wire.Beat) and message.suspended
+        if type(message) is wire.Data or type(message) is wire.Beat:
+            peer.suspended = type(message) is wire.Beat and message.suspended
             if not peer.open:
                 peer.open = True
                 peer.link.resend()

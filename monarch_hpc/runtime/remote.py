@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,12 +12,14 @@ from monarch_hpc import config
 from monarch_hpc.runtime import tree, wire
 from monarch_hpc.runtime.future import Future
 from monarch_hpc.runtime.node import NODE, handles
-from monarch_hpc.runtime.ordering import Counters, despite_interrupts
+from monarch_hpc.runtime.ordering import Counters, Runs, despite_interrupts
 from monarch_hpc.runtime.reports import actor_path
 from monarch_hpc.runtime.roster import Listener, Roster, roster_of
 
 MESSAGE_COST = 1024  # What a queued message takes beyond its body.
 _WINDOW = 8 << 20
+_NO_RUNS: Runs = []
+ByRank = dict[int, int]
 _LAST_REPLIES = 0.5  # The news of an orderly exit can overtake the replies sent before it.
 
 
@@ -69,6 +71,7 @@ class Remote:
         self._counters = Counters()
         self._routes: dict[bytes | int, Route] = {}
         self._owed: dict[int, int] = {}
+        self._is_short = False  # Whether some rank may owe a whole window.
         self._credit_waits: list[_CreditWait] = []
 
     def route(self, view: bytes) -> Route:
@@ -87,63 +90,66 @@ class Remote:
         ranks = [rank for rank in route.ranks if rank not in self.ended] or route.ranks
         return min(ranks, key=lambda rank: (asked[rank] - answered[rank], self._counters.offsets.get(rank, 0)))
 
-    def send(self, route: Route, call: wire.Call, merge: bool = False) -> list[int]:
+    def send(self, route: Route, call: wire.Call, merge: bool = False) -> Sequence[int]:
         """Send a call to the ranks that are not known to have ended, and return the others."""
         if self.ended and (gone := [rank for rank in list(self.ended) if rank in route.members]):
             for rank in route.members.difference(gone):
                 self._enqueue(self.route_to(rank), wire.replace(call), False)
             return gone
         self._enqueue(route, call, merge)
-        return []
+        return ()
 
     def _enqueue(self, route: Route, call: wire.Call, merge: bool) -> None:
         global _numbering
-        if self._owed and call.method[0] != "<":
+        if self._is_short and call.method[0] != "<":
             self._wait_for_credit(route)
         with NODE.lock:
             if _numbering:  # A finalizer or signal handler has cut in on this very thread.
                 return _cut_in.append(partial(self._enqueue, route, call, merge))
             try:
                 _numbering = True
-                self._number_and_post(route, call, merge)
+                counters, owed = self._counters, None
+                route.uncredited = size = route.uncredited + len(call.body) + MESSAGE_COST
+                if size * 4 >= _WINDOW or size * 4 >= config.current["mailbox_bytes"]:
+                    call.credit, route.uncredited = size, 0
+                    owed = {rank: self._owed.get(rank, 0) + size for rank in route.ranks}
+                before = counters.offsets if route.whole else counters.of(route.ranks)
+                whole, runs = counters.whole, counters.runs() if route.far else _NO_RUNS
+                try:
+                    self._post(route, call, merge, whole, before, runs, owed)
+                except (KeyboardInterrupt, SystemExit):
+                    despite_interrupts(partial(self._post, route, call, merge, whole, before, runs, owed))
+                    raise
             finally:
                 _numbering = False
         while _cut_in:
             _cut_in.popleft()()
 
-    def _number_and_post(self, route: Route, call: wire.Call, merge: bool) -> None:
-        counters = self._counters
-        whole, offsets = counters.whole, counters.offsets
-        route.uncredited += len(call.body) + MESSAGE_COST
-        if route.uncredited * 4 >= _WINDOW or route.uncredited * 4 >= config.current["mailbox_bytes"]:
-            call.credit, route.uncredited = route.uncredited, 0
-        runs = counters.runs() if route.far else []
-        before = offsets if route.whole else {rank: offsets.get(rank, 0) for rank in route.ranks}
-        owed = {rank: self._owed.get(rank, 0) + call.credit for rank in route.ranks} if call.credit else None
-
-        def send() -> None:
-            if route.whole:
-                counters.whole = whole + 1
-            else:
-                counters.advance({rank: offset + 1 for rank, offset in before.items()})
-            if owed:
-                self._owed.update(owed)
-            if route.far:
-                call.seq = whole
-                NODE.post(NODE.daemon, wire.Cast(self.roster.group.id, -1, route.far, call, runs, merge))
-            for rank, address in route.direct.items():
-                call.rank, call.seq = rank, whole + before.get(rank, 0)
-                NODE.post(address, call)
-
-        despite_interrupts(send)
+    def _post(
+        self, route: Route, call: wire.Call, merge: bool, whole: int, before: ByRank, runs: Runs, owed: ByRank | None
+    ) -> None:
+        """Advance the counts from what they were before, and send. Doing so twice is harmless."""
+        if route.whole:
+            self._counters.whole = whole + 1
+        else:
+            self._counters.advance(before)
+        if owed:
+            self._owed.update(owed)
+            self._is_short = True
+        if route.far:
+            call.seq = whole
+            NODE.post(NODE.daemon, wire.Cast(self.roster.group.id, -1, route.far, call, runs, merge))
+        for rank, address in route.direct.items():
+            call.rank, call.seq = rank, whole + before.get(rank, 0)
+            NODE.post(address, call)
 
     def _wait_for_credit(self, route: Route) -> None:
         window = min(_WINDOW, config.current["mailbox_bytes"])
         while True:
             with NODE.lock:
-                full = [rank for rank, owed in self._owed.items() if owed >= window and rank in route.members]
-                full = [rank for rank in full if rank not in self.ended]
-                if not full:
+                full = [rank for rank, owed in self._owed.items() if owed >= window and rank not in self.ended]
+                self._is_short = bool(full)
+                if not (full := [rank for rank in full if rank in route.members]):
                     return
                 wait = _CreditWait(self, full[0])
                 self._credit_waits.append(wait)

@@ -471,6 +471,9 @@ decode_as = msgspec.msgpack.decode
 replace = msgspec.structs.replace
 
 
+OVERTAKING = frozenset({Call, Post, Answer})  # These have a number that puts them in order, or need no order.
+_OVERTAKING_TAGS = tuple(kind.__name__.encode() for kind in OVERTAKING)
+
+
 def may_overtake(frame: bytes) -> bool:
-    """Say whether a frame has a number that puts it in order, or is an answer. Its tag follows two length bytes."""
-    return frame.startswith((b"Call", b"Answer", b"Post"), 2)
+    return frame.startswith(_OVERTAKING_TAGS, 2)  # The tag follows two length bytes.

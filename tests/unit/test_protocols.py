@@ -22,7 +22,7 @@ def test_reorder_restores_the_order_and_drops_repeats(arrivals, repeats):
 def test_runs_give_each_rank_its_own_count(sends):
     counters = Counters()
     for ranks in sends:
-        counters.advance({rank: counters.offsets.get(rank, 0) + 1 for rank in ranks})
+        counters.advance(counters.of(ranks))
         counters.runs()
     assert offsets_of(range(16), counters.runs()) == [sum(rank in ranks for ranks in sends) for rank in range(16)]
 
