@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import random
 import re
 import statistics
 import subprocess
@@ -64,7 +65,7 @@ def clear_the_queue() -> None:
     while ours := re.findall(rf"^(\d+) {NAME}", output_of("squeue", "-h", "--me", "-o", "%i %j"), re.MULTILINE):
         output_of("scancel", "--quiet", *ours)
         time.sleep(0.3)
-    time.sleep(1 + int.from_bytes(os.urandom(1), "big") / 255)  # Out of step with the scheduler's one-second cycle.
+    time.sleep(random.uniform(0.2, 1.2))  # Out of step with the scheduler's one-second cycle.
 
 
 def bare_job() -> float:
