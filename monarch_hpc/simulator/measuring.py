@@ -61,6 +61,7 @@ def run_once(work: CallFunction, groups: list[Any]) -> tuple[Any, int]:
     args, kwargs = tree_map_only(TensorRef, random_tensor, (work.args, work.kwargs))
     if isinstance(work.function, RemoteFunction):
         function, args, kwargs = unpack(work.function.payload, args, groups)
+        args = (*args, *work.function.raw)
     else:
         function = _callable(work.function)
     with _synchronized():

@@ -43,6 +43,7 @@ class RemoteFunction(str):
     """The name of a remote function, which also holds it and its arguments, pickled."""
 
     payload: bytes
+    raw: tuple[Any, ...]
 
 
 class CallFunction(NamedTuple):

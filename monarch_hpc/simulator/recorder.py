@@ -150,7 +150,7 @@ class Recorder(NoWorkers):
     def _call(self, raw: kinds.Command, given: list[TensorRef]) -> messages.CallFunction:
         call, (layout, _, stream) = raw[7], raw[1]
         function = messages.RemoteFunction(call.name)
-        function.payload = call.payload
+        function.payload, function.raw = call.payload, call.raw
         where = stream, _shape(call.ranks or layout), [(_shape(mesh), dims) for _, mesh, dims in call.groups]
         made = self._made(raw[5], call.specs)
         return messages.CallFunction(raw[2], made, self._mutated(raw), function, tuple(given), {}, *where)

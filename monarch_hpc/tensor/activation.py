@@ -117,6 +117,11 @@ _originals = {name: vars(torch.Tensor).get(name) for name in _wrapped}
 for _name, _operator in {**_wrapped, "__torch_function__": classmethod(_call)}.items():
     setattr(Tensor, _name, _operator)
 
+# Under a mesh, torch.compile runs its function as it is. It must not trace the engine instead.
+_frames: Any = _C._dynamo.eval_frame
+for _entry in (dispatch, _call, Tensor.__torch_dispatch__, _wrapped["__add__"]):
+    _frames.set_code_exec_strategy(_entry.__code__, _frames._FrameExecStrategy(*[_frames._FrameAction.SKIP] * 2))
+
 _users: set[Activation] = set()
 _users_lock = threading.Lock()
 

@@ -12,7 +12,7 @@ from monarch_hpc.tensor import sites
 from monarch_hpc.tensor.client import Lane, Shard, active, lane_of
 
 _ADVICE = {
-    "LOCAL_TENSOR": "is an ordinary tensor. Make it under the mesh, for example with torch.tensor(t.tolist()), or "
+    "LOCAL_TENSOR": "is an ordinary tensor. Make it under the mesh, for example with torch.from_numpy(array), or "
     "work on it inside `with no_mesh.activate():`.",
     "WRONG_MESH": "is on another mesh than the first tensor. Copy it over with to_mesh().",
     "WRONG_STREAM": "is not on the active stream. Activate its stream, or borrow it with stream.borrow().",

@@ -248,7 +248,8 @@ class Engine:
     def ask(self, lane: Lane, inputs: Sequence[Shard], call: Call, guess: Callable[[], Any]) -> Future[list[Any]]:
         if active.block:
             raise NotImplementedError(
-                "A fetch cannot be inside a coalescing or compiled block, which has not been sent yet. Fetch after it."
+                "A fetch or item() cannot be inside a coalescing or compiled block, which has not been sent yet. Read "
+                "the value after it. If an optimizer is reading its step count, give it fused=True."
             )
         self.room -= 8 + len(call.payload) // 256
         self.send()

@@ -93,12 +93,20 @@ class Recipe(NamedTuple):
     default_dtype: torch.dtype | None  # The controller's, if the result depends on it.
 
 
+class Raw(bytearray):
+    """The elements of a tensor. Unlike a pickle, they may travel in shared memory, or over plain TCP."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Raw, (pickle.PickleBuffer(self),)
+
+
 class Call(NamedTuple):
     name: str
     payload: bytes  # The function and its arguments.
     groups: tuple[tuple[int, Layout, tuple[str, ...]], ...] = ()  # The number, mesh and dims of each process group.
     specs: tuple[Spec, ...] | None = None  # Of the outputs. None discards the result.
     ranks: Layout | None = None  # Those that run it, if not all.
+    raw: tuple[Raw, ...] = ()  # The last positional arguments.
 
 
 class Reduction(NamedTuple):

@@ -13,7 +13,7 @@ from monarch_hpc.actor.tensors import HoldsShards
 from monarch_hpc.tensor import plans, sites
 from monarch_hpc.tensor.checks import lane_for, misuse
 from monarch_hpc.tensor.client import Lane, Shard, active, lane_of, new_shards
-from monarch_hpc.tensor.commands import CALL, OP, Call, Spec, fill, op_named
+from monarch_hpc.tensor.commands import CALL, OP, Call, Raw, Spec, fill, op_named
 from monarch_hpc.tensor.movement import Dims, MeshSlice, issue_reduce, issue_transfer
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.plans import OpFacts, Plan, locally, meta_of
@@ -352,23 +352,27 @@ def zeros_for(value: Any) -> Any:
 def _lift(local: torch.Tensor, lane: Lane, site: int) -> Tensor:
     """Copy a local tensor to each rank."""
     with locally():
-        local = local.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        data = bytearray(local.nbytes)
-        if data:
-            torch.frombuffer(data, dtype=torch.uint8).copy_(local.reshape(-1).view(torch.uint8))
+        data = Raw(local.nbytes)
+        local = _over(local.dtype, local.shape, data).copy_(local.detach())
     shard = Shard(meta_of(Spec.of(local)), lane)
-    issue_call(lane, site, from_bytes, (data, local.dtype, tuple(local.shape)), shard, "torch.tensor")
+    issue_call(lane, site, _from_bytes, (local.dtype, tuple(local.shape)), shard, "torch.tensor", data)
     if not local.dim() and not active.block:
         shard.aliases.constant = local
     return wrap(shard)
 
 
-def from_bytes(data: bytearray, dtype: torch.dtype, size: tuple[int, ...]) -> torch.Tensor:
-    return torch.frombuffer(data, dtype=dtype).reshape(size).clone() if data else torch.empty(size, dtype=dtype)
+def _over(dtype: torch.dtype, size: tuple[int, ...], data: Raw) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=dtype).view(size) if data else torch.empty(size, dtype=dtype, device="cpu")
 
 
-def issue_call(lane: Lane, site: int, function: Callable[..., Any], args: Any, result: Shard, name: str) -> None:
+def _from_bytes(dtype: torch.dtype, size: tuple[int, ...], data: Raw) -> torch.Tensor:
+    return _over(dtype, size, data).clone()
+
+
+def issue_call(
+    lane: Lane, site: int, function: Callable[..., Any], args: Any, result: Shard, name: str, *raw: Raw
+) -> None:
     """Have each rank make a shard from arguments that hold no tensor."""
-    call = Call(name, Packer((function, args, {})).data, specs=(result.meta.spec,))
-    lane.engine.room -= len(call.payload) // 256
+    call = Call(name, Packer((function, args, {})).data, specs=(result.meta.spec,), raw=raw)
+    lane.engine.room -= sum(map(len, raw)) // 4096
     lane.engine.issue(CALL, lane, site, (), [result], (), call)

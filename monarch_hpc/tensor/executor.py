@@ -237,7 +237,7 @@ class Executor:
             if call.ranks is None or place_in(call.ranks, self.shards.rank) is not None:
                 wrappers = [group.for_user() for group in groups if group]
                 function, args, kwargs = payload.unpack(call.payload, [one.detach() for one in values], wrappers)
-                result = function(*args, **kwargs)
+                result = function(*args, *call.raw, **kwargs)
                 groups = []
                 return result
         finally:

@@ -5,6 +5,7 @@ import pickle
 import threading
 import weakref
 
+import numpy
 import pytest
 import torch
 from kit import wait_for
@@ -216,3 +217,15 @@ def test_workers_import_the_module_of_a_custom_op_or_say_that_they_cannot(mesh):
     library.impl("same", torch.clone, "Meta")
     with pytest.raises(monarch.RemoteException, match=r"has no op only_here\.same"):
         monarch.inspect(torch.ops.only_here.same(torch.ones(1)))
+
+
+@pytest.mark.parametrize("rows", [2, 200_000])
+def test_an_array_goes_to_every_rank_as_it_was_at_the_call(mesh, rows):
+    array = numpy.arange(2.0 * rows).reshape(rows, 2).T
+    tensor, total = torch.from_numpy(array), array[1].sum()
+    array[:] = 0
+    assert shards(tensor.add_(mesh.rank("tp"))[1].sum()) == [total, total + rows] * 2
+
+
+def test_torch_compile_runs_its_function_as_it_is(mesh):
+    assert shards(torch.compile(lambda x: x * 2 + 1)(mesh.rank("tp"))) == [1, 3] * 2
