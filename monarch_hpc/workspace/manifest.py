@@ -13,6 +13,7 @@ from typing import NamedTuple
 from monarch_hpc.errors import UsageError
 
 OWN_FOLDER = ".monarch-sync"  # In a target: the ledger and the drafts.
+_NO_NAMES = frozenset({"", ".", "..", OWN_FOLDER})
 BATCH_BYTES = 8 << 20
 _HASHED = 1 << 20  # A larger file goes by its size and times.
 _SETTLED = 2 * 10**9  # A file that changed more recently can change again without a new time.
@@ -39,7 +40,7 @@ _digests: dict[str, tuple[tuple[int, int, int], str]] = {}
 
 def is_safe(path: str) -> bool:
     """Say whether a path names something under a target, whatever is there."""
-    return "\0" not in path and {"", ".", "..", OWN_FOLDER}.isdisjoint(path.split("/"))
+    return "\0" not in path and _NO_NAMES.isdisjoint(path.split("/"))
 
 
 def _stamp(path: str, facts: os.stat_result, now: int) -> str:
@@ -48,8 +49,11 @@ def _stamp(path: str, facts: os.stat_result, now: int) -> str:
         return str(version)
     if (known := _digests.get(path)) and known[0] == version:
         return known[1]
-    with open(path, "rb", buffering=0) as file:
-        digest = hashlib.blake2b(file.read(), digest_size=16).hexdigest()
+    fd = os.open(path, os.O_RDONLY)  # A file object would take as long again.
+    try:
+        digest = hashlib.sha256(os.read(fd, facts.st_size)).hexdigest()[:32]
+    finally:
+        os.close(fd)
     if now - facts.st_ctime_ns > _SETTLED:
         _digests[path] = (version, digest)
     return digest

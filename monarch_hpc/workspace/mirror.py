@@ -19,7 +19,7 @@ from typing import BinaryIO
 import msgspec
 
 from monarch_hpc.errors import UsageError
-from monarch_hpc.workspace.manifest import OWN_FOLDER, Entry, Piece, is_safe
+from monarch_hpc.workspace.manifest import OWN_FOLDER, Entry, Piece
 from monarch_hpc.workspace.relocation import Relocation
 from monarch_hpc.workspace.tree import Tree, open_folder
 
@@ -85,12 +85,14 @@ class Mirror(contextlib.ExitStack):
         self._journal = self._held(os.open(_LEDGER, flags, 0o600, dir_fd=self._own))
         with open(self._journal, "rb", closefd=False) as file:
             lines = file.read().split(b"\n")
-        for text in lines:
-            with contextlib.suppress(ValueError):  # A full disk has cut it short.
-                line = msgspec.convert(json.loads(text), _Line)
-                self._ledger[line[0]] = line
-        self._ledger = {path: line for path, line in self._ledger.items() if line[1] and is_safe(path)}
-        if lines[-1] or len(lines) > 2 * len(self._ledger) + 1000:
+        # A full disk may have cut the last line short. With no record at all, all is sent and nothing is deleted.
+        latest: dict[str, _Line] = {}
+        with contextlib.suppress(ValueError):
+            latest = {
+                line[0]: line for line in msgspec.convert(json.loads(b"[%b]" % b",".join(lines[:-1])), list[_Line])
+            }
+        self._ledger = {path: line for path, line in latest.items() if line[1]}
+        if lines[-1] or len(lines) > 2 * len(self._ledger) + 1:
             self._journal = self._held(os.open(_LEDGER, _NEW_FILE | os.O_APPEND, 0o600, dir_fd=self._drafts))
             with open(self._journal, "w", closefd=False) as file:
                 file.writelines(f"{json.dumps(line)}\n" for line in self._ledger.values())
@@ -110,11 +112,15 @@ class Mirror(contextlib.ExitStack):
         """
         parts = set(parts)
         entries = {path: entry for path, entry in entries.items() if entry[2] in parts}
-        for path, mode, _, part, _ in sorted(self._ledger.values(), reverse=True):
-            kept = stat.S_IFMT(entries[path][0]) == stat.S_IFMT(mode) if path in entries else part not in parts
-            if not kept:
-                self._tree.remove(path, stat.S_ISDIR(mode))
-                self._note(path, (0, "", part))
+        gone = [
+            (path, mode, part)
+            for path, mode, _, part, _ in self._ledger.values()
+            if (stat.S_IFMT(entries[path][0] ^ mode) if path in entries else part in parts)
+        ]
+        for path, mode, part in sorted(gone, reverse=True):
+            self._tree.remove(path, stat.S_ISDIR(mode))
+            self._note(path, (0, "", part))
+            del self._ledger[path]
         for path, entry in entries.items():
             mode, stamp, part = entry
             found = _version(self._tree.facts(path))

@@ -55,9 +55,8 @@ def _orders(workspace: Workspace, conda: bool) -> list[Order]:
     return [Order(id, WORKSPACE, parts, {}), Order(id, CONDA, [Part(prefix, "")], moves)]
 
 
-def _claim(receivers: Any, order: Order) -> None:
+def _claim(receivers: Any, order: Order, theirs: list[list[int]]) -> None:
     """Device numbers differ between the hosts of a shared file system, so a mark must tell a source from its copy."""
-    theirs = receivers.inodes.call(order)._result().values()
     marks = []
     with contextlib.ExitStack() as stack:
         for index, part in enumerate(order.parts):
@@ -70,9 +69,10 @@ def _claim(receivers: Any, order: Order) -> None:
 
 
 def _mirror(receivers: Any, order: Order, news: reloading.News) -> None:
-    _claim(receivers, order)
+    inodes = receivers.inodes.call(order)
+    files = manifest.scan(order.parts)  # Meanwhile the receivers start.
+    _claim(receivers, order, inodes._result().values())
     try:
-        files = manifest.scan(order.parts)
         needed = set().union(*receivers.plan.call(files.entries)._result().values())
         sent: deque[Future[Any]] = deque()
         for batch in manifest.batches(files, needed):
@@ -90,22 +90,18 @@ def _no_preload() -> None:
     """Procs with a bootstrap start without torch, which a receiver has no use for."""
 
 
-def _stop(mesh: Any) -> None:
-    mesh.stop().exception()
-
-
 def _sync(mesh: HostMesh | ProcMesh, orders: list[Order], folders: list[str], auto_reload: bool) -> None:
     with _one_at_a_time, contextlib.ExitStack() as stack:
         procs = mesh
         if isinstance(procs, HostMesh):
             procs = procs.spawn_procs(name="sync", bootstrap=_no_preload)
-            stack.callback(_stop, procs)
+            stack.callback(procs.stop)
             # On a host that cannot see our directory they would say so, at every sync.
             console.choose(procs._group.id, procs._shape.ranks(), console.Forwarding(False, None))
         group = procs._group
         firsts = Shape(["hosts"], Slice(offset=0, sizes=[len(group.hosts)], strides=[group.per_host]))
         receivers = spawn_actors(context.current(), group, firsts, "sync", Receiver, (), {}, internal=True)
-        stack.callback(_stop, receivers)
+        stack.callback(lambda: receivers.stop().exception())
         news = reloading.News(set(group.hosts), {}, [part.source for part in orders[0].parts], folders, False)
         try:
             for order in orders:

@@ -36,7 +36,8 @@ class Tree:
     def __init__(self, root: str) -> None:
         self._root = root
         self.fd = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
-        self._open: list[tuple[str, int]] = []  # The way to the folder that was used last.
+        self._names: list[str] = []  # The way to the folder that was used last,
+        self._open: list[int] = []  # and its descriptors.
 
     def close(self) -> None:
         self._back_to(0)
@@ -44,16 +45,19 @@ class Tree:
 
     def _back_to(self, depth: int) -> None:
         while len(self._open) > depth:
-            os.close(self._open.pop()[1])
+            os.close(self._open.pop())
+            self._names.pop()
 
     def _parent(self, path: str, make: bool) -> tuple[int | None, str]:
         """Return the folder that holds a path, if there is one, and the path's last name."""
         if not is_safe(path):
             raise UsageError(f"The path {path!r} does not lie inside {self._root}.")
         *folders, name = path.split("/")
+        if folders and folders == self._names:
+            return self._open[-1], name
         fd = self.fd
         for depth, folder in enumerate(folders):
-            if depth >= len(self._open) or self._open[depth][0] != folder:
+            if depth >= len(self._open) or self._names[depth] != folder:
                 self._back_to(depth)
                 try:
                     opened = open_folder(folder, fd) if make else os.open(folder, FOLDER_FLAGS, dir_fd=fd)
@@ -61,8 +65,9 @@ class Tree:
                     if make or error.errno not in _NO_FOLDER:
                         raise
                     return None, name
-                self._open.append((folder, opened))
-            fd = self._open[depth][1]
+                self._names.append(folder)
+                self._open.append(opened)
+            fd = self._open[depth]
         self._back_to(len(folders))
         return fd, name
 
