@@ -6,11 +6,9 @@ from typing import Any
 
 from monarch_hpc import job
 from monarch_hpc.actor import ProcMesh
-from monarch_hpc.actor.procs import run_on
 from monarch_hpc.components import host_mesh
 from monarch_hpc.components.meshes import DEFAULT_MESH
 from monarch_hpc.launch import commands
-from monarch_hpc.runtime import system
 from monarch_hpc.tensor.mesh import DeviceMesh
 from monarch_hpc.tensor.starting import spawn_tensor_engine
 
@@ -25,15 +23,13 @@ def reserve(hosts: int, **cfg: Any) -> str:
 def mesh(handle: str, gpus_per_host: int | None = None) -> DeviceMesh:
     """Wait for a server, stop the procs of the last call, and return a new mesh with the dimensions host and gpu.
 
-    By default there is a rank for each GPU of the first host, and at least one.
+    By default there is a rank for each GPU, and at least one.
     """
     while _last:
         _last.pop().stop("the notebook has asked for a new mesh")._result()
     state = job.connect(handle)
     hosts = state[next(iter(state))]
     if gpus_per_host is None:
-        probe = hosts.slice(hosts=0).spawn_procs()
-        gpus_per_host = max(run_on(probe, system.gpu_count)._result().values()[0], 1)
-        probe.stop()._result()
+        gpus_per_host = max(hosts.gpus_per_host, 1)
     _last.append(hosts.spawn_procs(per_host={"gpu": gpus_per_host}))
     return spawn_tensor_engine(_last[0].rename(hosts="host"))

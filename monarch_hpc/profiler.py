@@ -30,8 +30,9 @@ class Schedule(NamedTuple):
 def _start_profiler(folder: Path, schedule: Schedule | None, options: dict[str, Any]) -> OpaqueRef:
     folder.mkdir(parents=True, exist_ok=True)
     path = str(folder / f"trace_{own_rank()}.json")
-    # Each stream is a thread, and by default torch sees only the one that starts the profiler.
-    options.setdefault("experimental_config", torch._C._profiler._ExperimentalConfig(profile_all_threads=True))
+    # Each stream is a thread. Torch can watch all threads, or the memory of the one that starts it, but not both.
+    if not options.get("profile_memory"):
+        options.setdefault("experimental_config", torch._C._profiler._ExperimentalConfig(profile_all_threads=True))
     profiler = torch.profiler.profile(
         schedule=schedule and torch.profiler.schedule(**schedule._asdict()),
         on_trace_ready=lambda done: done.export_chrome_trace(path),

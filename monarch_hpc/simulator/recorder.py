@@ -139,13 +139,14 @@ class Recorder(NoWorkers):
             yield messages.AwaitFetch(detail)
 
     def _op(self, raw: kinds.Command, given: list[TensorRef]) -> Any:
-        recipe, values = kinds.load_recipe(raw[7][0])[0], [*given, *raw[7][1]]
+        recipe, values = kinds.load_recipe(raw[7][0]), [*given, *raw[7][1]]
         made, mutated = self._made(raw[5], recipe.specs), self._mutated(raw)
         if made and not mutated and {ref[1] for ref in raw[5]} <= {ref[1] for ref in raw[4]}:
             return messages.MakeViews(made)
-        kwargs = dict(zip(recipe.kwargs, kinds.fill(list(recipe.kwargs.values()), values), strict=True))
-        args, (layout, _, stream) = tuple(kinds.fill(recipe.args, values)), raw[1]
-        return messages.CallFunction(raw[2], made, mutated, recipe.name, args, kwargs, stream, _shape(layout), [])
+        (args, kwargs), (layout, _, stream) = kinds.fill_both(recipe.args, recipe.kwargs, values), raw[1]
+        return messages.CallFunction(
+            raw[2], made, mutated, recipe.name, tuple(args), kwargs, stream, _shape(layout), []
+        )
 
     def _call(self, raw: kinds.Command, given: list[TensorRef]) -> messages.CallFunction:
         call, (layout, _, stream) = raw[7], raw[1]

@@ -16,7 +16,7 @@ import functools
 import importlib
 import itertools
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -157,6 +157,10 @@ def fill(template: list[Any], values: Sequence[Any]) -> list[Any]:
     ]
 
 
+def fill_both(args: list[Any], kwargs: dict[str, Any], values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    return fill(args, values), kwargs and dict(zip(kwargs, fill(list(kwargs.values()), values), strict=True))
+
+
 def leaves(result: Any) -> list[Any]:
     """Flatten the result of an op."""
     return [leaf for part in result for leaf in leaves(part)] if isinstance(result, list | tuple) else [result]
@@ -167,25 +171,35 @@ def op_named(name: str) -> Any:
 
 
 @functools.lru_cache(8192)
-def load_recipe(data: bytes) -> tuple[Recipe, Any]:
-    recipe = pickle.loads(data)
-    try:
-        with contextlib.suppress(AttributeError):
-            return recipe, op_named(recipe.name)._op
+def load_recipe(data: bytes) -> Recipe:
+    return pickle.loads(data)
+
+
+@functools.lru_cache(8192)
+def prepare(data: bytes) -> tuple[Recipe, Callable[..., Any]]:
+    """Return a recipe, and a function that runs it on the values for its slots."""
+    recipe = load_recipe(data)
+    op = _find_op(recipe)._op
+    if not recipe.kwargs and recipe.args == [(index,) for index in range(len(recipe.args))]:
+        return recipe, op
+
+    def run(*values: Any) -> Any:
+        args, kwargs = fill_both(recipe.args, recipe.kwargs, values)
+        return op(*args, **kwargs)
+
+    return recipe, run
+
+
+def _find_op(recipe: Recipe) -> Any:
+    with contextlib.suppress(AttributeError):
+        return op_named(recipe.name)
+    with contextlib.suppress(AttributeError, ModuleNotFoundError):
         importlib.import_module(recipe.module)
-        return recipe, op_named(recipe.name)._op
-    except (AttributeError, ModuleNotFoundError):
-        raise RuntimeError(
-            f"This worker has no op {recipe.name}. Define it in a module that the workers can import, or load its "
-            "library there with a remote() function."
-        ) from None
-
-
-def run_recipe(recipe: Recipe, op: Any, values: list[Any]) -> Any:
-    if not recipe.kwargs:
-        return op(*fill(recipe.args, values))
-    kwargs = dict(zip(recipe.kwargs, fill(list(recipe.kwargs.values()), values), strict=True))
-    return op(*fill(recipe.args, values), **kwargs)
+        return op_named(recipe.name)
+    raise RuntimeError(
+        f"This worker has no op {recipe.name}. Define it in a module that the workers can import, or load its library "
+        "there with a remote() function."
+    )
 
 
 def layout_of(shape: Shape) -> Layout:
@@ -238,11 +252,11 @@ def expand(recording: Recording, replay: Command) -> Iterator[Command]:
     storages = {recorded[1]: actual[1] for recorded, actual in known.items()}
     count = len(recording.commands)
     for index, (kind, lane, _, site, inputs, outputs, mutated, detail) in enumerate(recording.commands):
-        inputs = [known.get(ref, ref) for ref in inputs]
+        inputs = tuple(map(known.get, inputs, inputs))
         for ref in outputs:
             if ref not in known:
                 if ref[0] == ref[1]:  # The first shard of a storage has its name.
                     storages.setdefault(ref[1], (number, ref[1]))
                 known[ref] = ((number, ref[0]), storages.get(ref[1], ref[1]))
-        outputs, mutated = [known[ref] for ref in outputs], [known.get(ref, ref) for ref in mutated]
+        outputs, mutated = tuple(map(known.get, outputs, outputs)), tuple(map(known.get, mutated, mutated))
         yield kind, lane, number + index / count, site, inputs, outputs, mutated, detail

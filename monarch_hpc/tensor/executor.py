@@ -18,18 +18,7 @@ from monarch_hpc.runtime import context, tracebacks
 from monarch_hpc.tensor import collectives, payload
 from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor.client import active
-from monarch_hpc.tensor.commands import (
-    Call,
-    Command,
-    Failure,
-    Ref,
-    Spec,
-    leaves,
-    load_recipe,
-    peers,
-    place_in,
-    run_recipe,
-)
+from monarch_hpc.tensor.commands import Call, Command, Failure, Ref, Spec, leaves, peers, place_in, prepare
 from monarch_hpc.tensor.groups import Group, Hub, PeerLost
 
 _ENGINE = os.path.join(os.path.dirname(__file__), "")
@@ -80,7 +69,7 @@ class Shards:
         self._prune_at = 1024
 
     def read(self, refs: Sequence[Ref]) -> list[Any]:
-        values = [self.values[ref] for ref in refs]
+        values = list(map(self.values.__getitem__, refs))
         if self.has_failures:
             failures = [value for value in values if type(value) is Failure]
             failures += filter(None, (self.failed_storages.get(ref[1]) for ref in refs))
@@ -195,25 +184,25 @@ class Executor:
 
     def _op(self, command: Command) -> None:
         _, _, _, _, inputs, outputs, _, (data, numbers) = command
-        recipe, op = load_recipe(data)
+        recipe, run = prepare(data)
         values = self.shards.read(inputs)
         for index in recipe.reshaped:
             values[index] = values[index].detach()
-        values += numbers
         if recipe.default_dtype:
             with _default_dtype(recipe.default_dtype):
-                result = run_recipe(recipe, op, values)
+                result = run(*values, *numbers)
         else:
-            result = run_recipe(recipe, op, values)
-        if outputs:
-            made = leaves(result)
-            made = [made[index] for index in recipe.picks]
-            if recipe.reshaped:
-                made += [values[index] for index in recipe.reshaped]
-            for ref, tensor, spec in zip(outputs, made, recipe.specs, strict=True):
-                if tensor is not None and tensor.stride() != spec.strides and not tensor._is_view():
-                    tensor = _laid_out(tensor, spec)
-                self.shards.values[ref] = tensor
+            result = run(*values, *numbers)
+        if not outputs:
+            return
+        if type(result) is torch.Tensor and not recipe.reshaped:
+            made = [result]
+        else:
+            made = [*map(leaves(result).__getitem__, recipe.picks), *map(values.__getitem__, recipe.reshaped)]
+        for ref, tensor, spec in zip(outputs, made, recipe.specs, strict=True):
+            if tensor is not None and tensor.stride() != spec.strides and not tensor._is_view():
+                tensor = _laid_out(tensor, spec)
+            self.shards.values[ref] = tensor
 
     def _alias(self, command: Command) -> None:
         inputs, outputs = command[4:6]

@@ -17,7 +17,7 @@ import torch
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from monarch_hpc.tensor.commands import Recipe, Spec, fill, leaves
+from monarch_hpc.tensor.commands import Recipe, Spec, fill_both, leaves
 
 # Without a GPU here, autograd aborts on a CUDA tensor. So the controller's side of one is on the meta device.
 CUDA = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("meta")
@@ -116,12 +116,12 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
     op = facts.op
 
     def run(tensors: list[torch.Tensor]) -> Any:
-        values = [*tensors, *numbers]
-        return op(*fill(args, values), **dict(zip(kwargs, fill(list(kwargs.values()), values), strict=True)))
+        positional, named = fill_both(args, kwargs, [*tensors, *numbers])
+        return op(*positional, **named)
 
     with faking():
         if torch.Tag.pointwise in op.tags and all(meta.spec.device == "cpu" for meta in metas):
-            _check_dtypes(run, metas)
+            _check_dtypes(run, metas, leaves(kwargs.get("out")))
         inputs = [meta.fake() for meta in metas]
         before = [tensor.untyped_storage() for tensor in inputs]
         try:
@@ -151,9 +151,11 @@ def _without_trace() -> Iterator[None]:
         torch.default_generator.set_state(state)
 
 
-def _check_dtypes(run: Any, metas: list[Meta]) -> None:
+def _check_dtypes(run: Any, metas: list[Meta], outs: list[Any]) -> None:
     """Fake kernels accept dtypes that the real ones refuse, so run the real one on one element."""
-    samples = [torch.ones([1] * len(meta.spec.size), dtype=meta.spec.dtype, device="cpu") for meta in metas]
+    one = [1] * max((len(meta.spec.size) for meta in metas), default=0)
+    sizes = [[0] if index in outs else one if meta.spec.size else [] for index, meta in enumerate(metas)]
+    samples = [torch.ones(size, dtype=meta.spec.dtype, device="cpu") for size, meta in zip(sizes, metas, strict=True)]
     with _without_trace():
         run(samples)
 

@@ -139,7 +139,7 @@ class _Program:
                 for ref in outputs:
                     names.setdefault(ref, len(names))
                 if kind == kinds.OP:
-                    detail = (kinds.load_recipe(detail[0])[0], repr(detail[1]))
+                    detail = (kinds.load_recipe(detail[0]), repr(detail[1]))
                 elif kind == kinds.CALL:
                     detail = detail._replace(groups=[group[1:] for group in detail.groups])
                 lines.append(((kind, lane, [names.get(ref, ref) for ref in inputs], detail), site))

@@ -38,7 +38,7 @@ def test_a_notebooks_server_outlives_its_kernel(lab):
         """,
     )
     output = user.run("python", "kernel.py", handle).stdout
-    assert "{'host': 2, 'gpu': 1} {'host': 2, 'gpu': 2} 6" in output
+    assert "{'host': 2, 'gpu': 8} {'host': 2, 'gpu': 2} 6" in output  # The lab's nodes claim 8 GPUs.
     assert "the notebook has asked for a new mesh" in output
     assert lab.field(handle, "State") == "RUNNING"
     user.monarch("kill", handle)

@@ -25,7 +25,7 @@ def draws():
 def test_logging(mesh):
     def listen():
         handler = logging.Handler()
-        handler.emit = lambda record: tools.note((record.levelname, record.getMessage()))
+        handler.emit = lambda record: tools.note((record.levelname, record.getMessage().rpartition("] ")[2]))
         log.logger.addHandler(handler)
 
     on_ranks(listen)
@@ -87,6 +87,7 @@ def test_the_profiler_writes_a_trace_for_each_worker(engine, tmp_path, schedule,
                     torch.ones(1).sin()
                 monarch.inspect(None)
                 profile.step()
+                monarch.inspect(None)  # A step is ordered only with the stream that started the profiler.
         with pytest.raises(TypeError, match="folder"):
             profiler.profile(on_trace_ready=print)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["trace_2.json", "trace_3.json"]
@@ -123,3 +124,10 @@ def test_timers_on_the_workers(mesh):
     assert mean.dtype == latest.dtype == torch.float64
     assert shards(mean) == shards(latest)
     assert min(shards(mean)) >= 20
+
+
+def test_the_profiler_can_watch_memory(engine, tmp_path):
+    with engine.slice(dp=0, tp=0).activate(), profiler.profile(on_trace_ready=tmp_path, profile_memory=True):
+        torch.ones(1000)
+    events = json.loads((tmp_path / "trace_0.json").read_text())["traceEvents"]
+    assert 4000 in [event["args"]["Bytes"] for event in events if event["name"] == "[memory]"]
