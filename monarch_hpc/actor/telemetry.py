@@ -46,17 +46,8 @@ def traced(function: F | None = None, /, *, name: str | None = None) -> Any:
 def _traced(function: F, name: str | None) -> F:
     if not callable(function):
         raise TypeError(f'@traced decorates a function, not {function!r}. Give a name as @traced(name="...").')
-    label = name or function.__name__
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with span(label):
-            return function(*args, **kwargs)
-
-    async def run_async(*args: Any, **kwargs: Any) -> Any:
-        with span(label):
-            return await function(*args, **kwargs)
-
-    return cast(F, functools.wraps(function)(run_async if inspect.iscoroutinefunction(function) else run))
+    block = functools.partial(span, name or function.__name__)
+    return cast(F, functools.wraps(function)(exporting.inside(block, function, inspect.iscoroutinefunction(function))))
 
 
 class Instrument:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 import builtins
 import linecache
-import sys
 
 from monarch_hpc.actor import Actor, Port, concurrent_endpoint, endpoint, get_or_spawn_controller
 from monarch_hpc.debugger.board import Board, Session, SessionInfo, table
 from monarch_hpc.debugger.server import DebugServer
+from monarch_hpc.runtime import console
 from monarch_hpc.runtime.node import NODE
 from monarch_hpc.runtime.reports import spans
 
@@ -70,8 +70,7 @@ class DebugController(Actor):
         self._unannounced.clear()
         for (name, function, line), ranks in places.items():
             attach = f"{self._server.command} --attach {name} {min(ranks)}"
-            text = f"monarch: {name} {spans(ranks)} paused in {function}, line {line}. To attach: {attach}"
-            print(text, file=sys.stderr, flush=True)
+            console.say(f"monarch: {name} {spans(ranks)} paused in {function}, line {line}. To attach: {attach}")
 
 
 def debug_controller() -> DebugController:

@@ -30,10 +30,18 @@ class Group:
 
     mesh: str
     frames: tuple[Frame, ...]
-    trouble: str
+    state: str
     is_main: bool  # It runs an actor or the script, and is no helper thread.
     procs: list[Proc] = field(default_factory=list)
     threads: set[str] = field(default_factory=set)
+
+    @property
+    def note(self) -> str:
+        """Procs that did not answer stay in the group of those that did, or a slow one would look odd."""
+        late = [proc for proc in self.procs if proc.sight.trouble]
+        if self.state or not late:
+            return self.state
+        return late[0].sight.trouble if len(late) == len(self.procs) else f"the GIL is held on {_ranks(late)}"
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -41,7 +49,7 @@ class Group:
             "ranks": [proc.sight.rank for proc in self.procs],
             "hosts": _hostnames(self.procs),
             "threads": sorted(self.threads),
-            "note": self.trouble,
+            "note": self.note,
             "frames": [{"file": file, "line": line, "function": function} for file, line, function in self.frames],
         }
 
@@ -66,7 +74,7 @@ def _places(proc: Proc) -> Iterable[tuple[str, tuple[Frame, ...], str, bool]]:
             is_main = frames[0][2] == "<module>" or any(frame[0].endswith(_RUNNERS) for frame in thread.frames)
             is_paused = any(frame[0].endswith("monarch_hpc/debugger/session.py") for frame in thread.frames)
             is_busy |= is_main
-            yield thread.name, frames, "paused in the debugger" if is_paused else proc.sight.trouble, is_main
+            yield thread.name, frames, "paused in the debugger" if is_paused else "", is_main
     if not is_busy:
         yield "", (), proc.sight.trouble or "idle", True
 
@@ -84,6 +92,10 @@ def group(procs: list[Proc]) -> list[Group]:
     return sorted(groups.values(), key=lambda one: (not one.is_main, len(one.procs) / sizes[one.mesh], not one.frames))
 
 
+def _ranks(procs: list[Proc]) -> str:
+    return spans(proc.sight.rank for proc in procs)
+
+
 def _hostnames(procs: list[Proc]) -> list[str]:
     return list(dict.fromkeys(proc.host.hostname for proc in procs))
 
@@ -94,10 +106,10 @@ def _heading(one: Group, size: int) -> str:
     if one.procs[0].is_controller:
         text = f"{one.mesh} on {where}"
     else:
-        text = f"{one.mesh} {spans(proc.sight.rank for proc in one.procs)} ({len(one.procs)} of {size}) on {where}"
+        text = f"{one.mesh} {_ranks(one.procs)} ({len(one.procs)} of {size}) on {where}"
     if one.threads:
         text += f", {'in' if one.is_main else 'thread'} {', '.join(sorted(one.threads)[:_HOSTS_SHOWN])}"
-    return f"{text}: {one.trouble}" if one.trouble else f"{text}:"
+    return f"{text}: {one.note}" if one.note else f"{text}:"
 
 
 def _split(picture: Picture) -> tuple[list[Group], list[Group]]:

@@ -1,6 +1,6 @@
 """Procs' output as the controller shows it. Remote lines are tagged with their rank; local ones are as printed.
 
-All but `remember_streams`, `choose` and `flush` runs on the I/O thread.
+All but `remember_streams`, `choose`, `say` and `flush` runs on the I/O thread.
 """
 
 from __future__ import annotations
@@ -98,8 +98,14 @@ def choose(group: str, ranks: list[int], forwarding: Forwarding) -> Future[None]
     return done
 
 
-def flush() -> None:
-    """Return when all that has come is shown."""
+def say(line: str) -> None:
+    """Show a line of our own, in its turn among the procs' output."""
+    _screen.start()
+    _screen.write(sys.stderr, f"{line}\n")
+
+
+def flush(timeout: float | None) -> None:
+    """Wait until all that has come is shown."""
     released: Future[None] = Promise("")
 
     def release() -> None:
@@ -110,7 +116,7 @@ def flush() -> None:
     NODE.soon(release)
     with contextlib.suppress(KeyboardInterrupt):
         wait_all([released], 5)
-        _screen.flush()
+        _screen.flush(timeout)
 
 
 class _Source:

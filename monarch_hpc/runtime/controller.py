@@ -20,6 +20,7 @@ from monarch_hpc.runtime.reports import MeshFailure
 from monarch_hpc.runtime.supervision import NO_DIMENSIONS, Owner, owned_procs
 
 _HASTE = 0.5  # How long a running endpoint may hold up an exit that is due to an error or a signal.
+_SCREEN_HASTE = 5  # And how long a stuck terminal may.
 
 
 class Root(Owner):
@@ -104,7 +105,7 @@ class Root(Owner):
             limit = config.seconds("mesh_terminate_timeout") + config.seconds("host_timeout")
             with contextlib.suppress(KeyboardInterrupt):
                 wait_all([self.stop_children("the controller is exiting", _HASTE if hasty else None)], limit)
-                console.flush()
+                console.flush(_SCREEN_HASTE if hasty else None)
         finally:
             self._leaving = True
             NODE.close()

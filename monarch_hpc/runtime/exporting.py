@@ -11,6 +11,7 @@ from typing import Any
 from monarch_hpc.runtime import activity, context, tree
 
 SCOPE = "monarch_hpc"
+Block = contextlib.AbstractContextManager[Any]
 
 
 @functools.lru_cache(maxsize=1)
@@ -24,7 +25,7 @@ def _tracer() -> Any:
     return get_provider and _tracer_of(get_provider())
 
 
-def span(name: str) -> contextlib.AbstractContextManager[Any]:
+def span(name: str) -> Block:
     if not (tracer := _tracer()):
         return contextlib.nullcontext()
     attributes = {}
@@ -33,15 +34,20 @@ def span(name: str) -> contextlib.AbstractContextManager[Any]:
     return tracer.start_as_current_span(name, attributes=attributes)
 
 
-def endpoint(function: Callable[..., Any], name: str, is_async: bool) -> Callable[..., Any]:
-    """Return the endpoint, inside a span if there is an SDK."""
+def inside(block: Callable[[], Block], function: Callable[..., Any], is_async: bool) -> Callable[..., Any]:
+    """Return a function that runs another in a `with` block."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with span(name):
+        with block():
             return function(*args, **kwargs)
 
     async def run_async(*args: Any, **kwargs: Any) -> Any:
-        with span(name):
+        with block():
             return await function(*args, **kwargs)
 
-    return function if not _tracer() else run_async if is_async else run
+    return run_async if is_async else run
+
+
+def endpoint(function: Callable[..., Any], name: str, is_async: bool) -> Callable[..., Any]:
+    """Return the endpoint, inside a span if there is an SDK."""
+    return inside(functools.partial(span, name), function, is_async) if _tracer() else function

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
+import importlib
 import inspect
 import io
 import logging
@@ -71,7 +72,9 @@ def run(launch: wire.Launch) -> None:
         lost = f"cannot enter {os.fsdecode(spawn.cwd)} ({error.strerror})"
         print(f"monarch: {lost}, so relative paths on this host start at {os.getcwd()}.", file=sys.stderr)
     os.environ.setdefault("WORKSPACE_DIR", system.default_workspace(launch.folder))
-    sys.path[:0] = system.synced_path(launch.folder)
+    if synced := system.synced_path(launch.folder):
+        sys.path[:0] = synced
+        importlib.invalidate_caches()  # The fork server may have found these folders missing.
 
     Process.owner, Process.held, Process.main_thread = spawn.owner, [], SimpleQueue()
     context.become_proc(_ProcOwner("proc", [("root", f"<proc {spawn.name} {launch.rank}>", NO_DIMENSIONS, 0)]))

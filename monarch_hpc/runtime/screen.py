@@ -40,6 +40,9 @@ class Screen:
 
     def write(self, stream: TextIO, text: str) -> None:
         def write() -> None:
+            # ipykernel 6 goes by a thread's number, which one that has ended may have had before.
+            for ties in ("_thread_to_parent", "_thread_to_parent_header"):
+                getattr(stream, ties, {}).pop(threading.get_ident(), None)
             encoding = getattr(stream, "encoding", None) or "utf-8"
             stream.write(text.encode(encoding, "replace").decode(encoding))
             stream.flush()

@@ -43,6 +43,16 @@ def is_safe(path: str) -> bool:
     return "\0" not in path and _NO_NAMES.isdisjoint(path.split("/"))
 
 
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def as_sent(entry: Entry, last_piece: bytes) -> Entry:
+    """A file that changed between the scan and its sending must not count as the version that was scanned."""
+    mode, stamp, part = entry
+    return entry if stamp.startswith("(") or stamp == _digest(last_piece) else (mode, "", part)
+
+
 def _stamp(path: str, facts: os.stat_result, now: int) -> str:
     version = (facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns)
     if facts.st_size > _HASHED:
@@ -51,7 +61,7 @@ def _stamp(path: str, facts: os.stat_result, now: int) -> str:
         return known[1]
     fd = os.open(path, os.O_RDONLY)  # A file object would take as long again.
     try:
-        digest = hashlib.sha256(os.read(fd, facts.st_size)).hexdigest()[:32]
+        digest = _digest(os.read(fd, facts.st_size))
     finally:
         os.close(fd)
     if now - facts.st_ctime_ns > _SETTLED:

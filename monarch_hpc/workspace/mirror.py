@@ -19,7 +19,7 @@ from typing import BinaryIO
 import msgspec
 
 from monarch_hpc.errors import UsageError
-from monarch_hpc.workspace.manifest import OWN_FOLDER, Entry, Piece
+from monarch_hpc.workspace.manifest import OWN_FOLDER, Entry, Piece, as_sent
 from monarch_hpc.workspace.relocation import Relocation
 from monarch_hpc.workspace.tree import Tree, open_folder
 
@@ -158,7 +158,7 @@ class Mirror(contextlib.ExitStack):
                     if self._relocation:
                         self._relocation.apply(draft)
                     os.fchmod(draft.fileno(), stat.S_IMODE(self._needed[path][0]))
-                self._put(path, self._needed.pop(path))
+                self._put(path, as_sent(self._needed.pop(path), data))
 
     def remove_ledger(self) -> None:
         shutil.rmtree(f"{self.root}/{OWN_FOLDER}")

@@ -115,16 +115,28 @@ def test_a_session_lists_attaches_changes_casts_and_continues(user, netcat):
     paused(user, 4)
     lines = (user.folder / script).read_text().splitlines()
     stop, last = (lines.index(f"        {text}") + 1 for text in ("value = helper(value)", "return value"))
+    own_line = sys.version_info >= (3, 13)  # From then on, pdb stops on the line of the breakpoint.
     announced = re.search(r"To attach: monarch debug (.*--attach trainer (\d))", run.output)
     assert f"Attached to debug session for trainer {announced[2]}" in debug(user, words=announced[1].split())
     said = debug(
         user,
-        *("list", "bogus", "attach trainer 9", "attach trainer 1", "l", "value = 100", "where", "step", "step"),
+        *(
+            "list",
+            "bogus",
+            "attach trainer 9",
+            "attach trainer 1",
+            *["n"] * own_line,
+            "l",
+            "value = 100",
+            "where",
+            "step",
+            "step",
+        ),
         *("detach", "cast trainer ranks(hosts=1) value *= 10", "cast trainer ranks(0,2,3,7) p value > 0", "list"),
         *(f"cast trainer ranks(0) b {last}", "continue"),
     )
     host = socket.gethostname()
-    assert re.search(rf"trainer +3 +hosts=1,gpus=1 +{host} +__main__.step +{stop}", said)
+    assert re.search(rf"trainer +3 +hosts=1,gpus=1 +{host} +__main__.step +{stop - own_line}", said)
     assert "Error: There is no command 'bogus'" in said
     assert "Error: No debug session for trainer 9" in said
     assert "->\t        value = helper(value)" in said

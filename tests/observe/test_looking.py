@@ -67,7 +67,7 @@ def places(groups):
 def test_stacks_top_and_trace_show_every_proc_of_a_server_and_its_controller(user):
     run = user.start("monarch", "run", "--mesh", "m:2", user.script(BUSY + "    busy(job.connect().m, 2)"))
     run.expect("ready")
-    seen = user.json("stacks", "--json")
+    seen = eventually(lambda: (one := user.json("stacks", "--json")) and len(one["groups"]) == 3 and one)
     assert places(seen["groups"]) == [
         ("train", [2], ["work"]),
         ("train", [0, 1, 3], ["work"]),
@@ -79,7 +79,11 @@ def test_stacks_top_and_trace_show_every_proc_of_a_server_and_its_controller(use
     assert "    time.sleep(600)\n" in text
     assert "slept" not in run.output  # The signal has cut no system call short.
 
-    rows = {row["proc"]: row for row in user.json("top", "--json")["rows"]}
+    def answered():
+        rows = {row["proc"]: row for row in user.json("top", "--json")["rows"]}
+        return sum(bool(row["note"]) for row in rows.values()) == 1 and rows
+
+    rows = eventually(answered)
     assert [rows["train 0"][key] for key in ("actor", "queue", "running")] == ["worker", 2, "work"]
     assert rows["train 0"]["age"] > 0.5
     assert rows["train 2"]["note"] == "holds the GIL"
@@ -152,6 +156,25 @@ def test_stacks_are_saved_when_a_script_fails_and_not_when_it_succeeds(user):
             ("procs", others, ["run", "work"]),
             ("procs", [1], []),
         ]
+
+
+def test_stacks_are_saved_at_an_unhandled_fault_and_when_the_controller_is_killed(user):
+    script = user.script("""
+        from monarch_hpc import configure
+        configure(fault_timeout="100ms")
+        probes = job.connect().m.spawn_procs(name=sys.argv[1]).spawn("probe", Probe)
+        probes.slice(hosts=0).run.broadcast(lambda: Path("began").touch() or time.sleep(600))
+        wait_for("began")
+        os.remove("began")
+        probes.slice(hosts=1).run.broadcast(lambda: 1 / 0) if sys.argv[1] == "fault" else os.kill(os.getpid(), 9)
+        time.sleep(600)
+    """)
+    handle = user.monarch("create", "-s", "local", "--mesh", "m:2")
+    for end, status in (("fault", 1), ("kill", -9)):
+        user.run("monarch", "run", "--server", handle, script, end, status=status)
+        heading = f"{end} rank 0 (1 of 2) on "
+        said = eventually(lambda h=heading: h in (text := user.monarch("stacks", "--saved", status=None)) and text)
+        assert "time.sleep(600)" in said.partition(heading)[2].partition("\n\n")[0]
 
 
 def test_a_dead_host_is_named_and_the_others_still_show(user):

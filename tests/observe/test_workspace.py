@@ -109,7 +109,7 @@ def test_a_target_that_is_the_source_or_lies_in_it_is_left_alone(workers, tmp_pa
     before, hosts = (source / "a.py").stat(), targets(workers, source, source / "copy")
     for _ in range(3):
         hosts.sync_workspace(Workspace({source: ""})).get(60)
-    assert (source / "a.py").stat() == before or (source / "a.py").stat().st_ctime_ns == before.st_ctime_ns
+    assert (source / "a.py").stat().st_ctime_ns == before.st_ctime_ns
     assert sorted(os.listdir(source)) == ["a.py", "copy"]
     assert list(content(source / "copy")) == ["a.py"]
 
@@ -230,6 +230,25 @@ def test_auto_reload_changes_live_actors_and_keeps_their_state(workers, tmp_path
     put(source, {"app/model.py": MODEL.format(version=3)})
     hosts.sync_workspace(workspace, auto_reload=True).get(60)
     assert predictions() == [(3, (3, 2), 5)] * 2
+
+
+def test_later_procs_import_from_a_folder_that_only_the_sync_has_made(workers, tmp_path):
+    target = str(tmp_path / "target")
+    hosts = hosts_with(workers, {"WORKSPACE_DIR": target, "PYTHONPATH": target})
+    hosts.spawn_procs().get(60)
+    hosts.sync_workspace(Workspace({put(tmp_path / "src", {"late.py": "VALUE = 3"}): ""})).get(60)
+    assert hosts.spawn_procs().spawn("probe", Probe).run.call_one(lambda: __import__("late").VALUE).get(60) == 3
+
+
+def test_a_file_that_changes_during_a_sync_is_sent_again(tmp_path):
+    source, target = put(tmp_path / "src", {"a": "one"}), tmp_path / "target"
+    files = manifest.scan([manifest.Part(str(source), "")])
+    put(source, {"a": "two"})
+    with Mirror(str(target)) as mirror:
+        mirror.claim("id")
+        mirror.write(*manifest.batches(files, mirror.plan(files.entries, [""])))
+    Workspace({put(source, {"a": "one"}): ""}).merge(target)
+    assert content(target) == content(source)
 
 
 def test_procs_that_import_straight_from_the_source_reload_too(user):
