@@ -148,6 +148,13 @@ class Session(pdb.Pdb):
             return super().trace_dispatch(frame, event, arg)
         return self.trace_dispatch if frame is self._floor else None
 
+    def stop_here(self, frame: FrameType) -> bool:
+        """Nobody wants to step through the standard library where it works for the runtime."""
+        caller: FrameType | None = frame
+        while caller and str(caller.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names:
+            caller = caller.f_back
+        return not (caller and _is_ours(caller)) and super().stop_here(frame)
+
     def get_stack(self, f: FrameType | None, t: Any) -> tuple[list[tuple[FrameType, int]], int]:
         stack, index = super().get_stack(f, t)
         frames = [frame for frame, _ in stack]

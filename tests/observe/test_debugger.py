@@ -304,3 +304,48 @@ def test_a_breakpoint_in_a_remote_function_is_a_session(user):
     name = re.search(r"--attach (\S+)", run.output)[1]
     assert "Detached" in debug(user, f"attach {name} 1", "factor = 7", "n", "n", "continue")
     assert "result [[2.0], [7.0]]" in run.finish()
+
+
+def test_breakpoints_in_init_threads_and_last_lines_and_the_script_s_own(user):
+    script = user.script("""
+        import threading
+        from monarch_hpc.actor import debug_controller, this_host, traced
+
+        class Odd(Actor):
+            def __init__(self):
+                self.seen = []
+                breakpoint()
+
+            @endpoint
+            def threaded(self):
+                thread = threading.Thread(target=self.last)
+                thread.start(), thread.join()
+
+            @endpoint
+            @traced
+            def wrapped(self):
+                self.last()
+
+            @endpoint
+            def seen_so_far(self):
+                return self.seen
+
+            def last(self):
+                breakpoint()
+
+        odd = this_host().spawn_procs().spawn("odd", Odd)
+        calls = [odd.threaded.call_one(), odd.wrapped.call_one(), odd.wrapped.call_one()]
+        print([type(call.exception()).__name__ for call in calls], odd.seen_so_far.call_one().get())
+        print(debug_controller().list.call_one(False).get())
+        breakpoint()
+        print("not reached")
+    """)
+    run = user.start("python", script)
+    run.expect("paused in __main__.__init__")
+    for number, leaving in enumerate([["n"] * 3, ["c"], ["n"] * 6, ["q"]]):
+        paused(user, 1)
+        said = debug(user, "attach odd 0", f"self.seen.append({number})", *leaving)
+        assert set(re.findall(r"> /\S*/(\w+).py", said)) == {"script"}, said
+    said = run.finish(1)
+    assert "['NoneType', 'NoneType', 'ActorError'] [0, 1, 2, 3]\n[]\n" in said
+    assert re.search(r"> .*script.py\(\d+\)<module>\(\)\n.*\n\(Pdb\) ", said)

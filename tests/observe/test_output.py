@@ -58,6 +58,23 @@ def test_a_flood_junk_and_bars_from_32_ranks_lose_no_line(user):
     assert kept.count(b"x" * 1000 + b"\n") == 3200
 
 
+def test_an_inner_progress_bar_takes_no_line_per_draw(user):
+    done = on_hosts(
+        user,
+        """
+    def bars():
+        from tqdm import trange
+        for _ in trange(20, desc="outer", mininterval=0):
+            for _ in trange(50, desc="inner", mininterval=0, leave=False):
+                pass
+    job.connect().m.slice(hosts=0).spawn_procs().spawn("probe", Probe).run.call(bars).get()
+    """,
+    )
+    assert re.search(r"^\[procs 0\] outer: 100%", done.stderr, re.M)
+    assert len(done.stderr.splitlines()) < 30
+    assert len(user.monarch("logs", "--rank", 0).splitlines()) < 30
+
+
 def test_a_stuck_terminal_holds_up_no_call_to_a_quiet_proc(user):
     script = user.script(
         HEAD
