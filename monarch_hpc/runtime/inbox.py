@@ -145,10 +145,11 @@ class Inbox:
         """Say whether the inbox is now empty. ZeroMQ signals only once it has been."""
         if not self._inbox.readable():
             return True
-        receive = self._inbox.recv
+        receive, left = self._inbox.recv, _BATCH
         try:
-            for _ in range(_BATCH):
-                self._handle(receive(DONT_WAIT))
+            while left > 0:
+                self._handle(frame := receive(DONT_WAIT))
+                left -= 1 + len(frame) // 512  # Or a flood of output would keep answers waiting in the lane.
         except Empty:
             return True
         return False
