@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
@@ -45,12 +45,11 @@ def _end_step(server: Server, patience: float) -> None:
     processes.wait_for(lambda: not any(srun.alive() for srun in processes.recorded(run)), patience)
 
 
-def _job_is_gone(job_id: str) -> bool:
-    try:
-        job = slurm.job(job_id)
-    except slurm.SlurmError:
-        return True  # Nothing more can be learned by waiting.
-    return job is None or job.outcome is not None
+def wait_for_job(server: Server, done: Callable[[slurm.Job], object], patience: float) -> None:
+    """Wait until the server's own job is `done`, or SLURM can say no more of it."""
+    if server.owns_job and patience:
+        with contextlib.suppress(slurm.SlurmError):
+            processes.wait_for(lambda: (job := slurm.job(server.id)) is None or done(job), patience)
 
 
 def kill(server: Server, end: End = KILLED, patience: float = 10) -> None:
@@ -64,7 +63,7 @@ def kill(server: Server, end: End = KILLED, patience: float = 10) -> None:
             _end_local(server)
         elif server.owns_job:
             slurm.run("scancel", server.id)
-            processes.wait_for(lambda: not patience or _job_is_gone(server.id), patience)
+            wait_for_job(server, lambda job: job.outcome, patience)
         else:
             _end_step(server, patience)
     except slurm.SlurmError:

@@ -140,6 +140,7 @@ def follow_batch(server: Server) -> int:
         else:
             lifecycle.kill(server)
         raise
+    lifecycle.wait_for_job(server, lambda job: job.state != "RUNNING", 20)  # Its daemons are still stopping.
     if current.state != "SUCCEEDED":
         status.say(current.explain(quote_log=False))
     return current.exit_code or int(current.state != "SUCCEEDED")

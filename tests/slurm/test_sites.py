@@ -123,10 +123,8 @@ def test_another_python_on_the_nodes_is_named_at_attach(lab):
     # No second interpreter is sure to be installed, so this one claims to be the next.
     other = f"{sys.version_info.major}.{sys.version_info.minor + 1}"
     user.write("other/sitecustomize.py", f"""
-        import collections, sys
-        version = collections.namedtuple("version", "major minor micro releaselevel serial")
-        if "serve" in sys.orig_argv:
-            sys.version_info = version(3, {sys.version_info.minor + 1}, 0, "final", 0)
+        from monarch_hpc.runtime import system
+        system.PYTHON_VERSION = "{other}"
     """)  # fmt: skip
     cfg = ["-cfg", "setup=export PYTHONPATH=$PWD/other"]
     error = user.run("monarch", "run", "-s", "slurm", *cfg, user.script("job.connect()"), status=1).stderr
