@@ -56,10 +56,10 @@ def needs_of(host_type: str) -> Needs:
     if host_type == UNSET:
         return Needs()
     if "=" not in host_type:
-        from torchx.specs import named_resources
+        from torchx.specs import named_resources, resource
 
         try:
-            found = named_resources[host_type if host_type in named_resources else host_type.lower()]
+            found = resource(h=host_type if host_type in named_resources else host_type.lower())
         except KeyError as error:
             hint = error.args[0] if "Did you mean" in error.args[0] else f"Unknown host type {host_type!r}."
             raise UsageError(f"{hint} A type is a TorchX named resource, or parts like cpu=4+gpu=2+mem=8G.") from None
