@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Compare the calibrated simulator with real runs of two examples on two ranks, or with --scale, time it.
 
-The real time is the median of some steps, each waited for, half before the calibration and half after. The real memory
+Each round times two real steps, calibrates, and times two more. The figures are medians over the rounds. Real memory
 is the most that torch's allocator has handed out on a rank, by its own profiler. The exit status is 1 if a bar fails.
 """
 
@@ -43,26 +43,32 @@ def real_peak_mb(build: Callable[[], Callable[[], Any]], mesh: Any, folder: Path
     return max(event["args"]["Total Allocated"] for event in events if event["name"] == "[memory]") / 1e6
 
 
-def compare(name: str, steps: int, folder: Path) -> bool:
+def compare(name: str, rounds: int, folder: Path) -> bool:
     example = importlib.import_module(name)
     config = example.Config(width=512, heads=8, layers=2, vocabulary=512, context=128, batch=16)
     sim = monarch.Simulator(1, 2, simulate_mode="simulate_with_report_only")
     simulated = example.trainer(config, sim.mesh.rename(**NAMES[name]))
-    simulated(), sim.step(quiet=True), simulated()
+    for _ in range(2):  # The first step also makes the optimizer's state.
+        simulated()
+        sim.step(quiet=True)
     with monarch.local_mesh(gpus_per_host=2) as mesh:
         view = mesh.rename(**NAMES[name])
         peak = real_peak_mb(lambda: example.trainer(config, view), mesh, folder)
-        real = example.trainer(config, view)
+        real, pairs = example.trainer(config, view), []
         waited(real, mesh)
-        times = [waited(real, mesh) for _ in range(steps // 2)]
-        sim.calibrate(mesh, folder / "calibration.json")
-        times += [waited(real, mesh) for _ in range(steps - len(times))]
-    seconds, simulated_peak = sim.step(quiet=True)
-    rows = [("step, ms", statistics.median(times) * 1e3, seconds * 1e3), ("peak, MB", peak, simulated_peak)]
-    errors = [predicted / measured - 1 for _, measured, predicted in rows]
-    for (what, measured, predicted), error in zip(rows, errors, strict=True):
-        print(f"{name:18}{what:10}{measured:10.1f}{predicted:12.1f}{error:+9.1%}", flush=True)
-    return abs(errors[0]) <= MOST_TIME_ERROR and abs(errors[1]) <= MOST_MEMORY_ERROR
+        for _ in range(rounds):
+            times = [waited(real, mesh) for _ in range(2)]
+            sim.calibrate(mesh, folder / "calibration.json")
+            times += [waited(real, mesh) for _ in range(2)]
+            simulated()
+            seconds, simulated_peak = sim.step(quiet=True)
+            pairs.append((statistics.median(times) * 1e3, seconds * 1e3))
+    errors = sorted(predicted / measured - 1 for measured, predicted in pairs)
+    measured, predicted = map(statistics.median, zip(*pairs, strict=True))
+    spread = f"  ({errors[0]:+.1%} to {errors[-1]:+.1%} in single rounds)"
+    print(f"{name:18}{'step, ms':10}{measured:10.1f}{predicted:12.1f}{predicted / measured - 1:+9.1%}{spread}")
+    print(f"{name:18}{'peak, MB':10}{peak:10.1f}{simulated_peak:12.1f}{simulated_peak / peak - 1:+9.1%}", flush=True)
+    return abs(predicted / measured - 1) <= MOST_TIME_ERROR and abs(simulated_peak / peak - 1) <= MOST_MEMORY_ERROR
 
 
 def cost(hosts: int, folder: str) -> tuple[float, float]:
@@ -81,7 +87,7 @@ def cost(hosts: int, folder: str) -> tuple[float, float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--scale", action="store_true")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -91,7 +97,7 @@ def main() -> int:
             return int(grows or small[0] > MOST_SECONDS or small[1] > MOST_MIB)
         sys.path.insert(0, str(EXAMPLES))
         print(f"{'':28}{'real':>10}{'simulated':>12}{'error':>9}")
-        passed = [compare(name, args.steps, Path(folder, name)) for name in NAMES]
+        passed = [compare(name, args.rounds, Path(folder, name)) for name in NAMES]
     return int(not all(passed))
 
 

@@ -24,7 +24,8 @@ _OPERATORS += [f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")]
 _OPERANDS = {Tensor, int, float}
 _STANDS_IN = CUDA.type == "meta"
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
-_ABOUT_DEVICES = {torch.Tensor.to, torch.Tensor.cuda, _ATTENTION}
+_INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
+_ABOUT_DEVICES = {torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.new_tensor, _ATTENTION, *_INDEXING}
 
 
 class _Dispatching(TorchDispatchMode):
@@ -74,7 +75,13 @@ def _without_gpu(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
         return torch.Tensor.to, (args[0], CUDA), {}
     if function is torch.Tensor.to and len(args) > 1:
         return function, (args[0], _stand_in(args[1]), *args[2:]), kwargs
-    if function in (torch.tensor, torch.as_tensor) and kwargs.get("device") is CUDA:
+    # Torch puts no data in a tensor for the meta device, so what it makes from Python's values must start on the CPU.
+    is_on_gpu = bool(args) and type(args[0]) is Tensor and args[0]._shard.meta.device is CUDA
+    if function in _INDEXING and is_on_gpu:
+        return function, (args[0], _with_tensors(args[1], args[0].mesh), *args[2:]), kwargs
+    if function is torch.Tensor.new_tensor and is_on_gpu and kwargs.get("device") is None:
+        kwargs["device"] = CUDA
+    if function in (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor) and kwargs.get("device") is CUDA:
         needs_grad = kwargs.pop("requires_grad", False)
         tensor = function(*args, **{**kwargs, "device": "cpu"}).to(CUDA)
         return torch.Tensor.requires_grad_, (tensor, needs_grad or tensor.requires_grad), {}
@@ -83,6 +90,15 @@ def _without_gpu(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
         if query.dim() == 4 and query.dtype.itemsize == 2 and query.shape[-1] % 8 == 0:
             return _flash_attention, args, kwargs
     return function, args, kwargs
+
+
+def _with_tensors(index: Any, mesh: Any) -> Any:
+    if type(index) is tuple:
+        return tuple(_with_tensors(part, mesh) for part in index)
+    if type(index) is not list or not all(isinstance(item, int | list) for item in index):
+        return index
+    with Activation(mesh, inner=True):
+        return torch.tensor(index, dtype=None if index else torch.int64, device="cpu")
 
 
 def _flash_attention(*tensors: Any, dropout_p: float = 0, is_causal: bool = False, scale: Any = None, **_: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 import time
@@ -49,7 +50,7 @@ class Connection:
         self._views: dict[Layout, Any] = {}
         self._lost: frozenset[int] = frozenset()
         self._live = [self.workers]  # Views that hold each live worker once.
-        self._marks: deque[list[Future[list[Failure]]]] = deque()
+        self._marks: deque[list[Future[Any]]] = deque()
         self._weight = 0
         self._unreported: dict[float, Failure] = {}
         self._reported: set[float] = set()
@@ -122,12 +123,13 @@ class Connection:
                 self._collect(self._marks[0])
                 self._marks.popleft()
 
-    def _mark(self) -> list[Future[list[Failure]]]:
-        return [answer for view in self._live for answer in view.catch_up.stream(True)]
+    def _mark(self) -> list[Future[Any]]:
+        """Ask the workers for word when they get this far, and for the failures that have begun on them."""
+        return [view.catch_up.call(True) for view in self._live]
 
-    def _collect(self, answers: list[Future[list[Failure]]]) -> None:
+    def _collect(self, answers: list[Future[Any]]) -> None:
         for answer in answers:
-            for failure in [] if answer.exception() else answer._result():
+            for failure in [] if answer.exception() else itertools.chain(*answer._result().values()):
                 if failure.number not in self._reported and failure.lost < 0:
                     self._unreported[failure.number] = min(failure, self._unreported.get(failure.number, failure))
         for number in sorted(self._unreported)[_MOST_UNREPORTED:]:

@@ -145,7 +145,7 @@ class Executor:
         self.shards, self._number = shards, number
         self.inbox: SimpleQueue[list[Any] | None] = SimpleQueue()
         self.is_stopped = False
-        self._actor = context.current()
+        self._actor: Any = context.current()
         self._generations: dict[int, int] = {}  # How often each of the user's groups has been rebuilt.
         self.thread = threading.Thread(target=self._serve, name=f"monarch-stream-{name}", daemon=True)
         self.thread.start()
@@ -153,6 +153,12 @@ class Executor:
     def _serve(self) -> None:
         active.worker = self
         context.running.set((self._actor, None))  # For `current_rank()` and the debugger.
+        try:
+            self._run_commands()
+        except BaseException as error:  # Such as a broken CUDA context. Nobody must wait for this stream.
+            self._actor.fail(f"Its thread {self.thread.name}", error)
+
+    def _run_commands(self) -> None:
         if torch.cuda.is_available():
             torch.cuda.set_device(self.shards.local_rank % torch.cuda.device_count())
             if self._number:  # The main stream is CUDA's default, which actors use too.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from monarch_hpc.tensor import plans
@@ -59,6 +60,16 @@ def _outputs(described: list[tuple[Spec, int]]) -> list[Output]:
     return [Output(meta_of(spec), source) for spec, source in described]
 
 
+class _OneGpu(TorchDispatchMode):
+    """Whichever GPU a propagator names is the one where its stand-ins are."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (device := kwargs.get("device")) and device.type == "cuda":
+            kwargs = {**kwargs, "device": plans.CUDA}
+        return op(*args, **kwargs)
+
+
 def predict(propagate: Any, tensors: list[Tensor], args: Any, kwargs: Any) -> Prediction:
     """Run a propagator on fakes."""
     if propagate == "inspect":
@@ -74,7 +85,7 @@ def predict(propagate: Any, tensors: list[Tensor], args: Any, kwargs: Any) -> Pr
             return fakes[id(tensor)]
 
         args, kwargs = tree_map_only(Tensor, stand_in, (args, kwargs))
-        with setting("stand_in", stand_in), setting("mesh", None), plans.fake_mode():
+        with setting("stand_in", stand_in), setting("mesh", None), plans.fake_mode(), _OneGpu():
             made, build = split(propagate(*args, **kwargs), torch.Tensor)
         made = [stand_in(tensor) if isinstance(tensor, Tensor) else tensor for tensor in made]
         inputs = list(fakes.values())[: len(tensors)]

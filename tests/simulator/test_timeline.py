@@ -162,8 +162,11 @@ def test_cuda_programs_need_no_gpu():
             layer = torch.nn.Linear(10_000, 10_000, bias=False)
         x = torch.ones(1000, 10_000).cuda()
         made = [layer.weight, x, torch.tensor([1.0], device="cuda:0"), torch.ones(1).to("cuda")]
-        made += torch.nn.Linear(1, 1).cuda().parameters()
-        assert [(one.device.type, one.is_cuda) for one in made] == [("cuda", True)] * 6
+        made += [*torch.nn.Linear(1, 1).cuda().parameters(), x.new_tensor([1, 2]), x[[0, 1], 0]]
+        x[0, [1, 2]] = 3
+        with pytest.raises(RuntimeError, match="cuda and cpu"):
+            x[0] + torch.ones(10_000)
+        assert [(one.device.type, one.is_cuda) for one in made] == [("cuda", True)] * 8
         sim.step()
         layer(x).sum().backward()
         torch.optim.Adam(layer.parameters()).step()
@@ -219,3 +222,10 @@ def test_grouping_ranks_changes_no_result(seed):
         return [(report.seconds, report.ranks, dict(report.lines)) for report in sim.reports]
 
     assert reports(True) == reports(False)
+
+
+def test_a_propagator_can_ask_for_cuda():
+    sim = Simulator(1, 1)
+    load = monarch.remote("data.load", propagate=lambda x: x + torch.empty(2, device="cuda"))
+    with sim.mesh.activate():
+        assert load(torch.ones(2, device="cuda")).is_cuda

@@ -165,3 +165,18 @@ def test_steps_leave_nothing_behind_on_either_side(engine):
         before, after = counts_after(300), counts_after(1000)
     # A leak of one object for each command would be 40,000.
     assert [late - early < 3000 for early, late in zip(before, after, strict=True)] == [True, True], (before, after)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it relies on CUDA calls that fail")
+def test_a_stream_that_breaks_outside_any_op_hangs_nobody(monkeypatch):
+    def break_cuda():
+        """After a device-side assertion, each CUDA call raises: here, the one with which a borrow begins."""
+        torch.cuda.is_initialized = lambda: True
+
+    monkeypatch.setattr(actor, "unhandled_fault_hook", lambda failure: None)
+    with monarch.local_mesh(gpus_per_host=1) as mesh, mesh.activate():
+        x = torch.ones(1)
+        on_ranks(break_cuda)
+        monarch.Stream("side").borrow(x)[1].drop()
+        with pytest.raises(DeviceException, match=r"monarch-stream-main raised"):
+            monarch.fetch_shard(x).result(30)
