@@ -1,0 +1,19 @@
+import re
+import sys
+
+import manual
+import pytest
+from shell import REPO
+
+PAGES = [page for page in [*REPO.glob("*.md"), *REPO.glob("docs/*.md")] if page.name not in manual.ON_SLURM]
+
+
+@pytest.mark.parametrize("page", sorted(filter(manual.code_of, PAGES)), ids=lambda page: page.name)
+def test_the_code_of_a_page_runs(sh, page):
+    assert "the page has run" in sh.run(sys.executable, manual.__file__, page).stdout
+
+
+@pytest.mark.parametrize("page", [REPO / "README.md", REPO / "CONTRIBUTING.md"], ids=lambda page: page.name)
+def test_links_outside_the_manual_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#:]+)[#)]", page.read_text())
+    assert [target for target in targets if not (REPO / target).exists()] == []
