@@ -29,6 +29,7 @@ _DEFAULTS: dict[str, Any] = {
     "tail_log_lines": 0,
     "prefix_python_logs_with_actor": True,
     "post_mortem": False,
+    "preload_torch": True,
     "codec_max_frame_length": 10 << 30,
     "mailbox_bytes": 256 << 20,
     "rdma_allow_tcp_fallback": True,

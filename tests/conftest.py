@@ -79,8 +79,11 @@ def settled(leftovers):
 @pytest.fixture(scope="session")
 def warm_controller(private_home):
     """Open what a controller opens once, on first use, and keeps."""
+    gc.freeze()  # Or each check would walk all that the tests have imported.
     workers = Workers()
-    for place in (actor.this_host().spawn_procs(), actor.this_proc(), workers.attach(1).spawn_procs()):
+    with config.configured(preload_torch=False):
+        places = [actor.this_host().spawn_procs(), actor.this_proc(), workers.attach(1).spawn_procs()]
+    for place in places:
         for kind in (Probe, AsyncProbe):
             place.spawn("probe", kind).run.call_one(bytes, 1 << 16).get()
     port, receiver = actor.Channel.open()
@@ -96,6 +99,7 @@ def nothing_leaks(request):
         return
     request.getfixturevalue("warm_controller")
     before, unexpected = holdings(), []
+    config.configure(preload_torch=request.path.parent.name == "bulk")  # Other tests have loaded it here.
     default, actor.unhandled_fault_hook = actor.unhandled_fault_hook, unexpected.append
     yield
     config.clear_runtime_config()

@@ -82,9 +82,8 @@ def describe_spawn(
     else:
         by_rank = {-1: _encoded(commands or default_bootstrap_cmd(), python)}
     # A bootstrap may set variables that torch reads only when it is imported.
-    loaded = [
-        module for module in ("asyncio", *(() if bootstrap or proc_bind else ("torch",))) if module in sys.modules
-    ]
+    with_torch = config.current["preload_torch"] and not (bootstrap or proc_bind)
+    loaded = [module for module in ("asyncio", *["torch"] * with_torch) if module in sys.modules]
     return wire.Spawn(
         group=group,
         name=name or "procs",

@@ -68,8 +68,8 @@ def run(launch: wire.Launch) -> None:
     config.configure(**spawn.settings)
     try:
         os.chdir(spawn.cwd)
-    except OSError as error:
-        lost = f"cannot enter {os.fsdecode(spawn.cwd)} ({error.strerror})"
+    except OSError as refusal:
+        lost = f"cannot enter {os.fsdecode(spawn.cwd)} ({refusal.strerror})"
         print(f"monarch: {lost}, so relative paths on this host start at {os.getcwd()}.", file=sys.stderr)
     os.environ.setdefault("WORKSPACE_DIR", system.default_workspace(launch.folder))
     if synced := system.synced_path(launch.folder):

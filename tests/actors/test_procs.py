@@ -46,7 +46,7 @@ def test_a_proc_inherits_the_environment_and_settings_as_of_the_call(monkeypatch
     with config.configured(tail_log_lines=3):
         place = procs()
     monkeypatch.setenv("COLOUR", "blue")
-    assert ask(place, lambda: (os.environ["COLOUR"], config.get_runtime_config())) == [("red", {"tail_log_lines": 3})]
+    assert ask(place, lambda: (os.environ["COLOUR"], config.get_runtime_config()["tail_log_lines"])) == [("red", 3)]
     assert ask(procs(), os.getenv, "COLOUR") == ["blue"]
 
 

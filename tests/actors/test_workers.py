@@ -141,6 +141,7 @@ def all_reduce():
 def test_two_daemons_give_stacked_meshes_that_reduce(workers):
     import torch  # noqa: F401  Procs then inherit it from their fork server.
 
+    config.configure(preload_torch=True)
     urls = [workers.start(), workers.start()]
     allocator = RemoteAllocator("world", StaticRemoteAllocInitializer(*urls), heartbeat_interval=timedelta(seconds=1))
     large, small = allocate(allocator, hosts=2, gpus=4), allocate(allocator, hosts=2, gpus=1)

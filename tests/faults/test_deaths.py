@@ -145,6 +145,7 @@ def test_a_slow_start_is_no_death(workers, tmp_path):
 def test_new_procs_inherit_the_slow_import_of_torchs_optimizers(sh):
     script = sh.script("""
         import torch
+        from monarch_hpc import config
         from monarch_hpc.actor import this_host
 
         def optimize():
@@ -154,5 +155,7 @@ def test_new_procs_inherit_the_slow_import_of_torchs_optimizers(sh):
 
         (first,), (second,), (third,) = (ask(this_host(), optimize) for _ in range(3))
         print(first[0], second[0], second[1] != third[1], first[2:] == second[2:])
+        config.configure(preload_torch=False)
+        print(ask(this_host(), lambda: "torch" in sys.modules))
     """)
-    assert sh.run(sys.executable, script).stdout == "False True True True\n"
+    assert sh.run(sys.executable, script).stdout == "False True True True\n[False]\n"
