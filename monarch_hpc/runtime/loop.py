@@ -17,6 +17,7 @@ from typing import Any
 from monarch_hpc.runtime.transport import Socket
 
 Action = Callable[[], Any]
+_POLL, _OVERRUN, _CROWDED = 0.0005, 0.0015, 0.1
 
 
 def guarded(action: Action) -> None:
@@ -69,6 +70,7 @@ class Loop(Timers):
         self.touched: set[Socket] = set()
         self._posted: deque[Action] = deque()
         self._signals: dict[int, Any] = {}
+        self._is_brisk, self._crowded_until = False, 0.0
         self._bell, self._ringer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.add_reader(self._bell, self._run_posted)
 
@@ -105,9 +107,24 @@ class Loop(Timers):
         while self._posted:
             guarded(self._posted.popleft())
 
+    def _wait(self, timeout: float) -> list[tuple[int, int]]:
+        """While events follow each other closely, poll for a moment: waking an idle core costs more than a message.
+
+        That helps only while no other process wants the core. A poll that overruns shows that one does.
+        """
+        began, events = time.monotonic(), []
+        if self._is_brisk and began > self._crowded_until:
+            while not (events := self._epoll.poll(0, 256)) and time.monotonic() < began + _POLL:
+                os.sched_yield()
+            if time.monotonic() > began + _OVERRUN:
+                self._crowded_until = began + _CROWDED
+        events = events or self._epoll.poll(timeout, 256)
+        self._is_brisk = time.monotonic() < began + _POLL
+        return events
+
     def turn(self) -> None:
         wait, touched = self.run_due(), self.touched
-        for fd, _ in self._epoll.poll(0 if touched else wait, 256):
+        for fd, _ in self._epoll.poll(0, 256) if touched else self._wait(wait):
             if action := self._readers.get(fd):
                 guarded(action)
         rounds = self._BATCH  # A flood must not starve timers and pipes.
