@@ -87,7 +87,7 @@ def cost(hosts: int, folder: str) -> tuple[float, float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", action="store_true")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

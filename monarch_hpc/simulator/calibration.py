@@ -18,7 +18,7 @@ from monarch_hpc import timer
 from monarch_hpc.runtime import tracebacks
 from monarch_hpc.simulator.communication_model import NetworkConfig
 from monarch_hpc.simulator.hardware import collective_us
-from monarch_hpc.simulator.measuring import run_once
+from monarch_hpc.simulator.measuring import bind, timed
 from monarch_hpc.simulator.messages import CallFunction, Reduce, SendTensor, TensorRef, Work
 from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.mesh import DeviceMesh
@@ -61,11 +61,12 @@ def measure(mesh: DeviceMesh, program: dict[str, Work], network: NetworkConfig) 
         wants_gpu = any(isinstance(x, TensorRef) and x.spec.device == "cuda" for x in tree_leaves(program))
         if wants_gpu and not all(remote(torch.cuda.is_available).call()._result().values()):
             raise RuntimeError("The program has CUDA tensors, but the workers have no GPU. Calibrate where they do.")
-        by_rank = remote(_time_calls).call(calls)._result().values()
+        by_rank = remote(_time_calls).call(calls, line.process_group("rank"))._result().values()
     found: dict[str, int | str] = {}
     for key in calls:
         errors = [times[key] for times in by_rank if isinstance(times[key], str)]
-        found[key] = errors[0] if errors else round(statistics.median(t for times in by_rank for t in times[key]))
+        slowest = (max(round_) for round_ in zip(*(times[key] for times in by_rank), strict=False))
+        found[key] = errors[0] if errors else round(statistics.median(slowest))
     for key, work in program.items():
         if not isinstance(work, CallFunction):
             found[key] = _time_reduce(line, work, network) if isinstance(work, Reduce) else _time_send(line, work)
@@ -77,15 +78,19 @@ def measure(mesh: DeviceMesh, program: dict[str, Work], network: NetworkConfig) 
     return {key: time for key, time in found.items() if isinstance(time, int)}
 
 
-def _time_calls(calls: dict[str, CallFunction]) -> dict[str, Any]:
-    """Take the ops in turn, as a program does, so that no cache is warmer than it will be. All ranks do at once."""
+def _time_calls(calls: dict[str, CallFunction], everyone: Any) -> dict[str, Any]:
+    """Take the ops in turn and on all ranks at once, as a program does: caches and shared cores change their times."""
     hub = active.worker.shards.hub
     idle, times = hub.idle_group((hub.rank,)), dict[str, Any]({key: [] for key in calls})
     with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_available() else []):
         for key, work in list(calls.items()) * (1 + _ROUNDS):
             try:
+                try:
+                    run = bind(work, [idle] * len(work.remote_process_groups))
+                finally:
+                    torch.distributed.all_reduce(torch.zeros(1), group=everyone)
                 if not isinstance(times[key], str):
-                    times[key].append(run_once(work, [idle] * len(work.remote_process_groups))[1])
+                    times[key].append(timed(run)[1])
             except Exception as error:
                 times[key] = tracebacks.summary(error)
     hub.unregister(idle)

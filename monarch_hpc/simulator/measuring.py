@@ -56,15 +56,18 @@ def _synchronized() -> Iterator[None]:
     wait()
 
 
-def run_once(work: CallFunction, groups: list[Any]) -> tuple[Any, int]:
-    """Return the result and the nanoseconds."""
+def bind(work: CallFunction, groups: list[Any]) -> Callable[[], Any]:
+    """Return the work with new inputs, ready to run."""
     args, kwargs = tree_map_only(TensorRef, random_tensor, (work.args, work.kwargs))
-    if isinstance(work.function, RemoteFunction):
-        function, args, kwargs = unpack(work.function.payload, args, groups)
-        args = (*args, *work.function.raw)
-    else:
-        function = _callable(work.function)
+    if not isinstance(work.function, RemoteFunction):
+        return functools.partial(_callable(work.function), *args, **kwargs)
+    function, args, kwargs = unpack(work.function.payload, args, groups)
+    return functools.partial(function, *args, *work.function.raw, **kwargs)
+
+
+def timed(run: Callable[[], Any]) -> tuple[Any, int]:
+    """Return the result and the nanoseconds."""
     with _synchronized():
         start = time.perf_counter_ns()
-        result = function(*args, **kwargs)
+        result = run()
     return result, time.perf_counter_ns() - start

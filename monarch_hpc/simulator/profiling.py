@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from monarch_hpc.simulator.hardware import Hardware
-from monarch_hpc.simulator.measuring import ref_to, run_once
+from monarch_hpc.simulator.measuring import bind, ref_to, timed
 from monarch_hpc.simulator.messages import CallFunction, Reduce, SendTensor, signature
 from monarch_hpc.tensor.activation import no_mesh
 
@@ -94,7 +94,7 @@ class RuntimeProfiler:
 def _profile(work: CallFunction) -> tuple[Any, float]:
     times = []
     for _ in range(5):
-        result, nanoseconds = run_once(work, [])
+        result, nanoseconds = timed(bind(work, []))
         result = tree_map_only(torch.Tensor, ref_to, result)
         times.append(nanoseconds / 1e3)
     return result, statistics.mean(times[2:])

@@ -24,7 +24,7 @@ from monarch_hpc.tensor.failures import DeviceException, RemoteException
 from monarch_hpc.tensor.worker import Worker
 
 T = TypeVar("T")
-_LINGER = 0.001  # Seconds that a command waits for others to join its batch.
+_LINGER = 0.003  # Seconds that a command waits for others to join its batch.
 _MARK_EVERY, _MOST_MARKS = 2048, 8  # So about 16,000 commands may be unfinished.
 _EXIT_PATIENCE = 60
 _MOST_UNREPORTED = 64
