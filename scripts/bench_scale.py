@@ -32,7 +32,8 @@ def measure(count: int, per_host: int) -> dict[str, float]:
     """Return figures per proc."""
     program, urls = Path(sys.executable).with_name("process_allocator"), free_urls(count)
     began = time.perf_counter()
-    daemons = [subprocess.Popen([program, f"--addr={url}"]) for url in urls]
+    # Linux shares the CPU by session. In one session, all the daemons together would get as much as a single proc.
+    daemons = [subprocess.Popen([program, f"--addr={url}"], start_new_session=True) for url in urls]
     try:
         hosts = attach_to_workers(workers=urls, ca="trust_all_connections").get()
         workers = hosts.spawn_procs({"procs": per_host}).spawn("workers", Worker)
