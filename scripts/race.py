@@ -9,6 +9,7 @@ With --bars, the exit status is 1 if a speed-up is under its bar.
 import argparse
 import compileall
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -42,6 +43,24 @@ def measure(python: str, package: str, workload: str) -> dict[str, float]:
     return json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"')))
 
 
+def plot(gains: dict[str, float], path: Path) -> None:
+    """Draw each speed-up as a bar, on a logarithmic scale from 1x to 100x."""
+    parts, bottom = [], 20 * len(gains) + 5
+    for tick in (1, 3, 10, 30, 100):
+        x = round(200 + 200 * math.log10(tick))
+        parts.append(f'<path d="M{x} 5V{bottom}" stroke="#ccc"/><text x="{x - 8}" y="{bottom + 15}">{tick}x</text>')
+    for row, (figure, gain) in enumerate(gains.items()):
+        y, width = 20 * row + 8, 200 * math.log10(min(max(gain, 1), 100))
+        parts.append(
+            f'<text x="192" y="{y + 11}" text-anchor="end">{figure.rpartition(",")[0]}</text>'
+            f'<rect x="200" y="{y}" width="{width:.0f}" height="14" fill="#37a"/>'
+            f'<text x="{205 + width:.0f}" y="{y + 11}">{gain:.1f}x</text>'
+        )
+    size = f'width="660" height="{bottom + 25}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
+    path.write_text("\n".join([head, f'<rect {size} fill="white"/>', *parts, "</svg>\n"]))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(BARS)[:-1], help=" ".join(BARS))
@@ -49,12 +68,13 @@ def main() -> int:
     parser.add_argument("--ours", default=sys.executable, help="the Python that has monarch_hpc")
     parser.add_argument("--rounds", type=int, default=3, help="figures are medians over this many")
     parser.add_argument("--bars", action="store_true")
+    parser.add_argument("--plot", type=Path, metavar="FILE.svg")
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(BARS):
         parser.error(f"there is no workload {min(unknown)}; choose from {', '.join(BARS)}")
     compileall.compile_dir(Path(__file__).parents[1] / "monarch_hpc", quiet=2)  # As pip does for the peer.
 
-    short = []
+    short, gains = [], {}
     print(f"{'':28}{'ours':>10}{'peer':>10}{'speed-up':>10}{'bar':>6}")
     for workload in args.workloads:
         samples = defaultdict(list)
@@ -66,6 +86,8 @@ def main() -> int:
             ours, peer = (statistics.median(samples[p, figure]) for p in ("monarch_hpc", "monarch"))
             gain = peer / ours if ours else float("inf")
             print(f"{figure:28}{ours:10.2f}{peer:10.2f}{gain:9.1f}x{bar or '':>6}", flush=True)
+            if bar or figure in SOCKETS:
+                gains[figure] = gain
             if bar and gain < bar:
                 short.append(f"{figure} {gain:.1f}x < {bar}x")
             if figure in SOCKETS:
@@ -73,6 +95,8 @@ def main() -> int:
                 print(f"{SOCKETS[figure]:28}{plain:10.2f}{'':10}{plain / ours:10.0%}{SOCKET_SHARE:6.0%}")
                 if plain / ours < SOCKET_SHARE:
                     short.append(f"{figure} at {plain / ours:.0%} of a socket")
+    if args.plot:
+        plot(gains, args.plot)
     print("; ".join(short) or "every bar holds")
     return int(args.bars and bool(short))
 
