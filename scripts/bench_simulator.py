@@ -39,8 +39,21 @@ def real_peak_mb(build: Callable[[], Callable[[], Any]], mesh: Any, folder: Path
     with mesh.activate(), profiler.profile(on_trace_ready=folder, profile_memory=True):
         step = build()
         step(), step()
-    events = [event for path in folder.glob("trace_*") for event in json.loads(path.read_text())["traceEvents"]]
-    return max(event["args"]["Total Allocated"] for event in events if event["name"] == "[memory]") / 1e6
+    return max(peak_bytes(json.loads(path.read_text())["traceEvents"]) for path in folder.glob("trace_*")) / 1e6
+
+
+def peak_bytes(events: list[dict[str, Any]]) -> int:
+    """The profiler's own total misses what gloo's threads free. A block whose address is given out again is gone."""
+    live: dict[int, int] = {}
+    peak = 0
+    for event in sorted((event for event in events if event["name"] == "[memory]"), key=lambda event: event["ts"]):
+        start, size = event["args"]["Addr"], event["args"]["Bytes"]
+        live.pop(start, None)
+        if size > 0:
+            live = {other: length for other, length in live.items() if other + length <= start or other >= start + size}
+            live[start] = size
+            peak = max(peak, sum(live.values()))
+    return peak
 
 
 def compare(name: str, rounds: int, folder: Path) -> bool:
