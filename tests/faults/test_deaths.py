@@ -5,7 +5,9 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
+import psutil
 import pytest
 from kit import TRUST, Cable, Probe, note, notes, probes, procs, wait_for
 from shell import alive, eventually
@@ -159,3 +161,42 @@ def test_new_procs_inherit_the_slow_import_of_torchs_optimizers(sh):
         print(ask(this_host(), lambda: "torch" in sys.modules))
     """)
     assert sh.run(sys.executable, script).stdout == "False True True True\n[False]\n"
+
+
+def test_a_proc_under_a_native_debugger_lives():
+    config.configure(host_timeout="1s")
+    mesh, ptrace = probes(), ctypes.CDLL(None).ptrace
+    pid, attach, detach = mesh.run.call_one(os.getpid).get(), 16, 17
+    if ptrace(attach, pid, None, None):
+        pytest.skip("needs ptrace")
+    os.waitpid(pid, 0)
+    future = mesh.run.call_one(int)
+    time.sleep(3)
+    assert not future.done()
+    ptrace(detach, pid, None, None)
+    assert future.get() == 0
+
+
+def test_out_of_memory_is_named(sh):
+    own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    is_v1 = "memory" in own
+    parent = f"memory{own['memory']}" if is_v1 else own[""]
+    group = Path(f"/sys/fs/cgroup/{parent}/monarch-test-{os.getpid()}")
+    script = sh.script(f"""
+        Path("{group}/cgroup.procs").write_text("0")
+        from monarch_hpc.actor import this_host
+        ask(this_host(), lambda: len(b"x" * (4 << 30)))
+    """)
+    try:
+        group.mkdir()
+    except OSError:
+        pytest.skip("needs to make a cgroup")
+    try:
+        limit = group / ("memory.limit_in_bytes" if is_v1 else "memory.max")
+        if not limit.exists() or psutil.swap_memory().total:
+            pytest.skip("needs a memory controller, and no swap")
+        limit.write_text(str(300 << 20))
+        assert "SIGKILL (signal 9): out of memory" in sh.run(sys.executable, script, status=1).stderr
+    finally:
+        eventually(lambda: not (group / "cgroup.procs").read_text())
+        group.rmdir()
