@@ -142,6 +142,21 @@ def test_exit_waits_for_issued_work(procs, tmp_path):
     assert os.listdir(tmp_path) == ["0"]
 
 
+def test_exit_gives_up_on_work_that_never_ends(monkeypatch):
+    monkeypatch.setattr("monarch_hpc.tensor.connection._EXIT_PATIENCE", 0.5)
+    with monarch.configured(stop_actor_timeout="500ms", mesh_terminate_timeout="500ms"):
+        procs = this_host().spawn_procs({"gpus": 1})
+        mesh = monarch.spawn_tensor_engine(procs)
+        with mesh.activate():
+            monarch.remote("time.sleep", propagate="inspect")(3600)
+        with pytest.raises(TimeoutError, match="did not finish"):
+            mesh.exit()
+        with mesh.activate(), pytest.raises(RuntimeError, match="has exited"):
+            torch.ones(1)
+        assert procs.spawn("probe", Probe).run.call_one(int).get() == 0
+        procs.stop().get()
+
+
 def test_proc_meshes_share_one_engine_with_their_views_and_actors():
     procs = this_host().spawn_procs({"gpus": 2})
     probes = procs.spawn("probe", Probe)
