@@ -2,7 +2,6 @@
 
 import gc
 import os
-import shutil
 import sys
 import threading
 import time
@@ -121,11 +120,8 @@ def faults(nothing_leaks):
 @pytest.fixture
 def sh(tmp_path, tmp_path_factory):
     """A shell for tests that need a controller of their own, on a machine with no SLURM."""
-    tools = tmp_path_factory.mktemp("tools")
-    for name in ("env", "sh", "unshare", "mount", "head"):
-        (tools / name).symlink_to(shutil.which(name))
-    path = f"{os.path.dirname(sys.executable)}:{tools}"
-    shell = Shell(tmp_path, env={"MONARCH_HOME": os.environ["MONARCH_HOME"], "PATH": path})
+    shell = Shell(tmp_path, env={"MONARCH_HOME": os.environ["MONARCH_HOME"]})
+    shell.keep_only(tmp_path_factory.mktemp("tools"), "env", "sh", "unshare", "mount", "head")
     yield shell
     shell.close()
 

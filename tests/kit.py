@@ -36,6 +36,10 @@ def probes(kind=Probe, **per_host):
     return procs(**per_host).spawn("probe", kind)
 
 
+def ask(place, function, *args):
+    return place.spawn("probe", Probe).run.call(function, *args).get().values()
+
+
 def wait_for(path):
     """Block until another process makes a file."""
     while not os.path.exists(path):

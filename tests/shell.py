@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -87,6 +88,13 @@ class Shell:
         self.folder, self.prefix, self._started = folder, list(prefix), []
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(("MONARCH_", "SLURM"))}
         self.env = {**inherited, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", **dict(env)}
+
+    def keep_only(self, tools, *programs):
+        """Leave only this Python's commands and these programs on the path, and so no SLURM. `tools` gets the links."""
+        tools.mkdir(exist_ok=True)
+        for name in programs:
+            (tools / name).symlink_to(shutil.which(name))
+        self.env["PATH"] = f"{Path(sys.executable).parent}:{tools}"
 
     def _command(self, words, env):
         return [*self.prefix, "env", *(f"{key}={value}" for key, value in env.items()), *map(str, words)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -162,7 +161,7 @@ class ProcMesh(Awaited):
             raise ValueError(f"host_mesh needs a mesh of one proc, but this has {self.extent}. Slice it first.")
         index = self._shape.ndslice.offset // self._group.per_host
         host = Host(self._group.hosts[index], self._group.hostnames[index])
-        return importlib.import_module("monarch_hpc.actor.host_mesh").mesh_over(Shape.of({}), finished([host]))
+        return features.load("actor.host_mesh").mesh_over(Shape.of({}), finished([host]))
 
     async def __aenter__(self) -> ProcMesh:
         owned = self._procs._result().owned

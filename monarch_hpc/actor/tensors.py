@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
+
+from monarch_hpc.actor import features
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -15,7 +16,7 @@ class HoldsShards(TypeError):
 
 
 def engine() -> Any:
-    return importlib.import_module("monarch_hpc.tensor.actors")
+    return features.load("tensor.actors")
 
 
 def takes_shards(verb: F) -> F:

@@ -3,7 +3,7 @@ import pickle
 import sys
 
 import pytest
-from kit import Probe, fail, note, notes, probes, procs, wait_for
+from kit import Probe, ask, fail, note, notes, probes, procs, wait_for
 
 from monarch_hpc import actor_mesh, config
 from monarch_hpc import proc_mesh as old_proc_mesh
@@ -19,10 +19,6 @@ from monarch_hpc.actor import (
     this_host,
     this_proc,
 )
-
-
-def ask(place, function, *args):
-    return place.spawn("probe", Probe).run.call(function, *args).get().values()
 
 
 def test_procs_are_new_processes_with_the_host_dimensions_first(workers):

@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import psutil
 import pytest
-from kit import TRUST, Probe, free_url, probes
+from kit import TRUST, ask, free_url, probes
 from shell import alive, eventually
 
 from monarch_hpc import config
@@ -25,10 +25,6 @@ from monarch_hpc.allocator import (
     StaticRemoteAllocInitializer,
 )
 from monarch_hpc.spmd import setup_torch_elastic_env
-
-
-def ask(place, function, *args):
-    return place.spawn("probe", Probe).run.call(function, *args).get().values()
 
 
 def daemon_pid():

@@ -1,7 +1,3 @@
-import shutil
-import sys
-from pathlib import Path
-
 import pytest
 from shell import Shell
 
@@ -11,11 +7,7 @@ def user(tmp_path):
     """A shell with a home of its own, on a machine with no SLURM."""
     shell = Shell(tmp_path, env={"HOME": str(tmp_path / "home")})
     shell.env.pop("TORCHXCONFIG", None)
-    tools = tmp_path / "tools"
-    tools.mkdir()
-    for name in ("bash", "sh", "env", "echo", "cat"):
-        (tools / name).symlink_to(shutil.which(name))
-    shell.env["PATH"] = f"{Path(sys.executable).parent}:{tools}"
+    shell.keep_only(tmp_path / "tools", "bash", "sh", "env", "echo", "cat")
     yield shell
     shell.close()
     if (tmp_path / "home/.monarch/local_cwd").exists():

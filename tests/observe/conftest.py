@@ -1,7 +1,5 @@
 import json
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from shell import Shell
@@ -33,12 +31,9 @@ class User(Shell):
 @pytest.fixture
 def user(tmp_path):
     """A shell with a store of its own, on a machine whose SLURM does not matter."""
-    home, tools = tmp_path / "store", tmp_path / "tools"
-    tools.mkdir()
-    for name in ("env", "bash"):
-        (tools / name).symlink_to(f"/usr/bin/{name}")
+    home = tmp_path / "store"
     shell = User(tmp_path, env={"MONARCH_HOME": str(home), "MONARCH_DEBUG_SERVER_PORT": "0"})
-    shell.env["PATH"] = f"{Path(sys.executable).parent}:{tools}"
+    shell.keep_only(tmp_path / "tools", "env", "bash")
     for name in ("CONDA_PREFIX", "WORKSPACE_DIR", "PYTHONBREAKPOINT"):
         shell.env.pop(name, None)
     yield shell
