@@ -21,9 +21,10 @@ from monarch_hpc.actor.local import start_in_process
 from monarch_hpc.actor.procs import Procs, new_group, start_procs
 from monarch_hpc.actor.workers import serve
 from monarch_hpc.errors import UsageError
-from monarch_hpc.runtime import context, network, system
-from monarch_hpc.runtime.future import Background, finished
-from monarch_hpc.runtime.supervision import OwnedProcs
+from monarch_hpc.runtime import network, system
+from monarch_hpc.runtime.calls.future import Background, finished
+from monarch_hpc.runtime.calls.supervision import OwnedProcs
+from monarch_hpc.runtime.execution import context
 from monarch_hpc.shape import Extent, Shape
 
 __all__ = [

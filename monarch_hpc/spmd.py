@@ -9,9 +9,11 @@ import sys
 
 from monarch_hpc.actor import Actor, Point, ProcMesh, context, current_rank, endpoint, returns_future
 from monarch_hpc.actor.procs import run_on
-from monarch_hpc.runtime import network, streams, wire
+from monarch_hpc.runtime import network
+from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.runtime.network import AddrType
-from monarch_hpc.runtime.node import NODE
+from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.sockets import streams
 
 __all__ = ["SPMDActor", "setup_torch_elastic_env", "setup_torch_elastic_env_async"]
 

@@ -103,7 +103,7 @@ def nothing_leaks(request):
     yield
     config.clear_runtime_config()
     actor.shutdown_context().get(60)
-    sys.modules["monarch_hpc.runtime.faults"].settle()
+    sys.modules["monarch_hpc.runtime.root.faults"].settle()
     actor.unhandled_fault_hook = default
     assert not unexpected
     settled(lambda: holdings() - before)

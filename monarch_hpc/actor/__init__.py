@@ -30,10 +30,10 @@ from monarch_hpc.actor.workers import (
     start_worker_loop_forever,
 )
 from monarch_hpc.errors import ActorError, CallCancelled, DeadlockError, SupervisionError
-from monarch_hpc.runtime.channel import Channel, Port, PortReceiver
-from monarch_hpc.runtime.faults import default_hook as unhandled_fault_hook
-from monarch_hpc.runtime.future import Future, returns_future
-from monarch_hpc.runtime.reports import MeshFailure
+from monarch_hpc.runtime.calls.future import Future, returns_future
+from monarch_hpc.runtime.calls.reports import MeshFailure
+from monarch_hpc.runtime.execution.channel import Channel, Port, PortReceiver
+from monarch_hpc.runtime.root.faults import default_hook as unhandled_fault_hook
 from monarch_hpc.shape import Extent, Point, Shape, Slice
 
 NDSlice = Slice

@@ -9,10 +9,12 @@ from typing import Any, Generic, TypeVar
 from monarch_hpc.actor import features
 from monarch_hpc.actor.declaration import MethodFacts, inspect_class
 from monarch_hpc.actor.endpoints import Endpoint, PlainMethod
-from monarch_hpc.runtime import codec, context, deadlock, supervision, wire  # noqa: F401  (deadlock: its handler)
-from monarch_hpc.runtime.future import Future, failed, finished
-from monarch_hpc.runtime.remote import Remote, remote_of
-from monarch_hpc.runtime.supervision import OwnedActors, Owner
+from monarch_hpc.runtime.calls import codec, supervision
+from monarch_hpc.runtime.calls.future import Future, failed, finished
+from monarch_hpc.runtime.calls.remote import Remote, remote_of
+from monarch_hpc.runtime.calls.supervision import OwnedActors, Owner
+from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Mesh, Shape
 
 T = TypeVar("T")

@@ -9,8 +9,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from monarch_hpc import config
-from monarch_hpc.runtime import codec, context, node, system, wire
-from monarch_hpc.runtime.node import NODE
+from monarch_hpc.runtime import system
+from monarch_hpc.runtime.calls import codec, node
+from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Extent, Point
 
 _BIND_KEYS = ("cpus", "physcpubind", "cpunodebind")

@@ -8,12 +8,12 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, NamedTuple, ParamSpec, Protocol, TypeVar, overload
 
-from monarch_hpc.runtime.runner import Options
+from monarch_hpc.runtime.execution.runner import Options
 
 if TYPE_CHECKING:
     from monarch_hpc.actor.endpoints import Endpoint
-    from monarch_hpc.runtime.channel import Port
-    from monarch_hpc.runtime.future import Future
+    from monarch_hpc.runtime.calls.future import Future
+    from monarch_hpc.runtime.execution.channel import Port
     from monarch_hpc.shape import Mesh
 
     class _Handle(Mesh):

@@ -11,13 +11,15 @@ from monarch_hpc.actor.declaration import MethodFacts
 from monarch_hpc.actor.mapping import Mapping
 from monarch_hpc.actor.tensors import engine, takes_shards
 from monarch_hpc.actor.value_mesh import ValueMesh
-from monarch_hpc.runtime import codec, context, tree, wire
-from monarch_hpc.runtime.channel import Port
-from monarch_hpc.runtime.future import Background, Future
-from monarch_hpc.runtime.node import NODE
-from monarch_hpc.runtime.pending import Pending, PendingAll, PendingStream
-from monarch_hpc.runtime.remote import Remote, Route
-from monarch_hpc.runtime.residents import on_undeliverable
+from monarch_hpc.runtime.calls import codec
+from monarch_hpc.runtime.calls.future import Background, Future
+from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.pending import Pending, PendingAll, PendingStream
+from monarch_hpc.runtime.calls.remote import Remote, Route
+from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.execution.channel import Port
+from monarch_hpc.runtime.execution.residents import on_undeliverable
+from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.shape import Shape
 
 P = ParamSpec("P")

@@ -18,11 +18,14 @@ from monarch_hpc.actor.actor_mesh import Awaited
 from monarch_hpc.actor.bootstrap import Commands, describe_spawn
 from monarch_hpc.actor.hosts import Host, OnNotice
 from monarch_hpc.actor.procs import ProcMesh, new_group, start_procs
-from monarch_hpc.runtime import context, keys, network, supervision, system, wire
-from monarch_hpc.runtime.future import Background, Future, failed, finished, flatten, gather
-from monarch_hpc.runtime.node import NODE, handles
-from monarch_hpc.runtime.supervision import OwnedProcs
-from monarch_hpc.runtime.wire import HostFacts
+from monarch_hpc.runtime import keys, network, system
+from monarch_hpc.runtime.calls import supervision
+from monarch_hpc.runtime.calls.future import Background, Future, failed, finished, flatten, gather
+from monarch_hpc.runtime.calls.node import NODE, handles
+from monarch_hpc.runtime.calls.supervision import OwnedProcs
+from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.protocol.wire import HostFacts
 from monarch_hpc.shape import Shape
 
 _SHUT_DOWN = "HostMesh has already been shut down. Start new workers, and attach to those."

@@ -6,10 +6,13 @@ import socket
 from collections.abc import Callable
 from functools import partial
 
-from monarch_hpc.runtime import context, node, streams, wire
-from monarch_hpc.runtime.future import Future
-from monarch_hpc.runtime.node import NODE
-from monarch_hpc.runtime.pending import Question, ask_daemon
+from monarch_hpc.runtime.calls import node
+from monarch_hpc.runtime.calls.future import Future
+from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.pending import Question, ask_daemon
+from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.sockets import streams
 
 OnNotice = Callable[[str, str], None]
 

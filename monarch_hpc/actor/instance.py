@@ -6,11 +6,12 @@ import functools
 from dataclasses import dataclass
 
 from monarch_hpc.actor.procs import ProcMesh, mesh_of
-from monarch_hpc.runtime import context as running_context
-from monarch_hpc.runtime import roster, tree, wire
-from monarch_hpc.runtime.future import Future
-from monarch_hpc.runtime.node import NODE
-from monarch_hpc.runtime.supervision import Lineage, Owner
+from monarch_hpc.runtime.calls import roster
+from monarch_hpc.runtime.calls.future import Future
+from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.supervision import Lineage, Owner
+from monarch_hpc.runtime.execution import context as running_context
+from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.shape import Point, Shape
 
 

@@ -11,10 +11,13 @@ from monarch_hpc import config
 from monarch_hpc.actor.bootstrap import default_bootstrap_cmd, describe_spawn
 from monarch_hpc.actor.host_mesh import checked_sizes, local_hosts
 from monarch_hpc.actor.procs import ProcMesh, Procs
-from monarch_hpc.runtime import context, residents, roster, system, wire
-from monarch_hpc.runtime.future import Future, finished, returns_future
-from monarch_hpc.runtime.node import NODE
-from monarch_hpc.runtime.supervision import OwnedProcs
+from monarch_hpc.runtime import system
+from monarch_hpc.runtime.calls import roster
+from monarch_hpc.runtime.calls.future import Future, finished, returns_future
+from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.supervision import OwnedProcs
+from monarch_hpc.runtime.execution import context, residents
+from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Shape
 
 

@@ -9,8 +9,9 @@ from contextlib import closing, contextmanager
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from monarch_hpc.errors import SupervisionError
-from monarch_hpc.runtime import reports, wire
-from monarch_hpc.runtime.future import Future, Promise
+from monarch_hpc.runtime.calls import reports
+from monarch_hpc.runtime.calls.future import Future, Promise
+from monarch_hpc.runtime.protocol import wire
 
 R = TypeVar("R")
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from monarch_hpc.runtime import reports, wire
-from monarch_hpc.runtime.channel import PortReceiver
-from monarch_hpc.runtime.supervision import OwnedProcs
+from monarch_hpc.runtime.calls import reports
+from monarch_hpc.runtime.calls.supervision import OwnedProcs
+from monarch_hpc.runtime.execution.channel import PortReceiver
+from monarch_hpc.runtime.protocol import wire
 
 
 class _Event(NamedTuple):

@@ -14,10 +14,13 @@ from monarch_hpc.actor.hosts import Host
 from monarch_hpc.actor.monitor import ProcMonitor
 from monarch_hpc.actor.tensors import engine, takes_shards
 from monarch_hpc.actor.value_mesh import ValueMesh
-from monarch_hpc.runtime import console, context, reports, roster, wire
-from monarch_hpc.runtime.future import Background, Future, failed, finished, flatten
-from monarch_hpc.runtime.node import NODE
-from monarch_hpc.runtime.supervision import OwnedProcs, Owner
+from monarch_hpc.runtime.calls import reports, roster
+from monarch_hpc.runtime.calls.future import Background, Future, failed, finished, flatten
+from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.supervision import OwnedProcs, Owner
+from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.root import console
 from monarch_hpc.shape import Shape
 
 if TYPE_CHECKING:

@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 from monarch_hpc.actor.actor_mesh import ActorMesh, spawn_actors
 from monarch_hpc.actor.instance import this_proc
 from monarch_hpc.actor.procs import mesh_of, run_on
-from monarch_hpc.runtime import context, roster, wire
-from monarch_hpc.runtime.future import Future
-from monarch_hpc.runtime.node import NODE
-from monarch_hpc.runtime.pending import Pending
+from monarch_hpc.runtime.calls import roster
+from monarch_hpc.runtime.calls.future import Future
+from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.pending import Pending
+from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Shape
 
 A = TypeVar("A")

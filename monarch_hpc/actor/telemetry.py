@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast, overload
 
-from monarch_hpc.runtime import activity, exporting
+from monarch_hpc.runtime.execution import activity, exporting
 
 F = TypeVar("F", bound=Callable[..., Any])
 Attributes = Mapping[str, Any] | None

@@ -15,8 +15,8 @@ from monarch_hpc import config
 from monarch_hpc.actor.host_mesh import HostMesh, mesh_over, reach
 from monarch_hpc.errors import UsageError
 from monarch_hpc.runtime import keys, network
-from monarch_hpc.runtime.future import Background, Future, finished
-from monarch_hpc.runtime.node import NODE
+from monarch_hpc.runtime.calls.future import Background, Future, finished
+from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.shape import Shape
 
 
@@ -65,7 +65,7 @@ def attach_to_workers(
 
 def serve(address: str, key_file: str | Path | None = None, idle_timeout: float | None = None) -> None:
     """Be the daemon of this host until it is shut down, gets SIGTERM or has been idle for so long."""
-    from monarch_hpc.runtime.daemon import Daemon
+    from monarch_hpc.runtime.host.daemon import Daemon
 
     url, why = network.to_url(address), "bounce"
     while why == "bounce":

@@ -23,7 +23,7 @@ def stacks_arguments(parser: argparse.ArgumentParser) -> None:
 def stacks(args: argparse.Namespace) -> None:
     """Show where every proc is, with the odd ranks first."""
     from monarch_hpc.observe import stacks, survey
-    from monarch_hpc.runtime import sights
+    from monarch_hpc.runtime.protocol import sights
 
     current = survey.find(args.handle, or_latest=True)
     if args.saved or current.over:
@@ -69,7 +69,7 @@ def trace(args: argparse.Namespace) -> None:
 
     from monarch_hpc.launch import status
     from monarch_hpc.observe import survey, trace
-    from monarch_hpc.runtime import sights
+    from monarch_hpc.runtime.protocol import sights
 
     with contextlib.closing(survey.Survey(survey.find(args.handle))) as links:
         picture = links.look(sights.SPANS)

@@ -9,7 +9,7 @@ from collections import deque
 from monarch_hpc.debugger import commands
 from monarch_hpc.debugger.address import END_OF_INPUT, GOODBYE
 from monarch_hpc.debugger.board import Board, table
-from monarch_hpc.runtime.reports import spans
+from monarch_hpc.runtime.calls.reports import spans
 
 PROMPT, PDB_PROMPT = "monarch_dbg> ", "(Pdb) "
 RESUME = "\0resume"  # For a session: clear the breakpoints and continue.

@@ -21,16 +21,19 @@ from monarch_hpc.debugger.board import SessionInfo
 from monarch_hpc.debugger.controller import DebugController, debug_controller
 from monarch_hpc.debugger.prompt import RESUME
 from monarch_hpc.errors import SupervisionError
-from monarch_hpc.runtime import breakpoints, context, residents, system, tracebacks, tree, wire
-from monarch_hpc.runtime.cell import Cell
-from monarch_hpc.runtime.future import wait_all
-from monarch_hpc.runtime.node import NODE
-from monarch_hpc.runtime.residents import Process
-from monarch_hpc.runtime.supervision import Owner
+from monarch_hpc.runtime import system
+from monarch_hpc.runtime.calls import tracebacks
+from monarch_hpc.runtime.calls.future import wait_all
+from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.supervision import Owner
+from monarch_hpc.runtime.execution import breakpoints, context, residents
+from monarch_hpc.runtime.execution.cell import Cell
+from monarch_hpc.runtime.execution.residents import Process
+from monarch_hpc.runtime.protocol import tree, wire
 
 _PACKAGE = os.path.join(system.PACKAGE, "")
-_RUNNERS = tuple(f"{_PACKAGE}runtime/{name}.py" for name in ("runner", "async_runner"))
-_WRAPPERS = (f"{_PACKAGE}actor/telemetry.py", f"{_PACKAGE}runtime/exporting.py")
+_RUNNERS = tuple(f"{_PACKAGE}runtime/execution/{name}.py" for name in ("runner", "async_runner"))
+_WRAPPERS = (f"{_PACKAGE}actor/telemetry.py", f"{_PACKAGE}runtime/execution/exporting.py")
 
 
 def _is_ours(frame: FrameType) -> bool:

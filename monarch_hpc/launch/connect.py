@@ -21,7 +21,7 @@ from monarch_hpc.launch import direct, lifecycle, options, status, survivors
 from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.status import Status
 from monarch_hpc.launch.store import SCRIPT_ENDED, SERVER_VARIABLE, End, Server
-from monarch_hpc.runtime import context
+from monarch_hpc.runtime.execution import context
 
 T = TypeVar("T")
 

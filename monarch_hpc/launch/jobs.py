@@ -17,7 +17,7 @@ from monarch_hpc.launch import connect, lifecycle, remote, run, status, store
 from monarch_hpc.launch.connect import JobState
 from monarch_hpc.launch.status import Status
 from monarch_hpc.launch.store import JOB_CACHE, LOCAL, SLURM, DamagedRecord, Server
-from monarch_hpc.runtime import context
+from monarch_hpc.runtime.execution import context
 
 
 def _meshes(counts: Mapping[str, int]) -> list[Mesh]:

@@ -24,8 +24,8 @@ from monarch_hpc.launch.options import parse_ports
 from monarch_hpc.launch.plan import Variables
 from monarch_hpc.launch.store import SERVER_VARIABLE, End, Host, Hosts, Record, Server
 from monarch_hpc.runtime import network, system
-from monarch_hpc.runtime.daemon import Daemon
 from monarch_hpc.runtime.discovery import MpiExchange, MpiFailed
+from monarch_hpc.runtime.host.daemon import Daemon
 
 START_SECONDS = 300  # For all the daemons to come up, once the first has.
 LEASE_CHECK_SECONDS = 3

@@ -80,7 +80,7 @@ def _server() -> Server | None:
 
 def enlist(debugger: DebugAddress | None = None, only_once: bool = False) -> Server:
     """Record this controller under its server, and return that."""
-    from monarch_hpc.runtime.node import NODE  # The commands that read the records have no use for a node.
+    from monarch_hpc.runtime.calls.node import NODE  # The commands that read the records have no use for a node.
 
     with _lock:
         if only_once and _servers:

@@ -7,9 +7,11 @@ import math
 import sys
 
 from monarch_hpc.actor.procs import ProcMesh, mesh_of, run_on
-from monarch_hpc.runtime import cell, console, roster
-from monarch_hpc.runtime.future import Background, Future
-from monarch_hpc.runtime.node import NODE
+from monarch_hpc.runtime.calls import roster
+from monarch_hpc.runtime.calls.future import Background, Future
+from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.execution import cell
+from monarch_hpc.runtime.root import console
 from monarch_hpc.shape import Shape
 
 

@@ -13,14 +13,19 @@ from itertools import dropwhile
 from typing import Any
 
 from monarch_hpc.observe.survey import Picture, Proc
-from monarch_hpc.runtime.reports import spans
-from monarch_hpc.runtime.sights import Frame
+from monarch_hpc.runtime.calls.reports import spans
+from monarch_hpc.runtime.protocol.sights import Frame
 
 # By their last parts, since a node may have them in other places than this machine.
 _OURS = tuple(f"/monarch_hpc/{part}" for part in ("runtime/", "actor/", "debugger/", "observe/", "shape.py"))
 _LIBRARY = f"/{os.path.basename(sysconfig.get_path('stdlib'))}/"
 _CARRIERS = tuple(_LIBRARY + part for part in ("threading.py", "asyncio/", "selectors.py", "contextlib.py", "queue.py"))
-_RUNNERS = ("runtime/runner.py", "runtime/async_runner.py", "runtime/proc.py", "tensor/executor.py")
+_RUNNERS = (
+    "runtime/execution/runner.py",
+    "runtime/execution/async_runner.py",
+    "runtime/execution/proc.py",
+    "tensor/executor.py",
+)
 _HOSTS_SHOWN = 4
 
 

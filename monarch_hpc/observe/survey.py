@@ -17,11 +17,12 @@ from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import processes, status
 from monarch_hpc.launch.status import Status
 from monarch_hpc.observe import listing
-from monarch_hpc.runtime import keys, system, wire
-from monarch_hpc.runtime.loop import Loop
-from monarch_hpc.runtime.peers import Peers
-from monarch_hpc.runtime.sights import HostSight, ProcSight
-from monarch_hpc.runtime.transport import Transport
+from monarch_hpc.runtime import keys, system
+from monarch_hpc.runtime.host.peers import Peers
+from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.protocol.sights import HostSight, ProcSight
+from monarch_hpc.runtime.sockets.loop import Loop
+from monarch_hpc.runtime.sockets.transport import Transport
 
 _PATIENCE = 5  # After the latest answer.
 _LISTING_TIME = 1.5  # A script lists itself a moment after it has started its first procs.

@@ -8,7 +8,7 @@ from html import escape
 from typing import Any
 
 from monarch_hpc.actor import ActorMesh, HostMesh, ProcMesh, ValueMesh
-from monarch_hpc.runtime.future import Future
+from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.shape import Point
 
 _ROWS = 32

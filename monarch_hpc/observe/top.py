@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from monarch_hpc.observe.survey import Picture, Proc, Survey
-from monarch_hpc.runtime import sights
+from monarch_hpc.runtime.protocol import sights
 
 _FIRST_PAUSE = 0.5
 _PIPE_WIDTH = 200

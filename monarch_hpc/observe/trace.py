@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from monarch_hpc.observe.survey import Picture, Proc
-from monarch_hpc.runtime import wire
-from monarch_hpc.runtime.sights import Span
+from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.protocol.sights import Span
 
 
 def _track_for(tracks: list[list[float]], began: float, ended: float) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from monarch_hpc.runtime import bulk
+from monarch_hpc.runtime.sockets import bulk
 
 
 class Region:

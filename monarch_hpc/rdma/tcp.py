@@ -23,8 +23,10 @@ from monarch_hpc import config
 from monarch_hpc.actor import Actor, Future, endpoint, this_proc
 from monarch_hpc.actor.actor_mesh import spawn_actors
 from monarch_hpc.rdma.memory import Region
-from monarch_hpc.runtime import context, streams, wire
-from monarch_hpc.runtime.node import NODE
+from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.sockets import streams
 from monarch_hpc.runtime.system import libc
 
 _STREAMED, _PEEKED = 1 << 20, 64 << 20

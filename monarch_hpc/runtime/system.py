@@ -30,7 +30,7 @@ def python_args(module: str) -> list[str]:
     return ["-c", f"import sys; {path}; from monarch_hpc.{module} import main; main()"]
 
 
-FORK_SERVER_ARGS = python_args("runtime.forkserver")
+FORK_SERVER_ARGS = python_args("runtime.host.forkserver")
 
 
 def private_folder() -> str:

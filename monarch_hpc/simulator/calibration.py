@@ -15,7 +15,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from monarch_hpc import timer
-from monarch_hpc.runtime import tracebacks
+from monarch_hpc.runtime.calls import tracebacks
 from monarch_hpc.simulator.communication_model import NetworkConfig
 from monarch_hpc.simulator.hardware import collective_us
 from monarch_hpc.simulator.measuring import bind, timed

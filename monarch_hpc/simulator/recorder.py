@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from monarch_hpc.runtime.future import Future
+from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.shape import Shape
 from monarch_hpc.simulator import config, messages
 from monarch_hpc.simulator.command_history import Command, Origin

@@ -15,8 +15,10 @@ from monarch_hpc.actor import Endpoint, Future
 from monarch_hpc.actor.declaration import MethodFacts
 from monarch_hpc.actor.endpoints import Stream
 from monarch_hpc.errors import CallCancelled
-from monarch_hpc.runtime import context, future, wire
-from monarch_hpc.runtime.pending import PendingStop
+from monarch_hpc.runtime.calls import future
+from monarch_hpc.runtime.calls.pending import PendingStop
+from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.tensor import propagation, sites, worker
 from monarch_hpc.tensor.checks import lane_for
 from monarch_hpc.tensor.client import Lane, active, lane_of, new_number, setting

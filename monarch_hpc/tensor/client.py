@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
-from monarch_hpc.runtime.future import Future
+from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.shape import Shape
 from monarch_hpc.tensor import sites
 from monarch_hpc.tensor.commands import FETCH, FORGET, FREE, Call, Command, LaneId, Ref, layout_of

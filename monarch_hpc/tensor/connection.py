@@ -15,8 +15,10 @@ from typing import Any, TypeVar
 from monarch_hpc.actor import ProcMesh
 from monarch_hpc.actor.actor_mesh import spawn_actors
 from monarch_hpc.errors import SupervisionError
-from monarch_hpc.runtime import context, tracebacks, wire
-from monarch_hpc.runtime.future import Future, Promise, finished, wait_all
+from monarch_hpc.runtime.calls import tracebacks
+from monarch_hpc.runtime.calls.future import Future, Promise, finished, wait_all
+from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Shape
 from monarch_hpc.tensor import sites
 from monarch_hpc.tensor.commands import Command, Failure, LaneId, Layout, ranks_of

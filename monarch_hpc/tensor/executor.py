@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from monarch_hpc.runtime import context, tracebacks
+from monarch_hpc.runtime.calls import tracebacks
+from monarch_hpc.runtime.execution import context
 from monarch_hpc.tensor import collectives, payload
 from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor.client import active

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from monarch_hpc import spmd
-from monarch_hpc.runtime.future import Future, wait_all
+from monarch_hpc.runtime.calls.future import Future, wait_all
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _NO_TIMEOUT = timedelta(days=20)  # A peer may be slow. The controller tells us if it is dead.

@@ -11,7 +11,8 @@ from types import CodeType, FrameType
 
 import torch
 
-from monarch_hpc.runtime import codec, future, system
+from monarch_hpc.runtime import system
+from monarch_hpc.runtime.calls import codec, future
 
 _DEPTH = range(20)
 _OURS = os.path.join(system.PACKAGE, "")

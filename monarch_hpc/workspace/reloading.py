@@ -11,9 +11,11 @@ from types import CodeType, ModuleType
 
 from monarch_hpc.actor.procs import mesh_of, run_on
 from monarch_hpc.errors import SupervisionError
-from monarch_hpc.runtime import supervision, system, wire
-from monarch_hpc.runtime.node import NODE
-from monarch_hpc.runtime.transport import socket_files
+from monarch_hpc.runtime import system
+from monarch_hpc.runtime.calls import supervision
+from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.sockets.transport import socket_files
 from monarch_hpc.shape import Shape, Slice
 from monarch_hpc.workspace import patching
 from monarch_hpc.workspace.receiver import WORKSPACE, target

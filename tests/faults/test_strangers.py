@@ -15,7 +15,7 @@ from kit import TRUST, Probe, probes
 
 from monarch_hpc import config
 from monarch_hpc.actor import attach_to_workers
-from monarch_hpc.runtime import wire
+from monarch_hpc.runtime.protocol import wire
 
 
 class Trap:

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from shell import eventually
 
-from monarch_hpc.runtime.folding import Fold
 from monarch_hpc.runtime.redraws import Redraws
+from monarch_hpc.runtime.root.folding import Fold
 
 HEAD = """
     import logging

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 
 import pytest
 import torch
@@ -127,8 +128,8 @@ def test_a_controller_waits_when_it_is_far_ahead(engine, tmp_path):
             issued.append(total.item())
 
     def is_waiting():
-        frame = sys._current_frames()[thread.ident]
-        return issued[0] > 1000 and frame.f_code.co_name == "_block"
+        stack = traceback.walk_stack(sys._current_frames()[thread.ident])
+        return issued[0] > 1000 and any(frame.f_code.co_name == "_wait" for frame, _ in stack)
 
     thread = threading.Thread(target=run_ahead)
     thread.start()

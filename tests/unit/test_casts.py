@@ -7,7 +7,7 @@ import runpy
 import pytest
 from shell import REPO
 
-from monarch_hpc.runtime import tree
+from monarch_hpc.runtime.protocol import tree
 
 Cluster = runpy.run_path(str(REPO / "scripts/simulate_casts.py"))["Cluster"]
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monarch_hpc.runtime import link, wire
-from monarch_hpc.runtime.ordering import Counters, Reorder, offsets_of
+from monarch_hpc.runtime.protocol import link, wire
+from monarch_hpc.runtime.protocol.ordering import Counters, Reorder, offsets_of
 
 
 @given(st.permutations(range(12)), st.lists(st.integers(0, 11)))

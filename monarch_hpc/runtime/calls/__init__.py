@@ -1,0 +1,1 @@
+"""What every process needs to make calls and own meshes: its node, futures and supervision."""

@@ -1,0 +1,306 @@
+"""Calls that wait for answers."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+from monarch_hpc.errors import CallCancelled
+from monarch_hpc.runtime.calls import codec, reports
+from monarch_hpc.runtime.calls.future import Future, Promise, gather, wait_all
+from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.remote import Remote, Route
+from monarch_hpc.runtime.protocol import tree, wire
+
+T = TypeVar("T")
+_ERROR_GRACE = 0.1  # A death makes its peers raise. Their errors wait this long for the news of it.
+_INQUIRIES, _INQUIRY_TIME = 16, 0.25
+
+
+class Question(Promise[bytes]):
+    """The one answer to a message that the runtime answers itself, sent with `port`."""
+
+    __slots__ = ("port",)
+
+    def __init__(self, about: str = "") -> None:
+        super().__init__(about)
+        self.port = NODE.new_port()
+        NODE.ports[self.port] = self
+
+    def deliver(self, rank: int, status: int, body: wire.Body) -> None:
+        self.close()
+        self._set(body)
+
+    def close(self) -> None:
+        NODE.ports.pop(self.port, None)
+
+
+def ask_daemon(host: str, verb: str) -> Question:
+    """Send a `Control`. If the host is lost, the question stays open."""
+    question = Question(f"an answer from the worker at {wire.url_and_key(host)[0]}.")
+    NODE.post(wire.address(host), wire.Control(verb, NODE.address, question.port))
+    return question
+
+
+def _load(remote: Remote, view: bytes, method: str, rank: int, status: int, body: wire.Body) -> Any:
+    """Return or raise what one rank answered."""
+    if status == wire.OK:
+        return codec.loads(body)
+    if status == wire.RAISE:
+        raise codec.loads(body)
+    point, call = tree.point_in(view, rank), f"{remote.spec.name}.{method.strip('<>+')}"
+    if status == wire.ERROR:
+        raise reports.actor_error({point: wire.decode_as(body, type=wire.Raised)})
+    if status == wire.DEAD:
+        raise reports.supervision_error(call, remote.ended[rank], point)
+    raise CallCancelled(f"The call {call} was cancelled.")
+
+
+def _read(blame: reports.Blame, load: Callable[[], T]) -> T:
+    blame.read()
+    return load()
+
+
+class Pending(Future[T]):
+    """A call to one actor, and the base of those to several. It stays at its port until every rank has answered."""
+
+    __slots__ = ("_blame", "_left", "_method", "_port", "_route", "_view", "remote")
+    _merges = False
+    _all_or_none = True
+
+    def __init__(self, remote: Remote, route: Route, view: bytes, method: str) -> None:
+        self._loaders, self._outcomes, self._callbacks = [], [], []
+        self.remote, self._route, self._view, self._method = remote, route, view, method
+        self._left = set(route.members)
+        self._blame: reports.Blame | None = None
+        self._port = NODE.new_port()
+
+    def start(self, body: wire.Body, spawn: tuple[wire.ActorSpec, bytes] | None = None) -> Any:
+        remote, route = self.remote, self._route
+        call = wire.Call(remote.spec.id, 0, NODE.address, 0, self._view, self._method, body, self._port)
+        call.spawn = spawn
+        if remote.ended and self._all_or_none and not route.members.isdisjoint(list(remote.ended)):
+            # The others might hang in a collective. Only find out whether they have failed too.
+            call.method, call.body = wire.READY, b""
+        NODE.ports[self._port] = self
+        try:
+            gone = remote.send(route, call, self._merges)
+        except BaseException:
+            NODE.ports.pop(self._port, None)
+            raise
+        if not route.whole:
+            for rank in route.ranks:
+                remote.asked[rank] += 1
+        for rank in gone:
+            NODE.soon(partial(self.deliver, rank, wire.DEAD, b""))
+        return self
+
+    def _block(self, timeout: float | None) -> bool:
+        """Read the answers on this thread, until something else comes."""
+        inbox = NODE.inbox
+        if NODE.lock._is_owned() or inbox.turn._is_owned():  # type: ignore[attr-defined]
+            return super()._block(timeout)
+        guest, deadline = inbox.guest(), None if timeout is None else time.monotonic() + timeout
+        try:
+            self._when_done(guest.wake)
+            while not self._loaders:
+                timeout = deadline and max(deadline - time.monotonic(), 0)
+                stirred = guest.sleep(-1 if timeout is None else min(timeout, 3600))
+                if (stirred and not inbox.read_answers(self._port, self._take)) or timeout == 0:
+                    break
+        except BaseException:
+            inbox.soon(int)  # This thread may have been woken for the inbox, which someone must read.
+            raise
+        finally:
+            if self._callbacks:
+                self._abandon(guest.wake)
+        return bool(self._loaders) or super()._block(timeout)
+
+    def deliver(self, rank: int, status: int, body: wire.Body) -> None:
+        if status == wire.OK:
+            self._take(rank, body)
+        elif self._count(rank):
+            if status == wire.DEAD and body:
+                self.remote.end(rank, wire.decode_as(body, type=wire.Ending))
+            self._on_failure(rank, status, body)
+            self._settle()
+
+    def _count(self, rank: int) -> bool:
+        """Say whether this is the rank's first answer."""
+        if rank not in self._left:
+            return False
+        self._left.remove(rank)
+        self.remote.answered[rank] += 1
+        return True
+
+    def _take(self, rank: int, body: wire.Body) -> None:
+        """Take a good answer. This may be interrupted at any point, and then run again."""
+        self._count(rank)
+        self._finish(partial(codec.loads, body))
+        NODE.ports.pop(self._port, None)
+
+    def _on_failure(self, rank: int, status: int, body: wire.Body) -> None:
+        self._finish(self._loader(rank, status, body))
+
+    def _settle(self) -> None:
+        if not self._left:
+            NODE.ports.pop(self._port, None)
+
+    def _loader(self, rank: int, status: int, body: wire.Body) -> Callable[[], Any]:
+        load = partial(_load, self.remote, self._view, self._method, rank, status, body)
+        if status != wire.DEAD:
+            return load
+        self._blame = self._blame or reports.Blame()
+        self._blame.add(self.remote.ended[rank])
+        return partial(_read, self._blame, load)
+
+    def cancel(self, *, interrupt: bool = False) -> bool:
+        if self.done() or self._method[0] == "<":
+            return False
+        self._finish(partial(_load, self.remote, self._view, self._method, self._route.ranks[0], wire.CANCELLED, b""))
+        method = wire.INTERRUPT if interrupt else wire.CANCEL
+        call = wire.Call(self.remote.spec.id, 0, NODE.address, 0, self._view, method, wire.encode(self._port), 0)
+        self.remote.send(self._route, call)
+        return True
+
+    def _needs(self) -> list[tuple[str, str, int, int]]:
+        group = self.remote.roster.group
+        return [(group.address(rank), self.remote.spec.id, rank, self._port) for rank in sorted(self._left)]
+
+    def _describe(self) -> str:
+        call = f"{self.remote.spec.name}.{self._method.strip('<>+')}"
+        needs = self._needs()
+        if not needs:
+            return f"the call {call}, which has been answered since."
+        questions = {rank: Question() for _, _, rank, _ in needs[:_INQUIRIES]}
+        for address, mesh, rank, port in needs[:_INQUIRIES]:
+            NODE.post(address, wire.Inquiry(mesh, rank, NODE.address, questions[rank].port, port))
+        wait_all(questions.values(), _INQUIRY_TIME)
+        index = tree.decode_view(self._view).ndslice.index
+        states: dict[tuple[str, str], list[int]] = {}
+        for rank, question in questions.items():
+            question.close()
+            state = question._value().decode() if question.done() else "its proc is starting, or holds the GIL"
+            states.setdefault((self.remote.roster.group.hostname(rank), state), []).append(index(rank))
+        lines = [f"  {reports.spans(ranks)} on {host}: {state}" for (host, state), ranks in states.items()]
+        late = reports.spans(index(need[2]) for need in needs)
+        return "\n".join([f"the call {call}. No answer yet from {late}.", *lines])
+
+
+class PendingAll(Pending[T]):
+    """A call to all ranks of a view, whose value is `wrap` of their values. It fails on the first error."""
+
+    __slots__ = ("_bodies", "_errors", "_wrap")
+    _merges = True
+
+    def __init__(self, remote: Remote, route: Route, view: bytes, method: str, wrap: Callable[[list[Any]], T]) -> None:
+        super().__init__(remote, route, view, method)
+        self._wrap = wrap
+        self._bodies: dict[int, wire.Body] = {}
+        self._errors: dict[int, tuple[int, bytes]] = {}
+
+    def _take(self, rank: int, body: wire.Body) -> None:
+        self._bodies.setdefault(rank, body)
+        self._count(rank)
+        self._settle()
+
+    def _on_failure(self, rank: int, status: int, body: wire.Body) -> None:
+        if status == wire.DEAD:
+            return super()._on_failure(rank, status, body)
+        if not self._errors:
+            NODE.timers.later(_ERROR_GRACE, self._raise_if_hosts_live)
+        self._errors[rank] = (status, body)
+
+    def _settle(self) -> None:
+        if self._left:
+            return
+        if self._errors:
+            self._raise_errors()
+        bodies, ranks, wrap = self._bodies, self._route.ranks, self._wrap
+        self._finish(lambda: wrap([codec.loads(bodies[rank]) for rank in ranks]))
+        super()._settle()
+
+    def _raise_if_hosts_live(self) -> None:
+        """A host's death takes longer to be sure of than a proc's. So ask those that have not answered."""
+        if self._loaders:
+            return
+        group = self.remote.roster.group
+        hosts = {group.hosts[rank // group.per_host] for rank in self._left} - {NODE.host}
+        gather([ask_daemon(host, "facts") for host in hosts])._when_done(self._raise_errors)
+
+    def _raise_errors(self) -> None:
+        rank, (status, body) = next(iter(self._errors.items()))
+        if status != wire.ERROR:
+            return self._finish(self._loader(rank, status, body))
+        view, errors = self._view, {rank: body for rank, (kind, body) in self._errors.items() if kind == status}
+
+        def load() -> NoReturn:
+            raised = {
+                tree.point_in(view, rank): wire.decode_as(body, type=wire.Raised) for rank, body in errors.items()
+            }
+            raise reports.actor_error(raised)  # type: ignore[arg-type]
+
+        self._finish(load)
+
+
+class PendingSpawn(PendingAll[T]):
+    """Live procs get their actors even if others are dead."""
+
+    __slots__ = ()
+    _all_or_none = False
+
+
+class PendingStop(Pending[None]):
+    """Done when every rank has answered, however."""
+
+    __slots__ = ()
+    _all_or_none = False
+
+    def _take(self, rank: int, body: wire.Body) -> None:
+        self._count(rank)
+        self._settle()
+
+    def _on_failure(self, rank: int, status: int, body: wire.Body) -> None:
+        pass
+
+    def _settle(self) -> None:
+        if not self._left:
+            self._set(None)
+        super()._settle()
+
+
+class PendingStream(PendingStop):
+    """One future per rank, finished in the order in which the answers come."""
+
+    __slots__ = ("_unfinished", "futures")
+
+    def __init__(self, remote: Remote, route: Route, view: bytes, method: str) -> None:
+        super().__init__(remote, route, view, method)
+        self.futures: list[Future[Any]] = [_Streamed(self) for _ in route.ranks]
+        self._unfinished = deque(self.futures)
+
+    def _take(self, rank: int, body: wire.Body) -> None:
+        if self._count(rank):
+            self._unfinished.popleft()._finish(partial(codec.loads, body))
+            self._settle()
+
+    def _on_failure(self, rank: int, status: int, body: wire.Body) -> None:
+        self._unfinished.popleft()._finish(self._loader(rank, status, body))
+
+
+class _Streamed(Promise[Any]):
+    __slots__ = ("_call",)
+
+    def __init__(self, call: PendingStream) -> None:
+        super().__init__(call._describe)
+        self._call = call
+
+    def cancel(self, *, interrupt: bool = False) -> bool:
+        return not self.done() and self._call.cancel(interrupt=interrupt)
+
+    def _needs(self) -> list[tuple[str, str, int, int]]:
+        needs = self._call._needs()
+        return needs if len(needs) == 1 else []  # Any one answer would do.

@@ -1,0 +1,109 @@
+"""Failures as users meet them: exceptions, reports, and the record of whether anybody has seen one."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import TypeVar
+
+from monarch_hpc.errors import ActorError, SupervisionError
+from monarch_hpc.runtime.calls import tracebacks
+from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.protocol import tree, wire
+from monarch_hpc.shape import Point
+
+E = TypeVar("E", ActorError, SupervisionError)
+_KINDS_SHOWN = 3
+
+
+def spans(ranks: Iterable[int]) -> str:
+    """Return text such as "rank 3" or "ranks 0-2, 5"."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    return f"rank {text}" if text.isdigit() else f"ranks {text}"
+
+
+def actor_path(spec: wire.ActorSpec, rank: int) -> str:
+    """Name an actor by its chain of creators."""
+    point = tree.point_in(spec.view, rank)
+    return f"{spec.lineage[-1][1]}.<{spec.kind} {spec.name}{point if point else ''}>"
+
+
+def report(ending: wire.Ending) -> str:
+    text = tracebacks.with_source(ending.text)
+    return f"The actor {ending.path} and all its descendants have failed:\n{text}" if ending.path else text
+
+
+def located(error: E, point: Point | None, hostname: str) -> E:
+    error.point, error.hostname = point, hostname
+    error.rank = None if point is None else point.rank
+    return error
+
+
+def actor_error(raised: Mapping[Point | None, wire.Raised]) -> ActorError:
+    """Return one error for the exceptions of several ranks, of which the first came first."""
+    kinds: dict[str, list[Point | None]] = {}
+    for point, one in raised.items():
+        kinds.setdefault(one.traceback, []).append(point)
+    paragraphs = []
+    for points in list(kinds.values())[:_KINDS_SHOWN]:
+        one = raised[points[0]]
+        hosts = sorted({raised[point].hostname for point in points})
+        where = ", ".join(hosts[:4]) + ", ..." * (len(hosts) > 4)
+        if ranks := [point.rank for point in points if point is not None]:
+            where = f"{spans(ranks)}{f' {points[0]}' if len(points) == 1 and points[0] else ''} on {where}"
+        text = tracebacks.with_source(one.traceback)
+        paragraphs.append(f"{one.summary}\nActor call {one.call} failed on {where}.\n{text}")
+    if others := [point.rank for points in list(kinds.values())[_KINDS_SHOWN:] for point in points if point]:
+        paragraphs.append(f"It also failed, in other ways, on {spans(others)}.")
+    point, first = next(iter(raised.items()))
+    return located(ActorError(tracebacks.restore(first), "\n\n".join(paragraphs)), point, first.hostname)
+
+
+def supervision_error(call: str, ending: wire.Ending, point: Point | None) -> SupervisionError:
+    return located(SupervisionError(f"Endpoint call {call}() failed, {report(ending)}"), point, ending.hostname)
+
+
+class MeshFailure:
+    """The failure of one rank of a mesh, as its owner gets it."""
+
+    def __init__(self, mesh_name: str, rank: int, ending: wire.Ending) -> None:
+        self.mesh_name, self.crashed_ranks, self._ending = mesh_name, [rank], ending
+
+    def report(self) -> str:
+        return report(self._ending)
+
+    def __repr__(self) -> str:
+        return f"MeshFailure(mesh_name={self.mesh_name}, crashed_ranks={self.crashed_ranks}, event={self.report()})"
+
+
+def excuse(endings: Iterable[wire.Ending]) -> None:
+    """Tell the controller that the program knows of these failures, so it need not exit for them."""
+    for cause in {ending.cause for ending in endings if not ending.orderly}:
+        NODE.post(NODE.controller, wire.Noticed(cause, 0))
+
+
+class Blame:
+    """The failures that have failed one future. They count as handled once that is read."""
+
+    def __init__(self) -> None:
+        self._endings: list[wire.Ending] = []
+        self._read = False
+
+    def add(self, ending: wire.Ending) -> None:
+        if ending.orderly:
+            return
+        self._endings.append(ending)
+        NODE.post(NODE.controller, wire.Noticed(ending.cause, 0 if self._read else 1))
+        dropped = partial(NODE.post, NODE.controller, wire.Noticed(ending.cause, -1))
+        weakref.finalize(self, NODE.soon, dropped).atexit = False
+
+    def read(self) -> None:
+        self._read = True
+        excuse(self._endings)

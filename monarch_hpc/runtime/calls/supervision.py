@@ -1,0 +1,230 @@
+"""Ownership. Each mesh has one owner, which hears of its failures, and which it does not outlive."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from monarch_hpc import config
+from monarch_hpc.errors import SupervisionError
+from monarch_hpc.runtime.calls import reports
+from monarch_hpc.runtime.calls.future import Future, Promise, gather
+from monarch_hpc.runtime.calls.node import NODE, handles
+from monarch_hpc.runtime.calls.pending import PendingSpawn, PendingStop
+from monarch_hpc.runtime.calls.remote import Remote, remote_of
+from monarch_hpc.runtime.calls.roster import Roster, roster_of
+from monarch_hpc.runtime.protocol import tree, wire
+from monarch_hpc.shape import Shape
+
+T = TypeVar("T")
+NO_DIMENSIONS = tree.encode_view(Shape.of({}))
+Lineage = list[tuple[str, str, bytes, int]]
+
+_mesh_numbers = itertools.count()
+owned_procs: dict[str, OwnedProcs] = {}  # By group, whichever actor of this process owns them.
+
+
+class Owner:
+    """An actor, or the code of a process that runs in none."""
+
+    def __init__(self, id: str, lineage: Lineage, group: wire.Group | None = None) -> None:
+        self.id, self.lineage, self.group = id, lineage, group
+        self.children: list[OwnedActors | OwnedProcs] = []
+        self._work: set[Future[Any]] = set()
+
+    @property
+    def path(self) -> str:
+        return self.lineage[-1][1]
+
+    def on_failure(self, failure: reports.MeshFailure) -> None:
+        """Take the failure of something owned. Called on the I/O thread."""
+        raise NotImplementedError
+
+    def end(self, reason: str, orderly: bool) -> None:
+        """Stop or fail, at the wish of the actor's own code."""
+        raise RuntimeError("Only an actor can be stopped or aborted. To end the controller, call sys.exit().")
+
+    def finish_before_exit(self, work: Future[T]) -> Future[T]:
+        """Have `stop_children` wait for some work too."""
+        self._work.add(work)
+        work._when_done(lambda: self._work.discard(work))
+        return work
+
+    def stop_children(self, reason: str, patience: float | None = None) -> Future[Any]:
+        """Stop all that this owns. Procs stop the actors in them."""
+        children = list(self.children)
+        groups = {child.roster for child in children if isinstance(child, OwnedProcs)}
+        alone = [child for child in children if isinstance(child, OwnedProcs) or child.remote.roster not in groups]
+        return gather([child.stop(reason, patience) for child in reversed(alone)] + list(self._work))
+
+
+class OwnedActors:
+    """An actor mesh, spawned by making this."""
+
+    def __init__(self, owner: Owner, spec: wire.ActorSpec, group: wire.Group, body: wire.Body) -> None:
+        self._owner = owner
+        self._stopped: Future[None] | None = None
+        self._gone = 0
+        owner.children.append(self)
+        self.remote = remote_of(spec, group, self._adopt)
+        call = PendingSpawn(self.remote, self.remote.route(spec.view), spec.view, wire.SPAWN, lambda _: None)
+        self.initialized: Future[None] = call.start(body, (spec, wire.encode(group)))
+
+    def _adopt(self, remote: Remote) -> None:
+        self.remote, remote.on_end = remote, self._on_end
+
+    def is_live_at(self, rank: int) -> bool:
+        remote = self.remote
+        return not (self._stopped or remote.spec.internal or rank in remote.ended) and rank in remote.shape.ndslice
+
+    def _on_end(self, rank: int, ending: wire.Ending) -> None:
+        remote = self.remote
+        if self.is_live_at(rank) and not (ending.orderly or remote.roster.stopping):
+            procs = owned_procs.get(remote.roster.group.id)
+            if procs:
+                procs.actor_endings.append(ending)
+            if procs and procs.monitor:
+                procs.monitor(rank, ending, True)
+            else:
+                failure = reports.MeshFailure(remote.spec.name, remote.shape.ndslice.index(rank), ending)
+                self._owner.on_failure(failure)
+        self._gone += 1
+        if self._gone == remote.size:
+            self._disown()
+
+    def stop(self, reason: str, patience: float | None = None) -> Future[None]:
+        with NODE.lock:
+            if self._stopped is None:
+                remote, view = self.remote, self.remote.spec.view
+                self._stopped = call = PendingStop(remote, remote.route(view), view, wire.STOP)
+                call.start(reason.encode(errors="replace"))
+                NODE.later(patience or config.seconds("stop_actor_timeout"), lambda: call._set(None))
+                call._when_done(lambda: NODE.soon(lambda: self._on_stopped(reason)))
+        return self._stopped
+
+    def _on_stopped(self, reason: str) -> None:
+        for rank in self.remote.shape.ndslice:
+            self.remote.end(rank, stopped(reason, self.remote.roster.group.hostname(rank)))
+        if not any(getattr(sink, "remote", None) is self.remote for sink in list(NODE.ports.values())):
+            self.remote.forget()
+
+    def _disown(self) -> None:
+        if self in self._owner.children:
+            self._owner.children.remove(self)
+
+
+def stopped(reason: str, hostname: str) -> wire.Ending:
+    return wire.Ending("", f"It was stopped: {reason}.", hostname, orderly=True)
+
+
+def new_actor_spec(owner: Owner, name: str, kind: type, shape: Shape, is_async: bool, internal: bool) -> wire.ActorSpec:
+    id = f"{NODE.address}\0{next(_mesh_numbers)}"
+    qualified = f"{kind.__module__}.{kind.__name__}"
+    return wire.ActorSpec(id, name, qualified, tree.encode_view(shape), owner.lineage, is_async, internal)
+
+
+class OwnedProcs:
+    """A proc mesh, spawned by making this.
+
+    Args:
+        lost: The hosts, by index, that are already known to be gone.
+    """
+
+    def __init__(self, owner: Owner, spawn: wire.Spawn, shape: Shape, lost: dict[int, wire.Ending]) -> None:
+        group = spawn.group
+        self.owner, self.spawn, self.shape = owner, spawn, shape
+        self.roster: Roster = roster_of(group)
+        self.monitor: Callable[[int, wire.Ending, bool], None] | None = None  # Also told whether an actor crashed.
+        self.actor_endings: list[wire.Ending] = []
+        self._starting = set(shape.ndslice).difference(group.kept)
+        self._blame = reports.Blame()
+        self.initialized: Future[bool] = Promise(lambda: f"the {self._name_ranks(set(self._starting))} to start.")
+        self.over: Future[None] = Promise(f"the procs of {spawn.name} to end.")
+        owner.children.append(self)
+        owned_procs[group.id] = self
+        self.roster.listeners.append(self._on_end)
+        for rank in shape.ndslice:
+            if ending := lost.get(rank // group.per_host):
+                NODE.soon(lambda rank=rank, ending=ending: self.roster.end(rank, ending, True))  # type: ignore[misc]
+        self.roster.watch([rank for rank in shape.ndslice if rank // group.per_host not in lost], spawn.timeouts)
+        hosts = [index for index in range(len(group.hosts)) if index not in lost]
+        NODE.post(NODE.daemon, wire.Cast(group.id, -1, hosts, spawn))
+        if not self._starting:
+            self.initialized._set(True)
+
+    def _name_ranks(self, ranks: set[int]) -> str:
+        return f"proc mesh {self.spawn.name} ({reports.spans(ranks)})"
+
+    def on_ready(self, ready: wire.ProcReady) -> None:
+        self._starting.discard(ready.rank)
+        if raised := ready.error:
+            point = tree.point_in(tree.encode_view(self.shape), ready.rank)
+            self.initialized._finish(lambda: _raise(reports.actor_error({point: raised})))
+        elif not self._starting:
+            self.initialized._set(True)
+
+    def _on_end(self, rank: int, ending: wire.Ending) -> None:
+        if self.monitor:
+            self.monitor(rank, ending, False)
+        elif not (ending.orderly or self.roster.stopping or self._has_own_actor_at(rank)):
+            text = f"The {self._name_ranks({rank})} has failed:\n{ending.text}"
+            self.owner.on_failure(reports.MeshFailure(self.spawn.name, rank, wire.replace(ending, text=text)))
+        if rank in self._starting and ending.orderly:
+            # The news of a failed bootstrap, which says more, may be just behind.
+            NODE.timers.later(0.2 * (not self.roster.stopping), lambda: self._fail_start(rank, ending))
+        elif rank in self._starting:
+            self._fail_start(rank, ending)
+        if self.roster.is_over():
+            NODE.timers.later(0, self.hand_over)
+
+    def _fail_start(self, rank: int, ending: wire.Ending) -> None:
+        blame, point = self._blame, tree.point_in(tree.encode_view(self.shape), rank)
+        error = SupervisionError(f"The {self._name_ranks({rank})} did not start:\n{ending.text}")
+
+        def load() -> bool:
+            blame.read()
+            raise reports.located(error, point, ending.hostname)
+
+        blame.add(ending)
+        self.initialized._finish(load)
+
+    def _has_own_actor_at(self, rank: int) -> bool:
+        return any(
+            isinstance(child, OwnedActors) and child.remote.roster is self.roster and child.is_live_at(rank)
+            for child in self.owner.children
+        )
+
+    def hand_over(self) -> None:
+        """Own the procs no longer: they are gone, or have joined a new mesh."""
+        if self.over.done():
+            return
+        self.owner.children.remove(self)
+        self.roster.listeners.remove(self._on_end)
+        self.over._set(None)
+        NODE.timers.later(1, lambda: owned_procs.pop(self.roster.group.id))
+
+    def stop(self, reason: str, patience: float | None = None) -> Future[None]:
+        """Stop the procs. One whose endpoint still runs after `patience` seconds does not wait for it."""
+        if self.over.done() and not self.roster.is_over():
+            return self.over
+        self.roster.stopping = True
+        group, deadline = self.roster.group, config.seconds("mesh_terminate_timeout")
+        if patience is not None:
+            deadline = min(deadline, patience + config.seconds("cleanup_timeout"))
+        patience = config.seconds("stop_actor_timeout") if patience is None else patience
+        for index, ranks in tree.ranks_by_host(tree.encode_view(self.shape), group.per_host).items():
+            if names := [group.name(rank) for rank in ranks if rank not in self.roster.ended]:
+                kill = wire.Kill(names, f"was stopped: {reason}", deadline, patience)
+                NODE.post(wire.address(group.hosts[index]), kill)
+        return self.over
+
+
+def _raise(error: BaseException) -> Any:
+    raise error
+
+
+@handles(wire.ProcReady)
+def _on_proc_ready(ready: wire.ProcReady) -> None:
+    if procs := owned_procs.get(ready.group):
+        procs.on_ready(ready)

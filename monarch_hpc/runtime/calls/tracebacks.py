@@ -1,0 +1,63 @@
+"""Exceptions as text that can travel: the user's frames only, with their source."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import os
+import re
+import socket
+import sys
+import traceback
+
+from monarch_hpc.runtime import system
+from monarch_hpc.runtime.calls import codec
+from monarch_hpc.runtime.protocol import wire
+
+_RUNTIME = (os.path.join(system.PACKAGE, "runtime", ""), os.path.join(system.PACKAGE, "actor", ""))
+_BARE_FRAME = re.compile(r'^([ |]*)File "(.+)", line (\d+), in .*\n(?!\1  )', re.MULTILINE)
+
+
+def format_exception(error: BaseException) -> str:
+    whole = traceback.TracebackException.from_exception(error)
+    parts = [whole]
+    for part in parts:
+        part.stack[:] = [frame for frame in part.stack if not frame.filename.startswith(_RUNTIME)]
+        parts += filter(None, (part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or ())))
+    text = "".join(whole.format()).rstrip()
+    if isinstance(error, ModuleNotFoundError):
+        text += (
+            f"\n{socket.gethostname()} looked for {error.name!r} in {sys.path}. Install it there, put it on a shared "
+            "file system, or send it with cloudpickle.register_pickle_by_value."
+        )
+    return text.encode(errors="backslashreplace").decode()
+
+
+def with_source(text: str) -> str:
+    """Add the source lines that only this process has, such as those of a notebook's cells."""
+
+    def add(frame: re.Match[str]) -> str:
+        line = linecache.getline(frame[2], int(frame[3])).strip()
+        return f"{frame[0]}{frame[1]}  {line}\n" if line else frame[0]
+
+    return _BARE_FRAME.sub(add, text)
+
+
+def summary(error: BaseException) -> str:
+    line = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0].splitlines()[0]
+    return line[:200].encode(errors="backslashreplace").decode()
+
+
+def capture(error: BaseException, call: str) -> wire.Raised:
+    pickled = b""
+    with contextlib.suppress(Exception):
+        pickled = codec.dumps_in_band(error)
+    return wire.Raised(call, pickled, summary(error), format_exception(error), socket.gethostname())
+
+
+def restore(raised: wire.Raised) -> BaseException:
+    """Return the exception itself, or a stand-in if it could not be pickled or loaded."""
+    try:
+        return codec.loads(raised.exception)
+    except Exception:
+        return RuntimeError(f"{raised.summary} (the exception itself could not be sent)")

@@ -1,0 +1,240 @@
+"""One actor's life: its mailbox, its answers, and its end. `runners` gives it a thread and runs its code."""
+
+from __future__ import annotations
+
+import logging
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from monarch_hpc.runtime.calls import codec, tracebacks
+from monarch_hpc.runtime.calls.future import Future, Promise
+from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.reports import MeshFailure, actor_path
+from monarch_hpc.runtime.calls.supervision import Owner, stopped
+from monarch_hpc.runtime.execution.channel import Port, post
+from monarch_hpc.runtime.execution.mailbox import Mailbox
+from monarch_hpc.runtime.protocol import tree, wire
+
+logger = logging.getLogger("monarch_hpc")
+Key = tuple[str, int]  # A call's sender and port.
+
+printed = [False]  # Whether this proc has printed since it last answered.
+
+
+class Runner(Protocol):
+    def wake(self) -> None: ...
+    def cancel(self, key: Key, interrupt: bool) -> None: ...
+    def cancel_all(self) -> None: ...
+    def awaited(self) -> list[Future[Any]]: ...
+
+
+def answer(call: wire.Call, status: int, body: wire.Body) -> None:
+    if call.port:
+        address, number = call.port
+        return post(address, wire.Reply(number, tree.point_in(call.view, call.rank).rank, status, body))
+    if not call.reply:
+        return
+    # What the endpoint printed reaches the controller's screen before its answer reaches the caller.
+    detour, printed[0] = printed[0], False
+    if detour:
+        NODE.post(NODE.daemon, wire.Drain(NODE.name))
+    if not isinstance(body, bytes):
+        NODE.post(call.sender, wire.Reply(call.reply, call.rank, status, body))
+        if call.via is not None:
+            NODE.post(NODE.daemon, wire.Merged(call.sender, call.reply, call.via, [([call.rank], wire.ELSEWHERE, b"")]))
+    elif call.via is not None:
+        NODE.post(NODE.daemon, wire.Merged(call.sender, call.reply, call.via, [([call.rank], status, body)]))
+    elif detour:
+        NODE.post(NODE.daemon, wire.Routed(call.sender, wire.encode(wire.Reply(call.reply, call.rank, status, body))))
+    elif status == wire.OK:
+        NODE.post(call.sender, wire.Answer(call.reply, call.rank, body))
+    else:
+        NODE.post(call.sender, wire.Reply(call.reply, call.rank, status, body))
+
+
+class ResponsePort(Port[Any]):
+    """What an explicit-port endpoint answers through. Until then, or until it is sent on, the actor owes the answer."""
+
+    def __init__(self, cell: Cell, call: wire.Call) -> None:
+        address, number = call.port or (call.sender, call.reply)
+        super().__init__(address, number, tree.point_in(call.view, call.rank).rank if call.port else call.rank)
+        self._call, self._owed = wire.replace(call, body=b""), cell.owed
+        if number:
+            self._owed[id(self._call)] = self._call
+
+    def _deliver(self, reply: wire.Reply) -> None:
+        self._owed.pop(id(self._call), None)
+        answer(self._call, reply.status, reply.body)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._owed.pop(id(self._call), None)
+        return super().__reduce__()
+
+
+class Cell(Owner):
+    """Exists from the first message on, which may overtake the spawn, and stays to refuse those after the end."""
+
+    def __init__(self, mesh: str, rank: int, launch: Callable[[Cell, wire.Call], None]) -> None:
+        super().__init__(f"{mesh}\0{rank}", [("", "", b"", rank)])
+        self.mesh, self.rank, self._launch = mesh, rank, launch
+        self.spec: wire.ActorSpec | None = None
+        self.runner: Runner | None = None
+        self.mailbox = Mailbox()
+        self.asleep = False
+        self.failures: deque[MeshFailure] = deque()
+        self.chores: deque[Callable[[Any], Any]] = deque()  # For the actor's thread, between messages.
+        self.cancelled: set[Key] = set()
+        self.owed: dict[int, wire.Call] = {}
+        self.current: wire.Call | None = None
+        self.since = 0.0  # When `current` began.
+        self.calls = 0
+        self.ending: wire.Ending | None = None
+        self.error: BaseException | None = None
+        self.over: Future[None] = Promise("an actor to stop.")
+        self._ending_lock = threading.RLock()
+
+    def receive(self, call: wire.Call) -> None:
+        if self.ending:
+            return self._refuse(call)
+        for ready in self.mailbox.order[call.sender].accept(call.seq, call):
+            if ready.method[0] == "<" and ready.method != wire.READY:
+                self._control(ready)
+            else:
+                self.mailbox.put(ready)
+        if self.ending:
+            self._refuse_queued()
+        elif self.asleep:
+            self.wake()
+
+    def wake(self) -> None:
+        self.asleep = False
+        if self.runner:
+            self.runner.wake()
+
+    def _control(self, call: wire.Call) -> None:
+        if call.credit:
+            NODE.post(call.sender, wire.Credit(call.mesh, call.rank, call.credit))
+        if call.spawn:
+            spec, group = call.spawn
+            self.spec = spec
+            self.lineage = [*spec.lineage, (spec.name, actor_path(spec, self.rank), spec.view, self.rank)]
+            self.group = wire.decode_as(group, type=wire.Group)
+            self._launch(self, call)
+        elif call.method == wire.STOP:
+            self.stop(call.body.decode())
+            self._refuse(call)
+        else:
+            key = (call.sender, wire.decode_as(call.body))
+            self.cancelled.add(key)
+            self.mailbox.put(wire.replace(call, credit=0))  # When its turn comes, the key can be forgotten.
+            if self.runner:
+                self.runner.cancel(key, call.method == wire.INTERRUPT)
+
+    def title(self, call: wire.Call) -> str:
+        return f"{self.lineage[-1][0]}.{call.method.strip('<>+')}"
+
+    def reply(self, call: wire.Call, status: int, body: wire.Body) -> None:
+        """Answer a call that ran. After a failure, such as `abort`, its result no longer counts."""
+        if self.ending and not self.ending.orderly:
+            self._refuse(call)
+        else:
+            answer(call, status, body)
+
+    def reply_value(self, call: wire.Call, value: Any) -> None:
+        if call.reply or call.port:
+            self.reply(call, wire.OK, codec.NONE if value is None else codec.dumps(value))
+
+    def on_error(self, call: wire.Call, error: BaseException, has_port: bool) -> None:
+        """Pass an endpoint's exception to its caller if one waits for the result. Otherwise, fail."""
+        if isinstance(error, Exception) and (call.reply or call.port) and not has_port:
+            return self.reply(call, wire.ERROR, wire.encode(tracebacks.capture(error, self.title(call))))
+        self.fail(f"Its endpoint {self.title(call)}", error)
+        if not has_port and (call.reply or call.port):
+            self._refuse(call)
+
+    def on_failure(self, failure: MeshFailure) -> None:
+        self.failures.append(failure)
+        self.wake()
+
+    def on_undeliverable(self, notice: Any) -> None:
+        self.chores.append(lambda actor: getattr(actor, "_handle_undeliverable_message", lambda _: None)(notice))
+        self.wake()
+
+    # Ends.
+
+    def fail(self, where: str, error: BaseException) -> None:
+        place = f"rank {tree.point_in(*self.lineage[-1][2:]).rank}, on {socket.gethostname()}"
+        summary = tracebacks.summary(error)
+        self._fail(f"{where} raised {summary} ({place})\n{tracebacks.format_exception(error)}", self.path, error)
+
+    def escalate(self, failure: MeshFailure, error: BaseException | None) -> None:
+        """Fail for a child's failure that `__supervise__` has not handled."""
+        why = f"{self.path} did not handle that, and has failed too."
+        if error:
+            why += f" Its __supervise__ raised:\n{tracebacks.format_exception(error)}"
+        first = failure._ending
+        self._fail(f"{first.text}\n{why}", first.path or self.path, error or RuntimeError(failure.report()), first)
+
+    def end(self, reason: str, orderly: bool) -> None:
+        if orderly:
+            self._end(stopped(reason, socket.gethostname()), cancel=False)
+        else:
+            self._fail(f"It aborted, on {socket.gethostname()}: {reason}", self.path, RuntimeError(reason))
+
+    def stop(self, reason: str) -> None:
+        self._end(stopped(reason, socket.gethostname()))
+
+    def _fail(self, text: str, path: str, error: BaseException, first: wire.Ending | None = None) -> None:
+        hostname, in_actor = (first.hostname, first.in_actor) if first else (socket.gethostname(), True)
+        with self._ending_lock:
+            if not self.ending:
+                self.error = error
+                self._end(wire.Ending(self.id, text, hostname, False, path, in_actor))
+            elif self.ending.orderly:
+                logger.warning("%s failed while it was stopping. %s", self.path, text)
+
+    def _end(self, ending: wire.Ending, cancel: bool = True) -> None:
+        with self._ending_lock:
+            if not self.ending:
+                self.ending = wire.replace(ending, path=ending.path or self.path)
+                if not ending.orderly or not cancel:
+                    if printed[0]:
+                        NODE.post(NODE.daemon, wire.Drain(NODE.name))
+                    NODE.post(wire.owner_of(self.mesh), wire.ActorEnded(self.mesh, self.rank, self.ending))
+                NODE.soon(self._refuse_queued)
+        if self.runner and cancel:
+            self.runner.cancel_all()
+        self.wake()
+        if not self.spec:
+            self.finish()
+
+    def _refuse_queued(self) -> None:
+        early = [call for order in self.mailbox.order.values() for call in order.early.values()]
+        self.mailbox.order.clear()
+        for call in [*iter(self.mailbox.take, None), *early]:
+            self._refuse(call)
+
+    def _refuse(self, call: wire.Call) -> None:
+        with self._ending_lock:  # The owner must hear first.
+            ending = self.ending
+        assert ending
+        if call.method == wire.STOP:
+            self.over._when_done(lambda: answer(call, wire.OK, codec.NONE))
+        elif call.reply or call.port:
+            answer(wire.replace(call, via=None), wire.DEAD, wire.encode(ending))
+        elif call.method[0] != "<":
+            NODE.post(call.sender, wire.Undeliverable(call.actor, self.mesh, self.rank, self.title(call), ending))
+
+    def refuse_owed(self) -> None:
+        while self.owed:
+            self._refuse(self.owed.popitem()[1])
+
+    def finish(self) -> None:
+        """The actor's code has ended, or nobody will wait for it any longer."""
+        self.refuse_owed()
+        self.error = self.runner = None
+        self.failures.clear()
+        self.over._set(None)

@@ -1,0 +1,192 @@
+"""Ports, which can travel, and the receivers that they lead to."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from monarch_hpc.errors import CallCancelled
+from monarch_hpc.runtime.calls import codec, reports
+from monarch_hpc.runtime.calls.future import Future
+from monarch_hpc.runtime.calls.node import NODE, handles, on_reply
+from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.protocol.ordering import Reorder, despite_interrupts
+
+T = TypeVar("T")
+
+
+_sent: dict[str, int] = {}
+_received: defaultdict[str, Reorder[wire.Reply]] = defaultdict(Reorder)
+
+
+def post(address: str, reply: wire.Reply) -> None:
+    """Send to a channel. Large and small messages take different routes, so all are numbered."""
+    with NODE.lock:
+        message = wire.Post(NODE.address, _sent.get(address, 0), reply)
+
+        def send() -> None:
+            _sent[address] = message.seq + 1
+            NODE.post(address, message)
+
+        despite_interrupts(send)
+
+
+@handles(wire.Post)
+def _on_post(message: wire.Post) -> None:
+    for reply in _received[message.sender].accept(message.seq, message.message):
+        on_reply(reply)
+
+
+class Port(Generic[T]):
+    """The sending end of a channel, or the way to answer a call. It can be sent to any actor."""
+
+    def __init__(self, address: str, number: int, rank: int = 0, once: bool = False) -> None:
+        self._address, self._number, self._rank, self._once = address, number, rank, once
+        self._used = False
+
+    def send(self, value: T) -> None:
+        """Send a value, without waiting."""
+        self._send(wire.OK, codec.dumps(value))
+
+    def exception(self, error: BaseException) -> None:
+        """Make the reader raise `error`."""
+        self._send(wire.RAISE, codec.dumps(error))
+
+    def _send(self, status: int, body: wire.Body) -> None:
+        if self._once and self._used:
+            raise RuntimeError("This port takes one message, and has had it. Use Channel.open() for more.")
+        self._used = True
+        self._deliver(wire.Reply(self._number, self._rank, status, body))
+
+    def _deliver(self, reply: wire.Reply) -> None:
+        if self._number:  # A broadcast's port leads nowhere.
+            context.current()
+            post(self._address, reply)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Port, (self._address, self._number, self._rank, self._once), {"_used": self._used}
+
+
+class _Receipt(Future[T]):
+    """A `recv()`. While nobody waits for it, after a timeout or cancellation, it gives up its place in the line."""
+
+    __slots__ = ("_receiver", "_withdrawn")
+
+    def __init__(self, receiver: PortReceiver[T]) -> None:
+        super().__init__()
+        self._receiver, self._withdrawn = receiver, False
+
+    def _when_done(self, callback: Callable[[], Any]) -> None:
+        if self._withdrawn:
+            self._withdrawn = False
+            self._receiver._match(receipt=self)
+        super()._when_done(callback)
+
+    def _abandon(self, callback: Callable[[], Any]) -> None:
+        super()._abandon(callback)
+        receiver = self._receiver
+        with receiver._lock:
+            if self._callbacks or self._outcomes or self._withdrawn:
+                return
+            self._withdrawn = True
+            if self._loaders:
+                receiver._messages.appendleft(self._loaders.pop())
+                receiver._match()
+            else:
+                receiver._receipts.remove(self)
+
+    def cancel(self, *, interrupt: bool = False) -> bool:
+        with self._receiver._lock:
+            if self.done():
+                return False
+            if self in self._receiver._receipts:
+                self._receiver._receipts.remove(self)
+            self._withdrawn = False
+            self._fail(CallCancelled("The recv() was cancelled."))
+            return True
+
+    def _describe(self) -> str:
+        return "a message on a channel."
+
+
+class PortReceiver(Generic[T]):
+    """The receiving end of a channel. It stays in the process that opened it."""
+
+    def __init__(self, ranked: bool) -> None:
+        self._ranked = ranked
+        self._lock = threading.RLock()
+        self._messages: deque[Callable[[], T]] = deque()
+        self._receipts: deque[_Receipt[T]] = deque()
+
+    def recv(self) -> Future[T]:
+        """Return a future of the next message."""
+        receipt = _Receipt(self)
+        self._match(receipt=receipt)
+        return receipt
+
+    def deliver(self, rank: int, status: int, body: wire.Body) -> None:
+        self._match(message=partial(_load, rank if self._ranked else None, status, body))
+
+    def _match(self, message: Callable[[], T] | None = None, receipt: _Receipt[T] | None = None) -> None:
+        with self._lock:
+            if message:
+                self._messages.append(message)
+            if receipt:
+                self._receipts.append(receipt)
+            while self._messages and self._receipts:
+                self._receipts.popleft()._finish(self._messages.popleft())
+            # A wait keeps the channel open even if the program holds nothing but the waiting task.
+            (_awaited.add if self._receipts else _awaited.discard)(self)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A PortReceiver cannot be sent. Open the channel where it is read, and send its Port.")
+
+
+_awaited: set[PortReceiver[Any]] = set()
+
+
+class _WeakSink:
+    def __init__(self, receiver: PortReceiver[Any], number: int) -> None:
+        self._receiver = weakref.ref(receiver, lambda _: NODE.ports.pop(number, None))
+
+    def deliver(self, rank: int, status: int, body: wire.Body) -> None:
+        if receiver := self._receiver():
+            receiver.deliver(rank, status, body)
+
+
+def _load(rank: int | None, status: int, body: wire.Body) -> Any:
+    if status == wire.ERROR:
+        raise reports.actor_error({None: wire.decode_as(body, type=wire.Raised)})
+    if status == wire.DEAD:
+        ending = wire.decode_as(body, type=wire.Ending)
+        reports.excuse([ending])
+        raise reports.supervision_error("send", ending, None)
+    if status == wire.RAISE:
+        raise codec.loads(body)
+    return codec.loads(body) if rank is None else (rank, codec.loads(body))
+
+
+class Channel(Generic[T]):
+    """Opens a port and its receiver."""
+
+    @staticmethod
+    def open(once: bool = False) -> tuple[Port[Any], PortReceiver[Any]]:
+        return _open(once, ranked=False)
+
+    @staticmethod
+    def open_ranked(once: bool = False) -> tuple[Port[Any], PortReceiver[Any]]:
+        """Open a channel for `send(..., port=)`, on which each reply is `(rank, value)`."""
+        return _open(once, ranked=True)
+
+
+def _open(once: bool, ranked: bool) -> tuple[Port[Any], PortReceiver[Any]]:
+    context.current()
+    number = NODE.new_port()
+    receiver: PortReceiver[Any] = PortReceiver(ranked)
+    NODE.ports[number] = _WeakSink(receiver, number)
+    return Port(NODE.address, number, once=once), receiver

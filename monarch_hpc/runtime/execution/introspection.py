@@ -1,0 +1,97 @@
+"""A process's answer to a `Look`. This runs on the I/O thread, while the actors go on."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+import traceback
+from types import FrameType
+from typing import Any
+
+from monarch_hpc.runtime.execution import activity, residents
+from monarch_hpc.runtime.execution.cell import Cell
+from monarch_hpc.runtime.protocol import sights, wire
+from monarch_hpc.runtime.protocol.sights import ActorLoad, Frame, Inside, Thread, printable
+
+
+def look_inside(what: str) -> Inside:
+    cells = [cell for cell in list(residents.live.values()) if cell.spec]
+    if what == sights.STACKS:
+        return Inside(threads=_threads(cells))
+    if what == sights.LOAD:
+        return Inside(actors=[_load(cell) for cell in cells if cell.runner], gpu_bytes=_gpu_bytes())
+    return _spans(cells)
+
+
+def _name(cell: Cell) -> str:
+    return printable(cell.lineage[-1][0])
+
+
+def _frame(frame: FrameType) -> Frame:
+    return printable(frame.f_code.co_filename), frame.f_lineno or 0, printable(frame.f_code.co_name)
+
+
+def _threads(cells: list[Cell]) -> list[Thread]:
+    names = {thread.ident: printable(thread.name) for thread in threading.enumerate()}
+    runners: list[tuple[Cell, Any]] = [(cell, runner) for cell in cells if (runner := cell.runner)]
+    names.update({runner.thread: _name(cell) for cell, runner in runners})
+    threads = [
+        Thread(names.get(ident, ""), [_frame(frame) for frame, _ in traceback.walk_stack(top)][::-1])
+        for ident, top in sys._current_frames().items()
+        if ident != threading.get_ident()
+    ]
+    # An endpoint that awaits is on no thread's stack.
+    tasks = [(cell, task) for cell, runner in runners for task in list(getattr(runner, "_running", ()))]
+    return threads + [Thread(_name(cell), frames) for cell, task in tasks if (frames := _awaiting(task.get_coro()))]
+
+
+def _awaiting(coroutine: Any) -> list[Frame]:
+    frames = []
+    while (frame := getattr(coroutine, "cr_frame", None)) and not coroutine.cr_running:
+        frames.append(_frame(frame))
+        coroutine = coroutine.cr_await
+    return frames
+
+
+def _running(cell: Cell) -> list[tuple[str, float]]:
+    """Return the endpoints that an actor is in, and when each began."""
+    running = [
+        (name, began)
+        for kind, name, (owner, _), began in list(activity.open_spans.values())
+        if owner is cell and kind == activity.ENDPOINT
+    ]
+    if call := cell.current:
+        running.append(("__init__" if call.spawn else call.method.strip("+"), cell.since))
+    return sorted(running, key=lambda one: one[1])
+
+
+def _load(cell: Cell) -> ActorLoad:
+    running = [(name, time.monotonic() - began) for name, began in _running(cell)]
+    return ActorLoad(_name(cell), len(cell.mailbox.queue), cell.calls, running)
+
+
+def _gpu_bytes() -> int | None:
+    """Ask torch, and only if the program has started CUDA: a look must not."""
+    cuda: Any = sys.modules.get("torch.cuda")
+    if not getattr(cuda, "_initialized", False):
+        return None
+    return sum(map(cuda.memory_reserved, range(cuda.device_count())))
+
+
+def _spans(cells: list[Cell]) -> Inside:
+    unix = time.time() - time.monotonic()
+    found: list[tuple[str, str, activity.Lane, float, float | None]] = [*activity.spans]
+    found += [(*span, None) for span in list(activity.open_spans.values()) if span[0] == activity.SPAN]
+    for cell in cells:
+        if runner := getattr(cell, "runner", None):
+            shown = {method.name for method in list(runner._methods.values()) if method.instrument}
+            found += [
+                (activity.ENDPOINT, name, runner.lane, began, None) for name, began in _running(cell) if name in shown
+            ]
+    lanes: dict[activity.Lane, int] = {}
+    spans = [
+        (kind, printable(name), lanes.setdefault(lane, len(lanes)), began + unix, ended and ended + unix)
+        for kind, name, lane, began, ended in found
+    ]
+    return Inside(lanes=[printable(owner.lineage[-1][0]) for owner, _ in lanes], spans=wire.encode(spans))

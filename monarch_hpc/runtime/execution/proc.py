@@ -1,0 +1,152 @@
+"""The main function of a proc, which a fork server has just forked."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import importlib
+import inspect
+import io
+import logging
+import os
+import socket
+import sys
+import threading
+from queue import SimpleQueue
+from typing import NoReturn
+
+from monarch_hpc import config
+from monarch_hpc.runtime import system
+from monarch_hpc.runtime.calls import codec, tracebacks
+from monarch_hpc.runtime.calls.future import gather
+from monarch_hpc.runtime.calls.node import NODE, handles
+from monarch_hpc.runtime.calls.reports import MeshFailure
+from monarch_hpc.runtime.calls.supervision import NO_DIMENSIONS, Owner
+from monarch_hpc.runtime.execution import (
+    activity,
+    breakpoints,
+    cell,
+    context,
+    deadlock,  # noqa: F401  (its handler)
+    residents,
+)
+from monarch_hpc.runtime.execution.residents import Process
+from monarch_hpc.runtime.protocol import wire
+
+_is_set_up = threading.Event()
+
+
+class _Stream(io.TextIOWrapper):
+    def write(self, text: str) -> int:
+        cell.printed[0] = True
+        return super().write(text)
+
+
+class _ProcOwner(Owner):
+    """Owns what the bootstrap and plain threads spawn."""
+
+    def on_failure(self, failure: MeshFailure) -> None:
+        if not Process.exit_reason:
+            print(f"{failure.report()}\nThis proc spawned that outside any actor, so it fails too.", file=sys.stderr)
+            _exit_now(1)
+
+
+def run(launch: wire.Launch) -> None:
+    spawn = launch.spawn
+    system.set_name(f"{spawn.name[:10]}/{launch.rank}")
+    for name, fd in (("stdout", 1), ("stderr", 2)):
+        file = open(fd, "wb", closefd=False)  # noqa: SIM115
+        stream = _Stream(file, "utf-8", "backslashreplace", line_buffering=True)
+        for attribute in (name, f"__{name}__"):
+            setattr(sys, attribute, stream)
+    faulthandler.enable()
+    # Like the handler of last resort, this stands back once the program sets logging up itself.
+    logging.getLogger().setLevel(logging.INFO)
+    logging.lastResort.setLevel(logging.INFO)  # type: ignore[union-attr]
+    config.configure(**spawn.settings)
+    try:
+        os.chdir(spawn.cwd)
+    except OSError as refusal:
+        lost = f"cannot enter {os.fsdecode(spawn.cwd)} ({refusal.strerror})"
+        print(f"monarch: {lost}, so relative paths on this host start at {os.getcwd()}.", file=sys.stderr)
+    os.environ.setdefault("WORKSPACE_DIR", system.default_workspace(launch.folder))
+    if synced := system.synced_path(launch.folder):
+        sys.path[:0] = synced
+        importlib.invalidate_caches()  # The fork server may have found these folders missing.
+
+    Process.owner, Process.held, Process.main_thread = spawn.owner, [], SimpleQueue()
+    context.become_proc(_ProcOwner("proc", [("root", f"<proc {spawn.name} {launch.rank}>", NO_DIMENSIONS, 0)]))
+    NODE.start(launch.folder, launch.host, spawn.group.name(launch.rank), spawn.controller)
+    atexit.register(NODE.close)
+    activity.start()
+    breakpoints.catch()
+    error = _set_up(launch)
+    _is_set_up.set()
+    NODE.post(spawn.owner, wire.ProcReady(spawn.group.id, launch.rank, error))
+    if error:
+        NODE.post(NODE.daemon, wire.Kill([NODE.name], f"failed in its bootstrap:\n{error.traceback}\n", 5, 0))
+    else:
+        NODE.soon(_admit_actors)
+    for job in iter(Process.main_thread.get, None):
+        job()
+
+
+def _set_up(launch: wire.Launch) -> wire.Raised | None:
+    spawn = launch.spawn
+    try:
+        if spawn.python != system.VERSIONS:
+            raise RuntimeError(
+                f"The controller runs {spawn.python}, but {sys.executable} on {socket.gethostname()} runs "
+                f"{system.VERSIONS}. Start the workers from the controller's environment."
+            )
+        if spawn.bind:
+            system.bind_to(spawn.bind[launch.rank % spawn.group.per_host])
+        if spawn.bootstrap and inspect.isawaitable(result := codec.loads(spawn.bootstrap)()):
+            import asyncio
+
+            async def finish() -> None:
+                await result
+
+            asyncio.run(finish())
+    except Exception as error:
+        return tracebacks.capture(error, f"{spawn.name}.bootstrap")
+    return None
+
+
+def _admit_actors() -> None:
+    held, Process.held = Process.held or [], None
+    for launch in held:
+        launch()
+
+
+@handles(wire.Kill)
+def _on_kill(kill: wire.Kill) -> None:
+    NODE.timers.later(kill.patience, _give_up_on_endpoints)
+    if Process.exit_reason:
+        return
+    Process.exit_reason = f"its proc {kill.reason}"
+    ends = [residents.stop(lambda _: True, Process.exit_reason), context.process().stop_children(Process.exit_reason)]
+    if Process.held is not None:
+        _give_up_on_endpoints()
+    gather(ends)._when_done(lambda: NODE.soon(_leave))
+
+
+def _give_up_on_endpoints() -> None:
+    for actor in list(residents.live.values()):
+        if actor.current or not actor.runner:
+            actor.finish()
+
+
+def _leave() -> None:
+    assert Process.main_thread
+    if not _is_set_up.is_set() or (Process.main_actor and Process.main_actor.current):
+        _exit_now(0)
+    Process.main_thread.put(None)
+
+
+def _exit_now(status: int) -> NoReturn:
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)

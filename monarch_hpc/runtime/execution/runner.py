@@ -1,0 +1,232 @@
+"""Runs a sync actor's code on its thread."""
+
+from __future__ import annotations
+
+import ctypes
+import inspect
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from monarch_hpc import config
+from monarch_hpc.runtime.calls import codec, future, tracebacks
+from monarch_hpc.runtime.calls.future import Future
+from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.execution import activity, breakpoints, context, exporting
+from monarch_hpc.runtime.execution.cell import Cell, Key, ResponsePort, answer, logger
+from monarch_hpc.runtime.protocol import wire
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `@endpoint` leaves on a function, as its attribute `_monarch_endpoint`."""
+
+    explicit_response_port: bool = False
+    instrument: bool = True
+    propagate: Any = None
+    concurrent: bool = False
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    has_port: bool
+    is_async: bool
+    concurrent: bool
+    instrument: bool
+
+
+class Interrupted(KeyboardInterrupt):
+    """Raised in a running endpoint by `cancel(interrupt=True)`."""
+
+
+class BaseRunner:
+    """What sync and async actors share."""
+
+    def __init__(self, cell: Cell) -> None:
+        self.cell = cell
+        self.actor: Any = None
+        self.thread = threading.get_ident()
+        self.lane = (cell, self.thread)
+        self._methods: dict[str, Method] = {}
+        breakpoints.catch()
+
+    def construct(self, spawn: wire.Call) -> None:
+        cell = self.cell
+        context.running.set((cell, None))
+        answer(spawn, wire.OK, codec.NONE)
+        if cell.ending:
+            return
+        cell.current, cell.since = spawn, time.monotonic()
+        try:
+            kind, args, kwargs = codec.loads(spawn.body)
+            spawn.body = b""
+            self.actor = kind(*args, **kwargs)
+        except BaseException as error:
+            cell.fail("Its __init__", error)
+        cell.current = None
+
+    def next_call(self) -> wire.Call | None:
+        """Take the next call that needs the actor's code, and deal with those before it that do not."""
+        cell = self.cell
+        while cell.chores:
+            try:
+                self.follow(cell.chores.popleft()(self.actor))
+            except Exception as error:
+                cell.fail("Its hook", error)
+        while not cell.ending and (call := cell.mailbox.take()):
+            if cell.cancelled and (call.sender, call.reply) in cell.cancelled:
+                answer(call, wire.CANCELLED, b"")
+            elif call.method[0] != "<":
+                return call
+            elif call.method == wire.READY:
+                answer(call, wire.OK, codec.NONE)
+            else:
+                cell.cancelled.discard((call.sender, wire.decode_as(call.body)))
+        return None
+
+    def follow(self, result: Any) -> None:
+        """Take what a chore has returned, which may be a coroutine."""
+
+    def method_of(self, call: wire.Call) -> Method:
+        """A leading + asks for a response port, for a method that is no endpoint."""
+        method = self._methods.get(call.method)
+        if method is None:
+            name = call.method.removeprefix("+")
+            function = getattr(self.actor, name)
+            options = getattr(function, "_monarch_endpoint", Options())
+            has_port = options.explicit_response_port or name != call.method
+            method = Method(
+                name, has_port, inspect.iscoroutinefunction(function), options.concurrent, options.instrument
+            )
+            self._methods[call.method] = method
+        return method
+
+    def bind(self, call: wire.Call, method: Method) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+        context.running.set((self.cell, call))
+        args, kwargs = codec.loads(call.body)
+        call.body = b""
+        if method.has_port:
+            args = (ResponsePort(self.cell, call), *args)
+        if activity.TRACING in sys.modules and method.instrument:
+            return exporting.endpoint(getattr(self.actor, method.name), method.name, method.is_async), args, kwargs
+        return getattr(self.actor, method.name), args, kwargs
+
+    def may_sleep(self) -> bool:
+        """Say whether there is still nothing to do, after asking to be woken when there is."""
+        cell = self.cell
+        cell.asleep = True
+        return not (cell.mailbox.queue or cell.failures or cell.chores or cell.ending)
+
+    def stop_children(self) -> Future[Any]:
+        context.running.set((self.cell, None))
+        return self.cell.stop_children("its owner has ended")
+
+    def log_cleanup_error(self, error: BaseException) -> None:
+        logger.warning("__cleanup__ of %s raised:\n%s", self.cell.path, tracebacks.format_exception(error))
+
+    def awaited(self) -> list[Future[Any]]:
+        """Return what the actor waits for, and takes no message until it has."""
+        return list(filter(None, [future.blocked.get(self.thread)]))
+
+
+class SyncRunner(BaseRunner):
+    def __init__(self, cell: Cell) -> None:
+        super().__init__(cell)
+        self._guest = NODE.inbox.guest()
+        self._interruptible: wire.Call | None = None
+        self._interrupting = False
+        self._interrupt_lock = threading.Lock()
+
+    def run(self, spawn: wire.Call) -> None:
+        cell = self.cell
+        cell.runner = self
+        self.construct(spawn)
+        while not cell.ending:
+            cell.asleep = False
+            if cell.failures:
+                self._supervise()
+            elif call := self.next_call():
+                self._run(call)
+                del call
+            elif self.may_sleep() and self._guest.sleep():
+                NODE.inbox.read()
+        if not cell.ending.orderly:
+            cell.refuse_owed()
+        future.wait_all([self.stop_children()], config.seconds("mesh_terminate_timeout") + 1)
+        if cleanup := getattr(self.actor, "__cleanup__", None):
+            try:
+                cleanup(cell.error)
+            except BaseException as error:
+                self.log_cleanup_error(error)
+        self.actor = cleanup = None
+        cell.finish()
+
+    def _run(self, call: wire.Call) -> None:
+        cell = self.cell
+        cell.current, cell.since = call, time.monotonic()
+        has_port, method = False, None
+        try:
+            method = self.method_of(call)
+            if method.is_async:
+                raise TypeError(f"{cell.title(call)} is an async def method, but the actor's endpoints are sync.")
+            function, args, kwargs = self.bind(call, method)
+            has_port = method.has_port
+            try:
+                self._interruptible = call
+                if cell.cancelled and (call.sender, call.reply) in cell.cancelled:
+                    raise Interrupted
+                result = function(*args, **kwargs)
+            finally:
+                self._interruptible = None
+                if self._interrupting:
+                    self._withdraw_interrupt()
+            if breakpoints.sessions:
+                breakpoints.end(cell, call)
+            if not has_port:
+                cell.reply_value(call, result)
+        except Interrupted:
+            self._interruptible = None
+            breakpoints.end(cell, call)
+            answer(call, wire.CANCELLED, b"")
+        except BaseException as error:
+            breakpoints.end(cell, call, error)
+            cell.on_error(call, error, has_port)
+        if method and method.instrument:
+            activity.spans.append((activity.ENDPOINT, method.name, self.lane, cell.since, time.monotonic()))
+        cell.current = None
+        cell.calls += 1
+
+    def _supervise(self) -> None:
+        failure = self.cell.failures.popleft()
+        context.running.set((self.cell, None))
+        try:
+            if not getattr(self.actor, "__supervise__", lambda _: False)(failure):
+                self.cell.escalate(failure, None)
+        except BaseException as error:
+            self.cell.escalate(failure, error)
+
+    def wake(self) -> None:
+        self._guest.wake()
+
+    def cancel(self, key: Key, interrupt: bool) -> None:
+        if interrupt:
+            with self._interrupt_lock:
+                self._interrupting = True
+                if (call := self._interruptible) and (call.sender, call.reply) == key:
+                    self._raise_in_thread(ctypes.py_object(Interrupted))
+
+    def _withdraw_interrupt(self) -> None:
+        """An interrupt that comes too late must not land in the runtime's code."""
+        with self._interrupt_lock:
+            self._interrupting = False
+            self._raise_in_thread(None)
+
+    def _raise_in_thread(self, kind: Any) -> None:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.thread), kind)
+
+    def cancel_all(self) -> None:
+        """A running sync endpoint is left to finish."""

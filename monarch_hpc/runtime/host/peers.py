@@ -1,0 +1,200 @@
+"""A daemon's links to other daemons: dialling, accepting, and telling when a host is lost."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+
+from monarch_hpc.errors import UsageError
+from monarch_hpc.runtime import keys
+from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.protocol.link import Link
+from monarch_hpc.runtime.sockets.loop import Loop
+from monarch_hpc.runtime.sockets.transport import Socket, Transport
+
+TICK = 0.25
+_REDIAL_TICKS = 12
+
+
+class _Peer:
+    """One link. The end that dialled has a socket of its own; the other end answers through the listener."""
+
+    def __init__(self, peers: Peers, hosts: list[str], timeouts: wire.Timeouts, id: bytes | None = None) -> None:
+        self.hosts, self.timeouts = hosts, timeouts
+        self.accepted = self.open = id is not None
+        self.id = id or b"L" + os.urandom(12)
+        self.socket: Socket | None = None
+        self.connected = True
+        self.is_controller = self.suspended = False
+        self.silent = self.quiet = 0  # Ticks since a frame came, and since a beat left.
+        self.link = Link(lambda frame: peers.transmit(self, frame) if self.open else None, peers.deliver)
+
+    def patience(self) -> float:
+        if not self.open:
+            return self.timeouts.connect
+        # A stalled login node must not cost a job its procs as readily as a stalled node fails a call.
+        return max(self.timeouts.orphan * (self.is_controller and self.connected), self.timeouts.silence)
+
+
+class Peers:
+    """Carries frames to named nodes on other hosts: once and in order, or `lost` is called for the host."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        transport: Transport,
+        urls: Iterable[str],
+        key_file: str,
+        deliver: Callable[[str, bytes], None],
+        lost: Callable[[str, wire.Ending], None],
+    ) -> None:
+        self._loop, self._transport, self.deliver, self._lost = loop, transport, deliver, lost
+        self._listener, self.url = self._listen(urls, keys.read_key(key_file))
+        self.aliases: set[str] = set()  # What nodes call this host.
+        self.is_controller = False
+        self.timeouts = wire.Timeouts()
+        self._by_host: dict[str, _Peer] = {}
+        self._by_id: dict[bytes, _Peer] = {}
+        loop.add_socket(self._listener, self._on_listener)
+        loop.every(TICK, self._tick)
+
+    def _listen(self, urls: Iterable[str], key: bytes) -> tuple[Socket, str]:
+        failure = OSError("There is no address to listen on.")
+        for url in urls:
+            try:
+                return self._transport.listen(url, key)
+            except OSError as error:
+                failure = error
+        raise failure
+
+    def send(self, host: str, name: str, frame: bytes) -> None:
+        (self._by_host.get(host) or self._add(host)).link.send(name, frame)
+
+    def set_timeouts(self, hosts: Iterable[str], timeouts: wire.Timeouts) -> None:
+        self.timeouts = timeouts
+        for host in hosts:
+            if peer := self._by_host.get(host):
+                peer.timeouts = timeouts
+
+    def announce_suspension(self) -> None:
+        """Tell peers not to count the silence that follows."""
+        for peer in self._by_id.values():
+            peer.link.beat(suspended=True)
+
+    def close(self, reason: str, orderly: bool) -> None:
+        for peer in list(self._by_id.values()):
+            self._remove(peer, wire.Bye(reason, orderly))
+        self._listener.close(flush=True)
+
+    def transmit(self, peer: _Peer, message: wire.Message) -> None:
+        if peer.accepted:
+            peer.connected = self._listener.send_to(peer.id, wire.encode(message))
+            self._loop.touched.add(self._listener)
+        elif peer.socket:
+            peer.socket.send(wire.encode(message))
+            self._loop.touched.add(peer.socket)
+
+    def _add(self, host: str) -> _Peer:
+        peer = self._by_host[host] = _Peer(self, [host], self.timeouts)
+        self._by_id[peer.id] = peer
+        self._dial(peer)
+        return peer
+
+    def _dial(self, peer: _Peer) -> None:
+        self._hang_up(peer)
+        url, key_file = wire.url_and_key(peer.hosts[0])
+        try:
+            peer.socket = socket = self._transport.dial(url, keys.read_key(key_file or keys.user_key()), peer.id)
+        except FileNotFoundError:
+            return  # The key of a controller's daemon never leaves its machine. That daemon will dial us.
+        except (OSError, UsageError) as error:
+            text = f"cannot be dialled at {url}: {error}"
+            self._loop.later(0, lambda: self._lose(peer, text))
+            return
+        self._loop.add_socket(socket, lambda: self._on_frame(peer, wire.decode(socket.recv())))
+        self._greet(peer)
+
+    def _greet(self, peer: _Peer) -> None:
+        peer.quiet = 0
+        if peer.open:
+            peer.link.beat()
+        else:
+            self.transmit(peer, wire.Hello(wire.VERSION, sorted(self.aliases), self.is_controller, peer.timeouts))
+
+    def _hang_up(self, peer: _Peer, flush: bool = False) -> None:
+        if peer.socket:
+            self._loop.remove_socket(peer.socket)
+            peer.socket.close(flush)
+            peer.socket = None
+
+    def _on_listener(self) -> None:
+        id, frame = self._listener.recv_from()
+        try:
+            message = wire.decode(frame)
+        except wire.Malformed:
+            message = None
+        if peer := self._by_id.get(id):
+            self._on_frame(peer, message)
+        elif isinstance(message, wire.Hello) and message.version == wire.VERSION:
+            self._accept(id, message)
+        elif not isinstance(message, wire.Bye):
+            known = isinstance(message, wire.Data | wire.Beat)
+            why = "has restarted, or gave this link up" if known else "runs another version of monarch-hpc"
+            self._listener.send_to(id, wire.encode(wire.Bye(why, False)))
+
+    def _accept(self, id: bytes, hello: wire.Hello) -> None:
+        peer = self._by_id[id] = _Peer(self, hello.hosts, hello.timeouts, id)
+        peer.is_controller = hello.is_controller
+        peer.link.beat()
+        for host in hello.hosts:
+            waiting = self._by_host.setdefault(host, peer)
+            if not waiting.open:
+                self._remove(waiting)
+                self._by_host[host] = peer
+                peer.link.adopt(waiting.link)
+
+    def _on_frame(self, peer: _Peer, message: wire.Message | None) -> None:
+        peer.silent = 0
+        if type(message) is wire.Data or type(message) is wire.Beat:
+            peer.suspended = type(message) is wire.Beat and message.suspended
+            if not peer.open:
+                peer.open = True
+                peer.link.resend()
+            peer.link.receive(message)
+        elif isinstance(message, wire.Bye):
+            self._lose(peer, message.reason, message.orderly)
+
+    def _tick(self) -> None:
+        for peer in list(self._by_id.values()):
+            peer.silent += 1
+            peer.quiet += 1
+            limit = peer.patience()
+            if peer.suspended:
+                continue
+            if peer.silent * TICK > limit:
+                advice = "" if peer.open else " Check that a worker runs there, that no firewall hides it, and its key."
+                where = wire.url_and_key(peer.hosts[0])[0] if peer.hosts else "its address"
+                self._lose(peer, f"has not answered at {where} for {limit:g} s.{advice}")
+            elif not peer.accepted and peer.silent % _REDIAL_TICKS == 0 and (peer.open or not peer.socket):
+                self._dial(peer)  # After a cut, a new connection is up long before TCP retries the old one.
+            elif peer.quiet * TICK >= min(1, peer.timeouts.silence / 4):
+                self._greet(peer)
+
+    def _remove(self, peer: _Peer, bye: wire.Bye | None = None) -> None:
+        if bye:
+            self.transmit(peer, bye)
+        self._hang_up(peer, flush=peer.open and peer.silent < _REDIAL_TICKS)
+        self._by_id.pop(peer.id, None)
+        for host in peer.hosts:
+            if self._by_host.get(host) is peer:
+                del self._by_host[host]
+
+    def _lose(self, peer: _Peer, text: str, orderly: bool = False) -> None:
+        if peer.id not in self._by_id:
+            return
+        # Frames in both directions may be gone, so neither end may go on as if nothing had happened.
+        for other in list(self._by_id.values()):
+            if other is peer or not set(peer.hosts).isdisjoint(other.hosts):
+                self._remove(other, wire.Bye("gave this link up", False))
+        for host in peer.hosts:
+            self._lost(host, wire.Ending(peer.id.hex(), text, orderly=orderly))

@@ -1,0 +1,1 @@
+"""Messages and the rules for their order and delivery. There is no socket, thread or clock here."""

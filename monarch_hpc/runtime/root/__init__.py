@@ -1,0 +1,1 @@
+"""What only a controller does: it starts a daemon, shows procs' output, and meets unhandled failures."""

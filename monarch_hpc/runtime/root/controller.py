@@ -1,0 +1,131 @@
+"""The life of a controller: it starts a daemon of its own on first use, and stops all that it owns at exit."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from typing import Any
+
+from monarch_hpc import config
+from monarch_hpc.runtime import keys, network, system
+from monarch_hpc.runtime.calls.future import wait_all
+from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.reports import MeshFailure
+from monarch_hpc.runtime.calls.supervision import NO_DIMENSIONS, Owner, owned_procs
+from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.root import console, faults
+
+_HASTE = 0.5  # How long a running endpoint may hold up an exit that is due to an error or a signal.
+_SCREEN_HASTE = 5  # And how long a stuck terminal may.
+
+
+class Root(Owner):
+    def __init__(self) -> None:
+        super().__init__("root", [("root", "<root>", NO_DIMENSIONS, 0)])
+        self._pid = os.getpid()
+        self._terminated = self._leaving = False
+        self._folder = system.private_folder()
+        url, key_file = self._listening_place()
+        host = wire.host_at(url, key_file)
+        theirs, self._lifeline = os.pipe()
+        # In a session of its own, it outlives Ctrl-C and Ctrl-Z, and so can end the procs or keep them alive.
+        self._daemon = subprocess.Popen(
+            [
+                sys.executable,
+                *system.python_args("runtime.host.daemon"),
+                self._folder,
+                host,
+                url,
+                key_file or keys.user_key(),
+            ],
+            stdin=theirs,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        os.close(theirs)
+        os.register_at_fork(after_in_child=self._drop_lifeline)
+        NODE.start(self._folder, host, wire.CONTROLLER, wire.address(host, wire.CONTROLLER))
+        NODE.is_daemon_alive = lambda: self._daemon.poll() is None
+        NODE.soon(lambda: NODE.timers.every(0.25, self._check_daemon))
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+
+    def _listening_place(self) -> tuple[str, str]:
+        """Return the daemon's URL and key. The empty key is the user's, which other hosts can read too."""
+        transport = config.current["default_transport"]
+        if transport.lower() == "ipc":
+            keys.make_key(key_file := f"{self._folder}/key")
+            return f"ipc://{self._folder}/link", key_file
+        url = f"tcp://{network.join_port(network.reachable_ip(), 0)}" if transport.lower() == "tcp" else transport
+        url = network.to_url(url)
+        if url.endswith(":0"):
+            url = url[:-1] + str(network.free_port())
+        return url, ""
+
+    def on_failure(self, failure: MeshFailure) -> None:
+        if not self._leaving:
+            faults.submit(failure)
+
+    def _check_daemon(self) -> None:
+        if (status := self._daemon.poll()) is not None:
+            text = f"cannot be reached, because this controller's own daemon has died (status {status})."
+            NODE.lose_daemon(wire.Ending("daemon", text))
+
+    def _drop_lifeline(self) -> None:
+        if self._lifeline >= 0:
+            os.close(self._lifeline)
+            self._lifeline = -1
+
+    def _on_sigterm(self, signum: int, frame: Any) -> None:
+        if os.getpid() != self._pid:
+            signal.signal(signum, signal.SIG_DFL)
+            os.kill(os.getpid(), signum)
+        elif not self._terminated and not self._leaving:  # SLURM sends it twice.
+            self._terminated = True
+            raise SystemExit(128 + signum)
+
+    def leave(self) -> None:
+        if os.getpid() != self._pid or self._leaving:
+            return
+        crashed = getattr(sys, "last_value", None) is not None and not faults.is_interactive()
+        hasty = crashed or self._terminated or faults.exiting.is_set()
+        try:
+            if not faults.exiting.is_set() and (verdict := faults.settle()) and not hasty:
+                print(verdict, file=sys.stderr)
+                system.set_exit_status(1)
+            faults.exiting.set()
+            self._leaving = True
+            if hasty or faults.verdict():
+                for host in {host for procs in list(owned_procs.values()) for host in procs.spawn.group.hosts}:
+                    NODE.post(wire.address(host), wire.Look("stacks"))
+            limit = config.seconds("mesh_terminate_timeout") + config.seconds("host_timeout")
+            with contextlib.suppress(KeyboardInterrupt):
+                wait_all([self.stop_children("the controller is exiting", _HASTE if hasty else None)], limit)
+                console.flush(_SCREEN_HASTE if hasty else None)
+        finally:
+            self._leaving = True
+            NODE.close()
+            self._drop_lifeline()
+            with contextlib.suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+                self._daemon.wait(10)
+                shutil.rmtree(self._folder, ignore_errors=True)
+
+
+_root: list[Root] = []
+
+
+@atexit.register  # At import: hooks run last to first, so those that the program registers can still use its meshes.
+def _leave() -> None:
+    for root in _root:
+        root.leave()
+
+
+def start() -> Root:
+    _root.append(Root())
+    return _root[0]

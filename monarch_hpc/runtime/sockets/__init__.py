@@ -1,0 +1,1 @@
+"""How bytes travel: ZeroMQ, plain streams and shared memory, and the loop that waits on them."""

@@ -1,0 +1,145 @@
+"""Timers, and the daemon's one loop."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import os
+import select
+import signal
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from monarch_hpc.runtime.sockets.transport import Socket
+
+Action = Callable[[], Any]
+_POLL, _OVERRUN, _CROWDED = 0.0005, 0.0015, 0.1
+
+
+def guarded(action: Action) -> None:
+    """Run one step of a loop that others depend on: a bug in it is shown, and the loop goes on."""
+    try:
+        action()
+    except Exception:
+        traceback.print_exc()
+
+
+class Timers:
+    """Actions that are due later. For one thread."""
+
+    def __init__(self) -> None:
+        self.heap: list[tuple[float, int, Action]] = []
+        self._numbers = itertools.count()
+
+    def later(self, delay: float, action: Action) -> None:
+        heapq.heappush(self.heap, (time.monotonic() + delay, next(self._numbers), action))
+
+    def every(self, period: float, action: Action) -> None:
+        """Repeat an action. After a pause of this process it runs once, so counting runs measures time awake."""
+
+        def repeat() -> None:
+            self.later(period, repeat)
+            action()
+
+        self.later(period, repeat)
+
+    def run_due(self) -> float:
+        """Run what is due, and return the seconds until the next is; an hour if there is none."""
+        while self.heap:
+            left = self.heap[0][0] - time.monotonic()
+            if left > 0:
+                return min(left, 3600)
+            guarded(heapq.heappop(self.heap)[2])
+        return 3600
+
+
+class Loop(Timers):
+    """Waits for sockets, pipes, signals and timers."""
+
+    _BATCH = 256
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._epoll = select.epoll()
+        self._readers: dict[int, Action] = {}
+        self._sockets: dict[Socket, Action] = {}
+        self.touched: set[Socket] = set()
+        self._posted: deque[Action] = deque()
+        self._signals: dict[int, Any] = {}
+        self._is_brisk, self._crowded_until = False, 0.0
+        self._bell, self._ringer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.add_reader(self._bell, self._run_posted)
+
+    def add_reader(self, fd: int, action: Action) -> None:
+        self._readers[fd] = action
+        self._epoll.register(fd, select.EPOLLIN)
+
+    def remove_reader(self, fd: int) -> None:
+        if self._readers.pop(fd, None):
+            self._epoll.unregister(fd)
+
+    def add_socket(self, socket: Socket, receive: Action) -> None:
+        """Call `receive` for each message. Whoever sends on the socket must add it to `touched`."""
+        self._sockets[socket] = receive
+        self.touched.add(socket)
+        self.add_reader(socket.fileno(), partial(self.touched.add, socket))
+
+    def remove_socket(self, socket: Socket) -> None:
+        del self._sockets[socket]
+        self.remove_reader(socket.fileno())
+
+    def soon(self, action: Action) -> None:
+        """Run an action in the loop. Any thread or signal handler may call this."""
+        self._posted.append(action)
+        if self._ringer >= 0 and len(self._posted) < 1000:
+            os.write(self._ringer, b"!")
+
+    def on_signal(self, signum: int, action: Action) -> None:
+        self._signals.setdefault(signum, signal.signal(signum, lambda *_: self.soon(action)))
+        signal.set_wakeup_fd(self._ringer)
+
+    def _run_posted(self) -> None:
+        os.read(self._bell, 4096)
+        while self._posted:
+            guarded(self._posted.popleft())
+
+    def _wait(self, timeout: float) -> list[tuple[int, int]]:
+        """While events follow each other closely, poll for a moment: waking an idle core costs more than a message.
+
+        That helps only while no other process wants the core. A poll that overruns shows that one does.
+        """
+        began, events = time.monotonic(), []
+        if self._is_brisk and began > self._crowded_until:
+            while not (events := self._epoll.poll(0, 256)) and time.monotonic() < began + _POLL:
+                os.sched_yield()
+            if time.monotonic() > began + _OVERRUN:
+                self._crowded_until = began + _CROWDED
+        events = events or self._epoll.poll(timeout, 256)
+        self._is_brisk = time.monotonic() < began + _POLL
+        return events
+
+    def turn(self) -> None:
+        wait, touched = self.run_due(), self.touched
+        for fd, _ in self._epoll.poll(0, 256) if touched else self._wait(wait):
+            if action := self._readers.get(fd):
+                guarded(action)
+        rounds = self._BATCH  # A flood must not starve timers and pipes.
+        while touched and (rounds := rounds - 1):
+            for socket in tuple(touched):
+                if (receive := self._sockets.get(socket)) and socket.readable():
+                    guarded(receive)
+                else:
+                    touched.discard(socket)
+
+    def close(self) -> None:
+        for signum, previous in self._signals.items():
+            signal.signal(signum, previous)
+            signal.set_wakeup_fd(-1)
+        ringer, self._ringer = self._ringer, -1
+        os.close(ringer)
+        os.close(self._bell)
+        self._epoll.close()

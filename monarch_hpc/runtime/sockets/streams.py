@@ -1,0 +1,110 @@
+"""Plain connections for bulk bytes, which CURVE is too slow for.
+
+One end opens a door for a single connection, and sends its ticket over the authenticated link. Only the bytes of
+buffers travel this way, never a pickle. Like gloo's and NCCL's, they are not encrypted.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import os
+import select
+import socket
+import struct
+import time
+
+from monarch_hpc.runtime import network
+from monarch_hpc.runtime.protocol import wire
+
+_TOKEN_BYTES = 16
+_STRANGERS = 64
+CONNECT_TIMEOUT = 3
+
+
+def place_of(host: str) -> str:
+    """Return the name or IP at which a host's peers reach it."""
+    url = wire.url_and_key(host)[0]
+    return url.removeprefix("tcp://").rpartition(":")[0].strip("[]") if url.startswith("tcp://") else "127.0.0.1"
+
+
+class Door:
+    """Listens where peers reach `host`, which is this one, until one of them shows the token."""
+
+    def __init__(self, host: str) -> None:
+        place = place_of(host)
+        known = network.resolve(place)
+        # Here a host's name may mean loopback, while peers know it by another address.
+        ip = place if place in known or place == "localhost" else ""
+        self._listener = network.listen(ip)
+        self.ticket = wire.Ticket(place, self._listener.getsockname()[1], os.urandom(2 * _TOKEN_BYTES))
+
+    def accept(self, timeout: float) -> socket.socket:
+        """Return the connection that shows the token, and close the door."""
+        deadline, poll = time.monotonic() + timeout, select.poll()
+        callers: dict[int, socket.socket] = {}
+        try:
+            poll.register(self._listener, select.POLLIN)
+            while ready := poll.poll(max(deadline - time.monotonic(), 0) * 1000):
+                fd = ready[-1][0]
+                if fd in callers:
+                    poll.unregister(fd)
+                    if self._has_token(caller := callers.pop(fd)):
+                        return caller
+                    caller.close()
+                    continue
+                caller = self._listener.accept()[0]
+                callers[caller.fileno()] = caller
+                poll.register(caller, select.POLLIN)
+                if len(callers) > _STRANGERS:
+                    poll.unregister(oldest := next(iter(callers)))
+                    callers.pop(oldest).close()
+            raise TimeoutError("Nobody connected.")
+        finally:
+            for caller in (*callers.values(), self._listener):
+                caller.close()
+
+    def _has_token(self, caller: socket.socket) -> bool:
+        with contextlib.suppress(OSError):
+            if hmac.compare_digest(caller.recv(_TOKEN_BYTES), self.ticket.token[:_TOKEN_BYTES]):
+                caller.sendall(_countersign(self.ticket))
+                return True
+        return False
+
+    def close(self) -> None:
+        """Make `accept` raise, from any thread."""
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+
+
+def _countersign(ticket: wire.Ticket) -> bytes:
+    return ticket.token[_TOKEN_BYTES:]
+
+
+def knock(ticket: wire.Ticket) -> socket.socket:
+    """Connect to a door. It must know the other half of the token, or a stranger has taken over its port."""
+    connection = socket.create_connection((ticket.place, ticket.port), CONNECT_TIMEOUT)
+    try:
+        connection.sendall(ticket.token[:_TOKEN_BYTES])
+        if not hmac.compare_digest(connection.recv(_TOKEN_BYTES), _countersign(ticket)):
+            raise ConnectionError("The other end does not know the token.")
+    except BaseException:
+        connection.close()
+        raise
+    connection.settimeout(None)
+    return connection
+
+
+def limit_silence(connection: socket.socket, seconds: float) -> None:
+    """Let a blocking call fail after so long. Python's own timeout would take the GIL back for each packet."""
+    limit = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6) + 1)
+    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+        connection.setsockopt(socket.SOL_SOCKET, option, limit)
+
+
+def receive_into(connection: socket.socket, memory: memoryview) -> None:
+    while memory:
+        size = connection.recv_into(memory, 0, socket.MSG_WAITALL)
+        if not size:
+            raise ConnectionError("The connection closed in the middle of a transfer.")
+        memory = memory[size:]

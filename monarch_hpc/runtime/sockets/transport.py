@@ -1,0 +1,197 @@
+"""Sockets.
+
+Within a host, each process reads one ZeroMQ inbox in the daemon's private folder. Any other socket speaks CURVE, with
+one secret on both ends, so a stranger's bytes never reach Python. No socket has a high-water mark, since ZeroMQ would
+drop messages or block a relay at it; senders bound memory with credit instead.
+
+Beside each inbox is a *lane*, a datagram socket. It wakes one thread where ZeroMQ wakes three, so a small call or
+answer takes it whenever it has room. Only messages that may overtake others do. The *dock*, another datagram
+socket, takes the descriptors of `bulk` data.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import resource
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+from zmq.utils import z85
+
+from monarch_hpc.runtime import network
+from monarch_hpc.runtime.protocol.link import CHUNK
+
+LANE_BYTES = 1 << 15
+DONT_WAIT, Empty = int(zmq.DONTWAIT), zmq.Again  # In a flood, asking `readable` for each message doubles the cost.
+
+# The subclass `zmq.Socket` wraps these in Python, which costs as much as the call.
+_send: Any = zmq.backend.Socket.send
+_recv: Any = zmq.backend.Socket.recv
+_get: Any = zmq.backend.Socket.get
+_EVENTS, _POLLIN, _SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)
+_LINGER_MS = 1000
+_LANE_REST = 0.005  # After finding a lane full. In a flood ZeroMQ is faster, since it sends in batches.
+
+
+def socket_files(folder: str, name: str) -> tuple[str, str, str]:
+    """Return the paths of a node's inbox, lane and dock."""
+    inbox = f"{folder}/{name or 'daemon'}"
+    return inbox, f"{inbox}-lane", f"{inbox}-dock"
+
+
+class Socket:
+    """A socket for one thread at a time."""
+
+    def __init__(self, raw: zmq.Socket[bytes]) -> None:
+        self._raw = raw
+        self.send: Callable[[bytes], None] = _send.__get__(raw)
+        self.recv: Callable[..., bytes] = _recv.__get__(raw)
+
+    def fileno(self) -> int:
+        """A descriptor that signals changes, not levels: after it, or any send, receive until `readable` is false."""
+        return self._raw.fileno()
+
+    def readable(self) -> bool:
+        return bool(_get(self._raw, _EVENTS) & _POLLIN)
+
+    def send_to(self, peer: bytes, frame: bytes) -> bool:
+        """On a listener, send to a peer and say whether it is connected."""
+        try:
+            _send(self._raw, peer, _SNDMORE)
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            return False
+        _send(self._raw, frame)
+        return True
+
+    def recv_from(self) -> tuple[bytes, bytes]:
+        return _recv(self._raw), _recv(self._raw)
+
+    def close(self, flush: bool = False) -> None:
+        self._raw.close(linger=_LINGER_MS if flush else 0)
+
+
+class Outlet:
+    """The way to another process of this host, which need not have started yet. For one thread at a time."""
+
+    def __init__(self, connect: Callable[[], Socket], lane_file: str) -> None:
+        self._connect, self._lane_file = connect, lane_file
+        self._socket: Socket | None = None
+        self._lane: socket.socket | None = None
+        self._rest_until = 0.0
+
+    def send(self, frame: bytes, may_overtake: bool) -> None:
+        if may_overtake and len(frame) <= LANE_BYTES and (now := time.monotonic()) > self._rest_until:
+            try:
+                (self._lane or self._open_lane()).send(frame)
+                return
+            except OSError:
+                self._rest_until = now + _LANE_REST
+        if self._socket is None:
+            self._socket = self._connect()
+        self._socket.send(frame)
+
+    def _open_lane(self) -> socket.socket:
+        with datagram_socket() as lane:
+            lane.connect(self._lane_file)
+            self._lane = lane.dup()
+        return self._lane
+
+    def close(self, flush: bool = False) -> None:
+        if self._lane:
+            self._lane.close()
+        if self._socket:
+            self._socket.close(flush)
+
+
+def datagram_socket() -> socket.socket:
+    lane = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    lane.setblocking(False)
+    return lane
+
+
+class Transport:
+    """All the sockets of one process."""
+
+    def __init__(self) -> None:
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        self._context = zmq.Context()
+        self._context.max_sockets = 16384
+
+    def _open(self, kind: int, **options: Any) -> zmq.Socket[bytes]:
+        raw = self._context.socket(kind)
+        for option, value in {"sndhwm": 0, "rcvhwm": 0, "linger": 0, "backlog": 4096, **options}.items():
+            setattr(raw, option, value)
+        return raw
+
+    def _open_secure(self, kind: int, key: bytes, url: str, **options: Any) -> zmq.Socket[bytes]:
+        secret = z85.encode(key)
+        public = zmq.curve_public(secret)
+        # ZeroMQ lets in whoever knows the listener's public key, so that half is never shown either.
+        role = {"curve_server": True} if kind == zmq.ROUTER else {"curve_serverkey": public, "curve_publickey": public}
+        return self._open(kind, curve_secretkey=secret, maxmsgsize=2 * CHUNK, ipv6="[" in url, **role, **options)
+
+    def inbox(self, folder: str, name: str) -> tuple[Socket, socket.socket, socket.socket]:
+        """Return this process's inbox, lane and dock."""
+        inbox_file, lane_file, dock_file = socket_files(folder, name)
+        raw, lane, dock = self._open(zmq.PULL), datagram_socket(), datagram_socket()
+        dock.bind(dock_file)
+        raw.bind(f"ipc://{inbox_file}")
+        lane.bind(lane_file)
+        return Socket(raw), lane, dock
+
+    def outlet(self, folder: str, name: str) -> Outlet:
+        inbox_file, lane_file, _ = socket_files(folder, name)
+
+        def connect() -> Socket:
+            raw = self._open(zmq.PUSH, reconnect_ivl=2, reconnect_ivl_max=16)
+            raw.connect(f"ipc://{inbox_file}")
+            return Socket(raw)
+
+        return Outlet(connect, lane_file)
+
+    def listen(self, url: str, key: bytes) -> tuple[Socket, str]:
+        """Return a listener for other daemons, and the URL that it has bound."""
+        url = _bindable(url)
+        raw = self._open_secure(zmq.ROUTER, key, url, router_mandatory=True, router_handover=True)
+        try:
+            raw.bind(url)
+        except zmq.ZMQError as error:
+            raw.close()
+            raise OSError(error.errno, f"Cannot listen on {url}: {error.strerror}") from None
+        return Socket(raw), raw.last_endpoint.decode()  # type: ignore[union-attr]
+
+    def dial(self, url: str, key: bytes, identity: bytes) -> Socket:
+        # The kernel spaces its own retries ever wider, and would miss the end of a short cut.
+        raw = self._open_secure(zmq.DEALER, key, url, routing_id=identity, connect_timeout=1000, reconnect_ivl=50)
+        try:
+            raw.connect(url)
+        except zmq.ZMQError as error:
+            raw.close()
+            raise OSError(error.errno, error.strerror) from None
+        return Socket(raw)
+
+    def close(self) -> None:
+        """Wait for the sockets that were closed with `flush`. All others must be closed too."""
+        self._context.term()
+
+
+def _bindable(url: str) -> str:
+    """ZeroMQ binds no host name, and takes over the socket file of a live listener."""
+    scheme, _, place = url.partition("://")
+    if scheme == "ipc":
+        with socket.socket(socket.AF_UNIX) as probe:
+            if not place.startswith("@") and probe.connect_ex(place) == 0:
+                raise OSError(f"Cannot listen on {url}: another process does.")
+        return url
+    host, _, port = place.rpartition(":")
+    if host == socket.gethostname().lower():
+        return f"tcp://0.0.0.0:{port}"  # Here the name may mean loopback, while peers know it by another address.
+    with contextlib.suppress(RuntimeError):
+        return f"tcp://{network.get_sockaddr(host, int(port))}"
+    return url
