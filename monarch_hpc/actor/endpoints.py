@@ -17,7 +17,7 @@ from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.runtime.calls.pending import Pending, PendingAll, PendingStream
 from monarch_hpc.runtime.calls.remote import Remote, Route
 from monarch_hpc.runtime.execution import context
-from monarch_hpc.runtime.execution.channel import Port
+from monarch_hpc.runtime.execution.channel import PendingSend, Port
 from monarch_hpc.runtime.execution.residents import on_undeliverable
 from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.shape import Shape
@@ -127,16 +127,14 @@ class Endpoint(Generic[P, R]):
 
     def _send(self, route: Route, body: wire.Body, port: Port[Any] | None) -> None:
         remote, now = self._remote, context.running.get()
+        if port and port._number:
+            PendingSend(remote, route, self._view, self._method, port).start(body, port=(port._address, port._number))
+            return
         sender = now[0].id if now else ""
         call = wire.Call(remote.spec.id, 0, NODE.address, 0, self._view, self._method, body, 0, sender)
-        if port:
-            call.port = (port._address, port._number)
         for rank in remote.send(route, call):
-            ending = remote.ended[rank]
-            if port:
-                port._deliver(wire.Reply(port._number, self._shape.ndslice.index(rank), wire.DEAD, wire.encode(ending)))
-            else:
-                NODE.soon(partial(on_undeliverable, wire.Undeliverable(sender, call.mesh, rank, self._title, ending)))
+            notice = wire.Undeliverable(sender, call.mesh, rank, self._title, remote.ended[rank])
+            NODE.soon(partial(on_undeliverable, notice))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(

@@ -16,7 +16,7 @@ from monarch_hpc.actor.declaration import MethodFacts
 from monarch_hpc.actor.endpoints import Stream
 from monarch_hpc.errors import CallCancelled
 from monarch_hpc.runtime.calls import future
-from monarch_hpc.runtime.calls.pending import PendingStop
+from monarch_hpc.runtime.calls.pending import PendingEach
 from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.tensor import propagation, sites, worker
@@ -76,7 +76,7 @@ class _Ticket:
         lane.engine.flush()
         # An actor that is dead, or was not chosen, never takes its shards. This answer comes in any case.
         remote, view = actors._remote, Endpoint(actors, "", _ANY_ARGUMENTS)._view
-        over = PendingStop(remote, remote.route(view), view, wire.READY).start(b"")
+        over = PendingEach(remote, remote.route(view), view, wire.READY).start(b"")
         over._when_done(functools.partial(self.connection.end_loan, self.number, lane.id))
 
 

@@ -13,7 +13,7 @@ from kit import TRUST, Cable, Probe, note, notes, probes, procs, wait_for
 from shell import alive, eventually
 
 from monarch_hpc import config
-from monarch_hpc.actor import SupervisionError, attach_to_workers, current_rank, this_host
+from monarch_hpc.actor import Channel, SupervisionError, attach_to_workers, current_rank, send, this_host
 
 
 def segfault():
@@ -65,6 +65,22 @@ def test_a_proc_with_no_actor_is_a_fault_and_a_host_with_no_proc_is_none(faults,
     this_host().spawn_procs(name="idle", bootstrap=lambda: signal.alarm(1))
     (failure,) = eventually(lambda: faults)
     assert (failure.mesh_name, "SIGALRM" in failure.report()) == ("idle", True)
+
+
+def test_a_death_fails_the_answer_that_a_send_is_owed(faults):
+    mesh = probes(gpus=2)
+    port, receiver = Channel.open_ranked()
+    send(mesh.run, (lambda: os._exit(3) if current_rank().rank else "done",), {}, port)
+    receipts = [receiver.recv(), receiver.recv()]
+    answered, failed = sorted(receipts, key=lambda receipt: bool(receipt.exception(60)))
+    assert answered.get() == (0, "done")
+    with pytest.raises(SupervisionError, match="exited with status 3"):
+        failed.get()
+
+    mesh.slice(gpus=0).run.call_one(os._exit, 4).exception()  # It has answered, so the channel hears nothing.
+    send(mesh.slice(gpus=1).run, (int,), {}, port)
+    with pytest.raises(SupervisionError, match="exited with status 3"):
+        receiver.recv().get(60)
 
 
 @pytest.mark.parametrize("keep_live", [False, True])

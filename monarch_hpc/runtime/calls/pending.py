@@ -78,10 +78,12 @@ class Pending(Future[T]):
         self._blame: reports.Blame | None = None
         self._port = NODE.new_port()
 
-    def start(self, body: wire.Body, spawn: tuple[wire.ActorSpec, bytes] | None = None) -> Any:
+    def start(
+        self, body: wire.Body, spawn: tuple[wire.ActorSpec, bytes] | None = None, port: tuple[str, int] | None = None
+    ) -> Any:
         remote, route = self.remote, self._route
         call = wire.Call(remote.spec.id, 0, NODE.address, 0, self._view, self._method, body, self._port)
-        call.spawn = spawn
+        call.spawn, call.port = spawn, port
         if remote.ended and self._all_or_none and not route.members.isdisjoint(list(remote.ended)):
             # The others might hang in a collective. Only find out whether they have failed too.
             call.method, call.body = wire.READY, b""
@@ -253,7 +255,7 @@ class PendingSpawn(PendingAll[T]):
     _all_or_none = False
 
 
-class PendingStop(Pending[None]):
+class PendingEach(Pending[None]):
     """Done when every rank has answered, however."""
 
     __slots__ = ()
@@ -272,7 +274,7 @@ class PendingStop(Pending[None]):
         super()._settle()
 
 
-class PendingStream(PendingStop):
+class PendingStream(PendingEach):
     """One future per rank, finished in the order in which the answers come."""
 
     __slots__ = ("_unfinished", "futures")

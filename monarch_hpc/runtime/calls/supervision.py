@@ -11,7 +11,7 @@ from monarch_hpc.errors import SupervisionError
 from monarch_hpc.runtime.calls import reports
 from monarch_hpc.runtime.calls.future import Future, Promise, gather
 from monarch_hpc.runtime.calls.node import NODE, handles
-from monarch_hpc.runtime.calls.pending import PendingSpawn, PendingStop
+from monarch_hpc.runtime.calls.pending import PendingEach, PendingSpawn
 from monarch_hpc.runtime.calls.remote import Remote, remote_of
 from monarch_hpc.runtime.calls.roster import Roster, roster_of
 from monarch_hpc.runtime.protocol import tree, wire
@@ -97,7 +97,7 @@ class OwnedActors:
         with NODE.lock:
             if self._stopped is None:
                 remote, view = self.remote, self.remote.spec.view
-                self._stopped = call = PendingStop(remote, remote.route(view), view, wire.STOP)
+                self._stopped = call = PendingEach(remote, remote.route(view), view, wire.STOP)
                 call.start(reason.encode(errors="replace"))
                 NODE.later(patience or config.seconds("stop_actor_timeout"), lambda: call._set(None))
                 call._when_done(lambda: NODE.soon(lambda: self._on_stopped(reason)))

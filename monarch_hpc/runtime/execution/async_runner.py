@@ -152,7 +152,7 @@ class AsyncRunner(BaseRunner):
                 cell.on_error(call, error, has_port)
             elif not cell.ending:
                 answer(call, wire.CANCELLED, b"")
-            elif not has_port and (call.reply or call.port):
+            elif not has_port and call.reply:
                 cell.owed[id(call)] = call
         del self._running[task]
         if task in self._cancelled:

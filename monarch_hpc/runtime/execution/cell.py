@@ -1,4 +1,4 @@
-"""One actor's life: its mailbox, its answers, and its end. `runners` gives it a thread and runs its code."""
+"""One actor's life: its mailbox, its answers, and its end. A `Runner` gives it a thread and runs its code."""
 
 from __future__ import annotations
 
@@ -34,7 +34,8 @@ class Runner(Protocol):
 def answer(call: wire.Call, status: int, body: wire.Body) -> None:
     if call.port:
         address, number = call.port
-        return post(address, wire.Reply(number, tree.point_in(call.view, call.rank).rank, status, body))
+        post(address, wire.Reply(number, tree.point_in(call.view, call.rank).rank, status, body))
+        return _release_sender(call)
     if not call.reply:
         return
     # What the endpoint printed reaches the controller's screen before its answer reaches the caller.
@@ -55,6 +56,11 @@ def answer(call: wire.Call, status: int, body: wire.Body) -> None:
         NODE.post(call.sender, wire.Reply(call.reply, call.rank, status, body))
 
 
+def _release_sender(call: wire.Call) -> None:
+    """Say that the channel of a `send` needs no word of this actor's end. Being numbered, this follows the answer."""
+    post(call.sender, wire.Reply(call.reply, call.rank, wire.OK, b""))
+
+
 class ResponsePort(Port[Any]):
     """What an explicit-port endpoint answers through. Until then, or until it is sent on, the actor owes the answer."""
 
@@ -70,7 +76,8 @@ class ResponsePort(Port[Any]):
         answer(self._call, reply.status, reply.body)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._owed.pop(id(self._call), None)
+        if self._owed.pop(id(self._call), None) and self._call.port:
+            _release_sender(self._call)
         return super().__reduce__()
 
 
@@ -144,15 +151,15 @@ class Cell(Owner):
             answer(call, status, body)
 
     def reply_value(self, call: wire.Call, value: Any) -> None:
-        if call.reply or call.port:
+        if call.reply:
             self.reply(call, wire.OK, codec.NONE if value is None else codec.dumps(value))
 
     def on_error(self, call: wire.Call, error: BaseException, has_port: bool) -> None:
         """Pass an endpoint's exception to its caller if one waits for the result. Otherwise, fail."""
-        if isinstance(error, Exception) and (call.reply or call.port) and not has_port:
+        if isinstance(error, Exception) and call.reply and not has_port:
             return self.reply(call, wire.ERROR, wire.encode(tracebacks.capture(error, self.title(call))))
         self.fail(f"Its endpoint {self.title(call)}", error)
-        if not has_port and (call.reply or call.port):
+        if not has_port and call.reply:
             self._refuse(call)
 
     def on_failure(self, failure: MeshFailure) -> None:
@@ -223,7 +230,7 @@ class Cell(Owner):
         assert ending
         if call.method == wire.STOP:
             self.over._when_done(lambda: answer(call, wire.OK, codec.NONE))
-        elif call.reply or call.port:
+        elif call.reply:
             answer(wire.replace(call, via=None), wire.DEAD, wire.encode(ending))
         elif call.method[0] != "<":
             NODE.post(call.sender, wire.Undeliverable(call.actor, self.mesh, self.rank, self.title(call), ending))

@@ -13,8 +13,10 @@ from monarch_hpc.errors import CallCancelled
 from monarch_hpc.runtime.calls import codec, reports
 from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.runtime.calls.node import NODE, handles, on_reply
+from monarch_hpc.runtime.calls.pending import PendingEach
+from monarch_hpc.runtime.calls.remote import Remote, Route
 from monarch_hpc.runtime.execution import context
-from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.runtime.protocol.ordering import Reorder, despite_interrupts
 
 T = TypeVar("T")
@@ -70,6 +72,20 @@ class Port(Generic[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Port, (self._address, self._number, self._rank, self._once), {"_used": self._used}
+
+
+class PendingSend(PendingEach):
+    """A call whose answers go to a channel. This tells that channel of the ranks that end without answering."""
+
+    __slots__ = ("_channel",)
+
+    def __init__(self, remote: Remote, route: Route, view: bytes, method: str, channel: Port[Any]) -> None:
+        super().__init__(remote, route, view, method)
+        self._channel = channel
+
+    def _on_failure(self, rank: int, status: int, body: wire.Body) -> None:
+        index, ending = tree.point_in(self._view, rank).rank, self.remote.ended[rank]
+        self._channel._deliver(wire.Reply(self._channel._number, index, wire.DEAD, wire.encode(ending)))
 
 
 class _Receipt(Future[T]):

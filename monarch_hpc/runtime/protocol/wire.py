@@ -148,7 +148,7 @@ class Call(Message):
     actor: str = ""  # Who sent a broadcast.
     credit: int = 0  # Bytes to hand back to the sender once the mailbox has room.
     via: int | None = None  # The answer goes to the daemon's merge for this host index.
-    port: tuple[str, int] | None = None  # The answer goes to a channel instead.
+    port: tuple[str, int] | None = None  # The answer goes to this channel, and `reply` hears only that it has.
     spawn: tuple[ActorSpec, bytes] | None = None  # With the encoded group.
 
 
