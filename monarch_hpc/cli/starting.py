@@ -93,16 +93,14 @@ def run(args: argparse.Namespace) -> int:
             raise UsageError(f"{for_slurm[0]} is for SLURM. Add -s slurm, or -s local_cwd to run here without it.")
     elif request.scheduler is None and (args.batch or args.dryrun):
         request.scheduler = SLURM
-    if not args.batch:
-        if args.dryrun:
-            print(str(run.start(request, dryrun=True)).rstrip("\n"))
-            return 0
-        return run.run_owned(request, command)
-    server = run.submit_batch(request, command, args.dryrun)
-    print(server.rstrip("\n") if isinstance(server, str) else server.handle, flush=True)
-    if isinstance(server, str) or not args.wait:
+    if args.dryrun:
+        print(str(run.describe_batch(request, command) if args.batch else run.describe(request)).rstrip("\n"))
         return 0
-    return run.follow_batch(server)
+    if not args.batch:
+        return run.run_owned(request, command)
+    server = run.submit_batch(request, command)
+    print(server.handle, flush=True)
+    return run.follow_batch(server) if args.wait else 0
 
 
 def create_arguments(parser: argparse.ArgumentParser) -> None:

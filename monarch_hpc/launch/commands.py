@@ -12,10 +12,11 @@ from typing import Any
 from torchx.specs import AppDef, AppDryRunInfo
 
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch import lifecycle, options, status
+from monarch_hpc.launch import copies, lifecycle, options, status
 from monarch_hpc.launch.plan import default_name
 from monarch_hpc.launch.scheduler import scheduler_for
 from monarch_hpc.launch.specs import ServerSpec, server_spec
+from monarch_hpc.launch.store import Server
 from monarch_hpc.runtime import keys
 from monarch_hpc.workspace import Workspace
 from monarch_hpc.workspace.staging import Staging
@@ -40,11 +41,15 @@ class Config:
 def create(config: Config, name: str | None = None) -> str | AppDryRunInfo:
     """Submit `config.appdef` and return the server's handle; on a dry run, the printable request."""
     scheduler = scheduler_for(config.scheduler)
-    staging = Staging(Workspace.of(config.workspace), keys.home() / "workspaces" / os.urandom(6).hex())
-    roles = [replace(role, env=staging.env_for(role.env)) for role in config.appdef.roles]
-    app = replace(config.appdef, name=default_name() if name is None else name, roles=roles)
-    request = scheduler.submit_dryrun(app, options.clean(config.scheduler_args))
-    return request if config.dryrun else f"{scheduler.backend}:///{scheduler.schedule(request)}"
+    copy = keys.home() / "workspaces" / os.urandom(6).hex()
+    with copies.deleted_if_refused(copy):
+        staging = Staging(Workspace.of(config.workspace), copy)
+        roles = [replace(role, env=staging.env_for(role.env)) for role in config.appdef.roles]
+        app = replace(config.appdef, name=default_name() if name is None else name, roles=roles)
+        request = scheduler.submit_dryrun(app, options.clean(config.scheduler_args))
+        if config.dryrun:
+            return request
+        return copies.start_server(copy, lambda: Server.at(scheduler.backend, scheduler.schedule(request))).handle
 
 
 def info(server_handle: str) -> ServerSpec | None:

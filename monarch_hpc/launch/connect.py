@@ -17,7 +17,7 @@ from typing import TypeVar
 from monarch_hpc.actor import Future, shutdown_context
 from monarch_hpc.actor.host_mesh import HostMesh, attach_hosts, local_hosts, release_hosts
 from monarch_hpc.components.meshes import DEFAULT_MESH, SPARES
-from monarch_hpc.launch import direct, lifecycle, options, status, survivors
+from monarch_hpc.launch import direct, lifecycle, options, slurm, status, survivors
 from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.status import Status
 from monarch_hpc.launch.store import SCRIPT_ENDED, SERVER_VARIABLE, End, Server
@@ -67,6 +67,17 @@ def wait(future: Future[T], timeout: float | None) -> T:
         return future.get(timeout)
 
 
+def _mention_idle_gpus(current: Status) -> None:
+    if current.job and current.hosts and any(host.gpus for host in current.hosts.hosts):
+        with contextlib.suppress(slurm.SlurmError):
+            for counts in slurm.gpus_of_nodes(current.job.id):
+                if len(counts) > 1:
+                    status.say(
+                        f"the job's nodes have {min(counts)} to {max(counts)} GPUs, so each host uses {min(counts)} "
+                        "and the rest are idle. Ask SLURM for --gpus-per-node."
+                    )
+
+
 def attach(current: Status, timeout: float | None = None) -> JobState:
     """Wait until the server is ready and every daemon has answered."""
     global _latest
@@ -83,6 +94,7 @@ def attach(current: Status, timeout: float | None = None) -> JobState:
         for name, hosts in survivors.deal(current).items()
     }
     _attached[current.server.handle] += meshes.values()
+    _mention_idle_gpus(current)
     for mesh in meshes.values():
         wait(mesh.initialized, None if deadline is None else max(0.0, deadline - time.monotonic()))
     _latest = current.server

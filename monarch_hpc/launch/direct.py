@@ -19,14 +19,13 @@ from monarch_hpc.launch.store import LOCAL, SERVER_VARIABLE, SLURM, End, Record,
 from monarch_hpc.runtime import keys
 
 MAX_LOCAL_HOSTS = 256
-KEEP_LOCAL_DAYS = 30
 
 
 def _new_local() -> Server:
     """Return the place for a new local server. Every plain run makes one, so old ones that have ended are deleted."""
     for old in store.servers(LOCAL):
         with contextlib.suppress(OSError, UsageError):
-            if time.time() - old.path.stat().st_mtime > KEEP_LOCAL_DAYS * 86400 and not status.live(old.handle):
+            if time.time() - old.path.stat().st_mtime > store.KEEP_SECONDS and not status.live(old.handle):
                 shutil.rmtree(old.path)
     return Server.at(LOCAL, f"m{os.urandom(4).hex()}")
 
@@ -49,6 +48,13 @@ def _register(server: Server, plan: Plan) -> tuple[Plan, str]:
     return replace(plan, handle=server.handle), log
 
 
+def _bash(server: Server, script: str) -> list[str]:
+    """Return a command that runs `script` from a file: setup lines may hold secrets, and anyone can list commands."""
+    path = server.path / "start.sh"
+    path.write_bytes(os.fsencode(script))
+    return ["bash", str(path)]
+
+
 def start_local(plan: Plan) -> Server:
     """Start one daemon for each host of the plan. They share this machine's cores."""
     hosts = sum(mesh.hosts for mesh in plan.meshes)
@@ -60,7 +66,7 @@ def start_local(plan: Plan) -> Server:
     cpus = max(1, len(os.sched_getaffinity(0)) // hosts)
     env = {"MONARCH_CPUS": str(cpus), **os.environ, **plan.variables(), "MONARCH_HOME": str(keys.home())}
     verbs = [["serve", f"--replica={server.id}/{m.name}/{index}"] for m in plan.meshes for index in range(m.hosts)]
-    setup = ["bash", "-ec", f'{plan.options["setup"]}\nexec "$@"', "setup"] if "setup" in plan.options else []
+    setup = _bash(server, f'set -e\n{plan.options["setup"]}\nexec "$@"\n') if "setup" in plan.options else []
     for verb in [*verbs, plan.controller()] if plan.script else verbs:
         child = processes.detach([*setup, *plan.command(), *verb], log, env)
         processes.record(server.run(0), child.pid)
@@ -112,7 +118,7 @@ def start_held(plan: Plan) -> Server:
         counts.append(min(held, wanted - sum(counts)))
     mpi = plan.options.get("mpi") or slurm.mpi_plugin()
     script = sbatch.render_step(plan, str(keys.home()), [count for count in counts if count], mpi)
-    srun = processes.detach(["bash", "-c", script], log)
+    srun = processes.detach(_bash(server, script), log)
     processes.record(server.run(0), srun.pid)
     _reap(srun, server)
     return server

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import queue
+import shutil
 import signal
 import threading
 import time
@@ -18,6 +19,7 @@ from monarch_hpc.launch import connect, lifecycle, slurm, status
 from monarch_hpc.launch.store import Server
 
 DEFAULT_NOTICE = 120.0
+_NO_COMMANDS = "SLURM's commands are not on the path here. Mount them, their configuration and munge in the wrapper"
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,7 @@ def _requeue(server: Server | None, saved: bool) -> str | None:
     try:
         lifecycle.requeue(server, server.job_id, restart_count())
     except slurm.SlurmMissing:
-        return "SLURM's commands are not on the path here. `monarch doctor` names the fix"
+        return _NO_COMMANDS
     except slurm.SlurmError as error:
         return str(error)
     return None
@@ -185,6 +187,8 @@ def on_ending(fn: Callable[[Notice], object], *, requeue: bool = False) -> None:
     """
     if not callable(fn):
         raise TypeError(f"on_ending takes a function of one notice, not {fn!r}.")
+    if requeue and _in_the_job() and not shutil.which("scontrol"):
+        status.say(f"this job can save, but will not be requeued, because {_NO_COMMANDS}.")
     _watcher.hooks.append(fn)
     _watcher.requeue |= requeue
     if requeue and _in_the_job() and (server := connect.current_server()):

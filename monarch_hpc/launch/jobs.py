@@ -16,7 +16,7 @@ from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import connect, lifecycle, remote, run, status, store
 from monarch_hpc.launch.connect import JobState
 from monarch_hpc.launch.status import Status
-from monarch_hpc.launch.store import JOB_CACHE, LOCAL, SLURM, DamagedRecord, Server
+from monarch_hpc.launch.store import JOB_CACHE, LOCAL, SLURM, DamagedRecord
 from monarch_hpc.runtime.execution import context
 
 
@@ -62,7 +62,6 @@ class JobTrait(abc.ABC):
             server = run.submit_batch(request, [os.fspath(client_script)]) if client_script else run.start(request)
         except UsageError as error:
             raise RuntimeError(f"The job did not start. {error}") from None
-        assert isinstance(server, Server)
         self._handle = server.handle
 
     def state(self, cached_path: str | None = JOB_CACHE) -> JobState:

@@ -5,20 +5,22 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shutil
 import signal
 import sys
 import tokenize
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from monarch_hpc.components.meshes import DEFAULT_MESH, SPARES, Mesh, needs_of, parse_meshes
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch import direct, lifecycle, logs, options, processes, snapshot, status
+from monarch_hpc.launch import copies, direct, lifecycle, logs, options, processes, snapshot, status
 from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.store import SERVER_VARIABLE, SLURM, End, Server
+
+if TYPE_CHECKING:
+    from torchx.specs import AppDryRunInfo
 
 
 @dataclass
@@ -55,21 +57,26 @@ def check_script(script: str) -> Path:
     return path
 
 
-def start(request: Request, dryrun: bool = False, **controller: Any) -> Server | str:
-    """Start a server; on a dry run, return the text of the request.
+def describe(request: Request, **controller: Any) -> AppDryRunInfo:
+    """Return what the scheduler would submit. Its text is what a dry run prints."""
+    from monarch_hpc.components import host_mesh
+    from monarch_hpc.launch import scheduler  # TorchX is slow to import, and a local run does without it.
+
+    app = host_mesh(meshes=[str(mesh) for mesh in request.all_meshes()], env=request.env, port=request.port)
+    app.name, app.metadata[scheduler.CONTROLLER] = request.name, json.dumps(controller)
+    return scheduler.scheduler_for(request.scheduler or "local").submit_dryrun(app, options.clean(request.cfg))
+
+
+def start(request: Request, **controller: Any) -> Server:
+    """Start a server.
 
     Args:
         controller: The fields of a `Plan` that say who drives the server.
     """
-    if request.scheduler == SLURM or dryrun:
-        from monarch_hpc.components import host_mesh
-        from monarch_hpc.launch import scheduler
+    if request.scheduler == SLURM:
+        from monarch_hpc.launch.scheduler import SlurmScheduler
 
-        app = host_mesh(meshes=[str(mesh) for mesh in request.all_meshes()], env=request.env, port=request.port)
-        app.name, app.metadata[scheduler.CONTROLLER] = request.name, json.dumps(controller)
-        chosen = scheduler.scheduler_for(request.scheduler or "local")
-        described = chosen.submit_dryrun(app, options.clean(request.cfg))
-        return str(described) if dryrun else Server.at(SLURM, chosen.schedule(described))
+        return Server.at(SLURM, SlurmScheduler().schedule(describe(request, **controller)))
     held = request.scheduler is None and direct.held_nodes()
     meshes = (
         with_spares(direct.deal_held(request.meshes, request.spares), request.spares) if held else request.all_meshes()
@@ -93,7 +100,6 @@ def start_owned(request: Request, stack: contextlib.ExitStack) -> status.Status:
             signal.signal(number, _raise_exit)
     with processes.interrupts_deferred():
         server = start(request, leased=True)
-        assert isinstance(server, Server)
         stack.enter_context(lifecycle.owned(server))
     return status.find(server.handle)
 
@@ -114,14 +120,23 @@ def run_attached(handle: str, command: Sequence[str]) -> NoReturn:
     os.execve(sys.executable, [sys.executable, *command], {**os.environ, SERVER_VARIABLE: server.handle})
 
 
-def submit_batch(request: Request, command: Sequence[str], dryrun: bool = False) -> Server | str:
-    """Start a server that runs the script itself, from a copy of the code as it is now."""
+@contextlib.contextmanager
+def _copied(command: Sequence[str]) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Copy the code as it is now. Yields the copy, and the fields of a `Plan` that run the script from it."""
     copy = snapshot.take(check_script(command[0]))
-    try:
-        return start(request, dryrun, script=[str(copy.script), *command[1:]], script_path=copy.path)
-    except UsageError:
-        shutil.rmtree(copy.folder)
-        raise
+    with copies.deleted_if_refused(copy.folder):
+        yield copy.folder, {"script": [str(copy.script), *command[1:]], "script_path": copy.path}
+
+
+def describe_batch(request: Request, command: Sequence[str]) -> AppDryRunInfo:
+    with _copied(command) as (_, controller):
+        return describe(request, **controller)
+
+
+def submit_batch(request: Request, command: Sequence[str]) -> Server:
+    """Start a server that runs the script itself."""
+    with _copied(command) as (copy, controller):
+        return copies.start_server(copy, lambda: start(request, **controller))
 
 
 def follow_batch(server: Server) -> int:

@@ -187,6 +187,12 @@ def hostnames(nodes: str) -> list[str]:
     return run("scontrol", "show", "hostnames", nodes).split()
 
 
+def gpus_of_nodes(job_id: str) -> list[set[int]]:
+    """Return, for each component of a job, the numbers of GPUs that it has on its nodes."""
+    components = run("scontrol", "--details", "show", "job", job_id).split("\nJobId=")
+    return [set(map(int, re.findall(r"(?m)^ +Nodes=.*?[=,]gpu[^(,]*:([0-9]+)", text))) for text in components]
+
+
 def mpi_plugin() -> str:
     """Return the plugin that suits the mpich wheel, unless srun says that it has none."""
     with contextlib.suppress(SlurmError):

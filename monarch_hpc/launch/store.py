@@ -4,6 +4,7 @@
         server.json  key      what was asked for, and the secret that lets controllers in
         killed.json  requeue.json  final.json      marks: never run again; may run again; how it ended
         batch-host.json       on held nodes: the node whose batch script started the server
+        start.sh              with no job of its own: the setup lines, and what starts the daemons
         logs/                 output of daemons and ranks
         run-N/                one start of the job: hosts.json, end.json, lease.json, and marks of single daemons
 
@@ -33,6 +34,7 @@ FORMAT = 1
 SLURM = "slurm"
 LOCAL = "local_cwd"
 SERVER_VARIABLE = "MONARCH_SERVER"
+KEEP_SECONDS = 30 * 86400  # For local servers and copies of code, once they are no longer in use.
 JOB_CACHE = ".monarch/job_state.pkl"  # In the working directory. The name is Monarch's; the content is JSON.
 
 

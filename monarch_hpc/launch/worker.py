@@ -199,10 +199,12 @@ class Worker:
                     slurm.run("scancel", job_id)
                 end = self.run.load("end", End) or End("FAILED", "the controller's machine was lost")
                 lifecycle.kill(self.server, end, patience=0)
+        except slurm.SlurmMissing:
+            self._log("SLURM's commands are not here, so the daemons stop, and the job's script with them")
         except slurm.SlurmError as error:
             self._log(f"{error}; trying again")
-        else:
-            self._leave_by = 0
+            return
+        self._leave_by = 0
 
     def _end_if_last(self) -> None:
         """Record the end. If a daemon has died, srun may have too, and then nothing else would end the job."""

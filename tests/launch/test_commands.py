@@ -290,11 +290,41 @@ def test_local_job_exec_command_and_a_kill_that_is_no_fault(user):
 
 def test_a_local_batch_run_ends_with_its_script(user):
     script = user.script("print(len(job.connect().m)); sys.exit(5)")
-    assert user.monarch("run", "--batch", "--wait", "--mesh", "m:2", script, status=5).endswith("\n2")
+    setup = ["-cfg", "setup=TOKEN=hush; cat /proc/$$/cmdline >>listed"]
+    assert user.monarch("run", "--batch", "--wait", "--mesh", "m:2", *setup, script, status=5).endswith("\n2")
+    assert "hush" not in (user.folder / "listed").read_text()
 
     script = user.script('Path(__file__).with_name("result").write_text("kept")', "project/script.py")
     *_, where = user.monarch("run", "--batch", "--wait", script).split()
     assert Path(where).read_text() == "kept"
+
+
+def test_old_copies_of_code_go_but_results_data_and_copies_in_use_stay(user):
+    store = user.folder / "home/.monarch"
+    user.write("project/lib.py", "")
+    data = user.write("project/data/input.txt", "linked")
+    script = "project/script.py"
+    user.write(script, "import lib, pathlib; pathlib.Path(__file__).with_name('result').touch()")
+    create = ["create", "-s", "local_cwd", "--workspace", "project"]
+
+    def copied(kind):
+        return sorted(path.name for path in (store / kind).glob("*/**/*") if path.name in ("lib.py", "result"))
+
+    user.refused(*create, "-cfg", "python=/no/python")
+    assert copied("workspaces") == []
+    user.monarch("run", "--batch", "--wait", script)
+    user.monarch("run", "--batch", "--dryrun", script)
+    user.monarch("kill", user.monarch(*create))
+    user.monarch(*create)
+    earlier = set((store / "workspaces").iterdir())
+    for path in [*store.glob("code/*"), *earlier]:
+        os.utime(path, (0, 0))
+    user.monarch(*create)
+    user.monarch("run", "--batch", "--wait", script)
+    assert copied("workspaces") == ["lib.py"] * 2
+    assert sum(path.is_dir() for path in earlier) == 1
+    assert copied("code") == ["lib.py"] * 2 + ["result"] * 2
+    assert data.read_text() == "linked"
 
 
 def test_the_component_runs_under_torchx(user):

@@ -1,13 +1,17 @@
-"""Seeded fuzzing of the launch layer's parsers. Any input is read, or refused with a message."""
+"""Seeded fuzzing of the launch layer's parsers. Any input is read, or refused with a message, in little time and space."""
 
 import contextlib
+import functools
 import json
 import math
 import shutil
 import subprocess
+import time
+import tracemalloc
 from dataclasses import asdict
 
 import pytest
+import torchx.specs  # noqa: F401  So that no example pays for it.
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -17,13 +21,32 @@ from monarch_hpc.components.meshes import format_meshes, needs_of, parse_meshes
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import loading, options, sbatch, slurm, status, store
 
+ODD = ["\n", "\0", "²", "٣", "\udcff", "9" * 5000, "999999999", "1e9", "nan", "'", '"', "\\", "/", "..", " "]
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
-ODD = ["\n", "\0", "²", "٣", "\udcff", "9" * 5000, "1e9", "nan", "'", '"', "\\", "/", "..", " "]
+
+
+def bounded(test):
+    """Fail an example that hangs or swells. Time is this thread's own, so a busy machine does not count."""
+
+    @functools.wraps(test)
+    def measured(*args, **kwargs):
+        began = time.thread_time()
+        tracemalloc.start()
+        try:
+            test(*args, **kwargs)
+            assert tracemalloc.get_traced_memory()[1] < 50 << 20
+        finally:
+            tracemalloc.stop()
+        assert time.thread_time() - began < 10
+
+    return measured
 
 
 def texts(*words):
-    """Strings of a parser's own words reach further into it than random characters do."""
-    return st.lists(st.sampled_from([*words, *ODD]) | st.integers(0, 99).map(str), max_size=9).map("".join)
+    """Strings of a parser's own words reach further into it than random characters do. Long runs make it backtrack."""
+    word = st.sampled_from([*words, *ODD]) | st.integers(0, 99).map(str)
+    run = st.lists(word, min_size=1, max_size=2).map(lambda unit: ("".join(unit) * 200)[:2000])
+    return st.lists(st.sampled_from([word] * 9 + [run]).flatmap(lambda kind: kind), max_size=9).map("".join)
 
 
 json_values = st.recursive(
@@ -35,6 +58,7 @@ json_values = st.recursive(
 
 @seeded
 @given(texts("a", "b", ":", ":1", ",", "=", "+", "-", ":cpu=", "+gpu=", "+mem=", "G", ".", ":gpu.small"))
+@bounded
 def test_meshes(text):
     with contextlib.suppress(UsageError):
         meshes = parse_meshes(text)
@@ -44,6 +68,7 @@ def test_meshes(text):
 
 @seeded
 @given(texts(":", "-", ".", "h", "m", "s", "d", "min", "unlimited"))
+@bounded
 def test_times(text):
     with contextlib.suppress(UsageError):
         seconds = options.parse_time(text)
@@ -58,6 +83,7 @@ def test_a_written_time_reads_back(seconds):
 
 @seeded
 @given(st.sampled_from(list(options.KEYS)), texts(",", ";", "=", "-", "--a", "-p", ":", "~", "G", "h", ",time="))
+@bounded
 def test_run_options(key, text):
     with contextlib.suppress(UsageError):
         cleaned = options.clean(options.parse_cfg([f"{key}={text}"]))
@@ -67,6 +93,7 @@ def test_run_options(key, text):
 
 @seeded
 @given(texts("meshes=", "env=", "port=", "a:1", "A=", ",", ";", ":"))
+@bounded
 def test_arguments_of_the_component(text):
     with contextlib.suppress(UsageError):
         assert host_mesh(**loading.parse_arguments(host_mesh, [text])).roles
@@ -83,6 +110,7 @@ def test_quoted_words_stay_text_on_one_line(words):
 
 @seeded
 @given(st.integers(0, 11), texts("|", "node[1-", "]", ",", "N/A", "0001-01-01T00:00:00"))
+@bounded
 def test_lines_of_squeue_and_their_host_lists(column, text):
     cells = ["8", "7", "RUNNING", "None", "node[1-2]", "0", "1", "2", "N/A", "0", "monarch:a:1", "name"]
     cells[column] = text
@@ -102,6 +130,7 @@ def home(tmp_path, monkeypatch):
 
 @seeded
 @given(texts("local_cwd", "local", "://", ":///", "m", "+", "."))
+@bounded
 def test_a_handle_names_nothing_outside_the_store(home, text):
     with contextlib.suppress(UsageError):
         server = status.server_at(text)
@@ -112,18 +141,20 @@ RECORDS = {
     "server": asdict(store.Record("name", "m:1", created=1.0)),
     "run-0/hosts": asdict(store.Hosts([store.Host("m", "here", "tcp://127.0.0.1:1", "", 0)], "local")),
     "run-0/end": asdict(store.End("FAILED", "why", 3)),
+    "killed": asdict(store.End("CANCELLED", "why")),
     "run-0/pid-0": {"pid": 0, "start_time": None},
 }
 
 
 @seeded
 @given(st.sampled_from(list(RECORDS)), st.data())
+@bounded
 def test_a_damaged_record_crashes_no_command_and_hides_no_other(home, capfd, name, data):
     shutil.rmtree(home, ignore_errors=True)
     whole, damaged = (store.Server.at(store.LOCAL, server_id) for server_id in ("whole", "damaged"))
     for server in (whole, damaged):
         for record, content in RECORDS.items():
-            if (server, record) != (damaged, "run-0/end") or "pid" not in name:  # An end hides the pids.
+            if record == name or record not in ("killed", "run-0/end"):  # An end hides what comes after it.
                 server.write(record, content)
     path = damaged.path / f"{name}.json"
     content = json.loads(path.read_text())
@@ -143,6 +174,7 @@ def test_a_damaged_record_crashes_no_command_and_hides_no_other(home, capfd, nam
 
 @seeded
 @given(st.sampled_from(["format", "kind", "spec", "handle", "meshes", "env"]), json_values)
+@bounded
 def test_saved_jobs(key, value):
     content = json.loads(job.ProcessJob({"a": 1}).dumps())
     (content if key in content else content["spec"])[key] = value

@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from shell import eventually
 
@@ -112,10 +113,23 @@ def test_a_wrapper_that_hides_slurm_still_saves_before_the_time_limit(lab):
         saved.wait()
     """)
     output = batch(user, "-cfg", "time=10,notice=9:55,wrapper=./box", script).finish()
-    assert "time_limit True 0\n" in output
-    assert "not requeued, because SLURM's commands" in output
+    assert output.index("will not be requeued") < output.index("time_limit True 0\n")
+    assert "is not requeued, because SLURM's commands" in output
     found = user.json("doctor", "-s", "slurm", "--mesh", "m:1", "-cfg", "wrapper=./box", "--json")
     assert [one["verdict"] for one in found if one["check"] == "requeue"] == ["note"]
+
+
+def test_a_wrapper_that_hides_slurm_still_releases_the_job_of_a_lost_login_node(lab):
+    user = lab.up(1)
+    user.write("box", f'#!/bin/sh\nPATH={Path(sys.executable).parent} exec "$@"\n')
+    run = user.start("monarch", "run", "-s", "slurm", "-cfg", "wrapper=./box", user.script(WAITER))
+    run.expect("start 0")
+    run.process.send_signal(signal.SIGSTOP)
+    for child in psutil.Process(run.process.pid).children():  # The script, and the process that would clean up.
+        child.kill()
+    run.process.kill()
+    lab.assert_clean()
+    assert "machine was lost" in user.json("info", 1)["reason"]
 
 
 def test_a_suspended_job_is_not_dead(lab):

@@ -264,7 +264,7 @@ def test_scripts_use_the_nodes_that_are_already_held(lab):
     """)
     user.write("session.sh", f"""
         python {script} any
-        monarch run --mesh a:1 --spares 1 {script} a spares
+        monarch run --mesh a:1 --spares 1 -cfg 'setup=TOKEN=hush; cat /proc/$$/cmdline >listed' {script} a spares
         monarch run --mesh a:4 {script} 2>&1
         squeue -h -s -o %i | grep -v -e batch -e extern || echo no steps
     """)  # fmt: skip
@@ -273,6 +273,7 @@ def test_scripts_use_the_nodes_that_are_already_held(lab):
     assert json.loads(dealt) == {"a": [["node1"], 8], "spares": [["node2"], 8]}
     assert "need 4 nodes" in too_many
     assert steps == "no steps"
+    assert "hush" not in (user.folder / "listed").read_text()
 
     flags = ["-N2", "--ntasks-per-node=4", "--gpus-per-task=1", "--cpus-per-task=2", "--mem=5G"]
     inner = "monarch create --mesh inner:3:cpu=1 >/dev/null && monarch info --wait >info.json"
@@ -289,10 +290,13 @@ def test_every_host_sees_its_gpus_however_the_job_asked_for_them(lab):
     for flags, seen in [
         ("--gpus=16", "8 8"),
         ("--gpus=4 --exclusive", "8 8"),
+        ("--gpus=10", "2 2"),
         ("--gres=gpu:3", "3 3"),
         ("--gpus-per-node=4 --ntasks-per-gpu=1 --gpu-bind=single:1", "4 4"),
     ]:
-        assert user.run("salloc", "-N2", *flags.split(), "python", script).stdout.strip() == seen, flags
+        done = user.run("salloc", "-N2", *flags.split(), "python", script)
+        assert done.stdout.strip() == seen, flags
+        assert ("2 to 8 GPUs, so each host uses 2" in done.stderr) == ("idle" in done.stderr) == (seen == "2 2")
 
 
 def test_a_working_directory_that_the_nodes_lack_is_named(lab):
