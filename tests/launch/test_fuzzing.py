@@ -1,18 +1,16 @@
-"""Seeded fuzzing of the launch layer's parsers. Any input is read, or refused with a message, in little time and space."""
+"""Seeded fuzzing of the launch layer's parsers."""
 
 import contextlib
-import functools
 import json
 import math
 import shutil
 import subprocess
-import time
-import tracemalloc
 from dataclasses import asdict
 
 import pytest
 import torchx.specs  # noqa: F401  So that no example pays for it.
-from hypothesis import HealthCheck, given, settings
+from fuzzing import bounded, seeded, texts
+from hypothesis import given
 from hypothesis import strategies as st
 
 from monarch_hpc import cli, job
@@ -20,34 +18,6 @@ from monarch_hpc.components import host_mesh
 from monarch_hpc.components.meshes import format_meshes, needs_of, parse_meshes
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import loading, options, sbatch, slurm, status, store
-
-ODD = ["\n", "\0", "²", "٣", "\udcff", "9" * 5000, "999999999", "1e9", "nan", "'", '"', "\\", "/", "..", " "]
-seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
-
-
-def bounded(test):
-    """Fail an example that hangs or swells. Time is this thread's own, so a busy machine does not count."""
-
-    @functools.wraps(test)
-    def measured(*args, **kwargs):
-        began = time.thread_time()
-        tracemalloc.start()
-        try:
-            test(*args, **kwargs)
-            assert tracemalloc.get_traced_memory()[1] < 50 << 20
-        finally:
-            tracemalloc.stop()
-        assert time.thread_time() - began < 10
-
-    return measured
-
-
-def texts(*words):
-    """Strings of a parser's own words reach further into it than random characters do. Long runs make it backtrack."""
-    word = st.sampled_from([*words, *ODD]) | st.integers(0, 99).map(str)
-    run = st.lists(word, min_size=1, max_size=2).map(lambda unit: ("".join(unit) * 200)[:2000])
-    return st.lists(st.sampled_from([word] * 9 + [run]).flatmap(lambda kind: kind), max_size=9).map("".join)
-
 
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | texts("m:1", "tcp://1.2.3.4:5", "FAILED"),

@@ -7,6 +7,7 @@ import socket
 import sys
 
 import pytest
+from fuzzing import bounded, seeded, texts
 from hypothesis import given
 from hypothesis import strategies as st
 from shell import eventually
@@ -83,11 +84,21 @@ def test_malformed_commands_are_refused(line):
         parse_command(line)
 
 
-@given(st.text("0123456789:,()= xy", max_size=14))
+@seeded
+@given(st.text("0123456789:,()= xy", max_size=14) | texts(":", ",", "(", ")", "x=", ",y=", "(1,2)", "1 ", " :", "\t"))
+@bounded
 def test_any_selection_parses_or_is_refused(text):
     with contextlib.suppress(ValueError):
         cast = parse_command(f"cast a ranks({text}) n")
         assert selects(cast.ranks, 1, {"x": 1}) in (True, False)
+
+
+@seeded
+@given(st.sampled_from(["", "a ", "a x ", "cast ", "cast x ranks"]), texts("l", "x", "-", "(", ")", "(0)", "()", "\r"))
+@bounded
+def test_any_line_is_a_command_or_is_refused(start, rest):
+    with contextlib.suppress(ValueError):
+        assert isinstance(parse_command(start + rest), Attach | Cast | Continue | Help | ListCommand | Quit)
 
 
 @given(st.integers(0, 20), st.integers(0, 20), st.integers(1, 5), st.integers(0, 20))

@@ -5,6 +5,7 @@ import random
 from collections import deque
 
 import pytest
+from fuzzing import bounded, seeded
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -69,7 +70,24 @@ FRAMES = [
 ]
 
 
+fields = st.recursive(
+    st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text() | st.binary(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@seeded
+@given(st.sampled_from(wire.Message.__subclasses__()), st.lists(fields, max_size=6))
+@bounded
+def test_any_fields_make_their_message_or_are_malformed(kind, values):
+    with contextlib.suppress(wire.Malformed):
+        assert type(wire.decode(wire.encode([kind.__name__, *values]))) is kind
+
+
+@seeded
 @given(st.sampled_from(FRAMES), st.integers(0, 40), st.integers(0, 8), st.binary(max_size=8))
+@bounded
 def test_a_damaged_frame_is_a_message_or_malformed(frame, at, dropped, junk):
     damaged = frame[:at] + junk + frame[at + dropped :]
     with contextlib.suppress(wire.Malformed):
