@@ -30,6 +30,7 @@ def bounded(test):
 
 def texts(*words):
     """Strings of a parser's own words reach further into it than random characters do. Long runs make it backtrack."""
-    word = st.sampled_from([*words, *ODD]) | st.integers(0, 99).map(str)
+    known = [*words, *ODD]
+    word = st.integers(0, len(known) - 1).map(lambda at: known[at]) | st.integers(0, 99).map(str)
     run = st.lists(word, min_size=1, max_size=2).map(lambda unit: ("".join(unit) * 200)[:2000])
     return st.lists(st.sampled_from([word] * 9 + [run]).flatmap(lambda kind: kind), max_size=9).map("".join)

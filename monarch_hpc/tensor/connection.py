@@ -61,8 +61,9 @@ class Connection:
         self._roster = self.workers._remote.roster
         self._roster.listeners.append(self._on_proc_ended)
         self._note_deaths()
+        shares_process = len(set(group.kept.values())) < len(group.kept)
         for view in self._live:
-            view.start.broadcast(group.hostnames, group.per_host, self.workers)
+            view.start.broadcast(group.hostnames, group.per_host, shares_process, self.workers)
         self._thread = threading.Thread(target=self._serve, name="monarch-tensor", daemon=True)
         self._thread.start()
 

@@ -44,7 +44,7 @@ class Worker(Actor):
         self._waiting: defaultdict[Any, list[Port[Any]]] = defaultdict(list)
 
     @endpoint(instrument=False)
-    def start(self, hostnames: list[str], per_host: int, peers: Any) -> None:
+    def start(self, hostnames: list[str], per_host: int, shares_process: bool, peers: Any) -> None:
         point, ranks = current_rank(), self._shape.ndslice
         rank, self._peers = ranks[point.rank], peers
         if dim := next((name for name in ("gpus", "gpu") if name in point), None):
@@ -53,7 +53,8 @@ class Worker(Actor):
             here = [other for other in ranks if hostnames[other // per_host] == hostnames[rank // per_host]]
             local_rank, local_size = here.index(rank), len(here)
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-        os.environ.update(zip(names, map(str, (point.rank, len(ranks), local_rank, local_size)), strict=True))
+        if not shares_process:  # Or every rank would read the last one's, and the script's later procs too.
+            os.environ.update(zip(names, map(str, (point.rank, len(ranks), local_rank, local_size)), strict=True))
         self._rank, self._hub = rank, Hub(rank, ranks, self._actor_at)
         self._shards = Shards(self._hub, local_rank, ranks.index)
 

@@ -170,9 +170,10 @@ def test_proc_meshes_share_one_engine_with_their_views_and_actors():
 
 
 def test_an_engine_runs_on_threads_of_this_process():
-    procs = local_proc_mesh(gpus=2)
+    procs, before = local_proc_mesh(gpus=2), dict(os.environ)
     with procs.activate() as mesh:
         assert shards((mesh.rank("gpus") + 1).reduce("gpus")) == [3, 3]
+    assert os.environ.get("RANK") == before.get("RANK")  # Later procs and jobs would inherit it.
     mesh.exit()
     procs.stop().get()
 
