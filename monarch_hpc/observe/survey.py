@@ -172,7 +172,7 @@ def saved(current: Status) -> Picture:
     for path in [*current.server.logs.glob("stacks-*.json"), *current.server.logs.glob("*/stacks-*.json")]:
         try:
             hosts.append(msgspec.json.decode(path.read_bytes(), type=HostSight))
-        except msgspec.DecodeError:
+        except wire.Malformed:
             status.say(f"{path} is damaged, and is left out.")
     if not hosts:
         state = current.explain(quote_log=False) if current.over else f"{current.server.handle} has had no fault."

@@ -57,7 +57,7 @@ def test_a_written_time_reads_back(seconds):
 def test_run_options(key, text):
     with contextlib.suppress(UsageError):
         cleaned = options.clean(options.parse_cfg([f"{key}={text}"]))
-        assert key in cleaned or not text.strip()
+        assert key in cleaned or key == "sbatch" or not text.strip()  # Flags add up, so none is no entry.
         assert options.clean(cleaned).keys() == cleaned.keys()
 
 

@@ -81,7 +81,7 @@ fields = st.recursive(
 @given(st.sampled_from(wire.Message.__subclasses__()), st.lists(fields, max_size=6))
 @bounded
 def test_any_fields_make_their_message_or_are_malformed(kind, values):
-    with contextlib.suppress(wire.Malformed):
+    with contextlib.suppress(*wire.Malformed):
         assert type(wire.decode(wire.encode([kind.__name__, *values]))) is kind
 
 
@@ -90,11 +90,17 @@ def test_any_fields_make_their_message_or_are_malformed(kind, values):
 @bounded
 def test_a_damaged_frame_is_a_message_or_malformed(frame, at, dropped, junk):
     damaged = frame[:at] + junk + frame[at + dropped :]
-    with contextlib.suppress(wire.Malformed):
+    with contextlib.suppress(*wire.Malformed):
         assert isinstance(wire.decode(damaged), wire.Message)
 
 
 @pytest.mark.parametrize("frame", [b"", b"\xdd\xff\xff\xff\xff", b"\x91" * 100_000, b"\xc6\xff\xff\xff\xff"])
 def test_a_frame_cannot_claim_memory_or_depth(frame):
+    with pytest.raises(wire.Malformed):
+        wire.decode(frame)
+
+
+@pytest.mark.parametrize("frame", [b"\x91\xa1\x80", b"\x93\xa3Bye" + b"\x91" * 100_000])
+def test_bad_text_and_deep_surplus_fields_are_malformed(frame):
     with pytest.raises(wire.Malformed):
         wire.decode(frame)

@@ -464,7 +464,7 @@ class ProcState(Message):
     status: int | None  # As from `waitpid`; None when just started.
 
 
-Malformed = msgspec.DecodeError
+Malformed = (msgspec.DecodeError, UnicodeError, RecursionError)
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(Union[tuple(Message.__subclasses__())]).decode  # noqa: UP007
 decode_as = msgspec.msgpack.decode
