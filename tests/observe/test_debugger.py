@@ -313,7 +313,8 @@ def test_a_breakpoint_in_a_remote_function_is_a_session(user):
     run.expect("paused in __main__.scale")
     paused(user, 2)
     name = re.search(r"--attach (\S+)", run.output)[1]
-    assert "Detached" in debug(user, f"attach {name} 1", "factor = 7", "n", "n", "continue")
+    steps = ["n"] * (3 if sys.version_info >= (3, 13) else 2)  # Out of the function, which ends the session.
+    assert "Detached" in debug(user, f"attach {name} 1", "factor = 7", *steps, "continue")
     assert "result [[2.0], [7.0]]" in run.finish()
 
 

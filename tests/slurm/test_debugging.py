@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 
 import pytest
 from shell import eventually
@@ -64,7 +65,7 @@ def test_batch_jobs_that_share_a_node_are_debugged_from_the_login_node(lab):
     said = piped(user, lines, "monarch debug --host node1")
     assert re.search(r"trainer +0 +hosts=0 +node1 .*\ntrainer +1 +hosts=1 +node2 ", said)
     assert "Attached to debug session for trainer 1 (node2)" in said
-    assert "->\t        return loss" in said
+    assert f"->\t        {'breakpoint()' if sys.version_info >= (3, 13) else 'return loss'}" in said
 
     second = batch(user, "--mesh", "m:2:cpu=1+mem=1G", script)
     second.expect("To attach: monarch debug slurm:///2 ")
