@@ -115,7 +115,9 @@ def _end_of(job: slurm.Job) -> End:
     return End(job.outcome or "UNKNOWN", reason, job.exit_code or (0 if job.outcome == "SUCCEEDED" else None))
 
 
-def _slurm_status(server: Server, record: Record | None, job_id: str, queue: Queue) -> Status | None:
+def _slurm_status(
+    server: Server, record: Record | None, job_id: str, queue: Queue, seen_end: Path | None = None
+) -> Status | None:
     if isinstance(queue, slurm.SlurmError):
         if record is None:
             raise queue
@@ -133,6 +135,9 @@ def _slurm_status(server: Server, record: Record | None, job_id: str, queue: Que
     run = server.run(job.restarts) if job and server.owns_job and not job.outcome else server.last_run()
     end = _marked_end(server, run)
     if job and not job.outcome:
+        if end and run.path != seen_end and server.has("requeue") and not server.has("killed"):
+            # A requeue may have ended this run since SLURM answered.
+            return _slurm_status(server, record, job_id, _ask_slurm(job_id), run.path)
         if end:
             return _ended(server, record, run, end, job)
         if job.state in ("RUNNING", "SUSPENDED"):

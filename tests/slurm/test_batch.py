@@ -81,6 +81,20 @@ def test_kill_never_requeues_and_no_job_runs_twice_unasked(lab):
         assert user.monarch("logs", job_id).count("] start") == 1
 
 
+def test_a_requeue_that_overtakes_slurms_answer_does_not_end_the_job(lab):
+    user = lab.up(1)
+    batch(user, "--mesh", "m:1", user.script(WAITER), "requeue").expect("start 0")
+    slow = """\
+        #!/bin/sh
+        /usr/bin/squeue "$@"
+        mkdir once 2>/dev/null && scontrol requeue 1 || exit 0
+        until [ -e ~/.monarch/slurm/lab/1/run-0/end.json ]; do sleep 0.1; done
+    """
+    user.write("bin/squeue", slow)
+    assert user.json("info", "slurm:///1", PATH=f"{user.folder}/bin:{user.env['PATH']}")["state"] == "PENDING"
+    assert (user.folder / "once").exists()
+
+
 def test_a_job_saves_before_its_real_time_limit(lab):
     user = lab.up(1)
     script = user.script("""
