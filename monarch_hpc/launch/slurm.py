@@ -16,6 +16,7 @@ from monarch_hpc.errors import UsageError
 TAG = "monarch:"  # A server's job has a comment of this and its meshes, by which it is known while still queued.
 
 _FIELDS = "JobID HetJobID State Reason NodeList RestartCnt StartTime EndTime PreemptTime exit_code Comment Name"
+_ALSO_RUNNING = ("SIGNALING", "RESIZING")  # Flags that squeue shows instead, as when a preemption's grace time begins.
 # Any state that is not here, such as one that a later SLURM adds, counts as alive.
 _ENDED = {
     "COMPLETED": "SUCCEEDED",
@@ -120,7 +121,7 @@ def parse_queue(text: str) -> dict[str, Job]:
         code, signal = divmod(int(status) if _is_number(status) else 0, 256)
         jobs[id_] = Job(
             id=id_,
-            state=state,
+            state="RUNNING" if state in _ALSO_RUNNING else state,
             reason="" if reason == "None" else reason,
             nodes=nodes,
             restarts=int(restarts) if _is_number(restarts) else 0,

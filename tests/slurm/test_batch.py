@@ -95,6 +95,15 @@ def test_a_requeue_that_overtakes_slurms_answer_does_not_end_the_job(lab):
     assert (user.folder / "once").exists()
 
 
+def test_a_job_that_slurm_is_still_signalling_runs(lab):
+    user = lab.up(2)
+    handle = user.monarch("create", "-s", "slurm", "--mesh", "m:2")
+    eventually(lambda: user.json("info", handle)["state"] == "RUNNING")
+    lab("cut", "node2")  # So the signal, which also opens a preemption's grace time, stays on its way.
+    user.run("scancel", "--full", "--signal=CONT", 1)
+    assert (user.json("info", handle)["state"], lab.field("1", "State")) == ("RUNNING", "SIGNALING")
+
+
 def test_a_job_saves_before_its_real_time_limit(lab):
     user = lab.up(1)
     script = user.script("""
