@@ -81,6 +81,22 @@ def test_a_controller_with_another_key_is_told(workers, tmp_path):
         attach_to_workers(workers=[workers.start(MONARCH_HOME=str(tmp_path))], ca=TRUST).get()
 
 
+def test_dialling_a_port_of_another_zeromq_program_fails_and_spares_other_meshes():
+    mesh = probes()
+    config.configure(mesh_attach_config_timeout="4s")
+    greeting = (b"\xff" + bytes(8) + b"\x7f\x03\x01NULL").ljust(64, b"\0")  # Such as a Jupyter kernel's.
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(8)]
+        hosts = attach_to_workers(workers=[f"tcp://127.0.0.1:{one.getsockname()[1]}" for one in servers], ca=TRUST)
+        for server in servers:  # ZeroMQ gives up on most of these connections, not on all.
+            connection = stack.enter_context(server.accept()[0])
+            connection.recv(10)
+            connection.sendall(greeting)
+        with pytest.raises(RuntimeError, match="Check that a worker runs there"):
+            hosts.initialized.get(timeout=30)
+    assert probes().run.call_one(int).get() == mesh.run.call_one(int).get() == 0
+
+
 def test_a_local_program_opens_no_port_and_keeps_its_files_private():
     pid = probes().run.call_one(os.getpid).get()
     family = [psutil.Process(pid), *psutil.Process(pid).parents()[:2]]

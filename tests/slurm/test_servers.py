@@ -92,14 +92,14 @@ def test_two_users_share_a_node_and_strangers_get_nothing_in(lab):
     assert "does not exist" in stranger.refused("kill", handles[0])
     assert "Permission denied" in stranger.run("ls", lab.state / "home/user1/.monarch", status=2).stderr
     stranger.write("knock.py", """
-        import os, pickle, socket, zmq
+        import contextlib, os, pickle, socket, zmq
 
         class Payload:
             def __reduce__(self):
                 return os.mkdir, (os.path.abspath("unpickled"),)
 
         for data in (pickle.dumps(Payload()), os.urandom(100_000), b"GET / HTTP/1.1\\r\\n\\r\\n"):
-            with socket.create_connection(("node1", 26600)) as plain:
+            with socket.create_connection(("node1", 26600)) as plain, contextlib.suppress(ConnectionError):
                 plain.send(data)
         for wrong_key in (False, True):
             client = zmq.Context.instance().socket(zmq.DEALER)
@@ -107,7 +107,8 @@ def test_two_users_share_a_node_and_strangers_get_nothing_in(lab):
                 client.curve_publickey, client.curve_secretkey = zmq.curve_keypair()
                 client.curve_serverkey = zmq.curve_keypair()[0]
             client.connect("tcp://node1:26600")
-            client.send(pickle.dumps(Payload()))
+            with contextlib.suppress(zmq.Again):  # It has been turned away already.
+                client.send(pickle.dumps(Payload()), zmq.DONTWAIT)
             client.close(linger=500)
         zmq.Context.instance().term()
 

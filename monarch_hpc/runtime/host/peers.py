@@ -91,8 +91,9 @@ class Peers:
             peer.connected = self._listener.send_to(peer.id, wire.encode(message))
             self._loop.touched.add(self._listener)
         elif peer.socket:
-            peer.socket.send(wire.encode(message))
             self._loop.touched.add(peer.socket)
+            if not peer.socket.try_send(wire.encode(message)):
+                self._hang_up(peer)  # A later tick dials again.
 
     def _add(self, host: str) -> _Peer:
         peer = self._by_host[host] = _Peer(self, [host], self.timeouts)

@@ -57,6 +57,17 @@ class Socket:
     def readable(self) -> bool:
         return bool(_get(self._raw, _EVENTS) & _POLLIN)
 
+    def try_send(self, frame: bytes) -> bool:
+        """On a dialled socket, send and say whether it still works.
+
+        ZeroMQ never reconnects after a peer has broken its protocol, and a plain `send` would then block for ever.
+        """
+        try:
+            _send(self._raw, frame, DONT_WAIT)
+        except zmq.Again:
+            return False
+        return True
+
     def send_to(self, peer: bytes, frame: bytes) -> bool:
         """On a listener, send to a peer and say whether it is connected."""
         try:
