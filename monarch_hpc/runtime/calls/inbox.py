@@ -7,6 +7,7 @@ wait for a call or answer is a *guest*: the kernel wakes it for the lane in plac
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 import threading
@@ -146,14 +147,15 @@ class Inbox:
         """Say whether the inbox is now empty. ZeroMQ signals only once it has been."""
         if not self._inbox.readable():
             return True
-        receive, left = self._inbox.recv, _BATCH
-        try:
+        receive, left, frames = self._inbox.recv, _BATCH, []
+        with contextlib.suppress(Empty):
             while left > 0:
-                self._handle(frame := receive(DONT_WAIT))
+                frames.append(frame := receive(DONT_WAIT))
                 left -= 1 + len(frame) // 512  # Or a flood of output would keep answers waiting in the lane.
-        except Empty:
-            return True
-        return False
+        # Receiving lets go of the GIL. Between frames, an actor would wake, run one call and sleep again each time.
+        for frame in frames:
+            self._handle(frame)
+        return left > 0
 
     def _read_dock(self) -> None:
         if freight := bulk.receive(self._dock):
