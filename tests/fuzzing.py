@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 ODD = ["\n", "\0", "²", "٣", "\udcff", "9" * 5000, "999999999", "1e9", "nan", "'", '"', "\\", "/", "..", " "]
-seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+seeded = settings(max_examples=200, suppress_health_check=HealthCheck)
 
 
 def bounded(test):

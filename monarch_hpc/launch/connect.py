@@ -68,7 +68,8 @@ def wait(future: Future[T], timeout: float | None) -> T:
 
 
 def _mention_idle_gpus(current: Status) -> None:
-    if current.job and current.hosts and any(host.gpus for host in current.hosts.hosts):
+    hosts = current.hosts.hosts if current.hosts else []
+    if current.job and len(hosts) > 1 and any(host.gpus for host in hosts):
         with contextlib.suppress(slurm.SlurmError):
             for counts in slurm.gpus_of_nodes(current.job.id):
                 if len(counts) > 1:

@@ -91,7 +91,7 @@ def _without_gpu(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
         tensor = function(*args, **{**kwargs, "device": "cpu"}).to(CUDA)
         return torch.Tensor.requires_grad_, (tensor, needs_grad or tensor.requires_grad), {}
     if function is _ATTENTION and len(args) == 3 and kwargs.get("attn_mask") is None and args[0].is_cuda:
-        if torch.is_autocast_enabled("cuda") and args[0].dtype is not torch.float64:
+        if torch.is_autocast_enabled("cuda") and all(tensor.dtype is not torch.float64 for tensor in args):
             args = tuple(tensor.to(torch.get_autocast_dtype("cuda")) for tensor in args)
         query = args[0]
         if query.dim() == 4 and query.dtype.itemsize == 2 and query.shape[-1] % 8 == 0:

@@ -57,7 +57,8 @@ def test_a_written_time_reads_back(seconds):
 def test_run_options(key, text):
     with contextlib.suppress(UsageError):
         cleaned = options.clean(options.parse_cfg([f"{key}={text}"]))
-        assert key in cleaned or key == "sbatch" or not text.strip()  # Flags add up, so none is no entry.
+        has_no_flag = key == "sbatch" and text.strip().startswith((",", ";"))  # Flags add up, so none is no entry.
+        assert key in cleaned or has_no_flag or not text.strip()
         assert options.clean(cleaned).keys() == cleaned.keys()
 
 
