@@ -24,6 +24,7 @@ _SMALL_TENSOR = 1 << 14
 _IN_BAND = 1 << 18  # Buffers past this total travel in shared memory.
 _LONGEST_PICKLE = (4 << 30) - (1 << 20)
 _pool = bulk.Pool(NODE.later)
+_memory_from = (ctypes.c_char * sys.maxsize).from_address  # Copies to and from this need no foreign call.
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -45,16 +46,15 @@ def _is_plain(torch: Any, tensor: Any) -> bool:
 def _reduce_tensor(torch: Any, tensor: Any) -> tuple[Any, ...]:
     """A tensor travels as its own elements, on the CPU, with its dimensions in the same order in memory."""
     _check_size(size := tensor.nbytes)
-    dense, strides = tensor, None
+    dense = tensor
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         with torch._C._DisableTorchDispatch():
             dense = torch.empty_like(tensor, device="cpu", requires_grad=False).copy_(tensor.detach())
-        strides = dense.stride()
     address = dense.data_ptr()
     small = size < _SMALL_TENSOR
-    data = ctypes.string_at(address, size) if small else pickle.PickleBuffer(bulk.memory_at(address, size, dense))
-    facts = (str(tensor.dtype)[6:], tuple(tensor.shape), strides, tensor.requires_grad)
-    return _rebuild_tensor, (data, *facts), vars(tensor) or None, None, None, _set_attributes if vars(tensor) else None
+    data = _memory_from(address)[:size] if small else pickle.PickleBuffer(bulk.memory_at(address, size, dense))
+    made = _rebuild_tensor, (data, str(tensor.dtype)[6:], tuple(tensor.shape), dense.stride(), tensor.requires_grad)
+    return (*made, attributes, None, None, _set_attributes) if (attributes := vars(tensor)) else made
 
 
 def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
@@ -64,15 +64,14 @@ def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
 def _rebuild_tensor(data: Any, dtype: str, shape: tuple[int, ...], strides: Any, requires_grad: bool) -> Any:
     import torch
 
-    options = {"dtype": getattr(torch, dtype), "device": "cpu"}
+    kind = getattr(torch, dtype)
     with torch._C._DisableTorchDispatch():
         if isinstance(data, memoryview):
             storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
-            tensor = torch.empty(0, **options).set_(storage, 0, shape, strides or ())
+            tensor = torch.empty(0, dtype=kind, device="cpu").set_(storage, 0, shape, strides)
         else:
-            tensor = torch.empty_strided(shape, strides, **options) if strides else torch.empty(shape, **options)
-            source = data if isinstance(data, bytes) else ctypes.byref(ctypes.c_char.from_buffer(data))
-            ctypes.memmove(tensor.data_ptr(), source, len(data))
+            tensor = torch.empty_strided(shape, strides, dtype=kind, device="cpu")
+            _memory_from(tensor.data_ptr()).raw = data
     return tensor.requires_grad_() if requires_grad else tensor
 
 

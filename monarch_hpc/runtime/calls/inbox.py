@@ -162,16 +162,18 @@ class Inbox:
             self._handle(*freight[1:])
 
     def _serve(self) -> None:
+        only_lane = False  # The usual reason to wake, when a guest that shares a core was too slow to fall asleep.
         while not self._closed:
             with self.turn:
                 while self._posted:
                     guarded(self._posted.popleft())
-                is_empty = self._read_lane() & self._read_inbox()
-                guarded(self._read_dock)
+                is_empty = self._read_lane()
+                if not only_lane:
+                    is_empty &= self._read_inbox()
+                    guarded(self._read_dock)
                 wait = self._timers.run_due()
                 self._next_timer = self._timers.heap[:1]
-            if is_empty:
-                self._io.sleep(wait)
+            only_lane = is_empty and self._io.epoll.poll(wait, 4) == [(self.fd, select.EPOLLIN)]
 
     def close(self) -> bool:
         """Stop reading, and say whether that worked: a handler may be stuck on a full terminal."""
