@@ -46,14 +46,15 @@ def _is_plain(torch: Any, tensor: Any) -> bool:
 def _reduce_tensor(torch: Any, tensor: Any) -> tuple[Any, ...]:
     """A tensor travels as its own elements, on the CPU, with its dimensions in the same order in memory."""
     _check_size(size := tensor.nbytes)
-    dense = tensor
+    dense, strides = tensor, None
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         with torch._C._DisableTorchDispatch():
             dense = torch.empty_like(tensor, device="cpu", requires_grad=False).copy_(tensor.detach())
+        strides = dense.stride()
     address = dense.data_ptr()
     small = size < _SMALL_TENSOR
     data = _memory_from(address)[:size] if small else pickle.PickleBuffer(bulk.memory_at(address, size, dense))
-    made = _rebuild_tensor, (data, str(tensor.dtype)[6:], tuple(tensor.shape), dense.stride(), tensor.requires_grad)
+    made = _rebuild_tensor, (data, str(tensor.dtype)[6:], tuple(tensor.shape), strides, tensor.requires_grad)
     return (*made, attributes, None, None, _set_attributes) if (attributes := vars(tensor)) else made
 
 
@@ -64,13 +65,13 @@ def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
 def _rebuild_tensor(data: Any, dtype: str, shape: tuple[int, ...], strides: Any, requires_grad: bool) -> Any:
     import torch
 
-    kind = getattr(torch, dtype)
+    options = {"dtype": getattr(torch, dtype), "device": "cpu"}
     with torch._C._DisableTorchDispatch():
         if isinstance(data, memoryview):
             storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
-            tensor = torch.empty(0, dtype=kind, device="cpu").set_(storage, 0, shape, strides)
+            tensor = torch.empty(0, **options).set_(storage, 0, shape, strides or ())
         else:
-            tensor = torch.empty_strided(shape, strides, dtype=kind, device="cpu")
+            tensor = torch.empty_strided(shape, strides, **options) if strides else torch.empty(shape, **options)
             _memory_from(tensor.data_ptr()).raw = data
     return tensor.requires_grad_() if requires_grad else tensor
 
