@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import io
 import marshal
 import pickle
@@ -54,8 +55,13 @@ def _reduce_tensor(torch: Any, tensor: Any) -> tuple[Any, ...]:
     address = dense.data_ptr()
     small = size < _SMALL_TENSOR
     data = _memory_from(address)[:size] if small else pickle.PickleBuffer(bulk.memory_at(address, size, dense))
-    made = _rebuild_tensor, (data, str(tensor.dtype)[6:], tuple(tensor.shape), strides, tensor.requires_grad)
+    made = _rebuild_tensor, (data, _name_of(tensor.dtype), tuple(tensor.shape), strides, tensor.requires_grad)
     return (*made, attributes, None, None, _set_attributes) if (attributes := vars(tensor)) else made
+
+
+@functools.cache
+def _name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
@@ -63,17 +69,29 @@ def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
 
 
 def _rebuild_tensor(data: Any, dtype: str, shape: tuple[int, ...], strides: Any, requires_grad: bool) -> Any:
+    torch, options = _torch_and_options(dtype)
+    if torch._C._len_torch_dispatch_stack():  # Such as an active mesh. The guard costs as much as a small tensor.
+        with torch._C._DisableTorchDispatch():
+            tensor = _filled(torch, options, data, shape, strides)
+    else:
+        tensor = _filled(torch, options, data, shape, strides)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+@functools.cache
+def _torch_and_options(dtype: str) -> tuple[Any, dict[str, Any]]:
     import torch
 
-    options = {"dtype": getattr(torch, dtype), "device": "cpu"}
-    with torch._C._DisableTorchDispatch():
-        if isinstance(data, memoryview):
-            storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
-            tensor = torch.empty(0, **options).set_(storage, 0, shape, strides or ())
-        else:
-            tensor = torch.empty_strided(shape, strides, **options) if strides else torch.empty(shape, **options)
-            _memory_from(tensor.data_ptr()).raw = data
-    return tensor.requires_grad_() if requires_grad else tensor
+    return torch, {"dtype": getattr(torch, dtype), "device": torch.device("cpu")}
+
+
+def _filled(torch: Any, options: dict[str, Any], data: Any, shape: tuple[int, ...], strides: Any) -> Any:
+    if isinstance(data, memoryview):
+        storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
+        return torch.empty(0, **options).set_(storage, 0, shape, strides or ())
+    tensor = torch.empty_strided(shape, strides, **options) if strides else torch.empty(size=shape, **options)
+    _memory_from(tensor.data_ptr()).raw = data
+    return tensor
 
 
 def dumps(value: Any) -> Body:
