@@ -112,7 +112,7 @@ class Mapping(Generic[R]):
         while self._free:
             rank = self._free.popleft()
             # With no actor left, a call to a dead one raises the error that explains why.
-            if rank in self._ended and (self._free or self._running):
+            if (was_dead := rank in self._ended) and (self._free or self._running):
                 reports.excuse([self._ended[rank]])
                 continue
             task = self._again.popleft() if self._again else next(self._tasks, None)
@@ -120,7 +120,7 @@ class Mapping(Generic[R]):
                 self._free.appendleft(rank)
                 break
             future = self._call(rank, task.item)
-            self._running[future] = (rank, task._replace(retries=0) if rank in self._ended else task)
+            self._running[future] = (rank, task._replace(retries=0) if was_dead else task)
             future._when_done(lambda future=future: self._ring(future))  # type: ignore[misc]
         return bool(self._running)
 

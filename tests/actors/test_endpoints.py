@@ -402,6 +402,21 @@ def test_map_reruns_an_item_whose_proc_died(tmp_path, faults):
         list(mesh.work.map([lambda: 1 / 0], retries=3))
 
 
+def test_map_reruns_an_item_whose_proc_dies_while_it_is_dealt(faults):
+    place = procs(gpus=2)
+    mesh, first = place.spawn("mapper", Mapper), place.spawn("probe", Probe).slice(gpus=0)
+    kills = [lambda: first.run.call_one(os._exit, 3).exception()]
+
+    class Item:
+        def __reduce__(self):
+            while kills:
+                kills.pop()()
+                mesh.slice(gpus=0).work.call_one(0).exception()
+            return int, (1,)
+
+    assert list(mesh.work.map([Item()], retries=1)) == [2]
+
+
 def test_map_shows_progress_when_asked(capsys):
     mesh = procs().spawn("mapper", Mapper)
     list(mesh.work.map(range(3)))
