@@ -39,7 +39,7 @@ def _end_step(server: Server, patience: float) -> None:
         return
     marks = {f"left-{rank}" for rank in range(len(hosts.hosts))}
     if not marks <= run.names():
-        slurm.run("scancel", "--signal=USR2", f"{server.job_id}.{hosts.step}")
+        slurm.signal_step(f"{server.job_id}.{hosts.step}", "USR2")
         processes.wait_for(lambda: marks <= run.names(), patience)
     # Until srun ends, its step may keep the user's next one waiting. From another machine, it just looks dead.
     processes.wait_for(lambda: not any(srun.alive() for srun in processes.recorded(run)), patience)

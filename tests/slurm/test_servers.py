@@ -285,6 +285,20 @@ def test_scripts_use_the_nodes_that_are_already_held(lab):
     assert user.monarch("exec", "--", "sh", "-c", leaked).endswith("(x3) ==\n1 3 none none")
 
 
+def test_a_server_on_some_of_the_held_nodes_is_killed_whole(lab):
+    user = lab.up(3)
+    script = user.script('ask(job.connect().a, lambda: Path("up").touch()); wait_for("killed")')
+    user.write("session.sh", f"""
+        monarch run --mesh a:2 {script} &
+        until [ -e up ]; do sleep 0.1; done
+        monarch kill
+        echo "status $?, $(cat ~/.monarch/slurm/*/*/logs/daemon-*.log | grep -c stopped) stopped"
+        touch killed
+        wait
+    """)  # fmt: skip
+    assert user.run("salloc", "-N3", "bash", "session.sh").stdout == "status 0, 2 stopped\n"
+
+
 def test_every_host_sees_its_gpus_however_the_job_asked_for_them(lab):
     user = lab.up(2)
     script = user.script('print(*ask(job.connect().m, lambda: len(os.environ["CUDA_VISIBLE_DEVICES"].split(","))))')
