@@ -37,9 +37,13 @@ def _end_step(server: Server, patience: float) -> None:
     hosts = run.load("hosts", Hosts)
     if hosts is None:  # A daemon that is still starting reads the mark.
         return
-    marks = {f"left-{rank}" for rank in range(len(hosts.hosts))}
-    if not marks <= run.names():
-        slurm.signal_step(f"{server.job_id}.{hosts.step}", "USR2")
+    if marks := {f"left-{rank}" for rank in range(len(hosts.hosts))} - run.names():
+        try:
+            slurm.run("scancel", "--signal=USR2", f"{server.job_id}.{hosts.step}")
+        except slurm.SlurmError:
+            # If one of the job's nodes is dead, or outside the step, scancel signals the others and then fails.
+            if not processes.wait_for(lambda: marks & run.names(), patience):
+                raise
         processes.wait_for(lambda: marks <= run.names(), patience)
     # Until srun ends, its step may keep the user's next one waiting. From another machine, it just looks dead.
     processes.wait_for(lambda: not any(srun.alive() for srun in processes.recorded(run)), patience)

@@ -154,15 +154,6 @@ def job(job_id: str) -> Job | None:
     return queue(job_id).get(job_id)
 
 
-def signal_step(step_id: str, name: str) -> None:
-    """Signal a step's tasks. scancel tries all the job's nodes, and fails for those that the step does not use."""
-    try:
-        run("scancel", f"--signal={name}", step_id)
-    except SlurmError as error:
-        if "Invalid job id" not in str(error):
-            raise
-
-
 def surrounding_job() -> Job:
     """Return the job around this process as it was at its start, for when SLURM cannot be asked."""
     start, end = (_moment(os.environ.get(f"SLURM_JOB_{edge}_TIME", "")) for edge in ("START", "END"))

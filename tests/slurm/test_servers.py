@@ -285,18 +285,24 @@ def test_scripts_use_the_nodes_that_are_already_held(lab):
     assert user.monarch("exec", "--", "sh", "-c", leaked).endswith("(x3) ==\n1 3 none none")
 
 
-def test_a_server_on_some_of_the_held_nodes_is_killed_whole(lab):
+@pytest.mark.parametrize("third_node", ["unused", "dead"])
+def test_a_server_on_held_nodes_is_killed_though_scancel_misses_a_node(lab, third_node):
     user = lab.up(3)
-    script = user.script('ask(job.connect().a, lambda: Path("up").touch()); wait_for("killed")')
+    script = user.script('job.connect(); Path("up").touch(); wait_for("killed")')
     user.write("session.sh", f"""
-        monarch run --mesh a:2 {script} &
-        until [ -e up ]; do sleep 0.1; done
+        monarch run --mesh a:{2 if third_node == "unused" else 3} {script} &
+        until [ -e go ]; do sleep 0.1; done
         monarch kill
         echo "status $?, $(cat ~/.monarch/slurm/*/*/logs/daemon-*.log | grep -c stopped) stopped"
         touch killed
         wait
     """)  # fmt: skip
-    assert user.run("salloc", "-N3", "bash", "session.sh").stdout == "status 0, 2 stopped\n"
+    session = user.start("salloc", "--no-kill", "-N3", "bash", "session.sh")
+    eventually((user.folder / "up").exists)
+    if third_node == "dead":
+        lab("fail", "node3")
+    (user.folder / "go").touch()
+    assert "status 0, 2 stopped" in session.finish()
 
 
 def test_every_host_sees_its_gpus_however_the_job_asked_for_them(lab):

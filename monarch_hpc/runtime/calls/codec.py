@@ -70,7 +70,7 @@ def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
 
 def _rebuild_tensor(data: Any, dtype: str, shape: tuple[int, ...], strides: Any, requires_grad: bool) -> Any:
     torch, options = _torch_and_options(dtype)
-    if torch._C._len_torch_dispatch_stack():  # Such as an active mesh. The guard costs as much as a small tensor.
+    if torch._C._len_torch_dispatch_stack():  # Such as an active mesh. The guard is slow, so it is used only then.
         with torch._C._DisableTorchDispatch():
             tensor = _filled(torch, options, data, shape, strides)
     else:
