@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.1.0"
 
 # Monarch's other import paths are re-exports, kept out of the way in one folder.
 __path__.append(os.path.join(os.path.dirname(__file__), "monarch_paths"))
