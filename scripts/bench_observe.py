@@ -5,6 +5,7 @@ monarch run --mesh m:2 scripts/bench_observe.py > /dev/null
 
 from __future__ import annotations
 
+import os
 import statistics
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from monarch_hpc import job
 from monarch_hpc.actor import Actor, HostMesh, current_rank, endpoint
+from monarch_hpc.launch.store import SERVER_VARIABLE
 from monarch_hpc.spmd import setup_torch_elastic_env
 from monarch_hpc.workspace import Workspace
 
@@ -90,7 +92,7 @@ def stacks(hosts: HostMesh) -> None:
     workers = procs.spawn("worker", Worker)
     workers.join.call().get()
     workers.hang.broadcast()
-    command = [sys.executable, "-m", "monarch_hpc", "stacks"]
+    command = [sys.executable, "-m", "monarch_hpc", "stacks", os.environ[SERVER_VARIABLE]]
     report("monarch stacks", [seconds(lambda: subprocess.run(command, check=True)) for _ in range(5)])
 
 
