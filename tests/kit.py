@@ -10,6 +10,9 @@ import sys
 import threading
 import time
 
+import zmq
+from zmq.utils import z85
+
 from monarch_hpc.actor import Actor, attach_to_workers, endpoint, shutdown_context, this_host
 
 TRUST = "trust_all_connections"
@@ -67,6 +70,13 @@ def fail(error):
 def free_url():
     with socket.create_server(("127.0.0.1", 0)) as holder:
         return f"tcp://127.0.0.1:{holder.getsockname()[1]}"
+
+
+def curve(secret):
+    """Return the options of a ZeroMQ socket that dials with this key."""
+    secret = z85.encode(secret)
+    public = zmq.curve_public(secret)
+    return {"curve_secretkey": secret, "curve_publickey": public, "curve_serverkey": public}
 
 
 class Workers:

@@ -11,7 +11,7 @@ import sys
 import psutil
 import pytest
 import zmq
-from kit import TRUST, Probe, probes
+from kit import TRUST, Probe, curve, probes
 
 from monarch_hpc import config
 from monarch_hpc.actor import attach_to_workers
@@ -37,12 +37,6 @@ def spawn_frames(url, trap):
         wire.encode(wire.Hello(wire.VERSION, ["stranger"], True, wire.Timeouts())),
         wire.encode(wire.Data(0, 0, 0, "", cast)),
     ]
-
-
-def curve(secret):
-    secret = zmq.utils.z85.encode(secret)
-    public = zmq.curve_public(secret)
-    return {"curve_secretkey": secret, "curve_publickey": public, "curve_serverkey": public}
 
 
 def test_only_the_key_gets_anything_unpickled(workers, tmp_path):

@@ -217,13 +217,18 @@ def test_a_short_cut_loses_nothing_and_a_dead_node_is_named(lab):
         hosts = job.connect().m
         counters = hosts.spawn_procs().spawn("counters", Counter)
         counters.numbers.call().get()
+        busy = hosts.slice(hosts=1).spawn_procs().spawn("busy", Counter)  # It is called over a shortcut.
+        for future in [busy.numbers.call_one() for _ in range(500)]:
+            future.get()
         print("up", flush=True)
         sent = 0
         while not os.path.exists("mended"):
             counters.add.broadcast(sent)
+            busy.add.broadcast(sent)
             sent += 1
             time.sleep(0.01)
         assert counters.numbers.call().get().values() == [tuple(range(sent))] * 3
+        assert busy.numbers.call_one().get() == tuple(range(sent))
         print("nothing lost", flush=True)
         try:
             while True:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from monarch_hpc.runtime.protocol import link, wire
 from monarch_hpc.runtime.protocol.ordering import Counters, Reorder, offsets_of
+from monarch_hpc.runtime.protocol.twins import Twins
 
 
 @given(st.permutations(range(12)), st.lists(st.integers(0, 11)))
@@ -26,6 +27,14 @@ def test_runs_give_each_rank_its_own_count(sends):
         counters.advance(counters.of(ranks))
         counters.runs()
     assert offsets_of(range(16), counters.runs()) == [sum(rank in ranks for ranks in sends) for rank in range(16)]
+
+
+@given(st.permutations([(route, n) for route in ("shortcut", "copy") for n in range(8)]), st.sets(st.integers(0, 7)))
+def test_a_frame_and_its_copy_are_taken_once(arrivals, lost):
+    twins = Twins()
+    is_new = {"shortcut": lambda number: number not in lost and twins.by_shortcut(number), "copy": twins.as_copy}
+    assert sorted(number for route, number in arrivals if is_new[route](number)) == [*range(8)]
+    assert not twins.ahead
 
 
 @pytest.mark.parametrize("seed", range(40))

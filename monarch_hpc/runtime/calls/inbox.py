@@ -3,6 +3,8 @@
 Handing a message from one thread to another costs as much as the socket does. So a thread that has nothing to do but
 wait for a call or answer is a *guest*: the kernel wakes it for the lane in place of the I/O thread, and it takes the
 *turn*, which is the right to run handlers. The I/O thread does all else, and reads the lane when no guest is waiting.
+
+The *entrance*, where shortcuts from other hosts end, is read whenever the lane is.
 """
 
 from __future__ import annotations
@@ -53,11 +55,18 @@ class Inbox:
     """Runs `handlers` on the messages of an inbox and its lane, one at a time."""
 
     def __init__(
-        self, inbox: Socket, lane: socket, dock: socket, handlers: dict[type, Callable[[Any], None]], timers: Timers
+        self,
+        inbox: Socket,
+        lane: socket,
+        dock: socket,
+        entrance: Socket,
+        handlers: dict[type, Callable[[Any], None]],
+        timers: Timers,
     ) -> None:
         self._inbox, self._lane, self._handlers, self._timers = inbox, lane, handlers, timers
-        self._dock = dock
-        self.fd = lane.fileno()
+        self._dock, self._entrance = dock, entrance
+        self._on_taken: Callable[[wire.Express], object] | None = None
+        self.shared = (lane.fileno(), entrance.fileno())
         self.turn = threading.RLock()
         self._backlog: deque[bytes] = deque()
         self._posted: deque[Action] = deque()
@@ -66,7 +75,8 @@ class Inbox:
         self._next_timer = timers.heap[:1]
         self._closed = False
         self._io = Guest()
-        self._io.epoll.register(self.fd, _EXCLUSIVE)
+        for fd in self.shared:
+            self._io.epoll.register(fd, _EXCLUSIVE)
         self._io.epoll.register(inbox.fileno(), select.EPOLLIN)
         self._io.epoll.register(dock.fileno(), select.EPOLLIN)
         self._thread = threading.Thread(target=self._serve, name="monarch-io", daemon=True)
@@ -81,9 +91,15 @@ class Inbox:
     def share(self, epoll: select.epoll) -> None:
         """Have a thread that waits on `epoll` woken before the I/O thread. The kernel wakes the first to register."""
         with self._sharing:
-            epoll.register(self.fd, _EXCLUSIVE)
-            self._io.epoll.unregister(self.fd)
-            self._io.epoll.register(self.fd, _EXCLUSIVE)
+            for fd in self.shared:
+                epoll.register(fd, _EXCLUSIVE)
+                self._io.epoll.unregister(fd)
+                self._io.epoll.register(fd, _EXCLUSIVE)
+
+    def open_entrance(self, on_taken: Callable[[wire.Express], object]) -> None:
+        """Read the entrance from now on. `on_taken` hears of the frames that `read_answers` takes from it."""
+        self._on_taken = on_taken
+        self._io.ring()
 
     def guest(self) -> Guest:
         try:
@@ -112,6 +128,13 @@ class Inbox:
         receive, backlog, finished = self._lane.recv, self._backlog, False
         try:
             with self.turn:
+                while self._on_taken and not (backlog or self._closed) and self._entrance.readable():
+                    backlog.append(self._entrance.recv())  # If Ctrl-C loses this frame, its copy comes.
+                    message = wire.decode((express := wire.decode(backlog[0])).frame)
+                    if type(message) is wire.Answer and message.port == port:
+                        take(message.rank, message.body)
+                        self._on_taken(express)
+                        backlog.clear()
                 while not (backlog or self._closed):
                     backlog.extend(map(receive, (LANE_BYTES,)))  # No Python runs between these two.
                     message = wire.decode(backlog[0])
@@ -125,7 +148,7 @@ class Inbox:
                 self._io.ring()
         return finished
 
-    def _handle(self, frame: bytes, file: bulk.File | None = None) -> None:
+    def handle(self, frame: bytes, file: bulk.File | None = None) -> None:
         try:
             message = bulk.attach(frame, file, to_read=True) if file else wire.decode(frame)
             self._handlers[type(message)](message)
@@ -134,13 +157,21 @@ class Inbox:
                 traceback.print_exc()
 
     def _read_lane(self) -> bool:
-        """Say whether the lane is now empty."""
+        """Say whether the lane and the entrance are now empty."""
         receive, backlog = self._lane.recv, self._backlog
+        is_empty = not self._on_taken or self._read_entrance()
         try:
             for _ in range(_BATCH):
-                self._handle(backlog.popleft() if backlog else receive(LANE_BYTES))
+                self.handle(backlog.popleft() if backlog else receive(LANE_BYTES))
         except BlockingIOError:
-            return True
+            return is_empty
+        return False
+
+    def _read_entrance(self) -> bool:
+        for _ in range(_BATCH):
+            if not self._entrance.readable():
+                return True
+            self.handle(self._entrance.recv())
         return False
 
     def _read_inbox(self) -> bool:
@@ -154,12 +185,12 @@ class Inbox:
                 left -= 1 + len(frame) // 512  # Or a flood of output would keep answers waiting in the lane.
         # Receiving lets go of the GIL. Between frames, an actor would wake, run one call and sleep again each time.
         for frame in frames:
-            self._handle(frame)
+            self.handle(frame)
         return left > 0
 
     def _read_dock(self) -> None:
         if freight := bulk.receive(self._dock):
-            self._handle(*freight[1:])
+            self.handle(*freight[1:])
 
     def _serve(self) -> None:
         only_lane = False  # The usual reason to wake, when a guest that shares a core was too slow to fall asleep.
@@ -173,7 +204,7 @@ class Inbox:
                     guarded(self._read_dock)
                 wait = self._timers.run_due()
                 self._next_timer = self._timers.heap[:1]
-            only_lane = is_empty and self._io.epoll.poll(wait, 4) == [(self.fd, select.EPOLLIN)]
+            only_lane = is_empty and self._io.epoll.poll(wait, 8) == [(self.shared[0], select.EPOLLIN)]
 
     def close(self) -> bool:
         """Stop reading, and say whether that worked: a handler may be stuck on a full terminal."""
@@ -182,8 +213,7 @@ class Inbox:
         self._thread.join(2)
         if self._thread.is_alive() or not self.turn.acquire(timeout=2):
             return False
-        self._inbox.close()
-        self._lane.close()
-        self._dock.close()
+        for part in (self._inbox, self._lane, self._dock, self._entrance):
+            part.close()
         self.turn.release()
         return True

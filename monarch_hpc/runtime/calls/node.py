@@ -17,6 +17,7 @@ from typing import Any, Protocol, TypeVar
 from monarch_hpc import config
 from monarch_hpc.runtime.calls import future
 from monarch_hpc.runtime.calls.inbox import Inbox
+from monarch_hpc.runtime.calls.shortcuts import Shortcuts
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import bulk
 from monarch_hpc.runtime.sockets.loop import Action, Timers
@@ -67,7 +68,10 @@ class Node:
         self._folder, self._transport = folder, Transport()
         self.host, self.name, self.controller = host, name, controller
         self.address, self.daemon = wire.address(host, name), wire.address(host)
-        self.inbox = Inbox(*self._transport.inbox(folder, name), _handlers, self.timers)
+        entrance = self._transport.one_way(sends=False)
+        self.inbox = Inbox(*self._transport.inbox(folder, name), entrance, _handlers, self.timers)
+        self._shortcuts = Shortcuts(self, self._transport, folder, entrance)
+        _handlers.update(self._shortcuts.handlers)
         self._connect(self.daemon)
         future.runtime_locks += [self.lock, self.inbox.turn]
         self.inbox.start()
@@ -87,6 +91,8 @@ class Node:
                 if address.startswith(self.daemon):
                     outlet = self._connect(address)
                     self.watch([address], lambda _: lambda *_: self._disconnect(address))
+                elif may_overtake and self._shortcuts.send(address, frame):
+                    return None
                 else:
                     outlet, frame = self._outlets[self.daemon], wire.encode(wire.Routed(address, frame))
             outlet.send(frame, may_overtake)
@@ -162,6 +168,7 @@ class Node:
         with self.lock:
             self._closed = "This process is exiting, and its meshes have been stopped."
             outlets, self._outlets = self._outlets, {}
+            self._shortcuts.close()
             for address, outlet in outlets.items():
                 outlet.close(flush=self.name != wire.CONTROLLER and address != self.address)
         if is_shut:

@@ -30,13 +30,13 @@ class _Selector(selectors.EpollSelector):
     def __init__(self) -> None:
         super().__init__()
         self._epoll: select.epoll = self._selector  # type: ignore[attr-defined]
-        self._keys, self._lane = self.get_map(), NODE.inbox.fd
+        self._keys, self._shared = self.get_map(), NODE.inbox.shared
         NODE.inbox.share(self._epoll)
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         ready = []
         for fd, event in self._epoll.poll(-1 if timeout is None else max(timeout, 0), 256):
-            if fd == self._lane:
+            if fd in self._shared:
                 NODE.inbox.read()
             elif key := self._keys.get(fd):
                 # An error or a hang-up counts as both.

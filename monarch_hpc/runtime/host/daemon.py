@@ -20,6 +20,7 @@ from typing import Any
 
 import monarch_hpc
 from monarch_hpc.runtime import system
+from monarch_hpc.runtime.host.copier import Copier
 from monarch_hpc.runtime.host.lookout import Lookout
 from monarch_hpc.runtime.host.nursery import Nursery
 from monarch_hpc.runtime.host.output import Forwarder
@@ -67,6 +68,7 @@ class Daemon:
         self._folder = folder or system.private_folder()
         self._inbox, self._lane, self._dock = self._transport.inbox(self._folder, "")
         self._shipping = Shipping(self._loop, self._folder, self._post, self._deliver)
+        self._copier = Copier(self._loop, self._folder, self._post)
         self._forwarder = Forwarder(self._loop, self._post)
         logs = os.path.abspath(log_dir or f"{self._folder}/logs")
         self._nursery = Nursery(self._loop, self._forwarder, logs, bool(log_dir), self._on_node_ended)
@@ -101,7 +103,7 @@ class Daemon:
             wire.Printed: self._forwarder.on_printed,
             **self._shipping.handlers,
         }
-        self._loop.add_socket(self._inbox, partial(self._take, self._inbox.recv))
+        self._loop.add_socket(self._inbox, self._on_inbox)
         self._loop.add_reader(self._lane.fileno(), partial(self._take, partial(self._lane.recv, LANE_BYTES)))
         self._loop.add_reader(self._dock.fileno(), self._on_dock)
         self.every(10, lambda: self._relay.grow_older(10))
@@ -120,7 +122,7 @@ class Daemon:
             self._peers.close(f"has ended ({self._why or 'interrupted'}).", orderly=False)
             for outlet in self._outlets.values():
                 outlet.close()
-            for part in (self._inbox, self._lane, self._dock, self._shipping):
+            for part in (self._inbox, self._lane, self._dock, self._shipping, self._copier):
                 part.close()
             self._loop.close()
             self._transport.close()
@@ -205,6 +207,11 @@ class Daemon:
         """Handle a message from a node of this host."""
         message = wire.decode(receive())
         self._handlers[type(message)](message)
+
+    def _on_inbox(self) -> None:
+        if self._copier.is_holding:  # This message must not overtake what its sender has left in the spool.
+            self._copier.flush()
+        self._take(self._inbox.recv)
 
     def _on_dock(self) -> None:
         if freight := bulk.receive(self._dock):
@@ -368,6 +375,7 @@ class Daemon:
             self._post(subscribe.watcher, wire.Died(wire.address(subscribe.host, name), self._dead.get(name, unknown)))
 
     def _on_node_ended(self, name: str, ending: wire.Ending) -> None:
+        self._copier.flush()  # Its last words go before the news.
         if outlet := self._outlets.pop(name, None):
             outlet.close()
         self._lookout.forget(name)

@@ -120,7 +120,7 @@ class Manifest(Record):
 
 
 class Ticket(Record):
-    """The way through a `streams.Door`."""
+    """The way through a `streams.Door`, or into a shortcut."""
 
     place: str
     port: int
@@ -240,7 +240,37 @@ class ProcReady(Message):
     error: Raised | None = None
 
 
+class ShortcutAsked(Message):
+    sender: str
+    ticket: Ticket | None  # If the receiver is to dial.
+
+
+class ShortcutGranted(Message):
+    receiver: str
+    ticket: Ticket | None  # If the sender is to dial.
+
+
+class ShortcutRefused(Message):
+    """Also ends one that was granted."""
+
+    receiver: str
+
+
+class Express(Message):
+    """A frame on a shortcut, or its copy in the spool."""
+
+    sender: str
+    to: str
+    number: int
+    frame: bytes
+
+
 # Between a node and a daemon.
+
+
+class Copies(Message):
+    sender: str
+    frames: list[tuple[int, bytes]]  # With their numbers.
 
 
 class Routed(Message):

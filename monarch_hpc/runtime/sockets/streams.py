@@ -28,16 +28,19 @@ def place_of(host: str) -> str:
     return url.removeprefix("tcp://").rpartition(":")[0].strip("[]") if url.startswith("tcp://") else "127.0.0.1"
 
 
+def listen_as(host: str) -> tuple[socket.socket, wire.Ticket]:
+    """Listen where peers reach `host`, which is this one. The ticket has a new secret."""
+    place = place_of(host)
+    # Here a host's name may mean loopback, while peers know it by another address.
+    listener = network.listen(place if place in network.resolve(place) or place == "localhost" else "")
+    return listener, wire.Ticket(place, listener.getsockname()[1], os.urandom(2 * _TOKEN_BYTES))
+
+
 class Door:
-    """Listens where peers reach `host`, which is this one, until one of them shows the token."""
+    """Listens as `host`, which is this one, until a peer shows the token."""
 
     def __init__(self, host: str) -> None:
-        place = place_of(host)
-        known = network.resolve(place)
-        # Here a host's name may mean loopback, while peers know it by another address.
-        ip = place if place in known or place == "localhost" else ""
-        self._listener = network.listen(ip)
-        self.ticket = wire.Ticket(place, self._listener.getsockname()[1], os.urandom(2 * _TOKEN_BYTES))
+        self._listener, self.ticket = listen_as(host)
 
     def accept(self, timeout: float) -> socket.socket:
         """Return the connection that shows the token, and close the door."""

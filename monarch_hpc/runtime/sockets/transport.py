@@ -23,6 +23,7 @@ from zmq.utils import z85
 
 from monarch_hpc.runtime import network
 from monarch_hpc.runtime.protocol.link import CHUNK
+from monarch_hpc.runtime.protocol.wire import Ticket
 
 LANE_BYTES = 1 << 15
 DONT_WAIT, Empty = int(zmq.DONTWAIT), zmq.Again  # In a flood, asking `readable` for each message doubles the cost.
@@ -86,6 +87,40 @@ class Socket:
         self._raw.close(linger=_LINGER_MS if flush else 0)
 
 
+class OneWay(Socket):
+    """An end of shortcuts. It either serves or dials, and each connection has its ticket's token for a key."""
+
+    def serve(self, listener: socket.socket, ticket: Ticket) -> None:
+        listener.setblocking(False)
+        _set(self._raw, **_curve(ticket.token, _url(ticket), serves=True), use_fd=listener.detach())
+        self._raw.bind(_url(ticket))
+
+    def dial(self, ticket: Ticket) -> None:
+        _set(self._raw, **_curve(ticket.token, _url(ticket), serves=False))
+        self._raw.connect(_url(ticket))
+
+    def hang_up(self, ticket: Ticket) -> None:
+        with contextlib.suppress(zmq.ZMQError):  # ZeroMQ has given the connection up itself.
+            self._raw.disconnect(_url(ticket))
+
+
+def _url(ticket: Ticket) -> str:
+    return f"tcp://{network.join_port(ticket.place, ticket.port)}"
+
+
+def _set(raw: zmq.Socket[bytes], **options: Any) -> None:
+    for option, value in options.items():
+        setattr(raw, option, value)
+
+
+def _curve(key: bytes, url: str, serves: bool) -> dict[str, Any]:
+    secret = z85.encode(key)
+    public = zmq.curve_public(secret)
+    # ZeroMQ lets in whoever knows the listener's public key, so that half is never shown either.
+    role = {"curve_server": True} if serves else {"curve_serverkey": public, "curve_publickey": public}
+    return {"curve_secretkey": secret, "maxmsgsize": 2 * CHUNK, "ipv6": "[" in url, **role}
+
+
 class Outlet:
     """The way to another process of this host, which need not have started yet. For one thread at a time."""
 
@@ -136,16 +171,14 @@ class Transport:
 
     def _open(self, kind: int, **options: Any) -> zmq.Socket[bytes]:
         raw = self._context.socket(kind)
-        for option, value in {"sndhwm": 0, "rcvhwm": 0, "linger": 0, "backlog": 4096, **options}.items():
-            setattr(raw, option, value)
+        _set(raw, sndhwm=0, rcvhwm=0, linger=0, backlog=4096, **options)
         return raw
 
     def _open_secure(self, kind: int, key: bytes, url: str, **options: Any) -> zmq.Socket[bytes]:
-        secret = z85.encode(key)
-        public = zmq.curve_public(secret)
-        # ZeroMQ lets in whoever knows the listener's public key, so that half is never shown either.
-        role = {"curve_server": True} if kind == zmq.ROUTER else {"curve_serverkey": public, "curve_publickey": public}
-        return self._open(kind, curve_secretkey=secret, maxmsgsize=2 * CHUNK, ipv6="[" in url, **role, **options)
+        return self._open(kind, **_curve(key, url, serves=kind == zmq.ROUTER), **options)
+
+    def one_way(self, sends: bool) -> OneWay:
+        return OneWay(self._open(zmq.PUSH if sends else zmq.PULL))
 
     def inbox(self, folder: str, name: str) -> tuple[Socket, socket.socket, socket.socket]:
         """Return this process's inbox, lane and dock."""

@@ -1,0 +1,207 @@
+"""Direct connections between nodes on different hosts that exchange many small messages.
+
+A shortcut only makes a frame come sooner. The sender first leaves a copy in its host's spool, and the daemons carry
+that like any other message. So a shortcut needs no acknowledgements, and neither a firewall, a broken connection nor
+the sender's death loses anything. A receiver that gets only the copies gives the shortcut up.
+
+A shortcut runs one way. Its key is made by the end that listens, and travels through the daemons. Nodes on the
+controller's host never listen, and nor do those at a site that limits ports.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+from monarch_hpc.runtime.calls.inbox import Inbox
+from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.protocol.twins import Twins
+from monarch_hpc.runtime.sockets import streams
+from monarch_hpc.runtime.sockets.loop import Action
+from monarch_hpc.runtime.sockets.spool import FRAME_BYTES, Spool
+from monarch_hpc.runtime.sockets.transport import OneWay, Transport
+
+_BUSY = 64  # Messages to one node within a second.
+_MOST = 32  # For each node and direction, so that a job's connections never grow with the square of its procs.
+_PATIENCE = 0.25  # Seconds for which only copies may come.
+_REST = 30  # Seconds before a shortcut is asked for again.
+
+
+class _Node(Protocol):
+    address: str
+    host: str
+    controller: str
+    lock: threading.RLock
+    inbox: Inbox
+
+    def post(self, address: str, message: wire.Message) -> None: ...
+    def soon(self, action: Action) -> None: ...
+    def later(self, delay: float, action: Action) -> None: ...
+    def watch(self, addresses: Iterable[str], on_end: Callable[[str], Callable[..., None]]) -> None: ...
+
+
+class _Exit(NamedTuple):
+    socket: OneWay
+    spool: Spool
+
+
+@dataclass
+class _Arrivals:
+    twins: Twins = field(default_factory=Twins)
+    dialled: wire.Ticket | None = None
+    deadline: float | None = None  # For the next frame on the shortcut, once a copy has come first.
+
+
+class Shortcuts:
+    """Those from and to one node. `send` and `close` need the node's lock; all else runs as its handlers do."""
+
+    def __init__(self, node: _Node, transport: Transport, folder: str, entrance: OneWay) -> None:
+        self._node, self._transport, self._folder, self._entrance = node, transport, folder, entrance
+        self._new_number = itertools.count().__next__
+        self._counts: Counter[str] = Counter()
+        self._count_until = 0.0
+        self._asked: set[str] = set()
+        self._watched: set[str] = set()
+        self._offered: dict[str, OneWay] = {}
+        self._exits: dict[str, _Exit] = {}
+        self._arrivals: dict[str, _Arrivals] = {}
+        self._ticket: wire.Ticket | None = None
+        self.handlers: dict[type, Callable[[Any], None]] = {
+            wire.ShortcutAsked: self._on_asked,
+            wire.ShortcutGranted: self._on_granted,
+            wire.ShortcutRefused: self._on_refused,
+            wire.Express: self._on_express,
+            wire.Copies: self._on_copies,
+        }
+
+    def close(self) -> None:
+        for address in [*self._offered, *self._exits]:
+            self._close_exit(address)
+
+    def _may_listen(self, address: str) -> bool:
+        host, name = wire.host_and_name(address)
+        is_at_home = name == wire.CONTROLLER or host == wire.host_and_name(self._node.controller)[0]
+        return not (is_at_home or "MONARCH_PORTS" in os.environ)
+
+    def _watch(self, address: str) -> None:
+        def forget(*_: object) -> None:
+            self._watched.remove(address)
+            self._asked.discard(address)
+            self._close_exit(address)
+            if arrivals := self._arrivals.pop(address, None):
+                self._hang_up(arrivals)
+
+        if address not in self._watched:
+            self._watched.add(address)
+            self._node.watch([address], lambda _: forget)
+
+    # Sending.
+
+    def send(self, address: str, frame: bytes) -> bool:
+        """Say whether the frame is on its way. It must be one that may overtake others."""
+        if len(frame) > FRAME_BYTES:
+            return False
+        if way := self._exits.get(address):
+            express = wire.encode(wire.Express(self._node.address, address, self._new_number(), frame))
+            if way.spool.write(express):
+                way.socket.try_send(express)
+                return True
+        elif address not in self._asked:
+            self._count(address)
+        return False
+
+    def _count(self, address: str) -> None:
+        if (now := time.monotonic()) > self._count_until:
+            self._counts.clear()
+            self._count_until = now + 1
+        self._counts[address] += 1
+        if self._counts[address] == _BUSY and len(self._asked) < _MOST:
+            self._asked.add(address)
+            self._node.soon(partial(self._ask, address))
+
+    def _ask(self, address: str) -> None:
+        node, ticket = self._node, None
+        self._watch(address)
+        self._close_exit(address)
+        if not (self._may_listen(address) or self._may_listen(node.address)):
+            return
+        socket = self._offered[address] = self._transport.one_way(sends=True)
+        if not self._may_listen(address):
+            with contextlib.suppress(OSError):  # The receiver then refuses.
+                listener, ticket = streams.listen_as(node.host)
+                socket.serve(listener, ticket)
+        node.post(address, wire.ShortcutAsked(node.address, ticket))
+
+    def _on_granted(self, granted: wire.ShortcutGranted) -> None:
+        if socket := self._offered.get(granted.receiver):
+            if granted.ticket:
+                socket.dial(granted.ticket)
+            self._exits[granted.receiver] = _Exit(socket, Spool(self._folder))
+            del self._offered[granted.receiver]
+
+    def _on_refused(self, refused: wire.ShortcutRefused) -> None:
+        self._close_exit(refused.receiver)
+        self._node.later(_REST, partial(self._asked.discard, refused.receiver))
+
+    def _close_exit(self, address: str) -> None:
+        with self._node.lock:
+            for part in filter(None, [self._offered.pop(address, None), *self._exits.pop(address, ())]):
+                part.close()
+
+    # Receiving.
+
+    def _on_asked(self, asked: wire.ShortcutAsked) -> None:
+        node, sender = self._node, asked.sender
+        reply: wire.Message = wire.ShortcutRefused(node.address)
+        has_room = sender in self._arrivals or len(self._arrivals) < _MOST
+        if has_room and self._may_listen(node.address) != bool(asked.ticket):
+            self._watch(sender)
+            arrivals = self._arrivals.setdefault(sender, _Arrivals())
+            self._hang_up(arrivals)
+            node.inbox.open_entrance(self._is_new)
+            with contextlib.suppress(OSError):
+                if asked.ticket:
+                    self._entrance.dial(asked.ticket)
+                elif not self._ticket:
+                    listener, self._ticket = streams.listen_as(node.host)
+                    self._entrance.serve(listener, self._ticket)
+                arrivals.dialled, arrivals.deadline = asked.ticket, None
+                reply = wire.ShortcutGranted(node.address, self._ticket)
+        node.post(sender, reply)
+
+    def _hang_up(self, arrivals: _Arrivals) -> None:
+        if arrivals.dialled:
+            self._entrance.hang_up(arrivals.dialled)
+            arrivals.dialled = None
+            self._node.soon(int)  # That may have used up the signal for another sender's frame.
+
+    def _is_new(self, express: wire.Express) -> bool:
+        if (arrivals := self._arrivals.get(express.sender)) is None:
+            return False
+        arrivals.deadline = None
+        return arrivals.twins.by_shortcut(express.number)
+
+    def _on_express(self, express: wire.Express) -> None:
+        if self._is_new(express):
+            self._node.inbox.handle(express.frame)
+
+    def _on_copies(self, copies: wire.Copies) -> None:
+        arrivals = self._arrivals.get(copies.sender) or _Arrivals()
+        new = [frame for number, frame in copies.frames if arrivals.twins.as_copy(number)]
+        for frame in new:
+            self._node.inbox.handle(frame)
+        if new and arrivals.deadline is None:
+            arrivals.deadline = time.monotonic() + _PATIENCE
+        elif new and arrivals.deadline and time.monotonic() > arrivals.deadline:
+            arrivals.deadline = math.inf
+            self._hang_up(arrivals)
+            self._node.post(copies.sender, wire.ShortcutRefused(self._node.address))
