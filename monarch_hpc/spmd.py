@@ -13,7 +13,7 @@ from monarch_hpc.runtime import network
 from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.runtime.network import AddrType
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.sockets import streams
+from monarch_hpc.runtime.sockets import tickets
 
 __all__ = ["SPMDActor", "setup_torch_elastic_env", "setup_torch_elastic_env_async"]
 
@@ -23,7 +23,7 @@ def _served_ip() -> str | None:
     url = wire.url_and_key(NODE.host)[0]
     if not url.startswith("tcp://"):
         return None
-    known = network.resolve(streams.place_of(NODE.host))
+    known = network.resolve(tickets.place_of(NODE.host))
     if any(not network.is_routable(ip) for ip in known) and socket.gethostname().lower() not in url:
         return "127.0.0.1"
     return next((ip for ip in known if network.is_routable(ip) and ip in network.own_ips()), network.reachable_ip())

@@ -8,39 +8,24 @@ from __future__ import annotations
 
 import contextlib
 import hmac
-import os
 import select
 import socket
 import struct
 import time
 
-from monarch_hpc.runtime import network
 from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.sockets import tickets
 
-_TOKEN_BYTES = 16
+_TOKEN_BYTES = tickets.SECRET_BYTES // 2
 _STRANGERS = 64
 CONNECT_TIMEOUT = 3
-
-
-def place_of(host: str) -> str:
-    """Return the name or IP at which a host's peers reach it."""
-    url = wire.url_and_key(host)[0]
-    return url.removeprefix("tcp://").rpartition(":")[0].strip("[]") if url.startswith("tcp://") else "127.0.0.1"
-
-
-def listen_as(host: str) -> tuple[socket.socket, wire.Ticket]:
-    """Listen where peers reach `host`, which is this one. The ticket has a new secret."""
-    place = place_of(host)
-    # Here a host's name may mean loopback, while peers know it by another address.
-    listener = network.listen(place if place in network.resolve(place) or place == "localhost" else "")
-    return listener, wire.Ticket(place, listener.getsockname()[1], os.urandom(2 * _TOKEN_BYTES))
 
 
 class Door:
     """Listens as `host`, which is this one, until a peer shows the token."""
 
     def __init__(self, host: str) -> None:
-        self._listener, self.ticket = listen_as(host)
+        self._listener, self.ticket = tickets.listen_as(host)
 
     def accept(self, timeout: float) -> socket.socket:
         """Return the connection that shows the token, and close the door."""
