@@ -165,6 +165,7 @@ class Node:
         if self._closed:
             return
         is_shut = self.inbox.close()
+        self.post(self.daemon, wire.Leaving(self.name))
         with self.lock:
             self._closed = "This process is exiting, and its meshes have been stopped."
             outlets, self._outlets = self._outlets, {}

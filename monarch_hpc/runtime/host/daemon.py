@@ -97,6 +97,7 @@ class Daemon:
             wire.HostLost: lambda lost: self._end_orphans(lambda owner: wire.host_and_name(owner)[0] == lost.host),
             wire.Kill: self._on_kill,
             wire.Control: self._on_control,
+            wire.Leaving: self._on_leaving,
             wire.Drain: self._on_drain,
             wire.Look: self._lookout.on_look,
             wire.Seen: self._lookout.on_seen,
@@ -278,6 +279,10 @@ class Daemon:
     def _on_drain(self, drain: wire.Drain) -> None:
         if proc := self._nursery.procs.get(drain.name):
             proc.capture.drain()
+
+    def _on_leaving(self, leaving: wire.Leaving) -> None:
+        if outlet := self._outlets.get(leaving.name):
+            outlet.close()
 
     # Procs.
 

@@ -119,6 +119,10 @@ class _Server:
 
     def _end_strays(self) -> bool:
         """Signal the processes that dead procs left behind, and say whether there were any."""
+        # psutil reads the record of every process on the machine. Most kernels can say that there is no need.
+        with contextlib.suppress(FileNotFoundError), open(f"/proc/self/task/{os.getpid()}/children") as children:
+            if self._procs.keys() >= set(map(int, children.read().split())):
+                return False
         import psutil
 
         strays = []

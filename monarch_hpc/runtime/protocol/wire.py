@@ -398,6 +398,12 @@ class Drain(Message):
     name: str
 
 
+class Leaving(Message):
+    """This node has closed its inbox, which the daemon would dial again and again until the process has ended."""
+
+    name: str
+
+
 class Look(Message):
     """Asks a daemon, and that asks its nodes, for one kind of `sights`. With no sender, the daemon saves the answer."""
 

@@ -148,10 +148,12 @@ class Outlet:
         return self._lane
 
     def close(self, flush: bool = False) -> None:
+        """A later `send` connects again."""
         if self._lane:
             self._lane.close()
         if self._socket:
             self._socket.close(flush)
+        self._lane = self._socket = None
 
 
 def datagram_socket() -> socket.socket:
