@@ -59,8 +59,9 @@ def raise_a_firewall():
 @pytest.mark.parametrize("kind", [Probe, AsyncProbe])
 def test_a_busy_controller_needs_no_daemon_for_a_call(workers, kind):
     mesh = workers.attach(1).spawn_procs().spawn("probe", kind)
+    ports = set(connections(os.getpid(), psutil.CONN_LISTEN))
     assert len(connections(busy(mesh, workers))) == 2
-    assert not connections(os.getpid(), psutil.CONN_LISTEN)
+    assert set(connections(os.getpid(), psutil.CONN_LISTEN)) <= ports  # The controller has dialled both.
 
 
 def test_busy_actors_call_each_other_directly_and_hang_up_at_an_end(workers):
