@@ -16,7 +16,9 @@ from monarch_hpc import config
 from monarch_hpc.actor import Channel, SupervisionError, attach_to_workers, current_rank, send, this_host
 
 
-def segfault():
+def segfault(depth=25):
+    if depth:  # The stack alone is longer than a report's share of output.
+        return segfault(depth - 1)
     ctypes.string_at(0)
 
 

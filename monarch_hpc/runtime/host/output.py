@@ -131,8 +131,9 @@ class Capture:
             self._file.close()
 
     def last_lines(self, count: int) -> list[str]:
-        """Return the end of the output; all of a crash's stack, which is longer than that."""
+        """Return the end of the output, and after it all of a crash's stack."""
         text = self._tail.decode(errors="replace")
         lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.strip("\n").split("\n") if line]
         crash = [i for i, line in enumerate(lines) if line.startswith("Fatal Python error")]
-        return lines[min([max(len(lines) - (count or _TAIL_LINES), 0), *crash[-1:]]) :]
+        end = crash[-1] if crash else len(lines)
+        return lines[max(end - (count or _TAIL_LINES), 0) :]
