@@ -129,6 +129,28 @@ def test_try_except_is_enough_to_recover(start):
     assert "recovered" in output
 
 
+def test_a_script_may_end_right_after_its_except(start):
+    output = start("""
+        import threading
+        from monarch_hpc.runtime.calls.node import NODE
+
+        def post(address, message, post=NODE.post):  # The controller's socket to itself is slow.
+            if address != NODE.address:
+                return post(address, message)
+            timer = threading.Timer(60, post, (address, message))
+            timer.daemon = True
+            timer.start()
+
+        mesh = start()
+        NODE.post = post
+        try:
+            mesh.run.call(die).get()
+        except SupervisionError:
+            print("recovered")
+    """).finish()
+    assert "recovered" in output
+
+
 @pytest.mark.parametrize(
     "body",
     [

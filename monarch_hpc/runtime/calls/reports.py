@@ -83,10 +83,17 @@ class MeshFailure:
         return f"MeshFailure(mesh_name={self.mesh_name}, crashed_ranks={self.crashed_ranks}, event={self.report()})"
 
 
+def _tell_controller(noticed: wire.Noticed) -> None:
+    if NODE.address == NODE.controller:  # Its exit would overtake a message to itself.
+        NODE.soon(partial(NODE.inbox.handle, wire.encode(noticed)))
+    else:
+        NODE.post(NODE.controller, noticed)
+
+
 def excuse(endings: Iterable[wire.Ending]) -> None:
     """Tell the controller that the program knows of these failures, so it need not exit for them."""
     for cause in {ending.cause for ending in endings if not ending.orderly}:
-        NODE.post(NODE.controller, wire.Noticed(cause, 0))
+        _tell_controller(wire.Noticed(cause, 0))
 
 
 class Blame:
@@ -100,8 +107,8 @@ class Blame:
         if ending.orderly:
             return
         self._endings.append(ending)
-        NODE.post(NODE.controller, wire.Noticed(ending.cause, 0 if self._read else 1))
-        dropped = partial(NODE.post, NODE.controller, wire.Noticed(ending.cause, -1))
+        _tell_controller(wire.Noticed(ending.cause, 0 if self._read else 1))
+        dropped = partial(_tell_controller, wire.Noticed(ending.cause, -1))
         weakref.finalize(self, NODE.soon, dropped).atexit = False
 
     def read(self) -> None:
