@@ -144,7 +144,7 @@ class Exposed:
                 here = this_proc()
                 _keepers[:] = [spawn_actors(context.process(), here._group, here._shape, "rdma", _Keeper, (), {}, True)]
         self._keeper, self._number, self._host = _keepers[0], next(_numbers), NODE.host
-        self._may_be_dialled = wire.host_and_name(NODE.controller)[0] != NODE.host
+        self._may_be_dialled = NODE.may_be_dialled(NODE.address)
         _regions[self._number] = region
 
     def drop(self) -> Future[None]:

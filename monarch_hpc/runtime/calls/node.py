@@ -109,6 +109,11 @@ class Node:
                         return None
                     time.sleep(0.005)
 
+    def may_be_dialled(self, address: str) -> bool:
+        """A controller's host is often a login node, which admits no connections."""
+        host, name = wire.host_and_name(address)
+        return name != wire.CONTROLLER and host != wire.host_and_name(self.controller)[0]
+
     def soon(self, action: Action) -> None:
         """Run an action on the I/O thread. This takes no lock, so finalizers may call it."""
         self.inbox.soon(action)

@@ -39,11 +39,11 @@ _REST = 30  # Seconds before a shortcut is asked for again.
 class _Node(Protocol):
     address: str
     host: str
-    controller: str
     lock: threading.RLock
     inbox: Inbox
 
     def post(self, address: str, message: wire.Message) -> None: ...
+    def may_be_dialled(self, address: str) -> bool: ...
     def soon(self, action: Action) -> None: ...
     def later(self, delay: float, action: Action) -> None: ...
     def watch(self, addresses: Iterable[str], on_end: Callable[[str], Callable[..., None]]) -> None: ...
@@ -88,9 +88,7 @@ class Shortcuts:
             self._close_exit(address)
 
     def _may_listen(self, address: str) -> bool:
-        host, name = wire.host_and_name(address)
-        is_at_home = name == wire.CONTROLLER or host == wire.host_and_name(self._node.controller)[0]
-        return not (is_at_home or "MONARCH_PORTS" in os.environ)
+        return self._node.may_be_dialled(address) and "MONARCH_PORTS" not in os.environ
 
     def _watch(self, address: str) -> None:
         def forget(*_: object) -> None:
@@ -154,8 +152,11 @@ class Shortcuts:
 
     def _close_exit(self, address: str) -> None:
         with self._node.lock:
-            for part in filter(None, [self._offered.pop(address, None), *self._exits.pop(address, ())]):
-                part.close()
+            if socket := self._offered.pop(address, None):
+                socket.close()
+            if way := self._exits.pop(address, None):
+                way.socket.close()
+                way.spool.close()
 
     # Receiving.
 
@@ -195,7 +196,7 @@ class Shortcuts:
             self._node.inbox.handle(express.frame)
 
     def _on_copies(self, copies: wire.Copies) -> None:
-        arrivals = self._arrivals.get(copies.sender) or _Arrivals()
+        arrivals = self._arrivals.get(copies.sender) or _Arrivals()  # An ended sender's last copies still count.
         new = [frame for number, frame in copies.frames if arrivals.twins.as_copy(number)]
         for frame in new:
             self._node.inbox.handle(frame)

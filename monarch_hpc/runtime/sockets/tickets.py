@@ -1,4 +1,4 @@
-"""Ports that are opened for one peer, which gets a ticket over the authenticated link."""
+"""Ports that admit only the holders of a ticket, which travels over the authenticated link."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ drop messages or block a relay at it; senders bound memory with credit instead.
 
 Beside each inbox is a *lane*, a datagram socket. It wakes one thread where ZeroMQ wakes three, so a small call or
 answer takes it whenever it has room. Only messages that may overtake others do. The *dock*, another datagram
-socket, takes the descriptors of `bulk` data.
+socket, takes the descriptors of `bulk` data. A `OneWay` socket is either end of a shortcut between hosts.
 """
 
 from __future__ import annotations
