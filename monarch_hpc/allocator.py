@@ -67,7 +67,7 @@ class ChannelAddr:
         """Return an unused address."""
         if transport == ChannelTransport.Unix:
             return f"unix!@monarch-{os.urandom(12).hex()}"
-        return f"tcp!{network.join_port(network.reachable_ip(), network.free_port())}"
+        return f"tcp!{network.join_port(network.reachable_ip(), network.reserve_port())}"
 
 
 class AllocHandle:

@@ -32,9 +32,9 @@ def _served_ip() -> str | None:
 def _host_and_port(use_ipaddr: AddrType | None = None) -> tuple[str, int]:
     name, own = socket.gethostname(), _served_ip()
     if use_ipaddr is None and (not own or network.resolve(name)[:1] == [own]) and network.resolve(name):
-        return name, network.free_port()
+        return name, network.reserve_port()
     kind = use_ipaddr or AddrType.Default
-    return own if own and network.resolve(own, kind) else network.reachable_ip(kind=kind), network.free_port()
+    return own if own and network.resolve(own, kind) else network.reachable_ip(kind=kind), network.reserve_port()
 
 
 def _set_variables(addr: str, port: int, point: Point | None = None) -> None:

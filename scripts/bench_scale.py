@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import socket
 import statistics
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
 
 from monarch_hpc.actor import Actor, attach_to_workers, endpoint
+from monarch_hpc.runtime.network import reserve_port
 
 
 class Worker(Actor):
@@ -22,15 +21,10 @@ class Worker(Actor):
         return 1
 
 
-def free_urls(count: int) -> list[str]:
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [f"tcp://127.0.0.1:{one.getsockname()[1]}" for one in held]
-
-
 def measure(count: int, per_host: int) -> dict[str, float]:
     """Return figures per proc."""
-    program, urls = Path(sys.executable).with_name("process_allocator"), free_urls(count)
+    program = Path(sys.executable).with_name("process_allocator")
+    urls = [f"tcp://127.0.0.1:{reserve_port()}" for _ in range(count)]
     began = time.perf_counter()
     # Linux shares the CPU by session. In one session, all the daemons together would get as much as a single proc.
     daemons = [subprocess.Popen([program, f"--addr={url}"], start_new_session=True) for url in urls]

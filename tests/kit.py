@@ -14,6 +14,7 @@ import zmq
 from zmq.utils import z85
 
 from monarch_hpc.actor import Actor, attach_to_workers, endpoint, shutdown_context, this_host
+from monarch_hpc.runtime.network import reserve_port
 
 TRUST = "trust_all_connections"
 
@@ -68,8 +69,7 @@ def fail(error):
 
 
 def free_url():
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        return f"tcp://127.0.0.1:{holder.getsockname()[1]}"
+    return f"tcp://127.0.0.1:{reserve_port()}"
 
 
 def curve(secret):

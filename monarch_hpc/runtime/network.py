@@ -96,9 +96,17 @@ def listen(ip: str = "") -> socket.socket:
     raise OSError(f"No port from {ports[0]} to {ports[-1]} is free on {socket.gethostname()}. Allow a wider range.")
 
 
-def free_port() -> int:
-    with listen() as probe:
-        return probe.getsockname()[1]
+def reserve_port() -> int:
+    """Return a port for a server that has yet to start, and that sets SO_REUSEADDR as ZeroMQ and torch do.
+
+    A connection that the listening end closes first leaves the port in TIME_WAIT. So for a minute the kernel does not
+    give it to another socket that asks for any port.
+    """
+    with listen() as listener:
+        port = listener.getsockname()[1]
+        with socket.create_connection(("127.0.0.1", port)):
+            listener.accept()[0].close()
+    return port
 
 
 def interface_of(ip: str) -> str:

@@ -1,6 +1,7 @@
 import asyncio
 import ipaddress
 import os
+import socket
 
 import pytest
 from kit import Probe, notes, procs
@@ -32,6 +33,15 @@ def test_the_master_is_chosen_and_the_users_interface_kept(monkeypatch):
     first, second = ((env["MASTER_ADDR"], env["MASTER_PORT"], env["GLOO_SOCKET_IFNAME"]) for env in environments(place))
     assert first == second
     assert (ipaddress.ip_address(first[0]).version, first[2]) == (4, "mine")
+
+
+def test_the_masters_port_is_kept_until_a_server_takes_it():
+    place = procs(gpus=1)
+    setup_torch_elastic_env(place)
+    address = ("", int(environments(place)[0]["MASTER_PORT"]))
+    with socket.socket() as other, pytest.raises(OSError, match="in use"):
+        other.bind(address)
+    socket.create_server(address).close()
 
 
 def test_spmd_actor_runs_scripts_and_modules(tmp_path, monkeypatch):

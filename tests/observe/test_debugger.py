@@ -14,6 +14,7 @@ from shell import eventually
 
 from monarch_hpc.debugger import Attach, Cast, Continue, Help, ListCommand, Quit, parse_command
 from monarch_hpc.debugger.commands import selects
+from monarch_hpc.runtime.network import reserve_port
 
 STEPPER = """
     from monarch_hpc import configure
@@ -267,8 +268,7 @@ def test_a_session_goes_with_its_proc_and_holds_up_no_stop_or_cancel(user):
 
 def test_the_environment_chooses_the_port_and_token(user):
     script = user.script(STEPPER + "    print(this_host().spawn_procs().spawn('t', Trainer).step.call_one().get())")
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
+    with socket.create_server(("127.0.0.1", port := reserve_port())):
         assert (
             "Set MONARCH_DEBUG_SERVER_PORT"
             in user.run("python", script, status=1, MONARCH_DEBUG_SERVER_PORT=port).stderr
@@ -284,8 +284,7 @@ def test_the_environment_chooses_the_port_and_token(user):
 def test_a_killed_controller_does_not_shadow_the_next_on_its_server(user):
     handle = user.monarch("create", "-s", "local", "--mesh", "m:1")
     script = user.script(STEPPER + "    job.connect().m.spawn_procs().spawn('t', Trainer).step.call_one().get()")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = reserve_port()
     for is_last in (False, True):
         run = user.start("monarch", "run", "--server", handle, script, MONARCH_DEBUG_SERVER_PORT=port)
         run.expect("To attach")

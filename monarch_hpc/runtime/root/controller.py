@@ -65,7 +65,7 @@ class Root(Owner):
         url = f"tcp://{network.join_port(network.reachable_ip(), 0)}" if transport.lower() == "tcp" else transport
         url = network.to_url(url)
         if url.endswith(":0"):
-            url = url[:-1] + str(network.free_port())
+            url = url[:-1] + str(network.reserve_port())
         return url, ""
 
     def on_failure(self, failure: MeshFailure) -> None:
