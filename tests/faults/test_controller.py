@@ -75,6 +75,36 @@ def test_a_caught_ctrl_c_keeps_the_mesh(start):
     assert run.finish() == "ready\n" * 30 + "answer 2\ncleaned up\n"
 
 
+def test_thousands_of_interrupts_at_any_point_keep_the_mesh(start):
+    run = start("""
+        import random, signal
+
+        def interrupt(*_):
+            fired.append(1)
+            raise KeyboardInterrupt
+
+        def work():
+            signal.setitimer(signal.ITIMER_REAL, dice.uniform(1e-5, 6e-4))
+            while not fired:
+                assert mesh.run.call_one(int).get() == 0
+                mesh.run.broadcast(bytes(1000).decode)
+                assert mesh.run.call(str).get().values() == [""]
+
+        config.configure(mailbox_bytes=4000)
+        mesh, dice = start(), random.Random(0)
+        mesh.run.call(int).get().values()
+        signal.signal(signal.SIGALRM, interrupt)
+        for _ in range(3000):
+            fired = []
+            try:
+                work()
+            except KeyboardInterrupt:
+                pass
+        print("answer", mesh.run.call_one(lambda: 2).get())
+    """)
+    assert run.finish().endswith("answer 2\ncleaned up\n")
+
+
 def test_sigterm_stops_meshes_in_order(start):
     run = start("start(); print('ready'); time.sleep(600)")
     run.expect("ready")

@@ -125,28 +125,34 @@ class Inbox:
         Ctrl-C may land anywhere in here. So a frame stays in the backlog until it is taken, and taking it twice must
         be harmless.
         """
-        receive, backlog, finished = self._lane.recv, self._backlog, False
+        finished = False
         try:
-            with self.turn:
-                while self._on_taken and not (backlog or self._closed) and self._entrance.readable():
-                    backlog.append(self._entrance.recv())  # If Ctrl-C loses this frame, its copy comes.
-                    message = wire.decode((express := wire.decode(backlog[0])).frame)
-                    if type(message) is wire.Answer and message.port == port:
-                        take(message.rank, message.body)
-                        self._on_taken(express)
-                        backlog.clear()
-                while not (backlog or self._closed):
-                    backlog.extend(map(receive, (LANE_BYTES,)))  # No Python runs between these two.
-                    message = wire.decode(backlog[0])
-                    if type(message) is wire.Answer and message.port == port:
-                        take(message.rank, message.body)
-                        backlog.clear()
-        except BlockingIOError:
-            finished = True
+            with self.turn:  # One call, so that the lock is let go: see "Ctrl-C" in CONTRIBUTING.md.
+                finished = self._take_answers(port, take)
         finally:
             if not finished:
                 self._io.ring()
         return finished
+
+    def _take_answers(self, port: int, take: Callable[[int, bytes], None]) -> bool:
+        receive, backlog = self._lane.recv, self._backlog
+        while self._on_taken and not (backlog or self._closed) and self._entrance.readable():
+            backlog.append(self._entrance.recv())  # If Ctrl-C loses this frame, its copy comes.
+            message = wire.decode((express := wire.decode(backlog[0])).frame)
+            if type(message) is wire.Answer and message.port == port:
+                take(message.rank, message.body)
+                self._on_taken(express)
+                backlog.clear()
+        try:
+            while not (backlog or self._closed):
+                backlog.extend(map(receive, (LANE_BYTES,)))  # No Python runs between these two.
+                message = wire.decode(backlog[0])
+                if type(message) is wire.Answer and message.port == port:
+                    take(message.rank, message.body)
+                    backlog.clear()
+        except BlockingIOError:
+            return True
+        return False
 
     def handle(self, frame: bytes, file: bulk.File | None = None) -> None:
         try:

@@ -144,16 +144,19 @@ class Remote:
             NODE.post(address, call)
 
     def _wait_for_credit(self, route: Route) -> None:
-        window = min(_WINDOW, config.current["mailbox_bytes"])
         while True:
             with NODE.lock:
-                full = [rank for rank, owed in self._owed.items() if owed >= window and rank not in self.ended]
-                self._is_short = bool(full)
-                if not (full := [rank for rank in full if rank in route.members]):
+                if not (full := self._full_ranks(route)):
                     return
                 wait = _CreditWait(self, full[0])
                 self._credit_waits.append(wait)
             wait._result()
+
+    def _full_ranks(self, route: Route) -> list[int]:
+        window = min(_WINDOW, config.current["mailbox_bytes"])
+        full = [rank for rank, owed in self._owed.items() if owed >= window and rank not in self.ended]
+        self._is_short = bool(full)
+        return [rank for rank in full if rank in route.members]
 
     def on_credit(self, rank: int, size: int) -> None:
         with NODE.lock:

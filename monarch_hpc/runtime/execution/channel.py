@@ -154,10 +154,13 @@ class PortReceiver(Generic[T]):
                 self._messages.append(message)
             if receipt:
                 self._receipts.append(receipt)
-            while self._messages and self._receipts:
-                self._receipts.popleft()._finish(self._messages.popleft())
-            # A wait keeps the channel open even if the program holds nothing but the waiting task.
-            (_awaited.add if self._receipts else _awaited.discard)(self)
+            self._hand_out()
+
+    def _hand_out(self) -> None:
+        while self._messages and self._receipts:
+            self._receipts.popleft()._finish(self._messages.popleft())
+        # A wait keeps the channel open even if the program holds nothing but the waiting task.
+        (_awaited.add if self._receipts else _awaited.discard)(self)
 
     def __reduce__(self) -> Any:
         raise TypeError("A PortReceiver cannot be sent. Open the channel where it is read, and send its Port.")
