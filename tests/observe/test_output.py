@@ -22,6 +22,29 @@ def on_hosts(user, body, **env):
     return user.run("monarch", "run", "--mesh", "m:2", user.script(HEAD + body), **env)
 
 
+def test_no_proc_cuts_into_a_line_that_an_unbuffered_controller_prints(user):
+    script = user.script(
+        HEAD
+        + """
+    def chatter():
+        for _ in range(500):
+            print("theirs")
+            time.sleep(0.001)
+    call = job.connect().m.spawn_procs().spawn("probe", Probe).run.call(chatter)
+    while not call.done():
+        print("our", "own", "line")
+    call.get()
+    print("no end yet", end="")
+    wait_for("seen")
+    """
+    )
+    run = user.start("monarch", "run", "--mesh", "m:2", script, PYTHONUNBUFFERED="1")
+    run.expect("no end yet")
+    user.touch("seen")
+    lines = {line for line in run.finish().splitlines() if "no end yet" not in line and "monarch:" not in line}
+    assert lines == {"our own line", "[procs 0] theirs", "[procs 1] theirs"}
+
+
 def test_a_flood_junk_and_bars_from_32_ranks_lose_no_line(user):
     done = on_hosts(
         user,

@@ -106,7 +106,7 @@ def settle() -> str:
 
 def _say(text: str) -> None:
     with contextlib.suppress(OSError, ValueError):
-        print(text, file=sys.stderr, flush=True)
+        print(f"{text}\n", end="", file=sys.stderr, flush=True)  # In one write, so that no other line cuts in.
 
 
 def _exit(why: str) -> None:

@@ -8,14 +8,28 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import io
+import sys
 import threading
 import time
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TextIO
 
 _MOST_ALLOWANCE, _SHARE_OF_TIME = 0.5, 0.05
 _MOST_BACKLOG = 32 << 20
+_HOLD = 0.1  # How long an unfinished line waits on a stream that was unbuffered.
+
+
+def _buffer_lines() -> list[TextIO]:
+    """Under `python -u`, `print` writes in pieces, and our lines would land between. Return the streams changed."""
+    changed: list[TextIO] = []
+    for stream in (sys.__stdout__, sys.__stderr__):
+        if isinstance(stream, io.TextIOWrapper) and stream.write_through:
+            with contextlib.suppress(ValueError):  # It is closed.
+                stream.reconfigure(line_buffering=True, write_through=False)
+                changed.append(stream)
+    return changed
 
 
 class Screen:
@@ -32,7 +46,7 @@ class Screen:
             if not self._is_started:
                 self._is_started = True
                 # Jupyter ties the output of a `threading.Thread` to the cell that started it.
-                _thread.start_new_thread(self._serve, ())
+                _thread.start_new_thread(self._serve, (_buffer_lines(),))
 
     @property
     def is_behind(self) -> bool:
@@ -69,9 +83,15 @@ class Screen:
         with self._progress:
             self._progress.wait_for(lambda: not self._backlog, timeout)
 
-    def _serve(self) -> None:
+    def _serve(self, buffered: list[TextIO]) -> None:
         while True:
-            job, cost = self._jobs.get()
+            try:
+                job, cost = self._jobs.get(timeout=_HOLD if buffered else None)
+            except Empty:
+                for stream in buffered:
+                    with contextlib.suppress(OSError, ValueError):
+                        stream.flush()
+                continue
             with contextlib.suppress(Exception):  # A stream may be closed, full or anything that a user has put there.
                 job()
             del job
