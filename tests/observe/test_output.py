@@ -3,6 +3,7 @@
 import re
 import subprocess
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from shell import eventually
@@ -22,27 +23,43 @@ def on_hosts(user, body, **env):
     return user.run("monarch", "run", "--mesh", "m:2", user.script(HEAD + body), **env)
 
 
-def test_no_proc_cuts_into_a_line_that_an_unbuffered_controller_prints(user):
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_procs_neither_cut_nor_drop_the_lines_of_the_controller(user, unbuffered):
+    body = """
+    def chatter():
+        for _ in range(300):
+            print("x" * 20000)
+            time.sleep(0.001)
+    call = job.connect().m.spawn_procs().spawn("probe", Probe).run.call(chatter)
+    count = 0
+    while not call.done():
+        print("line", count, "of ours")
+        count += 1
+        sum(range(3000))
+    call.get()
+    print("lines:", count)
+    """
+    run = user.start("monarch", "run", "--mesh", "m:2", user.script(HEAD + body), PYTHONUNBUFFERED=unbuffered)
+    lines = [line for line in run.finish().splitlines() if not line.startswith("monarch: ")]
+    theirs = {f"[procs {rank}] {'x' * 20000}" for rank in (0, 1)}
+    *ours, last = [line for line in lines if line not in theirs]
+    assert ours == [f"line {n} of ours" for n in range(int(last.removeprefix("lines: ")))]
+    assert len(lines) - len(ours) == 601
+
+
+def test_an_unbuffered_controller_shows_an_unfinished_line(user):
     script = user.script(
         HEAD
         + """
-    def chatter():
-        for _ in range(500):
-            print("theirs")
-            time.sleep(0.001)
-    call = job.connect().m.spawn_procs().spawn("probe", Probe).run.call(chatter)
-    while not call.done():
-        print("our", "own", "line")
-    call.get()
+    ask(this_host(), rank)
     print("no end yet", end="")
     wait_for("seen")
     """
     )
-    run = user.start("monarch", "run", "--mesh", "m:2", script, PYTHONUNBUFFERED="1")
+    run = user.start("monarch", "run", script, PYTHONUNBUFFERED="1")
     run.expect("no end yet")
     user.touch("seen")
-    lines = {line for line in run.finish().splitlines() if "no end yet" not in line and "monarch:" not in line}
-    assert lines == {"our own line", "[procs 0] theirs", "[procs 1] theirs"}
+    run.finish()
 
 
 def test_a_flood_junk_and_bars_from_32_ranks_lose_no_line(user):

@@ -19,17 +19,7 @@ from typing import TextIO
 _MOST_ALLOWANCE, _SHARE_OF_TIME = 0.5, 0.05
 _MOST_BACKLOG = 32 << 20
 _HOLD = 0.1  # How long an unfinished line waits on a stream that was unbuffered.
-
-
-def _buffer_lines() -> list[TextIO]:
-    """Under `python -u`, `print` writes in pieces, and our lines would land between. Return the streams changed."""
-    changed: list[TextIO] = []
-    for stream in (sys.__stdout__, sys.__stderr__):
-        if isinstance(stream, io.TextIOWrapper) and stream.write_through:
-            with contextlib.suppress(ValueError):  # It is closed.
-                stream.reconfigure(line_buffering=True, write_through=False)
-                changed.append(stream)
-    return changed
+_TEXT_BUFFER = 64 << 20
 
 
 class Screen:
@@ -38,15 +28,31 @@ class Screen:
         self._progress = threading.Condition()
         self._backlog = 0
         self._is_started = False
+        self._were_unbuffered: list[TextIO] = []
         self._allowance, self._counted = _MOST_ALLOWANCE, 0.0
 
     def start(self) -> None:
         """Call this early: no thread can start while the interpreter exits."""
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+            self._share(stream)
         with self._progress:
             if not self._is_started:
                 self._is_started = True
                 # Jupyter ties the output of a `threading.Thread` to the cell that started it.
-                _thread.start_new_thread(self._serve, (_buffer_lines(),))
+                _thread.start_new_thread(self._serve, ())
+
+    def _share(self, stream: object) -> None:
+        """Make a file safe for this thread and the program's to write to together.
+
+        Unless it is line-buffered, our lines land inside the program's. And on Python 3.10 and 3.11, a text buffer that
+        overflows drops what another thread writes meanwhile.
+        """
+        with contextlib.suppress(OSError, ValueError):  # It is closed or broken.
+            if type(stream) is io.TextIOWrapper and stream._CHUNK_SIZE != _TEXT_BUFFER:  # type: ignore[attr-defined]
+                if stream.write_through:
+                    self._were_unbuffered.append(stream)
+                stream.reconfigure(line_buffering=True, write_through=False)
+                stream._CHUNK_SIZE = _TEXT_BUFFER  # type: ignore[attr-defined]
 
     @property
     def is_behind(self) -> bool:
@@ -83,12 +89,12 @@ class Screen:
         with self._progress:
             self._progress.wait_for(lambda: not self._backlog, timeout)
 
-    def _serve(self, buffered: list[TextIO]) -> None:
+    def _serve(self) -> None:
         while True:
             try:
-                job, cost = self._jobs.get(timeout=_HOLD if buffered else None)
+                job, cost = self._jobs.get(timeout=_HOLD if self._were_unbuffered else None)
             except Empty:
-                for stream in buffered:
+                for stream in self._were_unbuffered:
                     with contextlib.suppress(OSError, ValueError):
                         stream.flush()
                 continue
