@@ -12,6 +12,7 @@ import tempfile
 import monarch_hpc
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_MFD_CLOEXEC = 1
 _LONGEST_TEMP_DIR = 50  # A socket's path has at most 107 characters.
 PYTHON_VERSION = "{}.{}".format(*sys.version_info)
 VERSIONS = f"Python {PYTHON_VERSION} with monarch-hpc {monarch_hpc.__version__}"
@@ -37,6 +38,13 @@ def private_folder() -> str:
     """Make a folder for sockets, which only this user can enter."""
     parent = tempfile.gettempdir()
     return tempfile.mkdtemp(prefix="monarch-", dir=parent if len(parent) <= _LONGEST_TEMP_DIR else "/tmp")
+
+
+def memory_file(name: str) -> int:
+    """Return the descriptor of a new file in memory. conda-forge's Python has no `os.memfd_create`."""
+    if (fd := libc.memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return fd
 
 
 def stacks_file(folder: str, name: str) -> str:

@@ -25,7 +25,7 @@ from monarch_hpc.runtime.sockets import bulk
 from monarch_hpc.runtime.sockets.loop import Action, Timers, guarded
 from monarch_hpc.runtime.sockets.transport import DONT_WAIT, LANE_BYTES, Empty, Socket
 
-_EXCLUSIVE = select.EPOLLIN | select.EPOLLEXCLUSIVE
+_EXCLUSIVE = select.EPOLLIN | 1 << 28  # EPOLLEXCLUSIVE, a name that conda-forge's Python lacks.
 _BATCH = 256
 
 

@@ -57,7 +57,7 @@ class _ForkServer:
         with theirs, contextlib.ExitStack() as undo:
             undo.enter_context(channel)
             # What it prints matters only if it fails, and then nothing may be left to read a pipe.
-            errors = undo.enter_context(open(os.memfd_create("errors"), "rb"))
+            errors = undo.enter_context(open(system.memory_file("errors"), "rb"))
             process = subprocess.Popen(
                 [command.arg0 or program, *(command.args if command.program else system.FORK_SERVER_ARGS)],
                 executable=program,
@@ -76,7 +76,7 @@ class _ForkServer:
         while self.waiting and self.in_flight < _FORKS_IN_FLIGHT:
             proc = self.waiting.popleft()
             self.in_flight += 1
-            with open(os.memfd_create("launch"), "wb") as file, contextlib.suppress(ConnectionError):
+            with open(system.memory_file("launch"), "wb") as file, contextlib.suppress(ConnectionError):
                 file.write(wire.encode(proc.launch))
                 file.flush()
                 socket.send_fds(self.channel, [proc.name.encode()], [file.fileno(), *proc.capture.ends])

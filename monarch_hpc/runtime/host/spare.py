@@ -29,7 +29,7 @@ class Spare:
 
     def __init__(self) -> None:
         self.channel, self._theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self.errors = open(os.memfd_create("errors"), "rb")  # noqa: SIM115
+        self.errors = open(system.memory_file("errors"), "rb")  # noqa: SIM115
         self.returncode: int | None = None
         self.pid = os.fork()
         (self._theirs if self.pid else self.channel).close()

@@ -22,7 +22,7 @@ from typing import Any
 import msgspec
 
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.system import libc
+from monarch_hpc.runtime.system import libc, memory_file
 
 MAPPED_BYTES = 4 << 20  # A smaller buffer is copied out, so that keeping it does not keep the whole file.
 _ALIGNMENT = 64
@@ -49,7 +49,7 @@ class File:
     """An anonymous file, open as long as this lives."""
 
     def __init__(self, fd: int | None = None) -> None:
-        self.fd = os.memfd_create("monarch-bulk") if fd is None else fd
+        self.fd = memory_file("monarch-bulk") if fd is None else fd
         self.window: memoryview | None = None  # Its memory, if that is already there to be filled.
         weakref.finalize(self, os.close, self.fd).atexit = False
 
