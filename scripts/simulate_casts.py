@@ -50,7 +50,7 @@ class Cluster:
 
     def cast(self, port: int) -> None:
         self.called, self.answers = set(), {}
-        call = wire.Call(f"{CALLER}\0001", 0, CALLER, port, self.view, "step", codec.dump_arguments((), {}), port)
+        call = wire.Call(f"{CALLER}\0001", 0, CALLER, port, self.view, "step", codec.dumps_plain(((), {})), port)
         self._post(HOME, wire.address(HOME), wire.Cast("group", -1, list(range(len(self.group.hosts))), call, [], True))
 
     def step(self) -> bool:

@@ -7,13 +7,15 @@ from collections.abc import Generator
 from typing import Any, Generic, TypeVar
 
 from monarch_hpc.actor import features
-from monarch_hpc.actor.declaration import MethodFacts, inspect_class
+from monarch_hpc.actor.declaration import MethodFacts, inspect_class, named_arguments
 from monarch_hpc.actor.endpoints import Endpoint, PlainMethod
 from monarch_hpc.runtime.calls import codec, supervision
 from monarch_hpc.runtime.calls.future import Future, failed, finished
+from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.runtime.calls.remote import Remote, remote_of
 from monarch_hpc.runtime.calls.supervision import OwnedActors, Owner
 from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.pickling.pickler import CONTROLLER, NEW
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Mesh, Shape
 
@@ -120,7 +122,13 @@ def spawn_actors(
             raise TypeError("takes no arguments")
     except TypeError as error:
         raise TypeError(f"{kind.__name__}(): {error}") from None
-    body = codec.dumps((kind, args, kwargs))
+
+    def parts() -> dict[str, Any]:
+        bound = inspect.signature(kind.__init__, follow_wrapped=False).bind(None, *args, **kwargs)
+        return named_arguments(kind.__name__, bound)
+
+    is_here = group.address(shape.ndslice.offset) == NODE.controller
+    body = codec.dumps((kind, args, kwargs), CONTROLLER if is_here else NEW, parts)
     owned = OwnedActors(owner, supervision.new_actor_spec(owner, name, kind, shape, is_async, internal), group, body)
     mesh: ActorMesh[Any] = ActorMesh(owned.remote, shape, methods, owned.initialized)
     mesh._owned, mesh._kind = owned, kind

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import os
+import socket
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from monarch_hpc import config
-from monarch_hpc.runtime import system
+from monarch_hpc.runtime import inheritance, system
 from monarch_hpc.runtime.calls import codec, node
 from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.pickling import main_module
+from monarch_hpc.runtime.pickling.pickler import NEW
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Extent, Point
 
@@ -57,12 +60,6 @@ def _encoded(command: BootstrapCommand, python: str | None) -> wire.Command:
     return wire.Command("", None, [], command.env, command.inherit_env)
 
 
-def _import_path() -> list[str]:
-    """Return the entries that a worker's own interpreter does not bring."""
-    own = tuple(os.path.join(prefix, part) for prefix in (sys.prefix, sys.base_prefix) for part in ("lib", "local/lib"))
-    return [path for path in map(os.path.abspath, sys.path) if not path.startswith(own)]
-
-
 def describe_spawn(
     group: wire.Group,
     extent: Extent,
@@ -72,7 +69,7 @@ def describe_spawn(
     commands: Commands = None,
     python: str | None = None,
 ) -> wire.Spawn:
-    """Return the request for a group's procs, which get this process's directory, import path and settings."""
+    """Return the request for a group's procs, which get this process's script, directory and settings."""
     context.current()
     if proc_bind is not None and len(proc_bind) != group.per_host:
         raise ValueError(f"proc_bind length ({len(proc_bind)}) must equal procs_per_host ({group.per_host})")
@@ -87,6 +84,7 @@ def describe_spawn(
     # A bootstrap may set variables that torch reads only when it is imported.
     with_torch = config.current["preload_torch"] and not (bootstrap or proc_bind)
     loaded = [module for module in ("asyncio", *["torch"] * with_torch) if module in sys.modules]
+    is_here = set(group.hosts) == {NODE.host}
     return wire.Spawn(
         group=group,
         name=name or "procs",
@@ -94,12 +92,16 @@ def describe_spawn(
         controller=NODE.controller,
         python=system.VERSIONS,
         cwd=os.getcwdb(),
-        path=[os.fsencode(entry) for entry in _import_path()],
-        env=dict(os.environb) if set(group.hosts) == {NODE.host} else None,
+        path=inheritance.import_path(),
+        env=dict(os.environb) if is_here else None,
+        shell={} if is_here else inheritance.shell_variables(),
+        env_changes=inheritance.environment_changes(set(group.hostnames) == {socket.gethostname()}),
+        script=main_module.describe(),
+        torch=inheritance.torch_settings(),
         commands=by_rank,
         bind=[{key: str(value) for key, value in binding.items()} for binding in proc_bind or ()],
-        preload=["monarch_hpc.actor", *loaded],
-        bootstrap=codec.dumps_in_band(bootstrap) if bootstrap else b"",
+        preload=loaded,
+        bootstrap=codec.dumps_in_band(bootstrap, NEW, lambda: {"bootstrap": bootstrap}) if bootstrap else b"",
         settings=config.get_runtime_config(),
         timeouts=node.timeouts("host_spawn_ready_timeout"),
     )

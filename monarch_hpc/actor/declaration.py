@@ -122,6 +122,11 @@ class MethodFacts(NamedTuple):
         return inspect.Signature(_without_first(parameters) if has_port else parameters)
 
 
+def named_arguments(title: str, bound: inspect.BoundArguments) -> dict[str, Any]:
+    """Return a call's arguments by the names that an error should call them."""
+    return {f"{title}(): the argument {name}": value for name, value in bound.arguments.items()}
+
+
 def _without_first(parameters: list[inspect.Parameter]) -> list[inspect.Parameter]:
     return parameters[1:] if parameters and parameters[0].kind < inspect.Parameter.VAR_POSITIONAL else parameters
 

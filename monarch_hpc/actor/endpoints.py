@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from functools import partial
 from types import GenericAlias
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from monarch_hpc.actor.declaration import MethodFacts
+from monarch_hpc.actor.declaration import MethodFacts, named_arguments
 from monarch_hpc.actor.mapping import Mapping
 from monarch_hpc.actor.tensors import engine, takes_shards
 from monarch_hpc.actor.value_mesh import ValueMesh
@@ -57,20 +58,28 @@ class Endpoint(Generic[P, R]):
         self._title = f"{self._remote.spec.name}.{name}"
         self._accepted: set[Any] = set()
 
-    def _pickle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> wire.Body:
+    def _pickle(self, route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> wire.Body:
         form = (len(args), *kwargs) if kwargs else len(args)
         if form not in self._accepted:
             try:
-                self._facts.signature(self._facts.has_port or self._adds_port).bind(*args, **kwargs)
+                self._signature().bind(*args, **kwargs)
             except TypeError as error:
                 raise TypeError(f"{self._title}(): {error}") from None
             self._accepted.add(form)
-        return codec.dump_arguments(args, kwargs)
+        if not kwargs and codec.ATOMS.issuperset(map(type, args)):
+            return codec.dumps_plain((args, kwargs))
+        return codec.dumps((args, kwargs), route.audience, partial(self._name_arguments, args, kwargs))
+
+    def _signature(self) -> inspect.Signature:
+        return self._facts.signature(self._facts.has_port or self._adds_port)
+
+    def _name_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return named_arguments(self._title, self._signature().bind(*args, **kwargs))
 
     @takes_shards
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[ValueMesh[R]]:
         """Call every actor. The future fails on the first error, without waiting for the other ranks."""
-        body = self._pickle(args, kwargs)
+        body = self._pickle(self._route, args, kwargs)
         return PendingAll(self._remote, self._route, self._view, self._method, partial(ValueMesh, self._shape)).start(
             body
         )
@@ -83,27 +92,28 @@ class Endpoint(Generic[P, R]):
                 f"call_one needs a mesh of one actor, but {self._title} has {self._shape.extent}. "
                 "Slice the mesh, or use call or choose."
             )
-        return Pending(self._remote, self._route, self._view, self._method).start(self._pickle(args, kwargs))
+        body = self._pickle(self._route, args, kwargs)
+        return Pending(self._remote, self._route, self._view, self._method).start(body)
 
     @takes_shards
     def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Call the actor with the fewest unanswered calls from this process."""
-        body = self._pickle(args, kwargs)
-        return self._call_rank(self._remote.least_busy(self._route), body)
+        return self._call_rank(self._remote.least_busy(self._route), args, kwargs)
 
-    def _call_rank(self, rank: int, body: wire.Body) -> Future[R]:
-        return Pending(self._remote, self._remote.route_to(rank), self._view, self._method).start(body)
+    def _call_rank(self, rank: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[R]:
+        body = self._pickle(route := self._remote.route_to(rank), args, kwargs)
+        return Pending(self._remote, route, self._view, self._method).start(body)
 
     @takes_shards
     def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> Stream[R]:
         """Call every actor, and take the answers as they come."""
-        body = self._pickle(args, kwargs)
+        body = self._pickle(self._route, args, kwargs)
         return Stream(PendingStream(self._remote, self._route, self._view, self._method).start(body).futures)
 
     @takes_shards
     def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Call every actor, for no answer. An exception fails the actor that raises it."""
-        self._send(self._route, self._pickle(args, kwargs), None)
+        self._send(self._route, self._pickle(self._route, args, kwargs), None)
 
     def rref(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call every actor without waiting, and leave the results there, as distributed tensors."""
@@ -121,7 +131,7 @@ class Endpoint(Generic[P, R]):
         """
 
         def call(rank: int, item: Any) -> Future[R]:
-            return self._call_rank(rank, self._pickle((item,), {}))
+            return self._call_rank(rank, (item,), {})
 
         return Mapping(self._title, call, self._route.ranks, self._remote.ended, items, ordered, retries, progress)
 
@@ -173,7 +183,7 @@ def as_endpoint(method: Any, *, explicit_response_port: bool = False, propagate:
 
 @takes_shards
 def _send_to(endpoint: Endpoint[..., Any], route: Route, args: Any, kwargs: Any, port: Port[Any] | None) -> None:
-    endpoint._send(route, endpoint._pickle(tuple(args), kwargs), port)
+    endpoint._send(route, endpoint._pickle(route, tuple(args), kwargs), port)
 
 
 def send(

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from monarch_hpc.actor import features
+from monarch_hpc.runtime.pickling.base import PickleAgain
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class HoldsShards(TypeError):
+class HoldsShards(PickleAgain):
     """Pickling has met a distributed tensor."""
 
 

@@ -52,6 +52,11 @@ def stacks_file(folder: str, name: str) -> str:
     return f"{folder}/{name}-stacks"
 
 
+def children_socket(folder: str, name: str) -> str:
+    """Return where a proc's children ask it for parts of the script."""
+    return f"{folder}/{name}-children"
+
+
 def default_workspace(folder: str) -> str:
     return f"{folder}/workspace"
 

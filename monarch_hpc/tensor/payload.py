@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import io
-import marshal
 import pickle
 from collections.abc import Callable, Sequence
-from types import CodeType
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
 import torch
 
+from monarch_hpc.runtime.pickling import pickler
 from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.plans import locally
 
@@ -23,19 +22,23 @@ class GroupHandle:
         raise NotImplementedError
 
 
-class Packer(cloudpickle.Pickler):
-    """Pickles one value into `data`, but for its distributed tensors and groups, and what `slot_of` knows."""
+class Packer(pickler.Pickler):
+    """Pickles one value into `data`, but for its distributed tensors and groups, and what `slot_of` knows.
+
+    A stream runs a function long after it was called. So a function takes along a copy of its globals, which may be
+    distributed tensors too.
+    """
+
+    strict = ()
 
     def __init__(self, value: Any, slot_of: Callable[[Any], int | None] = lambda tensor: None) -> None:
-        file = io.BytesIO()
-        super().__init__(file, 5)
+        super().__init__()
         self.tensors: list[Any] = []
         self.groups: list[GroupHandle] = []
         self.local: list[torch.Tensor] = []  # The ordinary tensors.
         self._slot_of = slot_of
-        self.dump(value)
+        self.data = self.dumps(value)
         self.clear_memo()
-        self.data = file.getvalue()
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -45,15 +48,21 @@ class Packer(cloudpickle.Pickler):
             if (slot := self._slot_of(value)) is not None:
                 return _tensor, (slot,)
             self.local.append(value)
-            if active.mesh is not None:
-                with locally():
-                    return pickle.loads, (cloudpickle.dumps(value),)
-        elif isinstance(value, GroupHandle):
+            if active.mesh is None:
+                return NotImplemented
+            with locally():
+                return pickle.loads, (cloudpickle.dumps(value),)
+        if isinstance(value, GroupHandle):
             self.groups.append(value)
             return _group, (len(self.groups) - 1,)
-        elif type(value) is CodeType:
-            return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
+
+    def _reduce_function(self, function: FunctionType) -> Any:
+        return self._reduce_with_copies(function)
+
+    def _dump_definitions(self) -> bytes:
+        with locally():
+            return super()._dump_definitions()
 
 
 def _tensor(index: int) -> Any:
@@ -73,6 +82,6 @@ class _Unpacker(pickle.Unpickler):
 
 def unpack(data: bytes, tensors: Sequence[Any], groups: Sequence[Any] = ()) -> Any:
     """Load what a `Packer` made in this program. Between procs it travels only inside an actor's message."""
-    unpacker = _Unpacker(io.BytesIO(data))
+    unpacker = _Unpacker(pickler.open_value(data))
     unpacker.slots = {"_tensor": tensors, "_group": groups}
     return unpacker.load()

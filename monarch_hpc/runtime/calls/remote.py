@@ -13,6 +13,7 @@ from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.runtime.calls.node import NODE, handles
 from monarch_hpc.runtime.calls.reports import actor_path
 from monarch_hpc.runtime.calls.roster import Listener, Roster, roster_of
+from monarch_hpc.runtime.pickling.pickler import Audience
 from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.runtime.protocol.ordering import Counters, Runs, despite_interrupts
 
@@ -38,6 +39,7 @@ class Route:
         }
         self.far = sorted({rank // group.per_host for rank in ranks if rank not in self.direct})
         self.uncredited = 0
+        self.audience = Audience(is_controller=set(self.direct.values()) == {NODE.controller} and not self.far, has={})
         remote.roster.watch(ranks)
         if self.far:
             remote.roster.define()

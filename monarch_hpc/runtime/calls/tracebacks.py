@@ -12,6 +12,7 @@ import traceback
 
 from monarch_hpc.runtime import system
 from monarch_hpc.runtime.calls import codec
+from monarch_hpc.runtime.pickling.exceptions import stand_in, summary
 from monarch_hpc.runtime.protocol import wire
 
 _RUNTIME = (os.path.join(system.PACKAGE, "runtime", ""), os.path.join(system.PACKAGE, "actor", ""))
@@ -43,11 +44,6 @@ def with_source(text: str) -> str:
     return _BARE_FRAME.sub(add, text)
 
 
-def summary(error: BaseException) -> str:
-    line = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0].splitlines()[0]
-    return line[:200].encode(errors="backslashreplace").decode()
-
-
 def capture(error: BaseException, call: str) -> wire.Raised:
     pickled = b""
     with contextlib.suppress(Exception):
@@ -60,4 +56,4 @@ def restore(raised: wire.Raised) -> BaseException:
     try:
         return codec.loads(raised.exception)
     except Exception:
-        return RuntimeError(f"{raised.summary} (the exception itself could not be sent)")
+        return stand_in(raised.summary)

@@ -6,11 +6,10 @@ import functools
 import importlib
 import os
 import sys
-from importlib.machinery import ModuleSpec, SourceFileLoader
-from types import ModuleType
 from typing import Any
 
 from monarch_hpc import config
+from monarch_hpc.runtime import imports
 from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.protocol import wire
@@ -47,10 +46,7 @@ def catch() -> None:
 
     sys.breakpointhook = on_breakpoint
     if NODE.name != wire.CONTROLLER:
-        if pdb := sys.modules.get("pdb"):
-            _replace_set_trace(pdb)
-        else:
-            sys.meta_path.insert(0, _PdbFinder())
+        imports.when_imported("pdb", _replace_set_trace)
 
 
 def _replace_set_trace(pdb: Any) -> None:
@@ -58,19 +54,3 @@ def _replace_set_trace(pdb: Any) -> None:
         debugger().pause(sys._getframe(1), header)
 
     pdb.set_trace = set_trace
-
-
-class _PdbLoader(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        _replace_set_trace(module)
-
-
-class _PdbFinder:
-    """Waits for the program to import pdb, which takes longer than the rest of a proc's start."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        spec = importlib.machinery.PathFinder.find_spec(name) if name == "pdb" else None
-        if spec and spec.origin and type(spec.loader) is SourceFileLoader:
-            spec.loader = _PdbLoader(name, spec.origin)
-        return spec

@@ -56,6 +56,13 @@ def answer(call: wire.Call, status: int, body: wire.Body) -> None:
         NODE.post(call.sender, wire.Reply(call.reply, call.rank, status, body))
 
 
+def _dump_result(call: wire.Call, value: Any) -> wire.Body:
+    if type(value) in codec.ATOMS:
+        return codec.dumps_plain(value)
+    audience = codec.audience_at(call.port[0] if call.port else call.sender)
+    return codec.dumps(value, audience, lambda: {"The result": value})
+
+
 def _release_sender(call: wire.Call) -> None:
     """Say that the channel of a `send` needs no word of this actor's end. Being numbered, this follows the answer."""
     post(call.sender, wire.Reply(call.reply, call.rank, wire.OK, b""))
@@ -152,7 +159,7 @@ class Cell(Owner):
 
     def reply_value(self, call: wire.Call, value: Any) -> None:
         if call.reply:
-            self.reply(call, wire.OK, codec.NONE if value is None else codec.dumps(value))
+            self.reply(call, wire.OK, codec.NONE if value is None else _dump_result(call, value))
 
     def on_error(self, call: wire.Call, error: BaseException, has_port: bool) -> None:
         """Pass an endpoint's exception to its caller if one waits for the result. Otherwise, fail."""

@@ -53,11 +53,11 @@ class Port(Generic[T]):
 
     def send(self, value: T) -> None:
         """Send a value, without waiting."""
-        self._send(wire.OK, codec.dumps(value))
+        self._send(wire.OK, codec.dumps(value, codec.audience_at(self._address)))
 
     def exception(self, error: BaseException) -> None:
         """Make the reader raise `error`."""
-        self._send(wire.RAISE, codec.dumps(error))
+        self._send(wire.RAISE, codec.dumps(error, codec.audience_at(self._address)))
 
     def _send(self, status: int, body: wire.Body) -> None:
         if self._once and self._used:

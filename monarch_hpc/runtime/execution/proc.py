@@ -13,12 +13,13 @@ import os
 import socket
 import sys
 import threading
+from functools import partial
 from queue import SimpleQueue
 from typing import NoReturn
 
 from monarch_hpc import config
-from monarch_hpc.runtime import system
-from monarch_hpc.runtime.calls import codec, tracebacks
+from monarch_hpc.runtime import imports, inheritance, system
+from monarch_hpc.runtime.calls import codec, lookups, tracebacks
 from monarch_hpc.runtime.calls.future import gather
 from monarch_hpc.runtime.calls.node import NODE, handles
 from monarch_hpc.runtime.calls.reports import MeshFailure
@@ -32,6 +33,7 @@ from monarch_hpc.runtime.execution import (
     residents,
 )
 from monarch_hpc.runtime.execution.residents import Process
+from monarch_hpc.runtime.pickling import children, main_module
 from monarch_hpc.runtime.protocol import wire
 
 _is_set_up = threading.Event()
@@ -75,10 +77,15 @@ def run(launch: wire.Launch) -> None:
         sys.path[:0] = synced
         importlib.invalidate_caches()  # The fork server may have found these folders missing.
 
+    inheritance.note_environment(spawn.env_changes)
+    main_module.install(spawn.script)
+    children.Family(system.children_socket(launch.folder, spawn.group.name(launch.rank)), is_proc=True)
+
     Process.owner, Process.held, Process.main_thread = spawn.owner, [], SimpleQueue()
     context.become_proc(_ProcOwner("proc", [("root", f"<proc {spawn.name} {launch.rank}>", NO_DIMENSIONS, 0)]))
     NODE.start(launch.folder, launch.host, spawn.group.name(launch.rank), spawn.controller)
     atexit.register(NODE.close)
+    lookups.start()
     activity.start()
     breakpoints.catch()
     error = _set_up(launch)
@@ -102,6 +109,8 @@ def _set_up(launch: wire.Launch) -> wire.Raised | None:
             )
         if spawn.bind:
             system.bind_to(spawn.bind[launch.rank % spawn.group.per_host])
+        if spawn.torch:
+            imports.when_imported("torch", partial(inheritance.adopt_torch_settings, spawn.torch))
         if spawn.bootstrap and inspect.isawaitable(result := codec.loads(spawn.bootstrap)()):
             import asyncio
 

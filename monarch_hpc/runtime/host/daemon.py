@@ -384,7 +384,8 @@ class Daemon:
         if outlet := self._outlets.pop(name, None):
             outlet.close()
         self._lookout.forget(name)
-        for path in (*socket_files(self._folder, name), system.stacks_file(self._folder, name)):
+        others = system.stacks_file(self._folder, name), system.children_socket(self._folder, name)
+        for path in (*socket_files(self._folder, name), *others):
             Path(path).unlink(missing_ok=True)
         self._dead[name] = ending
         if len(self._dead) > _TOMBSTONES:

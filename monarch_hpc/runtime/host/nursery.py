@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from monarch_hpc.runtime import system
+from monarch_hpc.runtime import inheritance, system
 from monarch_hpc.runtime.host import forkserver
 from monarch_hpc.runtime.host.output import Capture, Forwarder
 from monarch_hpc.runtime.host.spare import Spare
@@ -93,7 +93,8 @@ def _close_ends(proc: Proc) -> None:
 
 
 def _environment(spawn: wire.Spawn, command: wire.Command, shield: set[int]) -> dict[str, str]:
-    inherited = (os.environb if spawn.env is None else spawn.env) if command.inherit_env else {}
+    base = inheritance.host_environment(spawn.shell, spawn.env_changes) if spawn.env is None else spawn.env
+    inherited = base if command.inherit_env else {}
     env = {os.fsdecode(k): os.fsdecode(v) for k, v in inherited.items() if not k.startswith((b"PMI_", b"PMIX_"))}
     env.pop(forkserver.PROC_VARIABLE, None)
     if env.get(_THREADS) == env.get(_OUR_THREADS):  # Both unset, or ours for the proc that now spawns.

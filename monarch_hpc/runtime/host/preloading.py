@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 
+from monarch_hpc.runtime import inheritance
 from monarch_hpc.runtime.protocol import wire
 
 # Torch imports this for the first optimizer, which takes as long as importing torch did. Once a proc has needed it,
@@ -20,7 +21,8 @@ WANTED = signal.SIGURG
 
 
 def preload(spawn: wire.Spawn) -> None:
-    sys.path[:0] = map(os.fsdecode, spawn.path)
+    _import("monarch_hpc.actor")  # Before the user's folders are on the path, where a `queue.py` may lie.
+    inheritance.adopt_import_path(spawn.path)
     _import(*spawn.preload)
 
 

@@ -42,7 +42,6 @@ class Spare:
         with open(os.devnull) as nothing, self.errors as errors:
             for source, target in ((nothing, 0), (errors, 1), (errors, 2)):
                 os.dup2(source.fileno(), target)
-        del sys.argv[1:]
         for module in ("actor", "runtime.execution.proc"):
             importlib.import_module(f"monarch_hpc.{module}")
         if not (changes := self._theirs.recv(1 << 16)):

@@ -106,6 +106,18 @@ class ActorSpec(Record):
     internal: bool  # A helper of ours, whose end is nobody's fault.
 
 
+class Script(Record):
+    """The controller's `__main__`, without its contents."""
+
+    home: str  # The id of the process that runs it.
+    address: str
+    file: bytes
+    source: bytes
+    argv: list[bytes]
+    module: str  # If it was run with `python -m`.
+    doc: str | None
+
+
 class Command(Record):
     program: str  # Empty for the daemon's interpreter.
     arg0: str | None
@@ -227,6 +239,15 @@ class Inquiry(Message):
     about: int
 
 
+class Lookup(Message):
+    """Asks the controller for a global of its script, or with no module, for a class by its id."""
+
+    module: str
+    name: str
+    sender: str
+    port: int
+
+
 class Noticed(Message):
     """To the controller: a failure has failed a call."""
 
@@ -286,7 +307,11 @@ class Spawn(Message):
     python: str
     cwd: bytes
     path: list[bytes]
-    env: dict[bytes, bytes] | None  # None for the daemon's.
+    env: dict[bytes, bytes] | None  # None for the daemon's, with the next two laid over it.
+    shell: dict[bytes, bytes]
+    env_changes: dict[bytes, bytes | None]
+    script: Script
+    torch: dict[str, Any]
     commands: dict[int, Command]  # By rank; -1 for all.
     bind: list[dict[str, str]]
     preload: list[str]

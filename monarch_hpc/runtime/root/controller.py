@@ -14,6 +14,7 @@ from typing import Any
 
 from monarch_hpc import config
 from monarch_hpc.runtime import keys, network, system
+from monarch_hpc.runtime.calls import lookups
 from monarch_hpc.runtime.calls.future import wait_all
 from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.runtime.calls.reports import MeshFailure
@@ -51,6 +52,7 @@ class Root(Owner):
         os.close(theirs)
         os.register_at_fork(after_in_child=self._drop_lifeline)
         NODE.start(self._folder, host, wire.CONTROLLER, wire.address(host, wire.CONTROLLER))
+        lookups.start()
         NODE.is_daemon_alive = lambda: self._daemon.poll() is None
         NODE.soon(lambda: NODE.timers.every(0.25, self._check_daemon))
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:

@@ -1,0 +1,95 @@
+"""Classes by value. A process makes an empty one the first time, and its attributes then arrive as globals do."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from monarch_hpc.runtime.pickling import namespaces
+from monarch_hpc.runtime.pickling.functions import annotations_of
+from monarch_hpc.runtime.pickling.namespaces import Class, Process
+
+_recent: deque[type] = deque(maxlen=1024)  # A local class keeps its state between messages, though nothing holds it.
+_OF_EVERY_MEMBER = {"_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_", "_hash_"}
+
+
+def reduce_class(kind: Any, known: Class, usual: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+    """Return the arguments of `make_class`, the attributes, and what `finish_class` needs.
+
+    Args:
+        usual: How cloudpickle would pickle the class.
+    """
+    make, args, (attributes, _) = usual[:3]
+    attributes = {
+        name: value
+        for name, value in attributes.items()
+        if name not in ("__module__", "__annotations_cache__") and type(value) is not types.MemberDescriptorType
+    }
+    if sys.version_info >= (3, 14) and (annotations := annotations_of(kind)):
+        attributes["__annotations__"] = annotations
+    virtual_subclasses, members = attributes.pop("_abc_impl", []), {}
+    if issubclass(kind, enum.Enum):
+        values = {name: member._value_ for name, member in kind.__members__.items()}
+        args = (*args[:3], values, *args[4:])
+        attributes = {name: value for name, value in attributes.items() if _is_users(name) and name not in values}
+        members = {
+            name: {key: value for key, value in vars(member).items() if key not in _OF_EVERY_MEMBER}
+            for name, member in kind.__members__.items()
+        }
+    elif slots := attributes.get("__slots__"):
+        args = (*args[:3], {**args[3], "__slots__": slots}, *args[4:])
+    identity = (known.id, known.is_named, *known.place)
+    making = (identity, kind.__qualname__, (type(kind), *kind.__bases__), make, args)
+    return making, attributes, (virtual_subclasses, members)
+
+
+def _is_users(name: str) -> bool:
+    """Enums keep their own tables under names such as `_member_map_`."""
+    is_sunder = name.startswith("_") and name.endswith("_") and not name.startswith("__")
+    return name == "_missing_" or not (is_sunder or name in ("__new__", "__new_member__"))
+
+
+def make_class(
+    identity: tuple[str, bool, str, str], qualname: str, parents: tuple[type, ...], make: Callable[..., type], args: Any
+) -> type:
+    id, is_named, home, address = identity
+    with namespaces.lock:
+        if (kind := namespaces.classes_by_id.get(id)) is None:
+            with _without_hooks(parents[0], parents[1:]):
+                kind = make(*args[:-2], None, None)  # Without cloudpickle's own table of classes.
+            kind.__qualname__ = qualname
+            Class(kind, id, is_named, *(("", "") if home == Process.id else (home, address)))
+            _recent.append(kind)
+    return kind
+
+
+@contextlib.contextmanager
+def _without_hooks(metaclass: type, bases: tuple[type, ...]) -> Iterator[None]:
+    """The script's own hooks ran when it defined the class, and what they did travels. They must not run again."""
+    places = {(parent, "__init_subclass__") for base in bases for parent in base.__mro__}
+    places |= {(parent, name) for parent in metaclass.__mro__ for name in ("__prepare__", "__new__", "__init__")}
+    hooks = {
+        (kind, name): vars(kind)[name] for kind, name in places if kind in namespaces.classes and name in vars(kind)
+    }
+    for kind, name in hooks:
+        delattr(kind, name)
+    try:
+        yield
+    finally:
+        for (kind, name), hook in hooks.items():
+            setattr(kind, name, hook)
+
+
+def finish_class(kind: Any, state: tuple[Any, Any]) -> None:
+    _, (virtual_subclasses, members) = state
+    if not namespaces.classes[kind].is_home:
+        for subclass in virtual_subclasses:
+            kind.register(subclass)
+        for name, attributes in members.items():
+            for key, value in attributes.items():
+                vars(kind[name]).setdefault(key, value)

@@ -1,0 +1,272 @@
+"""The pickle that goes ahead of a value: the classes and globals that it needs, as a series of bindings.
+
+A *binding* offers a value for one name of a module or class; `namespaces.py` decides whether the name takes it. The
+same object may be in several globals that arrive at different times, as a model is in its optimizer. So wherever the
+value of a global occurs, it is pickled as that global's binding, which loads as the receiver's counterpart.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import pickle
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from monarch_hpc.runtime.pickling import base, classes, functions, namespaces, reducers, source
+from monarch_hpc.runtime.pickling.namespaces import ABSENT, Class, Holder, Missing, Namespace, Process, Recipe, Stamp
+
+_IMMUTABLE = frozenset({int, float, complex, bool, type(None), str, bytes})
+_EMPTY = ()
+_ADVICE = "Make it in the proc: in `bootstrap`, or in the actor's __init__."
+
+_serials: dict[int, int] = {}  # Of the parameters that this process has sent, by id.
+_new_serial = itertools.count().__next__
+_parameters: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()  # Those received.
+
+
+def _is_fixed(value: Any) -> bool:
+    """Say whether a value has nothing that could be changed in place, and travel with it."""
+    kind = type(value)
+    return kind in _IMMUTABLE or issubclass(kind, type | ModuleType)
+
+
+class Binding:
+    def __init__(self, holder: Holder, name: str, value: Any) -> None:
+        self.holder, self.name, self.value = holder, name, value
+        self.mark = namespaces.mark(holder.names.get(name, ABSENT))
+        self.arguments: tuple[Any, ...] = ()  # Set once it is being pickled.
+
+    @property
+    def title(self) -> str:
+        if isinstance(self.holder, Class):
+            return f"The class attribute {getattr(self.holder.kind(), '__qualname__', '')}.{self.name}"
+        return f"The global {self.name}"
+
+
+class _Parameter:
+    """A leaf of autograd, which stays one object in the receiver while the sender leaves it as it is."""
+
+    def __init__(self, tensor: Any) -> None:
+        if id(tensor) not in _serials:
+            _serials[id(tensor)] = _new_serial()
+            weakref.finalize(tensor, _serials.pop, id(tensor)).atexit = False
+        self.value, self.key = tensor, (Process.id, _serials[id(tensor)], base.checksum(tensor))
+
+
+class Definitions(base.BasePickler):
+    """Pickles a list of classes and bindings.
+
+    Args:
+        with_globals: False for the process that the script runs in, which has them.
+        strict: The errors that fail the message. Any other leaves a `Missing` in the name.
+    """
+
+    is_definition = True
+
+    def __init__(self, file: Any, buffer_callback: base.BufferCallback, with_globals: bool, strict: Any) -> None:
+        super().__init__(file, buffer_callback)
+        self._with_globals, self._strict = with_globals, strict
+        self.bindings: dict[tuple[Holder, str], Binding] = {}
+        self.classes: list[type] = []
+        self._owners: dict[int, tuple[Namespace, str]] = {}  # The first global that holds each object, by id.
+        self._indexed: set[Namespace] = set()
+        self._served: set[FunctionType] = set()  # Those whose globals are seen to.
+        self._parameters: dict[int, _Parameter] = {}
+        self._tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+        self._itself: Any = ABSENT
+
+    def globals_named(self, namespace: Namespace, names: Iterable[str]) -> list[Binding]:
+        """Return the bindings of some globals, and of those that the functions among them use.
+
+        Code comes before data, since unpickling an object may run the code.
+        """
+        if not self._with_globals:
+            return []
+        self._index(namespace)
+        found, wanted = {}, list(names)
+        for name in wanted:
+            if name not in found and (value := namespace.values.get(name, ABSENT)) is not ABSENT:
+                found[name] = self._binding(namespace, name, value)
+                wanted += self._names_for(value, namespace)
+        ready = [binding for binding in found.values() if not binding.arguments]
+        return sorted(ready, key=lambda one: not (_is_fixed(one.value) or type(one.value) is FunctionType))
+
+    def _names_for(self, function: Any, namespace: Namespace) -> list[str]:
+        if type(function) is not FunctionType or function.__globals__ is not namespace.values:
+            return []
+        if function in self._served:
+            return []
+        self._served.add(function)
+        return functions.names_for(function)
+
+    def _index(self, namespace: Namespace) -> None:
+        if namespace not in self._indexed:
+            self._indexed.add(namespace)
+            for name, value in list(namespace.values.items()):
+                if not _is_fixed(value) and functions.is_sent(name) and value is not _EMPTY:
+                    self._owners.setdefault(id(value), (namespace, name))
+
+    def _binding(self, holder: Holder, name: str, value: Any) -> Binding:
+        return self.bindings.get((holder, name)) or self.bindings.setdefault(
+            (holder, name), Binding(holder, name, value)
+        )
+
+    def _globals_for(self, function: FunctionType, namespace: Namespace) -> Any:
+        return self.globals_named(namespace, self._names_for(function, namespace))
+
+    def persistent_id(self, value: Any) -> Any:
+        if value is self._itself:
+            self._itself = ABSENT
+        elif owner := self._owners.get(id(value)):
+            return self._binding(*owner, value)
+        elif issubclass(type(value), self._tensor) and value.requires_grad:
+            return self._parameters.get(id(value)) or self._parameters.setdefault(id(value), _Parameter(value))
+        return None
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Binding:
+            return self._reduce_binding(value)
+        if type(value) is _Parameter:
+            self._itself = value.value
+            return _same_parameter, (value.value, value.key)
+        return super().reducer_override(value)
+
+    def _reduce_binding(self, binding: Binding) -> Any:
+        holder, name = binding.holder, binding.name
+        if not binding.arguments:
+            value, checksum = self._prepare(binding)
+            stamp = Stamp(Process.id, binding.mark if type(binding.mark) is int else 0, checksum)
+            binding.arguments = (value, holder.kind() if isinstance(holder, Class) else holder, name, tuple(stamp))
+        value = binding.arguments[0]
+        if self._owners.get(id(value)) == (holder, name):
+            if issubclass(type(value), self._tensor) and value.requires_grad:
+                parameter = self._parameters.setdefault(id(value), _Parameter(value))
+                return _bind, (parameter, *binding.arguments[1:])
+            self._itself = value
+        return _bind, binding.arguments
+
+    def _prepare(self, binding: Binding) -> tuple[Any, int]:
+        """Return what to send for a value, and its checksum."""
+        holder, name, value = binding.holder, binding.name, binding.value
+        is_object = isinstance(holder, Namespace) and not _is_fixed(value)
+        if is_object and (origin := source.imported_from(holder, name, value)):  # type: ignore[arg-type]
+            contents = _contents(origin[0], value)
+            checksum = base.checksum(contents)
+            return Recipe(_imported, *origin, contents if checksum is not None else ({}, {})), checksum or 0
+        survey = base.Survey()
+        try:
+            return value, survey.checksum(value)
+        except self._strict:
+            raise
+        except Exception as error:
+            why = survey.explain(error, {binding.title: value})
+            if isinstance(holder, Class) and type(value) is FunctionType:
+                raise pickle.PicklingError(why) from None
+        if isinstance(holder, Namespace) and callable(value) and (code := source.decorated_definition(holder, name)):
+            needs = self.globals_named(holder, set(functions.globals_of(code, holder.values)) - {name})
+            return Recipe(_defined, holder, code, name, needs), 0
+        return Missing(f"{why}. So it has not come to this process. {_ADVICE}"), 0
+
+    def _reduce_class(self, kind: type, known: Class) -> Any:
+        making, attributes, rest = classes.reduce_class(kind, known, self.as_cloudpickle_would(kind))
+        self.classes.append(kind)
+        methods, data, used = [], [], functions.names_in_annotations(attributes.get("__annotations__", {}))
+        namespace = namespaces.namespace_named(kind.__module__)
+        for name, value in attributes.items():
+            function = value.__func__ if type(value) in (staticmethod, classmethod) else value
+            (methods if type(function) is FunctionType else data).append(self._binding(known, name, value))
+            used += self._names_for(function, namespace) if namespace else []
+        if place := base.global_of(kind):
+            used.insert(0, place[1])
+        # An instance among the globals or the attributes finds its methods there.
+        bindings = [*methods, *(self.globals_named(namespace, used) if namespace else ()), *data]
+        return classes.make_class, making, (bindings, rest), None, None, classes.finish_class
+
+
+def _contents(module: str, value: Any) -> tuple[Any, dict[str, Any]]:
+    """Return the items and attributes of an imported object, which the script may have changed."""
+    if module.partition(".")[0] in sys.stdlib_module_names or callable(value):
+        return {}, {}
+    items = dict(dict.items(value)) if isinstance(value, dict) else value.copy() if type(value) in (list, set) else {}
+    return items, dict(getattr(value, "__dict__", {}))
+
+
+def _imported(module: str, name: str, contents: tuple[Any, dict[str, Any]]) -> Any:
+    """An imported object is the module's own in every process."""
+    value, (items, attributes) = reducers.attribute_of(module, name), contents
+    if isinstance(items, list):
+        value[:] = items or value
+    elif items:
+        value.update(items)
+    if attributes:
+        vars(value).update(attributes)
+    return value
+
+
+def _defined(namespace: Namespace, code: CodeType, name: str, needs: Any) -> Any:
+    """Decorate a function anew, as for `torch.jit.script`, whose result cannot be pickled."""
+    made: dict[str, Any] = {}
+    exec(code, namespace.values, made)
+    return made[name]
+
+
+def _same_parameter(tensor: Any, key: tuple[Any, ...]) -> Any:
+    return _parameters.setdefault(key, tensor)
+
+
+def _bind(value: Any, holder: Any, name: str, stamp: tuple[str, int, int]) -> Any:
+    raise AssertionError("Only `load` reads definitions.")
+
+
+class _Loader(pickle.Unpickler):
+    def __init__(self, file: Any, buffers: Iterator[Any] | None) -> None:
+        super().__init__(file, buffers=buffers)
+        self.offered: list[tuple[Holder, str]] = []
+        self.classes: list[type] = []
+
+    def persistent_load(self, counterpart: Any) -> Any:
+        return counterpart
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._bind if found is _bind else self._finish_class if found is classes.finish_class else found
+
+    def _bind(self, value: Any, holder: Any, name: str, stamp: tuple[str, int, int]) -> Any:
+        holder = namespaces.classes[holder] if isinstance(holder, type) else holder
+        self.offered.append((holder, name))
+        return holder.offer(name, value, Stamp(*stamp), base.checksum)
+
+    def _finish_class(self, kind: type, state: Any) -> None:
+        self.classes.append(kind)
+        classes.finish_class(kind, state)
+
+
+def load(file: Any, buffers: Iterator[Any] | None) -> None:
+    loader = _Loader(file, buffers)
+    try:
+        loader.load()
+    except BaseException:
+        _forget_unfinished(loader.offered)
+        raise
+    finally:
+        loader.memo.clear()  # It holds the loader's own methods, and so would wait for the garbage collector.
+    for holder, name in loader.offered:
+        if (arrival := holder.arrivals.get(name)) and not arrival.is_whole:
+            value = holder.names.get(name)
+            arrival.checksum, arrival.is_whole = None if _is_fixed(value) else base.checksum(value), True
+    for kind in loader.classes:
+        namespaces.classes[kind].is_whole = True
+
+
+def _forget_unfinished(offered: list[tuple[Holder, str]]) -> None:
+    """A value in a cycle is bound before it is filled. After an error, the next message must bring it again."""
+    for holder, name in offered:
+        if (arrival := holder.arrivals.get(name)) and not arrival.is_whole:
+            with contextlib.suppress(KeyError):
+                del holder.arrivals[name]
+                if isinstance(holder, Namespace):
+                    del holder.values[name]

@@ -1,0 +1,97 @@
+"""The script as `__main__` in a process that has not run it, and the answers to those that lack a part of it."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import linecache
+import os
+import sys
+import threading
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from monarch_hpc.runtime.pickling import functions, namespaces, pickler
+from monarch_hpc.runtime.pickling.namespaces import MAIN, Namespace, Process
+from monarch_hpc.runtime.protocol import wire
+
+_modules: list[ModuleType] = []  # At exit, Python clears the globals of a module only if that is still held.
+_asking = threading.local()
+
+
+def describe() -> wire.Script:
+    """Return what a new process needs to have this one's script."""
+    script = Process.script
+    values = script.values if script else vars(sys.modules[MAIN])
+    file = values.get("__file__") or ""
+    return wire.Script(
+        *(script.place if script else (Process.id, Process.address)),
+        file=os.fsencode(file),
+        source=os.fsencode("".join(linecache.getlines(file))),
+        argv=[os.fsencode(str(word)) for word in sys.argv],
+        module=getattr(values.get("__spec__"), "name", ""),
+        doc=None if values.get("__doc__") is None else str(values["__doc__"]).encode(errors="replace").decode(),
+    )
+
+
+def install(script: wire.Script) -> None:
+    module = ModuleType(MAIN, script.doc)
+    values = vars(module)
+    values.update(__builtins__=builtins, __getattr__=_missing_attribute)
+    if script.file:
+        values["__file__"] = os.fsdecode(script.file)
+        functions.remember_script(values["__file__"], os.fsdecode(script.source).splitlines(keepends=True))
+    if script.module:  # It was run with `python -m`.
+        values.update(__spec__=ModuleSpec(script.module, None), __package__=script.module.rpartition(".")[0])
+    _modules.extend([sys.modules[MAIN], module])
+    sys.modules[MAIN] = sys.modules["__mp_main__"] = module
+    sys.argv[:] = map(os.fsdecode, script.argv)
+    Process.script = Namespace(MAIN, values, script.home, script.address)
+
+
+def _missing_attribute(name: str) -> Any:
+    """Pickle, Hydra and the like look a part of the script up by its name, which no function may have mentioned."""
+    assert Process.script
+    if name.startswith("__"):
+        raise AttributeError(f"module {MAIN!r} has no attribute {name!r}")
+    try:
+        return Process.script.lookup(name)
+    except LookupError as error:
+        raise AttributeError(*error.args) from None
+
+
+def answer(module: str, name: str, dumps: Callable[[Any, pickler.Audience], Any]) -> Any:
+    """Return the pickle of a global, or with no module, of the class whose id is `name`. Text tells of an error."""
+    try:
+        if not module:
+            if name not in namespaces.classes_by_id and Process.script:
+                Process.fetch(Process.script.place[1], module, name)
+            return dumps([namespaces.classes_by_id[name]], pickler.NEW)
+        if not (namespace := namespaces.namespace_named(module)):
+            return dumps(f"no module {module!r} travels by value", pickler.NEW)
+        namespace.lookup(name)
+        return dumps([pickler.Global(namespace, name)], pickler.NEW)
+    except Exception as error:
+        return dumps(str(error), pickler.NEW)
+
+
+def fetching(ask: Callable[[str, str, str], Any]) -> Callable[[str, str, str], Any]:
+    """Make `Process.fetch` from a function that loads an `answer`."""
+
+    @functools.wraps(ask)
+    def fetch(address: str, module: str, name: str) -> Any:
+        open_questions = vars(_asking).setdefault("open", set())
+        if (module, name) in open_questions:
+            raise LookupError(f"{module}.{name} is pickled by its name alone, so it cannot come to this process")
+        open_questions.add((module, name))
+        try:
+            found = ask(address, module, name)
+        finally:
+            open_questions.remove((module, name))
+        if isinstance(found, str):
+            raise LookupError(found)
+        return found[0]
+
+    return fetch

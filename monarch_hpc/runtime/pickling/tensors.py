@@ -1,0 +1,93 @@
+"""How a tensor is pickled: as its own elements, on the CPU, with its gradient."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import pickle
+import sys
+from typing import Any
+
+from monarch_hpc import config
+from monarch_hpc.runtime.sockets import bulk
+
+_SMALL_TENSOR = 1 << 14
+_memory_from = (ctypes.c_char * sys.maxsize).from_address  # Copies to and from this need no foreign call.
+
+
+def check_size(size: int) -> None:
+    if size > (limit := config.current["codec_max_frame_length"]):
+        raise ValueError(
+            f"A message of {size:,} bytes is over the limit of {limit:,}. "
+            "Send it in parts, or raise the setting codec_max_frame_length."
+        )
+
+
+def reduce_tensor(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    if is_plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested):
+        made = _reduce_plain(torch, tensor)
+    else:
+        made = tensor.__reduce_ex__(5)
+    if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
+        return _with_grad, (made[0], made[1], tensor.grad), *made[2:]
+    return made
+
+
+def _with_grad(make: Any, args: tuple[Any, ...], grad: Any) -> Any:
+    tensor = make(*args)
+    if tensor.dtype != grad.dtype:  # Torch allows this only where it was asked for.
+        tensor.grad_dtype = grad.dtype
+    tensor.grad = grad
+    return tensor
+
+
+def _reduce_plain(torch: Any, tensor: Any) -> tuple[Any, ...]:
+    """Its dimensions keep their order in memory."""
+    check_size(size := tensor.nbytes)
+    dense, strides = tensor, None
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        with torch._C._DisableTorchDispatch():
+            dense = torch.empty_like(tensor, device="cpu", requires_grad=False).copy_(tensor.detach())
+        strides = dense.stride()
+    address = dense.data_ptr()
+    small = size < _SMALL_TENSOR
+    data = _memory_from(address)[:size] if small else pickle.PickleBuffer(bulk.memory_at(address, size, dense))
+    made = rebuild, (data, _name_of(tensor.dtype), tuple(tensor.shape), strides, tensor.requires_grad)
+    return (*made, attributes, None, None, _set_attributes) if (attributes := vars(tensor)) else made
+
+
+@functools.cache
+def _name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+def rebuild(data: Any, dtype: str, shape: tuple[int, ...], strides: Any, requires_grad: bool) -> Any:
+    torch, options = _torch_and_options(dtype)
+    if torch._C._len_torch_dispatch_stack():  # Such as an active mesh. The guard is slow, so it is used only then.
+        with torch._C._DisableTorchDispatch():
+            tensor = _filled(torch, options, data, shape, strides)
+    else:
+        tensor = _filled(torch, options, data, shape, strides)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+@functools.cache
+def _torch_and_options(dtype: str) -> tuple[Any, dict[str, Any]]:
+    import torch
+
+    return torch, {"dtype": getattr(torch, dtype), "device": torch.device("cpu")}
+
+
+def _filled(torch: Any, options: dict[str, Any], data: Any, shape: tuple[int, ...], strides: Any) -> Any:
+    if isinstance(data, memoryview):
+        storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
+        return torch.empty(0, **options).set_(storage, 0, shape, strides or ())
+    tensor = torch.empty_strided(shape, strides, **options) if strides else torch.empty(size=shape, **options)
+    _memory_from(tensor.data_ptr()).raw = data
+    return tensor
