@@ -13,6 +13,7 @@ from monarch_hpc.errors import UsageError
 _DURATIONS = {
     "host_timeout": "10s",
     "fault_timeout": "10m",
+    "exit_timeout": "10m",
     "message_delivery_timeout": "30s",
     "host_spawn_ready_timeout": "30s",
     "stop_actor_timeout": "10s",

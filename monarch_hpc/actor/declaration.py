@@ -8,7 +8,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, NamedTuple, ParamSpec, Protocol, TypeVar, overload
 
-from monarch_hpc.runtime.execution.runner import Options
+from monarch_hpc.runtime.execution.runner import Options, is_async
 
 if TYPE_CHECKING:
     from monarch_hpc.actor.endpoints import Endpoint
@@ -89,7 +89,7 @@ def _mark(options: Options, method: Any) -> Any:
     marked = getattr(method, "_monarch_endpoint", None)
     if marked and (options.concurrent or marked.concurrent):
         raise ValueError("@concurrent_endpoint does not wrap @endpoint, or the reverse. Use it alone.")
-    if options.concurrent and not inspect.iscoroutinefunction(method):
+    if options.concurrent and not is_async(method, method.__name__):
         raise ValueError(f"@concurrent_endpoint can only wrap async endpoints. Make {method.__name__} an `async def`.")
     method._monarch_endpoint = options
     return method
@@ -152,7 +152,7 @@ def inspect_class(kind: Any, reserved: Callable[[str], bool]) -> tuple[dict[str,
         is_bound = isinstance(inspect.getattr_static(kind, name), staticmethod | classmethod)
         methods[name] = _facts(function, is_bound)
         if methods[name].is_endpoint:
-            styles[inspect.iscoroutinefunction(function)] = name
+            styles[is_async(function, name)] = name
             if reserved(name):
                 raise ValueError(f"The endpoint {kind.__name__}.{name} would hide the mesh's own {name}. Rename it.")
     if len(styles) > 1:
@@ -160,11 +160,11 @@ def inspect_class(kind: Any, reserved: Callable[[str], bool]) -> tuple[dict[str,
             f"{kind.__name__} mixes both async and sync endpoints ({styles[True]} and {styles[False]}). "
             "Make them all `def`, or all `async def`."
         )
-    is_async = False not in styles
+    has_loop = False not in styles
     cleanup, supervise = getattr(kind, "__cleanup__", None), getattr(kind, "__supervise__", None)
-    if styles and cleanup and inspect.iscoroutinefunction(cleanup) != is_async:
-        style = "`async def`" if is_async else "`def`"
+    if styles and cleanup and is_async(cleanup, "__cleanup__") != has_loop:
+        style = "`async def`" if has_loop else "`def`"
         raise ValueError(f"{kind.__name__}.__cleanup__ must be {style}, like the endpoints of that class.")
-    if not is_async and inspect.iscoroutinefunction(supervise):
+    if not has_loop and is_async(supervise, "__supervise__"):
         raise ValueError(f"{kind.__name__}.__supervise__ must be `def`, because the endpoints of that class are.")
-    return methods, is_async
+    return methods, has_loop

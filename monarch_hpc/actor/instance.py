@@ -11,6 +11,7 @@ from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.runtime.calls.supervision import Lineage, Owner
 from monarch_hpc.runtime.execution import context as running_context
+from monarch_hpc.runtime.execution import deadlock, settling  # noqa: F401  (their handlers)
 from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.shape import Point, Shape
 
@@ -123,5 +124,5 @@ def this_proc() -> ProcMesh:
 
 
 def shutdown_context() -> Future[None]:
-    """Stop all that the controller owns. This also happens at exit."""
+    """Stop all that the controller owns. Unlike the script's end, this drops queued messages."""
     return running_context.process().stop_children("the context was shut down")._then(lambda _: None)

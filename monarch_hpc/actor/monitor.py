@@ -7,6 +7,7 @@ from typing import NamedTuple
 from monarch_hpc.runtime.calls import reports
 from monarch_hpc.runtime.calls.supervision import OwnedProcs
 from monarch_hpc.runtime.execution.channel import PortReceiver
+from monarch_hpc.runtime.execution.flow import Valve
 from monarch_hpc.runtime.protocol import wire
 
 
@@ -37,7 +38,7 @@ class ProcMonitor:
     """Yields events until every proc has ended."""
 
     def __init__(self, procs: OwnedProcs) -> None:
-        self._events: PortReceiver[ProcEvent | None] = PortReceiver(ranked=False)
+        self._events: PortReceiver[ProcEvent | None] = PortReceiver(False, Valve(0, False))
         procs.monitor = self._on_end
         procs.over._when_done(lambda: self._put(None))
 

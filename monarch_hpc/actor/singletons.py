@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from typing import Any, TypeVar
 
 from monarch_hpc.actor.actor_mesh import ActorMesh, spawn_actors
 from monarch_hpc.actor.instance import this_proc
-from monarch_hpc.actor.procs import mesh_of, run_on
+from monarch_hpc.actor.procs import ProcMesh, mesh_of, run_on
 from monarch_hpc.runtime.calls import roster
 from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.runtime.calls.node import NODE
@@ -25,8 +26,13 @@ _meshes: dict[str, ActorMesh[Any]] = {}
 def get_or_spawn_controller(name: str, Class: type[A], /, *args: Any, **kwargs: Any) -> Future[A]:
     """Return a future of the one actor of this name, which the first request builds. Its failure is no fault."""
     context.current()
-    controller = mesh_of(roster.group_of_node(NODE.controller), Shape.of({}))
-    return run_on(controller, _get_or_spawn_controller, name, Class, args, kwargs)._then(lambda found: found.get(0))
+    found = run_on(_controller(), _get_or_spawn_controller, name, Class, args, kwargs)
+    return found._then(lambda meshes: meshes.get(0))
+
+
+@functools.cache
+def _controller() -> ProcMesh:
+    return mesh_of(roster.group_of_node(NODE.controller), Shape.of({}))
 
 
 def _get_or_spawn_controller(name: str, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
-from monarch_hpc.actor import Future, shutdown_context
+from monarch_hpc.actor import Future
 from monarch_hpc.actor.host_mesh import HostMesh, attach_hosts, local_hosts, release_hosts
 from monarch_hpc.components.meshes import DEFAULT_MESH, SPARES
 from monarch_hpc.launch import direct, lifecycle, options, slurm, status, survivors
@@ -22,6 +22,7 @@ from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.status import Status
 from monarch_hpc.launch.store import SCRIPT_ENDED, SERVER_VARIABLE, End, Server
 from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.root import controller
 
 T = TypeVar("T")
 
@@ -123,7 +124,7 @@ def _start_on_held_nodes() -> Server:
     @atexit.register
     def finish() -> None:
         if os.getpid() == owner:
-            shutdown_context().exception()  # Actors clean up while their hosts are still there.
+            controller.stop_all()  # Actors clean up while their hosts are still there.
             raised = hasattr(sys, "last_value")  # No exit hook can see the status that sys.exit gave.
             server.last_run().end(End("FAILED", "the script raised") if raised else SCRIPT_ENDED)
             stack.close()

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import fcntl
 import glob
 import os
 import signal
+import stat
 import sys
 import tempfile
 
@@ -38,6 +41,25 @@ def private_folder() -> str:
     """Make a folder for sockets, which only this user can enter."""
     parent = tempfile.gettempdir()
     return tempfile.mkdtemp(prefix="monarch-", dir=parent if len(parent) <= _LONGEST_TEMP_DIR else "/tmp")
+
+
+def keep_folder(folder: str) -> int:
+    """Return a descriptor that keeps systemd's cleaner out of a folder while it is open."""
+    fd = os.open(folder, os.O_RDONLY)
+    with contextlib.suppress(OSError):
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    return fd
+
+
+def make_private(folder: str) -> bool:
+    """Close a folder to others, and say whether it is there and is this user's."""
+    with contextlib.suppress(FileNotFoundError):
+        found = os.lstat(folder)
+        if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid():
+            if found.st_mode & 0o077:
+                os.chmod(folder, 0o700)
+            return True
+    return False
 
 
 def memory_file(name: str) -> int:

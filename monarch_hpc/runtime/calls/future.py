@@ -26,6 +26,10 @@ blocked: dict[int, Future[Any]] = {}  # What each thread waits for with no timeo
 runtime_locks: list[Any] = []  # While a thread holds one of these, no answer can come.
 
 
+def is_in_runtime() -> bool:
+    return any(lock._is_owned() for lock in runtime_locks)
+
+
 class Future(Generic[T]):
     """The outcome of work that has begun. Read it as often as you like, with `get()` or `await`.
 
@@ -34,6 +38,7 @@ class Future(Generic[T]):
     """
 
     __slots__ = ("__weakref__", "_callbacks", "_loaders", "_outcomes")
+    _is_receipt = False  # It is a channel's next message, which nobody owes.
 
     def __init__(self) -> None:
         # Of racing threads, the first to append wins. That needs no lock, which Ctrl-C could leave held.
@@ -112,7 +117,7 @@ class Future(Generic[T]):
 
     def _block(self, timeout: float | None) -> bool:
         """Wait, and say whether this finished in time."""
-        if any(lock._is_owned() for lock in runtime_locks):
+        if is_in_runtime():
             raise DeadlockError(
                 "A signal handler or finalizer has interrupted the runtime, so it cannot wait for a future. "
                 "Set a flag there, and wait in your main loop or on another thread."
@@ -182,6 +187,9 @@ class Future(Generic[T]):
     def _needs(self) -> list[tuple[str, str, int, int]]:
         """Return the node, mesh, rank and port of each answer without which this cannot finish."""
         return []
+
+    def _is_awaited(self) -> bool:
+        return bool(self._callbacks)
 
     def _abandon(self, callback: Callable[[], Any]) -> None:
         with contextlib.suppress(ValueError):

@@ -20,10 +20,11 @@ from collections.abc import Callable
 from socket import socket
 from typing import Any
 
+from monarch_hpc.runtime import files
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import bulk
 from monarch_hpc.runtime.sockets.loop import Action, Timers, guarded
-from monarch_hpc.runtime.sockets.transport import DONT_WAIT, LANE_BYTES, Empty, Socket
+from monarch_hpc.runtime.sockets.transport import DONT_WAIT, LANE_BYTES, Empty, Socket, restore_inbox
 
 _EXCLUSIVE = select.EPOLLIN | 1 << 28  # EPOLLEXCLUSIVE, a name that conda-forge's Python lacks.
 _BATCH = 256
@@ -195,8 +196,19 @@ class Inbox:
         return left > 0
 
     def _read_dock(self) -> None:
-        if freight := bulk.receive(self._dock):
+        while freight := bulk.receive(self._dock):
             self.handle(*freight[1:])
+            del freight
+            files.fill_reserve()
+
+    def restore_files(self, folder: str, name: str) -> None:
+        if dock := restore_inbox(folder, name, self._inbox):
+            self._read_dock()
+            self._io.epoll.unregister(self._dock.fileno())
+            self._dock.close()
+            self._dock = dock
+            self._io.epoll.register(dock.fileno(), select.EPOLLIN)
+        self._io.ring()  # Binding may have taken the inbox's signal.
 
     def _serve(self) -> None:
         only_lane = False  # The usual reason to wake, when a guest that shares a core was too slow to fall asleep.

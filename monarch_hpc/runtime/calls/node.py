@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
 
 from monarch_hpc import config
+from monarch_hpc.runtime import files, system
 from monarch_hpc.runtime.calls import future
 from monarch_hpc.runtime.calls.inbox import Inbox
 from monarch_hpc.runtime.calls.shortcuts import Shortcuts
@@ -74,6 +75,7 @@ class Node:
         _handlers.update(self._shortcuts.handlers)
         self._connect(self.daemon)
         future.runtime_locks += [self.lock, self.inbox.turn]
+        self.timers.every(1, self._restore_files)
         self.inbox.start()
         os.register_at_fork(after_in_child=self._disown)
 
@@ -95,19 +97,36 @@ class Node:
                     return None
                 else:
                     outlet, frame = self._outlets[self.daemon], wire.encode(wire.Routed(address, frame))
-            outlet.send(frame, may_overtake)
+            try:
+                outlet.send(frame, may_overtake)
+            except OSError:  # It has no descriptors for a new connection.
+                self._post_by_daemon(address, wire.encode(message))
+
+    def _post_by_daemon(self, address: str, frame: bytes) -> None:
+        frame = frame if address == self.daemon else wire.encode(wire.Routed(address, frame))
+        files.despite_shortage(lambda: self._outlets[self.daemon].send(frame, False))
+
+    def _restore_files(self) -> None:
+        """The daemon makes its folder anew if a site's cleaner has removed it."""
+        if not all(map(os.path.exists, socket_files(self._folder, self.name)[::2])) and system.make_private(
+            self._folder
+        ):
+            self.inbox.restore_files(self._folder, self.name)
 
     def _post_bulk(self, address: str, message: wire.Message) -> None:
         if self._closed:
             raise RuntimeError(self._closed)
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-            while True:
-                try:
-                    return bulk.send(sender, socket_files(self._folder, "")[2], address, *bulk.detach(message))
-                except (FileNotFoundError, ConnectionError):  # The daemon is starting, or has died.
-                    if not self.is_daemon_alive():
-                        return None
-                    time.sleep(0.005)
+
+        def send() -> None:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+                bulk.send(sender, socket_files(self._folder, "")[2], address, *bulk.detach(message))
+
+        while self.is_daemon_alive():
+            try:
+                files.despite_shortage(send)
+                return files.fill_reserve()
+            except (FileNotFoundError, ConnectionError):  # The daemon is starting, or puts its socket back.
+                time.sleep(0.005)
 
     def may_be_dialled(self, address: str) -> bool:
         """A controller's host is often a login node, which admits no connections."""

@@ -292,6 +292,9 @@ class PendingStream(PendingEach):
     def _on_failure(self, rank: int, status: int, body: wire.Body) -> None:
         self._unfinished.popleft()._finish(self._loader(rank, status, body))
 
+    def _is_awaited(self) -> bool:
+        return any(future._is_awaited() for future in self.futures)
+
 
 class _Streamed(Promise[Any]):
     __slots__ = ("_call",)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from monarch_hpc import config
+from monarch_hpc.runtime.calls.exiting import Exit
 from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.runtime.calls.node import NODE, handles
 from monarch_hpc.runtime.calls.reports import actor_path
@@ -18,7 +20,7 @@ from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.runtime.protocol.ordering import Counters, Runs, despite_interrupts
 
 MESSAGE_COST = 1024  # What a queued message takes beyond its body.
-_WINDOW = 8 << 20
+WINDOW = 8 << 20
 _NO_RUNS: Runs = []
 ByRank = dict[int, int]
 _LAST_REPLIES = 0.5  # The news of an orderly exit can overtake the replies sent before it.
@@ -60,7 +62,10 @@ class _CreditWait(Future[None]):
 
 
 class Remote:
-    """One per actor mesh in a process, so that all its handles share one order; get it from `remote_of`."""
+    """One per actor mesh in a process, so that all its handles share one order; get it from `remote_of`.
+
+    It lives while a handle does, and while an actor that it has sent to does, since that expects its next number.
+    """
 
     def __init__(self, spec: wire.ActorSpec, roster: Roster) -> None:
         self.spec, self.roster = spec, roster
@@ -75,6 +80,7 @@ class Remote:
         self._owed: dict[int, int] = {}
         self._is_short = False  # Whether some rank may owe a whole window.
         self._credit_waits: list[_CreditWait] = []
+        self.unflushed: set[Route] = set()  # Those that may have work on its way.
 
     def route(self, view: bytes) -> Route:
         if view not in self._routes:
@@ -94,6 +100,8 @@ class Remote:
 
     def send(self, route: Route, call: wire.Call, merge: bool = False) -> Sequence[int]:
         """Send a call to the ranks that are not known to have ended, and return the others."""
+        if Exit.is_background and call.method[0] != "<":
+            call.is_background = Exit.is_background()
         if self.ended and (gone := [rank for rank in list(self.ended) if rank in route.members]):
             for rank in route.members.difference(gone):
                 self._enqueue(self.route_to(rank), wire.replace(call), False)
@@ -102,30 +110,28 @@ class Remote:
         return ()
 
     def _enqueue(self, route: Route, call: wire.Call, merge: bool) -> None:
-        global _numbering
         if self._is_short and call.method[0] != "<":
             self._wait_for_credit(route)
         with NODE.lock:
-            if _numbering:  # A finalizer or signal handler has cut in on this very thread.
-                return _cut_in.append(partial(self._enqueue, route, call, merge))
-            try:
-                _numbering = True
-                counters, owed = self._counters, None
-                route.uncredited = size = route.uncredited + len(call.body) + MESSAGE_COST
-                if size * 4 >= _WINDOW or size * 4 >= config.current["mailbox_bytes"]:
-                    call.credit, route.uncredited = size, 0
-                    owed = {rank: self._owed.get(rank, 0) + size for rank in route.ranks}
-                before = counters.offsets if route.whole else counters.of(route.ranks)
-                whole, runs = counters.whole, counters.runs() if route.far else _NO_RUNS
-                try:
-                    self._post(route, call, merge, whole, before, runs, owed)
-                except (KeyboardInterrupt, SystemExit):
-                    despite_interrupts(partial(self._post, route, call, merge, whole, before, runs, owed))
-                    raise
-            finally:
-                _numbering = False
-        while _cut_in:
-            _cut_in.popleft()()
+            in_turn(self._number, route, call, merge)
+
+    def _number(self, route: Route, call: wire.Call, merge: bool) -> None:
+        counters, owed = self._counters, None
+        if route not in self.unflushed:
+            _expected.add(self)
+            if not call.is_background and call.method != wire.FLUSH:
+                self.unflushed.add(route)
+        route.uncredited = size = route.uncredited + len(call.body) + MESSAGE_COST
+        if size * 4 >= WINDOW or size * 4 >= config.current["mailbox_bytes"]:
+            call.credit, route.uncredited = size, 0
+            owed = {rank: self._owed.get(rank, 0) + size for rank in route.ranks}
+        before = counters.offsets if route.whole else counters.of(route.ranks)
+        whole, runs = counters.whole, counters.runs() if route.far else _NO_RUNS
+        try:
+            self._post(route, call, merge, whole, before, runs, owed)
+        except (KeyboardInterrupt, SystemExit):
+            despite_interrupts(partial(self._post, route, call, merge, whole, before, runs, owed))
+            raise
 
     def _post(
         self, route: Route, call: wire.Call, merge: bool, whole: int, before: ByRank, runs: Runs, owed: ByRank | None
@@ -155,7 +161,7 @@ class Remote:
             wait._result()
 
     def _full_ranks(self, route: Route) -> list[int]:
-        window = min(_WINDOW, config.current["mailbox_bytes"])
+        window = min(WINDOW, config.current["mailbox_bytes"])
         full = [rank for rank, owed in self._owed.items() if owed >= window and rank not in self.ended]
         self._is_short = bool(full)
         return [rank for rank in full if rank in route.members]
@@ -175,29 +181,62 @@ class Remote:
                 self.on_end(rank, ending)
             self.ended[rank] = ending
             self.on_credit(rank, sys.maxsize)
+            with NODE.lock:
+                if self._has_no_live_receiver():
+                    _expected.discard(self)
+
+    def _has_no_live_receiver(self) -> bool:
+        sent_to = self._counters.offsets
+        if self._counters.whole or len(self.ended) < len(sent_to):
+            return len(self.ended) >= self.size
+        return sent_to.keys() <= self.ended.keys()
 
     def on_proc_ended(self, rank: int, ending: wire.Ending) -> None:
         if rank in self.shape.ndslice:
             self.end(rank, ending)
             NODE.timers.later(_LAST_REPLIES * ending.orderly, partial(self._fail_pending, rank))
-        if self.roster.is_over():
-            self.forget()
 
     def _fail_pending(self, rank: int) -> None:
         for sink in list(NODE.ports.values()):
             if getattr(sink, "remote", None) is self:
                 sink.deliver(rank, wire.DEAD, b"")
 
-    def forget(self) -> None:
-        """All its actors have ended, so a handle that arrives later needs no memory of the order."""
-        if _remotes.get(self.spec.id) is self:
-            del _remotes[self.spec.id]
-            self.roster.listeners.remove(self.on_proc_ended)
 
-
-_remotes: dict[str, Remote] = {}
+_remotes: weakref.WeakValueDictionary[str, Remote] = weakref.WeakValueDictionary()
+_expected: set[Remote] = set()
 _numbering = False
-_cut_in: deque[Callable[[], Any]] = deque()
+_cut_in: deque[tuple[Any, ...]] = deque()
+
+
+def in_turn(send: Callable[..., None], *args: Any) -> None:
+    """Number a message and send it. Hold the node's lock.
+
+    A finalizer or signal handler may cut in on the thread that is doing so. Its message then goes right after.
+    """
+    global _numbering
+    if _numbering:
+        return _cut_in.append((send, *args))
+    try:
+        _numbering = True
+        send(*args)
+    finally:
+        _numbering = False
+        while _cut_in:
+            in_turn(*_cut_in.popleft())
+
+
+def take_unflushed() -> list[tuple[Remote, Route]]:
+    """Return the routes that have carried work since they were last returned."""
+    with NODE.lock:
+        found = [(remote, route) for remote in list(_expected) for route in list(remote.unflushed)]
+        for remote, route in found:
+            remote.unflushed.discard(route)
+    return found
+
+
+def _tell_of_proc(reference: weakref.ref[Remote], rank: int, ending: wire.Ending) -> None:
+    if remote := reference():
+        remote.on_proc_ended(rank, ending)
 
 
 def remote_of(spec: wire.ActorSpec, group: wire.Group, prepare: Callable[[Remote], None] | None = None) -> Remote:
@@ -207,7 +246,8 @@ def remote_of(spec: wire.ActorSpec, group: wire.Group, prepare: Callable[[Remote
             remote = _remotes[spec.id] = Remote(spec, roster_of(group))
             if prepare:
                 prepare(remote)
-            remote.roster.listeners.append(remote.on_proc_ended)
+            remote.roster.listeners.append(listener := partial(_tell_of_proc, weakref.ref(remote)))
+            weakref.finalize(remote, NODE.soon, partial(remote.roster.listeners.remove, listener)).atexit = False
             for rank, ending in list(remote.roster.ended.items()):
                 NODE.soon(partial(remote.on_proc_ended, rank, ending))
     return remote
@@ -220,6 +260,6 @@ def _on_credit(credit: wire.Credit) -> None:
 
 
 @handles(wire.ActorEnded)
-def _on_actor_ended(ended: wire.ActorEnded) -> None:
+def on_actor_ended(ended: wire.ActorEnded) -> None:
     if remote := _remotes.get(ended.mesh):
         remote.end(ended.rank, ended.ending)

@@ -141,10 +141,12 @@ class Shortcuts:
 
     def _on_granted(self, granted: wire.ShortcutGranted) -> None:
         if socket := self._offered.get(granted.receiver):
-            if granted.ticket:
-                socket.dial(granted.ticket)
-            self._exits[granted.receiver] = _Exit(socket, Spool(self._folder))
-            del self._offered[granted.receiver]
+            with contextlib.suppress(OSError):  # Without the spool, the daemons go on carrying the messages.
+                way = _Exit(socket, Spool(self._folder))
+                if granted.ticket:
+                    socket.dial(granted.ticket)
+                self._exits[granted.receiver] = way
+                del self._offered[granted.receiver]
 
     def _on_refused(self, refused: wire.ShortcutRefused) -> None:
         self._close_exit(refused.receiver)

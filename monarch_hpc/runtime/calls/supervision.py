@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
+import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from monarch_hpc import config
@@ -99,19 +102,26 @@ class OwnedActors:
                 remote, view = self.remote, self.remote.spec.view
                 self._stopped = call = PendingEach(remote, remote.route(view), view, wire.STOP)
                 call.start(reason.encode(errors="replace"))
-                NODE.later(patience or config.seconds("stop_actor_timeout"), lambda: call._set(None))
                 call._when_done(lambda: NODE.soon(lambda: self._on_stopped(reason)))
+        NODE.soon(partial(_give_up, weakref.ref(self._stopped), patience or config.seconds("stop_actor_timeout")))
         return self._stopped
 
     def _on_stopped(self, reason: str) -> None:
         for rank in self.remote.shape.ndslice:
             self.remote.end(rank, stopped(reason, self.remote.roster.group.hostname(rank)))
-        if not any(getattr(sink, "remote", None) is self.remote for sink in list(NODE.ports.values())):
-            self.remote.forget()
 
     def _disown(self) -> None:
         if self in self._owner.children:
             self._owner.children.remove(self)
+
+
+def _give_up(stopping: weakref.ref[Future[None]], left: float) -> None:
+    """Wait in steps, or a program that stops many actors would keep a timer for each."""
+    if (call := stopping()) and not call.done():
+        if left > 0:
+            NODE.timers.later(min(left, 1), partial(_give_up, stopping, left - 1))
+        else:
+            call._set(None)
 
 
 def stopped(reason: str, hostname: str) -> wire.Ending:
@@ -205,17 +215,23 @@ class OwnedProcs:
         NODE.timers.later(1, lambda: owned_procs.pop(self.roster.group.id))
 
     def stop(self, reason: str, patience: float | None = None) -> Future[None]:
-        """Stop the procs. One whose endpoint still runs after `patience` seconds does not wait for it."""
+        """Stop the procs. One whose endpoint still runs after `patience` seconds does not wait for it.
+
+        With no end to the patience, nothing is killed until a later `stop`.
+        """
         if self.over.done() and not self.roster.is_over():
             return self.over
         self.roster.stopping = True
-        group, deadline = self.roster.group, config.seconds("mesh_terminate_timeout")
-        if patience is not None:
-            deadline = min(deadline, patience + config.seconds("cleanup_timeout"))
-        patience = config.seconds("stop_actor_timeout") if patience is None else patience
+        group, deadline, is_hasty = self.roster.group, config.seconds("mesh_terminate_timeout"), False
+        if patience is None:
+            patience = config.seconds("stop_actor_timeout")
+        elif patience == math.inf:
+            deadline = patience
+        else:
+            deadline, is_hasty = min(deadline, patience + config.seconds("cleanup_timeout")), True
         for index, ranks in tree.ranks_by_host(tree.encode_view(self.shape), group.per_host).items():
             if names := [group.name(rank) for rank in ranks if rank not in self.roster.ended]:
-                kill = wire.Kill(names, f"was stopped: {reason}", deadline, patience)
+                kill = wire.Kill(names, f"was stopped: {reason}", deadline, patience, is_hasty)
                 NODE.post(wire.address(group.hosts[index]), kill)
         return self.over
 

@@ -28,7 +28,7 @@ SPANS_KEPT = 20_000
 ENDPOINT, SPAN, LOG = "endpoint", "span", "log"
 TRACING = "opentelemetry.trace"  # Until the program has imported this, it has no SDK to send spans to.
 
-Lane = tuple[Owner, int]  # An actor and a thread.
+Lane = tuple[int, str, int]  # An actor's identity and name, and a thread. Spans outlive the actor.
 
 # Kind, name, lane, beginning and end. A plain tuple is much quicker to make than a named one.
 spans: deque[tuple[str, str, Lane, float, float]] = deque(maxlen=SPANS_KEPT)
@@ -57,7 +57,11 @@ def _on_look(look: wire.Look) -> None:
 def lane() -> Lane | None:
     """Return where this code runs, without starting a controller."""
     owner = context.current_if_started()
-    return (owner, threading.get_ident()) if owner else None
+    return lane_of(owner) if owner else None
+
+
+def lane_of(owner: Owner) -> Lane:
+    return id(owner), owner.lineage[-1][0], threading.get_ident()
 
 
 def _mark_log_records() -> None:
@@ -69,12 +73,18 @@ def _mark_log_records() -> None:
         record = make_record(*args, **kwargs)
         with contextlib.suppress(Exception):  # A message that cannot be formatted is for the handler to report.
             # Formatters for structured logs take a dict as it is.
-            if not isinstance(record.msg, Mapping) and (text := str(record.msg)) and (here := lane()):
-                path = here[0].path
-                if config.current["prefix_python_logs_with_actor"] and here[0].id != "proc":
+            if (
+                not isinstance(record.msg, Mapping)
+                and (text := str(record.msg))
+                and (owner := context.current_if_started())
+            ):
+                path = owner.path
+                if config.current["prefix_python_logs_with_actor"] and owner.id != "proc":
                     record.msg = f"[actor={path.replace('%', '%%') if record.args else path}] {text}"
                 if is_traced:
-                    _trace_log(f"{record.levelname}: {text % record.args if record.args else text}"[:200], here)
+                    _trace_log(
+                        f"{record.levelname}: {text % record.args if record.args else text}"[:200], lane_of(owner)
+                    )
         return record
 
     logging.setLogRecordFactory(mark)

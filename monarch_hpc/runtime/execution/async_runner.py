@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import inspect
 import select
 import selectors
 import threading
 import time
 from collections.abc import Callable, Coroutine
+from types import CoroutineType
 from typing import Any
 
 from monarch_hpc import config
+from monarch_hpc.runtime.calls import exiting
 from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.runtime.calls.reports import MeshFailure
-from monarch_hpc.runtime.execution import activity, breakpoints, context
+from monarch_hpc.runtime.execution import activity, breakpoints, context, endless
 from monarch_hpc.runtime.execution.cell import Cell, Key, answer
 from monarch_hpc.runtime.execution.runner import BaseRunner
 from monarch_hpc.runtime.protocol import wire
@@ -35,7 +38,7 @@ class _Selector(selectors.EpollSelector):
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         ready = []
-        for fd, event in self._epoll.poll(-1 if timeout is None else max(timeout, 0), 256):
+        for fd, event in self._epoll.poll(-1 if timeout is None else min(max(timeout, 0), 3600), 256):
             if fd in self._shared:
                 NODE.inbox.read()
             elif key := self._keys.get(fd):
@@ -43,6 +46,18 @@ class _Selector(selectors.EpollSelector):
                 may_read, may_write = bool(event & ~select.EPOLLOUT), bool(event & ~select.EPOLLIN)
                 ready.append((key, key.events & (may_read * selectors.EVENT_READ | may_write * selectors.EVENT_WRITE)))
         return ready
+
+
+def _is_cancelling(task: Any) -> bool:
+    return getattr(task, "cancelling", int)() > 0  # Python 3.10 keeps no count.
+
+
+def _awaited_by(task: Any) -> list[Future[Any]]:
+    """Follow a task through others and `gather`, which need all their parts, but not `wait` or a timeout."""
+    waiters = [task]
+    for waiter in waiters:
+        waiters += filter(None, [getattr(waiter, "_fut_waiter", None), *getattr(waiter, "_children", ())])
+    return [waiter.stands_for for waiter in waiters if hasattr(waiter, "stands_for")]
 
 
 class AsyncRunner(BaseRunner):
@@ -55,6 +70,7 @@ class AsyncRunner(BaseRunner):
         self._running: dict[asyncio.Task[Any], wire.Call] = {}
         self._cancelled: set[asyncio.Task[Any]] = set()
         self._side_tasks: set[asyncio.Task[None]] = set()
+        self._context = contextvars.copy_context()  # What the latest pump left.
 
     def run(self, spawn: wire.Call) -> None:
         loop = self._loop
@@ -62,23 +78,41 @@ class AsyncRunner(BaseRunner):
         self._pump = loop.create_task(self._live(spawn))
         self.cell.runner = self
         try:
-            while not self._pump.done():
-                try:
-                    loop.run_until_complete(self._pump)
-                except (SystemExit, KeyboardInterrupt) as error:
-                    self.cell.fail("One of its tasks", error)
+            self._run_pump()
+            while not self.cell.ending:  # The actor has cancelled all its loop's tasks, the pump among them.
+                self._pump = self._context.run(loop.create_task, self._live(None))
+                self._run_pump()
+            self._pump = self._context.run(loop.create_task, self._clean_up())
+            self._run_pump()
             loop.run_until_complete(self._cancel_and_wait(asyncio.all_tasks(loop), config.seconds("cleanup_timeout")))
             loop.run_until_complete(loop.shutdown_asyncgens())
         finally:
             asyncio.set_event_loop(None)
             loop.close()
-            self.actor = None
-            self.cell.finish()
+        self.let_go()
 
-    async def _live(self, spawn: wire.Call) -> None:
+    def _run_pump(self) -> None:
+        self._pump.add_done_callback(lambda _: self._loop.stop())
+        while not self._pump.done():
+            try:
+                self._loop.run_forever()
+            except (SystemExit, KeyboardInterrupt) as error:
+                self.cell.fail("One of its tasks", error)
+        if not self._pump.cancelled():
+            self._pump.result()
+
+    async def _live(self, spawn: wire.Call | None) -> None:
+        try:
+            if spawn:
+                self.construct(spawn)
+            await self._serve()
+        finally:
+            self._context = contextvars.copy_context()
+
+    async def _serve(self) -> None:
         cell, loop, streak = self.cell, self._loop, 0
-        self.construct(spawn)
         while not cell.ending:
+            cell.asleep = False
             if cell.failures:
                 self._start_hooks()
             # Endpoints that never await would otherwise starve the actor's other tasks.
@@ -92,14 +126,19 @@ class AsyncRunner(BaseRunner):
             elif self.may_sleep():
                 streak, self._bell = 0, loop.create_future()
                 await self._bell
+
+    async def _clean_up(self) -> None:
+        cell = self.cell
         await self._cancel_and_wait(self._side_tasks, None)
-        if not cell.ending.orderly:
+        if not cell.ending.orderly:  # type: ignore[union-attr]
             cell.refuse_owed()
-        await asyncio.wait([self.stop_children().as_asyncio()], timeout=config.seconds("mesh_terminate_timeout") + 1)
+        await asyncio.wait([self.stop_children().as_asyncio()], timeout=exiting.limit("mesh_terminate_timeout") + 1)
         if cleanup := getattr(self.actor, "__cleanup__", None):
+            is_set = "cleanup_timeout" in config.get_runtime_config()
+            limit = config.seconds("cleanup_timeout") if is_set else exiting.limit("cleanup_timeout")
             try:
                 if inspect.isawaitable(result := cleanup(cell.error)):
-                    await asyncio.wait_for(result, config.seconds("cleanup_timeout"))
+                    await asyncio.wait_for(result, limit)
             except BaseException as error:
                 self.log_cleanup_error(error)
 
@@ -116,16 +155,18 @@ class AsyncRunner(BaseRunner):
             concurrent = False
         if not concurrent:
             return self._run(call, self._pump)
-        self._start(lambda: self._run(call, asyncio.current_task()))
+        task = self._start(lambda: self._run(call, asyncio.current_task()))
+        task.add_done_callback(lambda _: self._on_cancelled(call, False) if task.cancelled() else None)  # Unstarted.
         return asyncio.sleep(0)
 
-    def _start(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def _start(self, work: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Task[None]:
         async def begin() -> None:
             await work()
 
         task = self._loop.create_task(begin())
         self._side_tasks.add(task)
         task.add_done_callback(self._side_tasks.discard)
+        return task
 
     async def _run(self, call: wire.Call, task: Any) -> None:
         cell, began = self.cell, time.monotonic()
@@ -140,7 +181,7 @@ class AsyncRunner(BaseRunner):
             function, args, kwargs = self.bind(call, method)
             has_port = method.has_port
             result = function(*args, **kwargs)
-            if method.is_async:
+            if type(result) is CoroutineType or (method.is_async and inspect.isawaitable(result)):
                 result = await result
             if breakpoints.sessions:
                 breakpoints.end(cell, call)
@@ -148,16 +189,14 @@ class AsyncRunner(BaseRunner):
                 cell.reply_value(call, result)
         except BaseException as error:
             breakpoints.end(cell, call, error)
-            if task not in self._cancelled or not isinstance(error, asyncio.CancelledError):
+            if isinstance(error, asyncio.CancelledError) and (task in self._cancelled or _is_cancelling(task)):
+                self._on_cancelled(call, has_port)
+            else:
                 cell.on_error(call, error, has_port)
-            elif not cell.ending:
-                answer(call, wire.CANCELLED, b"")
-            elif not has_port and call.reply:
-                cell.owed[id(call)] = call
         del self._running[task]
-        if task in self._cancelled:
-            self._cancelled.remove(task)
-            getattr(task, "uncancel", int)()  # Python 3.10 keeps no count to undo.
+        self._cancelled.discard(task)
+        while _is_cancelling(task):
+            task.uncancel()
         if method and method.instrument:
             activity.spans.append((activity.ENDPOINT, method.name, self.lane, began, time.monotonic()))
         if task is self._pump:
@@ -165,6 +204,12 @@ class AsyncRunner(BaseRunner):
         else:
             del activity.open_spans[id(call)]
         cell.calls += 1
+
+    def _on_cancelled(self, call: wire.Call, has_port: bool) -> None:
+        if not self.cell.ending:
+            answer(call, wire.CANCELLED, b"")
+        elif not has_port and call.reply:
+            self.cell.owed[id(call)] = call
 
     def follow(self, result: Any) -> None:
         async def finish() -> None:
@@ -223,12 +268,39 @@ class AsyncRunner(BaseRunner):
     def cancel_all(self) -> None:
         self._in_loop(self._cancel_running, None)
 
-    def awaited(self) -> list[Future[Any]]:
-        """Follow the pump through tasks and `gather`, which need all their parts, but not `wait` or a timeout."""
-        found = super().awaited()
-        waiters: list[Any] = [self._pump] if self.cell.current else []
-        for waiter in waiters:
-            if hasattr(waiter, "stands_for"):
-                found.append(waiter.stands_for)
-            waiters += filter(None, [getattr(waiter, "_fut_waiter", None), *getattr(waiter, "_children", ())])
+    def work(self, has_queue: bool, may_cancel: bool) -> list[tuple[str, bool]]:
+        cell, found = self.cell, []
+        if (call := cell.current) and self._pump not in self._running:
+            return [(cell.title(call), False)]
+        for task in asyncio.all_tasks(self._loop):
+            call = self._running.get(task)
+            blocks_queue = has_queue and task is self._pump
+            if call is None:
+                if task is not self._pump and not self._is_background(task) and not endless.is_idle(task, self.thread):
+                    name = getattr(task.get_coro(), "__qualname__", task.get_name())
+                    found.append((f"the task {name} of {cell.lineage[-1][0]}", bool(_awaited_by(task))))
+            elif not endless.is_idle(task, self.thread):
+                if blocks_queue or not call.is_background:
+                    found.append((cell.title(call), bool(_awaited_by(task))))
+            elif blocks_queue or (call.reply and call.sender != NODE.controller and not call.is_background):
+                found += [(cell.title(call), True)] if blocks_queue else []
+                if may_cancel or (blocks_queue and endless.is_endless(endless.frames_of(task, self.thread))):
+                    self._in_loop(self._cancel_call, task, call)
         return found
+
+    def _cancel_call(self, task: asyncio.Task[Any], call: wire.Call) -> None:
+        if self._running.get(task) is call:
+            self._cancel(task)
+
+    def _is_background(self, task: asyncio.Task[Any]) -> bool:
+        """A library's own tasks are cancelled at the end, as `asyncio.run` would."""
+        frames = endless.frames_of(task, self.thread)
+        is_ours = task in self._running or task in self._side_tasks or task is self._pump
+        return endless.is_endless(frames) or (not is_ours and endless.is_a_librarys(frames))
+
+    def is_in_background(self) -> bool:
+        task = asyncio.current_task(self._loop)
+        return task is None or self._is_background(task)
+
+    def awaited(self) -> list[Future[Any]]:
+        return super().awaited() + (_awaited_by(self._pump) if self.cell.current else [])

@@ -9,12 +9,15 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from monarch_hpc.errors import ActorError, CallCancelled, SupervisionError
 from monarch_hpc.runtime.calls import codec, tracebacks
+from monarch_hpc.runtime.calls.exiting import Exit
 from monarch_hpc.runtime.calls.future import Future, Promise
 from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.runtime.calls.reports import MeshFailure, actor_path
 from monarch_hpc.runtime.calls.supervision import Owner, stopped
-from monarch_hpc.runtime.execution.channel import Port, post
+from monarch_hpc.runtime.execution.channel import Port
+from monarch_hpc.runtime.execution.flow import post
 from monarch_hpc.runtime.execution.mailbox import Mailbox
 from monarch_hpc.runtime.protocol import tree, wire
 
@@ -68,6 +71,12 @@ def _release_sender(call: wire.Call) -> None:
     post(call.sender, wire.Reply(call.reply, call.rank, wire.OK, b""))
 
 
+def _give_credit(call: wire.Call) -> None:
+    """For a call that takes no room in the mailbox."""
+    if call.credit:
+        NODE.post(call.sender, wire.Credit(call.mesh, call.rank, call.credit))
+
+
 class ResponsePort(Port[Any]):
     """What an explicit-port endpoint answers through. Until then, or until it is sent on, the actor owes the answer."""
 
@@ -89,7 +98,9 @@ class ResponsePort(Port[Any]):
 
 
 class Cell(Owner):
-    """Exists from the first message on, which may overtake the spawn, and stays to refuse those after the end."""
+    """Exists from the first message on, which may overtake the spawn, until the actor's code has ended."""
+
+    is_proc_ending = False  # Then all who have called its actors hear of that from the daemon.
 
     def __init__(self, mesh: str, rank: int, launch: Callable[[Cell, wire.Call], None]) -> None:
         super().__init__(f"{mesh}\0{rank}", [("", "", b"", rank)])
@@ -112,6 +123,7 @@ class Cell(Owner):
 
     def receive(self, call: wire.Call) -> None:
         if self.ending:
+            _give_credit(call)
             return self._refuse(call)
         for ready in self.mailbox.order[call.sender].accept(call.seq, call):
             if ready.method[0] == "<" and ready.method != wire.READY:
@@ -129,8 +141,7 @@ class Cell(Owner):
             self.runner.wake()
 
     def _control(self, call: wire.Call) -> None:
-        if call.credit:
-            NODE.post(call.sender, wire.Credit(call.mesh, call.rank, call.credit))
+        _give_credit(call)
         if call.spawn:
             spec, group = call.spawn
             self.spec = spec
@@ -140,6 +151,8 @@ class Cell(Owner):
         elif call.method == wire.STOP:
             self.stop(call.body.decode())
             self._refuse(call)
+        elif call.method == wire.FLUSH:
+            answer(call, wire.OK, codec.NONE)
         else:
             key = (call.sender, wire.decode_as(call.body))
             self.cancelled.add(key)
@@ -148,7 +161,7 @@ class Cell(Owner):
                 self.runner.cancel(key, call.method == wire.INTERRUPT)
 
     def title(self, call: wire.Call) -> str:
-        return f"{self.lineage[-1][0]}.{call.method.strip('<>+')}"
+        return f"{self.lineage[-1][0]}.{'__init__' if call.spawn else call.method.strip('<>+')}"
 
     def reply(self, call: wire.Call, status: int, body: wire.Body) -> None:
         """Answer a call that ran. After a failure, such as `abort`, its result no longer counts."""
@@ -165,17 +178,28 @@ class Cell(Owner):
         """Pass an endpoint's exception to its caller if one waits for the result. Otherwise, fail."""
         if isinstance(error, Exception) and call.reply and not has_port:
             return self.reply(call, wire.ERROR, wire.encode(tracebacks.capture(error, self.title(call))))
+        if self._is_due_to_exit(error):
+            return answer(call, wire.CANCELLED, b"")
         self.fail(f"Its endpoint {self.title(call)}", error)
         if not has_port and call.reply:
             self._refuse(call)
+
+    def _is_due_to_exit(self, error: BaseException) -> bool:
+        """The script's end cancels idle endpoints and then stops all actors at once, which is no caller's fault."""
+        cause = error.exception if isinstance(error, ActorError) else error
+        return bool(Exit.is_background) and isinstance(
+            cause, (CallCancelled, SupervisionError) if self.ending else CallCancelled
+        )
 
     def on_failure(self, failure: MeshFailure) -> None:
         self.failures.append(failure)
         self.wake()
 
     def on_undeliverable(self, notice: Any) -> None:
-        self.chores.append(lambda actor: getattr(actor, "_handle_undeliverable_message", lambda _: None)(notice))
-        self.wake()
+        actor = getattr(self.runner, "actor", None)  # None while its __init__ runs.
+        if actor is None or hasattr(type(actor), "_handle_undeliverable_message"):
+            self.chores.append(lambda actor: getattr(actor, "_handle_undeliverable_message", lambda _: None)(notice))
+            self.wake()
 
     # Ends.
 
@@ -227,9 +251,15 @@ class Cell(Owner):
 
     def _refuse_queued(self) -> None:
         early = [call for order in self.mailbox.order.values() for call in order.early.values()]
+        others = [] if self.is_proc_ending else self.mailbox.order.keys() - {wire.owner_of(self.mesh)}
         self.mailbox.order.clear()
+        for call in early:
+            _give_credit(call)
         for call in [*iter(self.mailbox.take, None), *early]:
             self._refuse(call)
+        for sender in others:  # So that they can forget this actor.
+            assert self.ending
+            NODE.post(sender, wire.ActorEnded(self.mesh, self.rank, self.ending))
 
     def _refuse(self, call: wire.Call) -> None:
         with self._ending_lock:  # The owner must hear first.

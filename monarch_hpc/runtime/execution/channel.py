@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -12,36 +12,14 @@ from typing import Any, Generic, TypeVar
 from monarch_hpc.errors import CallCancelled
 from monarch_hpc.runtime.calls import codec, reports
 from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.calls.node import NODE, handles, on_reply
+from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.runtime.calls.pending import PendingEach
-from monarch_hpc.runtime.calls.remote import Remote, Route
+from monarch_hpc.runtime.calls.remote import MESSAGE_COST, Remote, Route
 from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.execution.flow import Valve, post, wait_for_room
 from monarch_hpc.runtime.protocol import tree, wire
-from monarch_hpc.runtime.protocol.ordering import Reorder, despite_interrupts
 
 T = TypeVar("T")
-
-
-_sent: dict[str, int] = {}
-_received: defaultdict[str, Reorder[wire.Reply]] = defaultdict(Reorder)
-
-
-def post(address: str, reply: wire.Reply) -> None:
-    """Send to a channel. Large and small messages take different routes, so all are numbered."""
-    with NODE.lock:
-        message = wire.Post(NODE.address, _sent.get(address, 0), reply)
-
-        def send() -> None:
-            _sent[address] = message.seq + 1
-            NODE.post(address, message)
-
-        despite_interrupts(send)
-
-
-@handles(wire.Post)
-def _on_post(message: wire.Post) -> None:
-    for reply in _received[message.sender].accept(message.seq, message.message):
-        on_reply(reply)
 
 
 class Port(Generic[T]):
@@ -52,7 +30,7 @@ class Port(Generic[T]):
         self._used = False
 
     def send(self, value: T) -> None:
-        """Send a value, without waiting."""
+        """Send a value. This waits only while the channel's unread messages are over `mailbox_bytes`."""
         self._send(wire.OK, codec.dumps(value, codec.audience_at(self._address)))
 
     def exception(self, error: BaseException) -> None:
@@ -62,6 +40,8 @@ class Port(Generic[T]):
     def _send(self, status: int, body: wire.Body) -> None:
         if self._once and self._used:
             raise RuntimeError("This port takes one message, and has had it. Use Channel.open() for more.")
+        if self._number:
+            wait_for_room(self._address, self._number, context.current())
         self._used = True
         self._deliver(wire.Reply(self._number, self._rank, status, body))
 
@@ -92,6 +72,7 @@ class _Receipt(Future[T]):
     """A `recv()`. While nobody waits for it, after a timeout or cancellation, it gives up its place in the line."""
 
     __slots__ = ("_receiver", "_withdrawn")
+    _is_receipt = True
 
     def __init__(self, receiver: PortReceiver[T]) -> None:
         super().__init__()
@@ -111,7 +92,8 @@ class _Receipt(Future[T]):
                 return
             self._withdrawn = True
             if self._loaders:
-                receiver._messages.appendleft(self._loaders.pop())
+                receiver._messages.appendleft(message := self._loaders.pop())
+                receiver._valve.unread += _size_of(message)
                 receiver._match()
             else:
                 receiver._receipts.remove(self)
@@ -133,8 +115,8 @@ class _Receipt(Future[T]):
 class PortReceiver(Generic[T]):
     """The receiving end of a channel. It stays in the process that opened it."""
 
-    def __init__(self, ranked: bool) -> None:
-        self._ranked = ranked
+    def __init__(self, ranked: bool, valve: Valve) -> None:
+        self._ranked, self._valve = ranked, valve
         self._lock = threading.RLock()
         self._messages: deque[Callable[[], T]] = deque()
         self._receipts: deque[_Receipt[T]] = deque()
@@ -146,19 +128,22 @@ class PortReceiver(Generic[T]):
         return receipt
 
     def deliver(self, rank: int, status: int, body: wire.Body) -> None:
-        self._match(message=partial(_load, rank if self._ranked else None, status, body))
+        if not self._valve.drops:
+            self._match(message=partial(_load, rank if self._ranked else None, status, body))
 
     def _match(self, message: Callable[[], T] | None = None, receipt: _Receipt[T] | None = None) -> None:
         with self._lock:
             if message:
                 self._messages.append(message)
+                self._valve.unread += _size_of(message)
             if receipt:
                 self._receipts.append(receipt)
             self._hand_out()
 
     def _hand_out(self) -> None:
         while self._messages and self._receipts:
-            self._receipts.popleft()._finish(self._messages.popleft())
+            self._receipts.popleft()._finish(message := self._messages.popleft())
+            self._valve.on_read(_size_of(message))
         # A wait keeps the channel open even if the program holds nothing but the waiting task.
         (_awaited.add if self._receipts else _awaited.discard)(self)
 
@@ -171,11 +156,21 @@ _awaited: set[PortReceiver[Any]] = set()
 
 class _WeakSink:
     def __init__(self, receiver: PortReceiver[Any], number: int) -> None:
-        self._receiver = weakref.ref(receiver, lambda _: NODE.ports.pop(number, None))
+        self.valve = valve = receiver._valve
+
+        def close(_: Any) -> None:
+            NODE.ports.pop(number, None)
+            NODE.soon(valve.resume)
+
+        self._receiver = weakref.ref(receiver, close)
 
     def deliver(self, rank: int, status: int, body: wire.Body) -> None:
         if receiver := self._receiver():
             receiver.deliver(rank, status, body)
+
+
+def _size_of(message: Any) -> int:
+    return MESSAGE_COST + (len(message.args[-1]) if isinstance(message, partial) else 0)
 
 
 def _load(rank: int | None, status: int, body: wire.Body) -> Any:
@@ -204,8 +199,8 @@ class Channel(Generic[T]):
 
 
 def _open(once: bool, ranked: bool) -> tuple[Port[Any], PortReceiver[Any]]:
-    context.current()
+    is_the_scripts = context.current() is context.process() and NODE.name == wire.CONTROLLER
     number = NODE.new_port()
-    receiver: PortReceiver[Any] = PortReceiver(ranked)
+    receiver: PortReceiver[Any] = PortReceiver(ranked, Valve(number, is_the_scripts))
     NODE.ports[number] = _WeakSink(receiver, number)
     return Port(NODE.address, number, once=once), receiver

@@ -58,8 +58,8 @@ def _running(cell: Cell) -> list[tuple[str, float]]:
     """Return the endpoints that an actor is in, and when each began."""
     running = [
         (name, began)
-        for kind, name, (owner, _), began in list(activity.open_spans.values())
-        if owner is cell and kind == activity.ENDPOINT
+        for kind, name, (owner, _, _), began in list(activity.open_spans.values())
+        if owner == id(cell) and kind == activity.ENDPOINT
     ]
     if call := cell.current:
         running.append(("__init__" if call.spawn else call.method.strip("+"), cell.since))
@@ -94,4 +94,4 @@ def _spans(cells: list[Cell]) -> Inside:
         (kind, printable(name), lanes.setdefault(lane, len(lanes)), began + unix, ended and ended + unix)
         for kind, name, lane, began, ended in found
     ]
-    return Inside(lanes=[printable(owner.lineage[-1][0]) for owner, _ in lanes], spans=wire.encode(spans))
+    return Inside(lanes=[printable(name) for _, name, _ in lanes], spans=wire.encode(spans))

@@ -9,6 +9,7 @@ import importlib
 import inspect
 import io
 import logging
+import math
 import os
 import socket
 import sys
@@ -18,8 +19,9 @@ from queue import SimpleQueue
 from typing import NoReturn
 
 from monarch_hpc import config
-from monarch_hpc.runtime import imports, inheritance, system
-from monarch_hpc.runtime.calls import codec, lookups, tracebacks
+from monarch_hpc.runtime import files, imports, inheritance, system
+from monarch_hpc.runtime.calls import codec, exiting, lookups, tracebacks
+from monarch_hpc.runtime.calls.exiting import Exit
 from monarch_hpc.runtime.calls.future import gather
 from monarch_hpc.runtime.calls.node import NODE, handles
 from monarch_hpc.runtime.calls.reports import MeshFailure
@@ -29,13 +31,15 @@ from monarch_hpc.runtime.execution import (
     breakpoints,
     cell,
     context,
-    deadlock,  # noqa: F401  (its handler)
     residents,
+    settling,
 )
+from monarch_hpc.runtime.execution.cell import Cell
 from monarch_hpc.runtime.execution.residents import Process
 from monarch_hpc.runtime.pickling import children, main_module
 from monarch_hpc.runtime.protocol import wire
 
+_LAST_WORDS = 0.5  # Before the daemon kills a stopped proc.
 _is_set_up = threading.Event()
 
 
@@ -81,10 +85,12 @@ def run(launch: wire.Launch) -> None:
     main_module.install(spawn.script)
     children.Family(system.children_socket(launch.folder, spawn.group.name(launch.rank)), is_proc=True)
 
+    Process.name, Process.rank = f"the proc mesh {spawn.name}", launch.rank
     Process.owner, Process.held, Process.main_thread = spawn.owner, [], SimpleQueue()
     context.become_proc(_ProcOwner("proc", [("root", f"<proc {spawn.name} {launch.rank}>", NO_DIMENSIONS, 0)]))
     NODE.start(launch.folder, launch.host, spawn.group.name(launch.rank), spawn.controller)
     atexit.register(NODE.close)
+    atexit.register(_flush, os.getpid())
     lookups.start()
     activity.start()
     breakpoints.catch()
@@ -131,20 +137,44 @@ def _admit_actors() -> None:
 
 @handles(wire.Kill)
 def _on_kill(kill: wire.Kill) -> None:
-    NODE.timers.later(kill.patience, _give_up_on_endpoints)
+    Exit.is_patient, Cell.is_proc_ending = kill.patience == math.inf, True
+    NODE.timers.later(kill.patience, partial(_give_up_on_endpoints, None))
+    NODE.timers.later(max(kill.deadline - _LAST_WORDS, kill.deadline / 2), partial(_before_kill, kill))
     if Process.exit_reason:
         return
     Process.exit_reason = f"its proc {kill.reason}"
-    ends = [residents.stop(lambda _: True, Process.exit_reason), context.process().stop_children(Process.exit_reason)]
+    if Exit.is_patient:  # Not for the actors that the program had stopped before.
+        stopped = [actor for actor in list(residents.live.values()) if actor.ending]
+        NODE.timers.later(config.seconds("stop_actor_timeout"), partial(_give_up_on_endpoints, stopped))
+    ends = [
+        residents.stop(lambda _: True, Process.exit_reason),
+        context.process().stop_children(Process.exit_reason, exiting.patience()),
+    ]
     if Process.held is not None:
-        _give_up_on_endpoints()
+        _give_up_on_endpoints(None)
     gather(ends)._when_done(lambda: NODE.soon(_leave))
 
 
-def _give_up_on_endpoints() -> None:
-    for actor in list(residents.live.values()):
+def _give_up_on_endpoints(actors: list[Cell] | None) -> None:
+    for actor in list(residents.live.values()) if actors is None else actors:
         if actor.current or not actor.runner:
             actor.finish()
+
+
+def _before_kill(kill: wire.Kill) -> None:
+    if not kill.is_hasty:
+        work = "; ".join(one.what for one in settling.last_work())
+        print(
+            f"monarch: rank {Process.rank} of {Process.name} was stopped, and is killed after {kill.deadline:g} s "
+            f"(mesh_terminate_timeout), before the end of {work}.",
+            file=sys.stderr,
+        )
+    files.flush_all()
+
+
+def _flush(pid: int) -> None:
+    if os.getpid() == pid:
+        files.flush_all()
 
 
 def _leave() -> None:
@@ -155,6 +185,7 @@ def _leave() -> None:
 
 
 def _exit_now(status: int) -> NoReturn:
+    files.flush_all()
     with contextlib.suppress(Exception):
         sys.stdout.flush()
         sys.stderr.flush()

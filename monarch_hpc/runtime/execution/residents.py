@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import contextvars
+import socket
 import threading
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from queue import SimpleQueue
+from typing import Any
 
+from monarch_hpc.runtime import imports
+from monarch_hpc.runtime.calls import exiting, remote
 from monarch_hpc.runtime.calls.future import Future, gather
 from monarch_hpc.runtime.calls.node import NODE, handles
+from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.execution.cell import Cell, logger
 from monarch_hpc.runtime.execution.runner import SyncRunner
 from monarch_hpc.runtime.protocol import wire
 
 cells: dict[tuple[str, int], Cell] = {}
-live: dict[str, Cell] = {}  # By id.
+live: dict[str, Cell] = {}  # The same, by id.
+_ENDINGS_KEPT = 128
+_endings: dict[tuple[str, int], wire.Ending] = {}  # Of the latest actors to end.
+_ended: defaultdict[tuple[str, int], bytearray] = defaultdict(bytearray)  # By owner and rank: a bit for each mesh.
 
 
 class Process:
     """What a proc changes about how its actors start. A controller's start at once, on new threads."""
 
+    name, rank = "", 0  # Its mesh's name, and its place there.
     owner = ""  # This process does not outlive it, so its actors need no watch on it.
     held: list[Callable[[], None]] | None = None  # Actors that wait for the bootstrap.
     main_thread: SimpleQueue[Callable[[], None] | None] | None = None
@@ -50,10 +60,35 @@ def _on_call(call: wire.Call) -> None:
     (cells.get((call.mesh, call.rank)) or _new_cell(call)).receive(call)
 
 
+def _bit_of(mesh: str, rank: int) -> tuple[bytearray, int, int]:
+    owner, _, number = mesh.rpartition("\0")
+    bits, (index, bit) = _ended[owner, rank], divmod(int(number), 8)
+    bits.extend(bytes(max(index + 1 - len(bits), 0)))
+    return bits, index, 1 << bit
+
+
+def _forget(cell: Cell) -> None:
+    """Keep just enough of an actor to refuse the calls that come after its end."""
+    assert cell.ending
+    bits, index, bit = _bit_of(cell.mesh, cell.rank)
+    bits[index] |= bit
+    _endings[cell.mesh, cell.rank] = cell.ending
+    if len(_endings) > _ENDINGS_KEPT:
+        del _endings[next(iter(_endings))]
+    del cells[cell.mesh, cell.rank]
+
+
 def _new_cell(call: wire.Call) -> Cell:
-    cell = cells[call.mesh, call.rank] = Cell(call.mesh, call.rank, _launch)
-    live[cell.id] = cell
+    cell = Cell(call.mesh, call.rank, _launch)
+    bits, index, bit = _bit_of(call.mesh, call.rank)
+    if bits[index] & bit:
+        long_ago = wire.Ending("", "It ended long ago.", socket.gethostname(), orderly=True)
+        cell.ending = _endings.get((call.mesh, call.rank), long_ago)
+        cell.finish()
+        return cell
+    cells[call.mesh, call.rank] = live[cell.id] = cell
     cell.over._when_done(lambda: live.pop(cell.id))
+    cell.over._when_done(lambda: NODE.soon(partial(_forget, cell)))
     owner = wire.owner_of(call.mesh)
     if Process.exit_reason:
         cell.stop(Process.exit_reason)
@@ -68,6 +103,8 @@ _watched_owners: set[str] = set()
 
 def _on_owner_gone(owner: str) -> None:
     _watched_owners.discard(owner)
+    for key in [key for key in _ended if key[0] == owner]:
+        del _ended[key]
     stop(lambda cell: wire.owner_of(cell.mesh) == owner, "its owner has ended")
 
 
@@ -89,17 +126,57 @@ def _launch(cell: Cell, spawn: wire.Call) -> None:
         Process.main_actor = cell
         Process.main_thread.put(run)
     else:
-        threading.Thread(target=run, name=f"monarch-actor-{cell.spec.name}", daemon=True).start()
+        _share_imports()
+        try:
+            _ActorThread(target=run, name=f"monarch-actor-{cell.spec.name}", daemon=True).start()
+        except RuntimeError as error:
+            _abandon(cell, spawn, error)
+
+
+@cache
+def _share_imports() -> None:
+    if Process.main_thread:
+        imports.import_parents_first(context.running.get)
+
+
+class _ActorThread(threading.Thread):
+    """Python need not wait for it at exit. But the threads that an actor starts are no daemons, as in a script."""
+
+    _is_running = False
+
+    def run(self) -> None:
+        self._is_running = True
+        try:
+            super().run()
+        finally:
+            self._is_running = False
+
+    @property
+    def daemon(self) -> Any:  # type: ignore[override]
+        if self._is_running and threading.current_thread() is self:
+            return False if Process.main_thread else exiting.JOINED_LAST
+        return True
 
 
 def _run(cell: Cell, spawn: wire.Call) -> None:
     assert cell.spec
-    if cell.spec.is_async:
-        from monarch_hpc.runtime.execution.async_runner import AsyncRunner  # Importing asyncio would slow every start.
+    try:
+        if cell.spec.is_async:
+            from monarch_hpc.runtime.execution.async_runner import AsyncRunner  # asyncio would slow every start.
 
-        AsyncRunner(cell).run(spawn)
-    else:
-        SyncRunner(cell).run(spawn)
+            AsyncRunner(cell).run(spawn)
+        else:
+            SyncRunner(cell).run(spawn)
+    except BaseException as error:  # Such as too many open files, or a KeyboardInterrupt between two calls.
+        _abandon(cell, spawn, error)
+
+
+def _abandon(cell: Cell, spawn: wire.Call, error: BaseException) -> None:
+    cell.fail("Its thread", error)
+    for call in filter(None, (spawn, cell.current)):
+        cell.owed[id(call)] = call
+    cell.stop_children("its owner has ended")
+    cell.finish()
 
 
 @handles(wire.Undeliverable)
@@ -107,13 +184,14 @@ def on_undeliverable(notice: wire.Undeliverable) -> None:
     cause = notice.ending.text.partition("\n")[0]
     key = (notice.mesh, notice.rank)
     if key not in _warned:
-        _warned.add(key)
+        _warned.append(key)
         logger.warning("Messages to %s, such as %s, are dropped. %s", notice.ending.path, notice.call, cause)
+    remote.on_actor_ended(wire.ActorEnded(notice.mesh, notice.rank, notice.ending))
     if cell := live.get(notice.actor):
         cell.on_undeliverable(UndeliverableMessage(cell.path, notice.ending.path, f"{notice.call}: {cause}"))
 
 
-_warned: set[tuple[str, int]] = set()
+_warned: deque[tuple[str, int]] = deque(maxlen=1024)
 
 
 @handles(wire.Inquiry)

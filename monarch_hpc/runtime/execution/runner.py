@@ -9,15 +9,19 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import CoroutineType
 from typing import Any
 
-from monarch_hpc import config
-from monarch_hpc.runtime.calls import codec, future, tracebacks
+from monarch_hpc.runtime import files
+from monarch_hpc.runtime.calls import codec, exiting, future, tracebacks
 from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.runtime.execution import activity, breakpoints, context, exporting
 from monarch_hpc.runtime.execution.cell import Cell, Key, ResponsePort, answer, logger
+from monarch_hpc.runtime.pickling.functions import closed_over
 from monarch_hpc.runtime.protocol import wire
+
+_RUNS_A_LOOP = {"run", "run_until_complete", "run_coroutine_threadsafe"}
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,20 @@ class Method:
     instrument: bool
 
 
+def is_async(function: Any, name: str) -> bool:
+    """Say whether a method gives a coroutine: it is an `async def`, or a decorator's plain wrapper for one."""
+    if inspect.iscoroutinefunction(function):
+        return True
+    function = getattr(function, "__func__", function)
+    code = getattr(function, "__code__", None)
+    if code and not _RUNS_A_LOOP.isdisjoint(code.co_names):
+        return False
+    if wrapped := getattr(function, "__wrapped__", None):
+        return is_async(wrapped, name)
+    inner = closed_over(function).values() if code and code.co_name != name else ()
+    return any(inspect.iscoroutinefunction(one) and one.__name__ == name for one in inner)
+
+
 class Interrupted(KeyboardInterrupt):
     """Raised in a running endpoint by `cancel(interrupt=True)`."""
 
@@ -50,7 +68,7 @@ class BaseRunner:
         self.cell = cell
         self.actor: Any = None
         self.thread = threading.get_ident()
-        self.lane = (cell, self.thread)
+        self.lane = activity.lane_of(cell)
         self._methods: dict[str, Method] = {}
         breakpoints.catch()
 
@@ -99,9 +117,7 @@ class BaseRunner:
             function = getattr(self.actor, name)
             options = getattr(function, "_monarch_endpoint", Options())
             has_port = options.explicit_response_port or name != call.method
-            method = Method(
-                name, has_port, inspect.iscoroutinefunction(function), options.concurrent, options.instrument
-            )
+            method = Method(name, has_port, is_async(function, name), options.concurrent, options.instrument)
             self._methods[call.method] = method
         return method
 
@@ -123,7 +139,14 @@ class BaseRunner:
 
     def stop_children(self) -> Future[Any]:
         context.running.set((self.cell, None))
-        return self.cell.stop_children("its owner has ended")
+        return self.cell.stop_children("its owner has ended", exiting.patience())
+
+    def let_go(self) -> None:
+        """The actor's code has ended. What it has written must be in its files before anybody hears of that."""
+        if self.actor is not None and self.cell.spec and not self.cell.spec.internal:
+            files.flush_all()
+        self.actor = None
+        self.cell.finish()
 
     def log_cleanup_error(self, error: BaseException) -> None:
         logger.warning("__cleanup__ of %s raised:\n%s", self.cell.path, tracebacks.format_exception(error))
@@ -131,6 +154,17 @@ class BaseRunner:
     def awaited(self) -> list[Future[Any]]:
         """Return what the actor waits for, and takes no message until it has."""
         return list(filter(None, [future.blocked.get(self.thread)]))
+
+    def work(self, has_queue: bool, may_cancel: bool) -> list[tuple[str, bool]]:
+        """At the script's end, name what the actor has left to do, and say of each whether it only waits."""
+        call = self.cell.current
+        if not call or (call.is_background and not has_queue):
+            return []
+        return [(self.cell.title(call), bool(self.awaited()))]
+
+    def is_in_background(self) -> bool:
+        """Say whether the code that the actor's thread is running would never end."""
+        return False
 
 
 class SyncRunner(BaseRunner):
@@ -156,14 +190,14 @@ class SyncRunner(BaseRunner):
                 NODE.inbox.read()
         if not cell.ending.orderly:
             cell.refuse_owed()
-        future.wait_all([self.stop_children()], config.seconds("mesh_terminate_timeout") + 1)
+        future.wait_all([self.stop_children()], exiting.limit("mesh_terminate_timeout") + 1)
         if cleanup := getattr(self.actor, "__cleanup__", None):
             try:
                 cleanup(cell.error)
             except BaseException as error:
                 self.log_cleanup_error(error)
-        self.actor = cleanup = None
-        cell.finish()
+        del cleanup
+        self.let_go()
 
     def _run(self, call: wire.Call) -> None:
         cell = self.cell
@@ -184,6 +218,9 @@ class SyncRunner(BaseRunner):
                 self._interruptible = None
                 if self._interrupting:
                     self._withdraw_interrupt()
+            if type(result) is CoroutineType:
+                result.close()
+                raise TypeError(f"{cell.title(call)} returned a coroutine. Make the actor's endpoints `async def`.")
             if breakpoints.sessions:
                 breakpoints.end(cell, call)
             if not has_port:

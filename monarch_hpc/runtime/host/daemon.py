@@ -6,6 +6,7 @@ its own, which is `this_host()` and its way to all other hosts.
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 import signal
@@ -19,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import monarch_hpc
-from monarch_hpc.runtime import system
+from monarch_hpc.runtime import files, system
 from monarch_hpc.runtime.host.copier import Copier
 from monarch_hpc.runtime.host.lookout import Lookout
 from monarch_hpc.runtime.host.nursery import Nursery
@@ -31,11 +32,11 @@ from monarch_hpc.runtime.host.spare import Spare
 from monarch_hpc.runtime.protocol import sights, wire
 from monarch_hpc.runtime.sockets import bulk
 from monarch_hpc.runtime.sockets.loop import Action, Loop
-from monarch_hpc.runtime.sockets.transport import LANE_BYTES, Outlet, Transport, socket_files
+from monarch_hpc.runtime.sockets.transport import LANE_BYTES, Outlet, Transport, restore_inbox, socket_files
 
 _TOMBSTONES = 4096
 _UNKNOWN_AFTER = 30
-_HASTY = {"deadline": 3, "patience": 0.5}  # For procs that nobody is left to wait for.
+_HASTY: dict[str, Any] = {"deadline": 3, "patience": 0.5}  # For procs that nobody is left to wait for.
 
 
 class Daemon:
@@ -107,6 +108,8 @@ class Daemon:
         self._loop.add_socket(self._inbox, self._on_inbox)
         self._loop.add_reader(self._lane.fileno(), partial(self._take, partial(self._lane.recv, LANE_BYTES)))
         self._loop.add_reader(self._dock.fileno(), self._on_dock)
+        self._folder_lock = system.keep_folder(self._folder)
+        self.every(1, self._restore_files)
         self.every(10, lambda: self._relay.grow_older(10))
         if idle_timeout is not None:
             self.every(idle_timeout / 10, self._count_idle_time)
@@ -125,6 +128,7 @@ class Daemon:
                 outlet.close()
             for part in (self._inbox, self._lane, self._dock, self._shipping, self._copier):
                 part.close()
+            os.close(self._folder_lock)
             self._loop.close()
             self._transport.close()
             shutil.rmtree(self._folder, ignore_errors=True)
@@ -190,6 +194,19 @@ class Daemon:
         time.sleep(0.2)  # For ZeroMQ's thread to send that.
         os.kill(os.getpid(), signal.SIGSTOP)
 
+    def _restore_files(self) -> None:
+        """A site's cleaner may empty the temp folder. Each node then puts its own sockets back."""
+        os.makedirs(self._folder, 0o700, exist_ok=True)
+        if not system.make_private(self._folder):
+            return self.stop(f"its folder {self._folder} was removed, and another user has taken the name")
+        self._loop.touched.add(self._inbox)
+        if dock := restore_inbox(self._folder, "", self._inbox):
+            self._on_dock()
+            self._loop.remove_reader(self._dock.fileno())
+            self._dock.close()
+            self._dock = dock
+            self._loop.add_reader(dock.fileno(), self._on_dock)
+
     def _count_idle_time(self) -> None:
         self._idle = 0 if self._nursery.procs else self._idle + 1
         if self._idle > 10:
@@ -215,8 +232,9 @@ class Daemon:
         self._take(self._inbox.recv)
 
     def _on_dock(self) -> None:
-        if freight := bulk.receive(self._dock):
+        while freight := bulk.receive(self._dock):
             self._route(*freight)
+        files.fill_reserve()
 
     def _route(self, address: str, frame: bytes, file: bulk.File | None = None) -> None:
         host, _, name = address.partition("\0")
@@ -239,6 +257,8 @@ class Daemon:
                 self._when_spawned(name, lambda spawned: self._deliver(name, frame, file) if spawned else None)
         elif file:
             self._shipping.to_node(name, frame, file)
+        elif self._shipping.holds_for(name) and type(wire.decode(frame)) is wire.Died:
+            self._shipping.when_handed_over(name, partial(self._deliver, name, frame))
         else:
             self._outlets[name].send(frame, wire.may_overtake(frame))
 
@@ -288,6 +308,7 @@ class Daemon:
 
     def _spawn(self, spawn: wire.Spawn, index: int) -> None:
         group, host = spawn.group, spawn.group.hosts[index]
+        self._restore_files()
         self._answer_to(host)
         self._groups[group.id] = group
         self._idle = 0
@@ -310,17 +331,20 @@ class Daemon:
                 del self._groups[group.id]
 
     def _on_kill(self, kill: wire.Kill) -> None:
-        self._end_procs(kill.names, kill.reason, True, kill.deadline, kill.patience)
+        self._end_procs(kill.names, kill.reason, True, kill.deadline, kill.patience, kill.is_hasty)
         for name in kill.names:
             if name not in self._outlets and name not in self._dead:
                 late = wire.replace(kill, names=[name])
                 self._when_spawned(name, lambda spawned, late=late: self._on_kill(late) if spawned else None)  # type: ignore[misc]
 
-    def _end_procs(self, names: Iterable[str], reason: str, orderly: bool, deadline: float, patience: float) -> None:
+    def _end_procs(
+        self, names: Iterable[str], reason: str, orderly: bool, deadline: float, patience: float, is_hasty: bool = True
+    ) -> None:
         for proc in filter(None, map(self._nursery.procs.get, list(names))):
             proc.verdict = proc.verdict or (reason, orderly)
-            self._deliver(proc.name, wire.encode(wire.Kill([], reason, deadline, patience)))
-            self._loop.later(deadline if proc.stopped_for is None else 0, partial(self._nursery.kill, proc))
+            self._deliver(proc.name, wire.encode(wire.Kill([], reason, deadline, patience, is_hasty)))
+            if (delay := deadline if proc.stopped_for is None else 0) < math.inf:
+                self._loop.later(delay, partial(self._nursery.kill, proc))
 
     def _end_orphans(self, is_gone: Callable[[str], bool]) -> None:
         orphans = [name for name, proc in self._nursery.procs.items() if is_gone(proc.launch.spawn.owner)]
@@ -392,12 +416,24 @@ class Daemon:
             del self._dead[next(iter(self._dead))]
         self._defined.pop(name, None)
         self._shipping.forget_node(name)
-        for watcher, host in self._watchers.pop(name, {}).items():
-            self._post(watcher, wire.Died(wire.address(host, name), ending))
+        news = [(to, wire.Died(wire.address(host, name), ending)) for to, host in self._watchers.pop(name, {}).items()]
+        if ending.orderly and not self._why:
+            self._loop.later(0, partial(self._tell_after_last_replies, news))  # By then the inbox has been read.
+        else:
+            self._tell(news)
         for watchers in self._expecting.values():
             watchers.difference_update(wire.address(host, name) for host in self._peers.aliases)
         while self._when_empty and not self._nursery.procs:
             self._when_empty.pop()()
+
+    def _tell(self, news: list[tuple[str, wire.Died]]) -> None:
+        for watcher, died in news:
+            self._post(watcher, died)
+
+    def _tell_after_last_replies(self, news: list[tuple[str, wire.Died]]) -> None:
+        """A large reply may take long to reach its host, and the news of its sender's end would fail the call."""
+        self._on_dock()
+        self._shipping.when_sent(partial(self._tell, news))
 
     def _on_link_lost(self, host: str, ending: wire.Ending) -> None:
         on_host = wire.address(host)

@@ -14,7 +14,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -36,6 +36,7 @@ class _Shipment:
     file: bulk.File
     door: streams.Door | None = None
     in_pieces: bool = False
+    then: list[Callable[[], None]] = field(default_factory=list)  # For when it is over.
 
 
 class Shipping:
@@ -76,6 +77,20 @@ class Shipping:
         except OSError:  # It has not started, or is behind.
             self._loop.later(_RETRY, partial(self._hand_over, name))
 
+    def holds_for(self, name: str) -> bool:
+        return bool(self._waiting.get(name))
+
+    def when_handed_over(self, name: str, action: Callable[[], None]) -> None:
+        self._loop.later(_RETRY, lambda: self.when_handed_over(name, action) if self.holds_for(name) else action())
+
+    def when_sent(self, action: Callable[[], None], keys: list[tuple[bytes, bool]] | None = None) -> None:
+        """Run an action once the files that are now leaving have arrived, or are lost."""
+        keys = [key for key in (self._shipments if keys is None else keys) if key[1] and key in self._shipments]
+        if keys:
+            self._shipments[keys[0]].then.append(partial(self.when_sent, action, keys))
+        else:
+            action()
+
     def forget_node(self, name: str) -> None:
         self._waiting.pop(name, None)
 
@@ -89,8 +104,11 @@ class Shipping:
             self._forget(key)
 
     def _forget(self, key: tuple[bytes, bool]) -> None:
-        if (shipment := self._shipments.pop(key, None)) and shipment.door:
-            shipment.door.close()
+        if shipment := self._shipments.pop(key, None):
+            if shipment.door:
+                shipment.door.close()
+            for action in shipment.then:
+                self._loop.later(0, action)
 
     # Sending.
 

@@ -37,7 +37,7 @@ class BasePickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if value is tensors.rebuild:
             return NotImplemented
-        kind: type = type(value)
+        kind: Any = type(value)
         if kind is FunctionType:
             return NotImplemented if functions.is_importable(value) else self._reduce_function(value)
         if issubclass(kind, type):

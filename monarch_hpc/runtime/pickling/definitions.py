@@ -174,7 +174,9 @@ class Definitions(base.BasePickler):
     def _reduce_class(self, kind: type, known: Class) -> Any:
         making, attributes, rest = classes.reduce_class(kind, known, self.as_cloudpickle_would(kind))
         self.classes.append(kind)
-        methods, data, used = [], [], functions.names_in_annotations(attributes.get("__annotations__", {}))
+        methods: list[Binding] = []
+        data: list[Binding] = []
+        used = functions.names_in_annotations(attributes.get("__annotations__", {}))
         namespace = namespaces.namespace_named(kind.__module__)
         for name, value in attributes.items():
             function = value.__func__ if type(value) in (staticmethod, classmethod) else value

@@ -26,15 +26,18 @@ def stand_in(summary: str) -> RuntimeError:
 
 
 def reduce_exception(error: Any, chain: Any = None, sendable: Callable[[Any], Any] | None = None) -> Any:
-    """Args:
-    chain: What `_set_state` loads to link the exception to others.
-    sendable: Replaces an argument or attribute that cannot be pickled.
+    """Pickle an exception.
+
+    Args:
+        chain: The function that loads a link, and the result of `chain_of`.
+        sendable: Replaces an argument or attribute that cannot be pickled.
     """
     kind = type(error)
-    reduced = copyreg.dispatch_table[kind](error) if kind in copyreg.dispatch_table else error.__reduce_ex__(5)
+    reduced: Any = copyreg.dispatch_table[kind](error) if kind in copyreg.dispatch_table else error.__reduce_ex__(5)
     if isinstance(reduced, str) or len(reduced) > 3:
         return reduced
-    make, args, attributes = (*reduced, None)[:3]
+    make, args = reduced[:2]
+    attributes: Any = reduced[2] if len(reduced) > 2 else None
     base = next(parent for parent in kind.__mro__ if parent.__module__ == "builtins")
     is_usual = make is kind and kind.__reduce__ is base.__reduce__
     if is_usual:
@@ -59,7 +62,8 @@ def _rebuild(kind: Any, base: Any, args: tuple[Any, ...]) -> BaseException:
 
 def chain_of(error: BaseException, dumps: Callable[[BaseException], bytes]) -> list[Link]:
     """Pickle each exception that led to this one by itself, so that one which cannot travel costs no other."""
-    found, links = [error], []
+    found = [error]
+    links: list[Link] = []
 
     def place_of(other: BaseException | None) -> int:
         if other is not None and not any(other is known for known in found):

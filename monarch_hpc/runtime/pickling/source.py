@@ -1,7 +1,6 @@
 """What the source of a module that travels by value says about its globals."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast

@@ -19,6 +19,7 @@ OK, ERROR, RAISE, DEAD, CANCELLED, ELSEWHERE = range(6)
 
 # Calls that the runtime answers itself. They take their turn in the sender's order, like any other.
 SPAWN, STOP, CANCEL, INTERRUPT, READY = "<spawn>", "<stop>", "<cancel>", "<interrupt>", "<ready>"
+FLUSH = "<flush>"  # Answered once it has arrived, where READY waits for its turn in the mailbox.
 
 
 Body = Any  # Bytes, or a `bulk.Cargo`, which is written as its `Manifest`.
@@ -162,6 +163,7 @@ class Call(Message):
     via: int | None = None  # The answer goes to the daemon's merge for this host index.
     port: tuple[str, int] | None = None  # The answer goes to this channel, and `reply` hears only that it has.
     spawn: tuple[ActorSpec, bytes] | None = None  # With the encoded group.
+    is_background: bool = False  # The script has ended, and need not wait for this.
 
 
 class Reply(Message):
@@ -185,6 +187,16 @@ class Post(Message):
     sender: str
     seq: int
     message: Reply
+    credit: int = 0  # Bytes to hand back to the sender once this has arrived.
+
+
+class Room(Message):
+    """To the sender of posts: some have arrived, or a channel has become full or has room again."""
+
+    receiver: str
+    credit: int
+    port: int = 0
+    is_full: bool = False
 
 
 class Merged(Message):
@@ -203,7 +215,7 @@ class Credit(Message):
 
 
 class ActorEnded(Message):
-    """To the actor's owner."""
+    """To the actor's owner, and then to all who have called it."""
 
     mesh: str
     rank: int
@@ -246,6 +258,27 @@ class Lookup(Message):
     name: str
     sender: str
     port: int
+
+
+class Settle(Message):
+    """The script has ended. The answer is a reply whose body is `Unsettled`."""
+
+    sender: str
+    port: int
+    is_draining: bool  # Or else the procs have been stopped.
+    may_cancel: bool  # An idle endpoint that others wait for is to be cancelled.
+
+
+class Work(Record):
+    what: str
+    rank: int  # -1 if it has none.
+    only_waits: bool = False  # For another actor, or for its turn.
+
+
+class Unsettled(Record):
+    work: list[Work]
+    sent: int
+    groups: list[Group]  # The procs that it owns.
 
 
 class Noticed(Message):
@@ -377,6 +410,7 @@ class Kill(Message):
     reason: str
     deadline: float
     patience: float  # How long a running endpoint may hold the exit up.
+    is_hasty: bool = True  # Or else a proc that is still busy at the deadline says so.
 
 
 class Control(Message):

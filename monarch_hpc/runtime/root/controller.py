@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import math
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from monarch_hpc import config
 from monarch_hpc.runtime import keys, network, system
 from monarch_hpc.runtime.calls import lookups
+from monarch_hpc.runtime.calls.exiting import Exit
 from monarch_hpc.runtime.calls.future import wait_all
 from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.runtime.calls.reports import MeshFailure
 from monarch_hpc.runtime.calls.supervision import NO_DIMENSIONS, Owner, owned_procs
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.root import console, faults
+from monarch_hpc.runtime.root.ending import Ending
 
+_EXITING = "the controller is exiting"
 _HASTE = 0.5  # How long a running endpoint may hold up an exit that is due to an error or a signal.
 _SCREEN_HASTE = 5  # And how long a stuck terminal may.
 
@@ -30,7 +35,8 @@ class Root(Owner):
     def __init__(self) -> None:
         super().__init__("root", [("root", "<root>", NO_DIMENSIONS, 0)])
         self._pid = os.getpid()
-        self._terminated = self._leaving = False
+        self._terminated = self._leaving = self._is_forced = self._has_failed = self._is_stopped = False
+        self._ending: Ending | None = None
         self._folder = system.private_folder()
         url, key_file = self._listening_place()
         host = wire.host_at(url, key_file)
@@ -53,6 +59,7 @@ class Root(Owner):
         os.register_at_fork(after_in_child=self._drop_lifeline)
         NODE.start(self._folder, host, wire.CONTROLLER, wire.address(host, wire.CONTROLLER))
         lookups.start()
+        faults.start()
         NODE.is_daemon_alive = lambda: self._daemon.poll() is None
         NODE.soon(lambda: NODE.timers.every(0.25, self._check_daemon))
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
@@ -88,30 +95,66 @@ class Root(Owner):
         if os.getpid() != self._pid:
             signal.signal(signum, signal.SIG_DFL)
             os.kill(os.getpid(), signum)
-        elif not self._terminated and not self._leaving:  # SLURM sends it twice.
+        elif not self._terminated and not self._is_stopped:  # SLURM sends it twice.
             self._terminated = True
             raise SystemExit(128 + signum)
 
-    def leave(self) -> None:
+    def _is_hasty(self) -> bool:
+        crashed = getattr(sys, "last_value", None) is not None and not faults.is_interactive()
+        return crashed or self._terminated or self._is_forced or self._has_failed
+
+    def _wait(self, step: Callable[[Ending], bool]) -> None:
+        """Take a step of the orderly end. If the limit or a signal cuts it short, the rest is hasty."""
+        ending = self._ending = self._ending or Ending()
+        try:
+            if step(ending):
+                return
+            status, why = 1, f"it has not ended within {config.current['exit_timeout']} (exit_timeout)"
+        except KeyboardInterrupt:
+            status, why = 128 + signal.SIGINT, "of Ctrl-C"
+        except SystemExit:
+            status, why = 128 + signal.SIGTERM, "of SIGTERM"
+        self._is_forced = True
+        system.set_exit_status(status)
+        faults.say(f"monarch: killing {ending.describe()}, because {why}. The exit status is {status}.")
+
+    def settle(self) -> None:
+        """Let the work that the script has sent run."""
+        self._has_failed = faults.exiting.is_set()
+        if os.getpid() == self._pid and not self._leaving and not self._is_hasty():
+            self._wait(lambda ending: ending.settle(lambda: faults.verdict() or faults.exiting.is_set()))
+
+    def stop_all(self) -> None:
+        """End all that the controller owns, at exit."""
         if os.getpid() != self._pid or self._leaving:
             return
-        crashed = getattr(sys, "last_value", None) is not None and not faults.is_interactive()
-        hasty = crashed or self._terminated or faults.exiting.is_set()
-        try:
-            if not faults.exiting.is_set() and (verdict := faults.settle()) and not hasty:
-                print(verdict, file=sys.stderr)
-                system.set_exit_status(1)
-            faults.exiting.set()
-            self._leaving = True
-            if hasty or faults.verdict():
-                for host in {host for procs in list(owned_procs.values()) for host in procs.spawn.group.hosts}:
-                    NODE.post(wire.address(host), wire.Look("stacks"))
+        self.settle()
+        if not faults.exiting.is_set() and (verdict := faults.settle()) and not self._is_hasty():
+            faults.say(verdict)
+            system.set_exit_status(1)
+        faults.exiting.set()
+        self._leaving = True
+        if not self._is_hasty() and not faults.verdict():
+            Exit.is_patient = True
+            self._wait(lambda ending: ending.wait(self.stop_children(_EXITING, math.inf)))
+            Exit.is_patient = False
+        self._is_stopped = True
+        if self._is_hasty() or faults.verdict():
+            for host in {host for procs in list(owned_procs.values()) for host in procs.spawn.group.hosts}:
+                NODE.post(wire.address(host), wire.Look("stacks"))
             limit = config.seconds("mesh_terminate_timeout") + config.seconds("host_timeout")
+            stopped = self.stop_children(_EXITING, _HASTE if self._is_hasty() else None)
             with contextlib.suppress(KeyboardInterrupt):
-                wait_all([self.stop_children("the controller is exiting", _HASTE if hasty else None)], limit)
-                console.flush(_SCREEN_HASTE if hasty else None)
+                wait_all([stopped], limit)
+
+    def leave(self) -> None:
+        if os.getpid() != self._pid or self._lifeline < 0:
+            return
+        try:
+            self.stop_all()
+            console.flush(_SCREEN_HASTE if self._is_hasty() else None)
         finally:
-            self._leaving = True
+            self._leaving = self._is_stopped = True
             NODE.close()
             self._drop_lifeline()
             with contextlib.suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
@@ -128,6 +171,15 @@ def _leave() -> None:
         root.leave()
 
 
+def stop_all() -> None:
+    """For an exit hook that is about to end the hosts."""
+    for root in _root:
+        root.stop_all()
+
+
 def start() -> Root:
     _root.append(Root())
+    # This runs between the script's threads and its exit hooks, which may remove what its last messages need.
+    with contextlib.suppress(RuntimeError):  # It is exiting already.
+        threading._register_atexit(atexit.register, _root[0].settle)  # type: ignore[attr-defined]
     return _root[0]

@@ -29,11 +29,14 @@ _unread: Counter[str] = Counter()
 exiting = threading.Event()
 
 
+def start() -> None:
+    """Call this early: no thread can start while the interpreter exits."""
+    _thread.append(threading.Thread(target=_serve, name="monarch-faults", daemon=True))
+    _thread[0].start()
+
+
 def submit(failure: MeshFailure) -> None:
     """Hand a failure to the fault hook, on a thread of its own."""
-    if not _thread and not exiting.is_set():
-        _thread.append(threading.Thread(target=_serve, name="monarch-faults", daemon=True))
-        _thread[0].start()
     _queue.put(failure)
 
 
@@ -62,9 +65,9 @@ def default_hook(failure: MeshFailure) -> None:
     # Ranks that fail in the same way at the same time print once.
     what, now = ending.text.partition("\n")[2] if ending.in_actor else ending.cause, time.monotonic()
     if what and now - _printed.get(what, -60) < _ACTOR_FAULT_TIMEOUT:
-        _say(f"monarch: so has {spans(failure.crashed_ranks)} of {failure.mesh_name}, on {ending.hostname}.")
+        say(f"monarch: so has {spans(failure.crashed_ranks)} of {failure.mesh_name}, on {ending.hostname}.")
     else:
-        _say(f"monarch: {failure.report()}")
+        say(f"monarch: {failure.report()}")
     _printed[what] = now
     if not is_interactive():
         longest = config.seconds("fault_timeout")
@@ -104,14 +107,14 @@ def settle() -> str:
     return verdict()
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     with contextlib.suppress(OSError, ValueError):
         print(f"{text}\n", end="", file=sys.stderr, flush=True)  # In one write, so that no other line cuts in.
 
 
 def _exit(why: str) -> None:
     """Exit from a thread, whatever the main one is doing."""
-    _say(why)
+    say(why)
     if exiting.is_set() or is_interactive():
         return
     exiting.set()

@@ -21,11 +21,13 @@ from typing import Any
 
 import msgspec
 
+from monarch_hpc.runtime import files
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.system import libc, memory_file
 
 MAPPED_BYTES = 4 << 20  # A smaller buffer is copied out, so that keeping it does not keep the whole file.
 _ALIGNMENT = 64
+_RIGHTS = socket.CMSG_SPACE(2 * ctypes.sizeof(ctypes.c_int))
 _POOL_FILES, _POOL_SECONDS = 4, 2
 
 libc.mmap.restype = ctypes.c_ssize_t
@@ -186,12 +188,17 @@ def send(sender: socket.socket, dock: str | None, address: str, frame: bytes, fi
 
 
 def receive(dock: socket.socket) -> tuple[str, bytes, File] | None:
-    """Return the address, frame and file that `send` has sent, if any."""
-    with contextlib.suppress(BlockingIOError):
-        address, fds, _, _ = socket.recv_fds(dock, 1 << 14, 2)
-        for fd in fds:
-            os.set_inheritable(fd, False)
-        envelope, file = map(File, fds)
-        with open(envelope.fd, "rb", closefd=False) as reader:
-            return address.decode(), reader.read(), file
+    """Return the address, frame and file that `send` has sent, if any. Afterwards, call `files.fill_reserve`."""
+    for _ in range(2):
+        try:  # The kernel drops the descriptors for which this process has no room, so look before taking.
+            address, rights, _, _ = dock.recvmsg(1 << 14, _RIGHTS, socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC)
+        except BlockingIOError:
+            return None
+        found = [File(fd) for _, _, data in rights for fd in memoryview(data).cast("i")]
+        if len(found) == 2:
+            dock.recv(1)
+            with open(found[0].fd, "rb", closefd=False) as envelope:
+                return address.decode(), envelope.read(), found[1]
+        del found
+        files.draw_on_reserve()
     return None

@@ -12,6 +12,7 @@ socket, takes the descriptors of `bulk` data. A `OneWay` socket is either end of
 from __future__ import annotations
 
 import contextlib
+import os
 import resource
 import socket
 import time
@@ -21,7 +22,7 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
-from monarch_hpc.runtime import network
+from monarch_hpc.runtime import files, network
 from monarch_hpc.runtime.protocol.link import CHUNK
 from monarch_hpc.runtime.protocol.wire import Ticket
 
@@ -33,7 +34,8 @@ _send: Any = zmq.backend.Socket.send
 _recv: Any = zmq.backend.Socket.recv
 _get: Any = zmq.backend.Socket.get
 _EVENTS, _POLLIN, _SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)
-_LINGER_MS = 1000
+_SLOWEST_COPY = 50e6  # Bytes a second.
+_CONNECTION_FILES = 2  # A socket's own descriptor, and that of its connection.
 _LANE_REST = 0.005  # After finding a lane full. In a flood ZeroMQ is faster, since it sends in batches.
 
 
@@ -83,8 +85,12 @@ class Socket:
     def recv_from(self) -> tuple[bytes, bytes]:
         return _recv(self._raw), _recv(self._raw)
 
-    def close(self, flush: bool = False) -> None:
-        self._raw.close(linger=_LINGER_MS if flush else 0)
+    def bind(self, file: str) -> None:
+        self._raw.bind(f"ipc://{file}")
+
+    def close(self, flush: bool = False, longer: float = 0) -> None:
+        """With `flush`, ZeroMQ goes on sending for a second and `longer`."""
+        self._raw.close(linger=int((1 + longer) * 1000) if flush else 0)
 
 
 class OneWay(Socket):
@@ -128,7 +134,7 @@ class Outlet:
         self._connect, self._lane_file = connect, lane_file
         self._socket: Socket | None = None
         self._lane: socket.socket | None = None
-        self._rest_until = 0.0
+        self._rest_until = self._busy_until = 0.0
 
     def send(self, frame: bytes, may_overtake: bool) -> None:
         if may_overtake and len(frame) <= LANE_BYTES and (now := time.monotonic()) > self._rest_until:
@@ -139,6 +145,8 @@ class Outlet:
                 self._rest_until = now + _LANE_REST
         if self._socket is None:
             self._socket = self._connect()
+        if len(frame) > LANE_BYTES:
+            self._busy_until = max(self._busy_until, time.monotonic()) + len(frame) / _SLOWEST_COPY
         self._socket.send(frame)
 
     def _open_lane(self) -> socket.socket:
@@ -152,7 +160,7 @@ class Outlet:
         if self._lane:
             self._lane.close()
         if self._socket:
-            self._socket.close(flush)
+            self._socket.close(flush, max(self._busy_until - time.monotonic(), 0))
         self._lane = self._socket = None
 
 
@@ -162,12 +170,27 @@ def datagram_socket() -> socket.socket:
     return lane
 
 
+def restore_inbox(folder: str, name: str, inbox: Socket) -> socket.socket | None:
+    """Put back the socket files that have been removed, and return the new dock if that was one.
+
+    Senders that find no lane use the inbox.
+    """
+    inbox_file, _, dock_file = socket_files(folder, name)
+    if not os.path.exists(inbox_file):
+        inbox.bind(inbox_file)
+    if os.path.exists(dock_file):
+        return None
+    (dock := datagram_socket()).bind(dock_file)
+    return dock
+
+
 class Transport:
     """All the sockets of one process."""
 
     def __init__(self) -> None:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        files.fill_reserve()
         self._context = zmq.Context()
         self._context.max_sockets = 16384
 
@@ -195,6 +218,7 @@ class Transport:
         inbox_file, lane_file, _ = socket_files(folder, name)
 
         def connect() -> Socket:
+            files.need_descriptors(_CONNECTION_FILES)  # ZeroMQ would try for ever, and say nothing.
             raw = self._open(zmq.PUSH, reconnect_ivl=2, reconnect_ivl_max=16)
             raw.connect(f"ipc://{inbox_file}")
             return Socket(raw)

@@ -1,0 +1,120 @@
+"""The script's normal end: the work that it has sent runs, and then all that it owns stops.
+
+The controller asks every process, again and again, what it is still doing and how much it has sent. The program has
+*settled* once two rounds in a row find no work and the same count, since a message on its way would show in either.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from monarch_hpc import config
+from monarch_hpc.runtime.calls import exiting
+from monarch_hpc.runtime.calls.future import Future, wait_all
+from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.pending import Question
+from monarch_hpc.runtime.calls.reports import spans
+from monarch_hpc.runtime.calls.roster import Roster, roster_of
+from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.root import faults
+
+_NAME_AFTER, _NAME_SILENCE_AFTER = 2, 10
+_CANCEL_AFTER = 1  # How long all must have waited for each other before idle endpoints make way.
+_ROUND, _LONGEST_PAUSE = 0.1, 0.25
+_KINDS_SHOWN = 5
+_SILENT = "a proc that is starting or holds the GIL"
+
+
+class Ending:
+    """All its waits share one deadline, from its making."""
+
+    def __init__(self) -> None:
+        self._deadline = time.monotonic() + config.seconds("exit_timeout")
+        self._rosters: dict[str, Roster] = {}
+        self._questions: dict[str, Question] = {}
+        self._sent: dict[str, int] = {}
+        self._was_quiet = False
+        self.work: list[wire.Work] = []
+
+    def _nodes(self) -> dict[str, int]:
+        """Return the rank of each live process, by its address."""
+        nodes = {}
+        for roster in self._rosters.values():
+            ranks = range(len(roster.group.hosts) * roster.group.per_host)
+            nodes.update({roster.group.address(rank): rank for rank in ranks if rank not in roster.ended})
+        return {**nodes, NODE.address: 0}
+
+    def _ask_all(self, is_draining: bool, may_cancel: bool) -> bool:
+        """Set `work`, and say whether anything else has changed since the last round."""
+        nodes, changed, work = self._nodes(), False, []
+        for address in nodes:
+            if address in self._questions:
+                changed = True  # Its answer will be to an old question.
+            else:
+                question = self._questions[address] = Question()
+                NODE.post(address, wire.Settle(NODE.address, question.port, is_draining, may_cancel))
+        wait_all([self._questions[address] for address in nodes], _ROUND)
+        for address, rank in nodes.items():
+            if not self._questions[address].done():
+                work.append(wire.Work(_SILENT, rank))
+                continue
+            state = wire.decode_as(self._questions.pop(address)._value(), type=wire.Unsettled)
+            changed |= self._sent.get(address) != state.sent
+            self._sent[address] = state.sent
+            work += state.work
+            for group in [group for group in state.groups if group.id not in self._rosters]:
+                roster = self._rosters[group.id] = roster_of(group)
+                roster.watch(range(len(group.hosts) * group.per_host))
+                changed = True
+        self.work = work
+        return changed
+
+    def settle(self, should_stop: Callable[[], object]) -> bool:
+        """Wait for all work, and say whether that ended in time."""
+        began = active = time.monotonic()
+        is_named = False
+        while not should_stop():
+            changed = self._ask_all(True, time.monotonic() > active + _CANCEL_AFTER)
+            if self._was_quiet and not changed and not self.work:
+                break
+            self._was_quiet, now = not self.work, time.monotonic()
+            if changed or not all(one.only_waits for one in self.work):
+                active = now
+            if self.work and now > self._deadline:
+                return False
+            is_named = is_named or self._name_work(now - began)
+            time.sleep(min((now - began) / 4, _LONGEST_PAUSE) if self.work else 0)
+        return True
+
+    def wait(self, stopped: Future[Any]) -> bool:
+        """Wait for the procs to exit, and say whether they did in time."""
+        began, is_named = time.monotonic(), False
+        self._deadline = max(self._deadline, began + config.seconds("mesh_terminate_timeout"))
+        while not wait_all([stopped], _LONGEST_PAUSE) or exiting.unfinished_threads():
+            if stopped.done() and (threads := exiting.unfinished_threads()):
+                threads[0].join(_LONGEST_PAUSE)
+            self._ask_all(False, False)
+            if time.monotonic() > self._deadline:
+                return stopped.done() and not exiting.unfinished_threads()
+            is_named = is_named or self._name_work(time.monotonic() - began)
+        return True
+
+    def _name_work(self, waited: float) -> bool:
+        is_known = any(one.what != _SILENT for one in self.work)
+        if not self.work or waited < (_NAME_AFTER if is_known else _NAME_SILENCE_AFTER):
+            return False
+        faults.say(
+            f"monarch: the script has ended, and waits for {self.describe()}. "
+            f"The limit is {config.current['exit_timeout']} (exit_timeout), and Ctrl-C ends the wait."
+        )
+        return True
+
+    def describe(self) -> str:
+        ranks = defaultdict(set)
+        for one in self.work:
+            ranks[one.what].add(one.rank)
+        parts = [what if -1 in where else f"{what} on {spans(where)}" for what, where in ranks.items()]
+        return "; ".join(parts[:_KINDS_SHOWN] + ["more"] * (len(parts) > _KINDS_SHOWN)) or "its procs"
