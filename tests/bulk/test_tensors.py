@@ -142,3 +142,14 @@ def test_shared_memory_is_reused_only_when_nobody_reads_it(place):
         assert answers.values() == [[*kept, value**2]] * 2
     mesh.stop().get()
     eventually(lambda: not shared_files())
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_gradient_travels_with_its_tensor():
+    def backward(model):
+        leaf = torch.ones(2, requires_grad=True)
+        (model(torch.tensor([1])).sum() + (3 * leaf).sum()).backward()
+        return model, leaf, leaf * 2
+
+    model, leaf, inner = probes().run.call_one(backward, torch.nn.Embedding(2, 1, sparse=True)).get()
+    assert (model.weight.grad.to_dense().tolist(), leaf.grad.tolist(), inner.grad) == ([[0], [1]], [3, 3], None)

@@ -3,9 +3,10 @@
 import socket
 import sys
 import threading
+import types
 
 import pytest
-from kit import AsyncProbe, Probe, fail, probes
+from kit import AsyncProbe, Probe, fail, probes, procs
 
 from monarch_hpc.actor import ActorError, current_rank
 
@@ -100,3 +101,54 @@ def test_source_shows_for_code_that_has_no_file_on_the_worker(sh):
         ask(this_host(), broken)
     """)
     assert "# from a cell" in sh.run(sys.executable, script, status=1).stderr
+
+
+class Formatting(OSError):
+    __slots__ = ("shard",)
+
+    def __init__(self, shard):
+        super().__init__(5, f"shard {shard} is bad")
+        self.shard, self.lock = shard, threading.Lock()
+
+
+@pytest.mark.quick
+def test_an_exception_arrives_whole(probe):
+    def chained():
+        try:
+            try:
+                raise ValueError("odd", Unloadable())
+            except ValueError:
+                raise PickyError("this", "that")  # noqa: B904
+        except PickyError as error:
+            raise Formatting(7) from error
+
+    error = probe.run.call_one(chained).exception().exception
+    assert (type(error), str(error), error.errno, error.shard) == (Formatting, "[Errno 5] shard 7 is bad", 5, 7)
+    assert "lock" in error.lock
+    cause = error.__cause__
+    assert (type(cause), cause.args, error.__context__, error.__suppress_context__) == (
+        PickyError,
+        ("this and that",),
+        cause,
+        True,
+    )
+    assert (cause.__cause__, "odd" in str(cause.__context__)) == (None, True)
+
+
+@pytest.mark.quick
+def test_what_cannot_be_pickled_is_named_by_its_place():
+    class Holder(Probe):
+        def __init__(self, settings): ...
+
+    probe, guard = probes(), threading.Lock()
+    settings = {"runs": [1, types.SimpleNamespace(writer=guard)]}
+    with pytest.raises(
+        TypeError, match=r"probe.run\(\): the argument args\[0\]\['runs'\]\[1\].writer cannot be pickled"
+    ):
+        probe.run.call_one(id, settings)
+    with pytest.raises(TypeError, match=r"the argument function, in the variable guard of <lambda>\(\)"):
+        probe.run.call_one(lambda: guard)
+    with pytest.raises(TypeError, match=r"Holder\(\): the argument settings\['runs'\]"):
+        procs().spawn("holder", Holder, settings)
+    with pytest.raises(ActorError, match=r"The result\[1\]\['rows'\] cannot be pickled"):
+        probe.run.call_one(lambda: (1, {"rows": (row for row in ())})).get()

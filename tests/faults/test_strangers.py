@@ -31,7 +31,8 @@ def spawn_frames(url, trap):
     host = wire.host_at(url, "")
     group, me = wire.Group("g", [host], ["here"], 1), wire.address("stranger", wire.CONTROLLER)
     version = sys.modules["monarch_hpc.runtime.system"].VERSIONS
-    spawn = wire.Spawn(group, "p", me, me, version, b"/", [], None, {}, [], [], pickle.dumps(trap), {}, wire.Timeouts())
+    inherited = (b"/", [], None, {}, {}, wire.Script("home", me, b"", b"", [], "", None), {})
+    spawn = wire.Spawn(group, "p", me, me, version, *inherited, {}, [], [], pickle.dumps(trap), {}, wire.Timeouts())
     cast = wire.encode(wire.Cast("g", 0, [], spawn))
     return [
         wire.encode(wire.Hello(wire.VERSION, ["stranger"], True, wire.Timeouts())),

@@ -1,0 +1,240 @@
+"""What becomes of work that is under way when a script ends."""
+
+import gzip
+import signal
+import textwrap
+
+import pytest
+from kit import notes
+
+pytestmark = pytest.mark.quick
+
+TOOLS = """
+import asyncio, atexit, threading
+
+def note(line):
+    with open("notes", "a") as file:
+        print(line, file=file)
+"""
+
+
+@pytest.fixture
+def begin(sh, script):
+    return lambda body: sh.start(*script(TOOLS + textwrap.dedent(body)))
+
+
+def test_queued_messages_run_and_so_do_those_that_they_send(begin, tmp_path):
+    begin("""
+        class Stage(Actor):
+            def __init__(self, then):
+                self.then = then
+            @endpoint
+            def take(self, item):
+                time.sleep(0.05)
+                self.then.take.broadcast(item) if self.then else note(item)
+
+        class Manager(Stage):
+            def __init__(self, then):
+                self.then = this_host().spawn_procs().spawn("inner", Stage, then)
+
+        last = this_proc().spawn("last", Stage, None)
+        first = this_host().spawn_procs().spawn("first", Manager, last)
+        atexit.register(first.take.broadcast, "from a hook")
+        atexit.register(note, "hook")
+        for item in range(3):
+            first.take.broadcast(item)
+    """).finish()
+    assert notes(tmp_path / "notes") == ["0", "1", "2", "hook", "from a hook"]
+
+
+def test_a_failure_in_the_last_messages_is_reported(begin):
+    assert "ZeroDivisionError" in begin("start().run.broadcast(lambda: time.sleep(0.2) or 1 / 0)").finish(1)
+
+
+def test_endless_loops_are_cancelled_and_other_async_work_finishes(begin, tmp_path):
+    output = begin("""
+        class Server(Actor):
+            def __init__(self, logger):
+                self.logger, self.running, self.done, self.left = logger, True, False, 3
+                self.requests = asyncio.Queue()
+                self.tasks = [asyncio.create_task(work) for work in (self.chat(), self.train(), asyncio.sleep(600))]
+
+            async def chat(self):
+                while self.running:
+                    await self.logger.run.call_one(int)
+
+            async def train(self):
+                while not self.done:
+                    await self.step()
+                note("trained")
+
+            async def step(self):
+                await asyncio.sleep(0.1)
+                self.left -= 1
+                self.done = not self.left
+
+            @concurrent_endpoint
+            async def serve(self):
+                while (answer := await self.requests.get()) is not None:
+                    answer.set_result("served")
+
+            @concurrent_endpoint
+            async def wait(self):
+                await asyncio.gather(asyncio.Event().wait(), Channel.open()[1].recv())
+
+            @endpoint
+            async def poll(self):
+                try:
+                    while True:
+                        await asyncio.sleep(0.01)
+                finally:
+                    note("cancelled")
+
+            @endpoint
+            async def save(self):
+                await asyncio.sleep(0.5)
+                self.requests.put_nowait(answer := asyncio.get_running_loop().create_future())
+                note(await answer)
+
+        server = this_host().spawn_procs().spawn("server", Server, start())
+        for name in ("serve", "wait", "poll", "save"):
+            getattr(server, name).broadcast()
+    """).finish()
+    assert sorted(notes(tmp_path / "notes")) == ["cancelled", "served", "trained"]
+    assert "Traceback" not in output
+
+
+def test_those_who_wait_for_an_endless_loop_end_too(begin):
+    output = begin("""
+        class Looper(Actor):
+            @endpoint
+            async def loop(self):
+                while True:
+                    await asyncio.sleep(1)
+
+        looper, logger = start(Looper), start()
+
+        def chatter():
+            while True:
+                logger.run.call_one(int).exception()
+
+        start().run.broadcast(lambda: looper.loop.call_one().get())
+        run(start(), lambda: threading.Thread(target=chatter, daemon=True).start())
+    """).finish()
+    assert "Traceback" not in output
+
+
+@pytest.mark.parametrize("place", ["this_host().spawn_procs()", "this_proc()"])
+def test_running_work_is_named_and_waited_for(begin, tmp_path, place):
+    run = begin(f"""
+        config.configure(mesh_terminate_timeout="100ms", stop_actor_timeout="100ms")
+
+        class Saver(Actor):
+            def __init__(self):
+                self.stopped = threading.Event()
+                save = lambda: (self.stopped.wait(), wait_for("go-2"), note("thread"))
+                threading.Thread(target=save, name="saver").start()
+            @endpoint
+            def save(self):
+                wait_for("go-1")
+            def __cleanup__(self, exc):
+                self.stopped.set()
+
+        procs = {place}
+        procs.spawn("first", Probe)
+        procs.spawn("trainer", Saver).save.broadcast()
+    """)
+    for number, work in enumerate(("trainer.save on rank 0", "the thread saver"), 1):
+        run.expect(f"waits for {work}")
+        (tmp_path / f"go-{number}").touch()
+    run.finish()
+    assert notes(tmp_path / "notes") == ["thread"]
+
+
+def test_an_async_cleanup_has_its_time_and_files_are_closed(begin, tmp_path):
+    begin("""
+        import gzip
+        PACKED = None
+
+        class Logger(Actor):
+            def __init__(self):
+                global PACKED
+                PACKED, self.file, self.cycle = gzip.open("packed", "wt"), open("plain", "w"), self
+                print("line", file=PACKED)
+                atexit.register(note, "atexit")
+            async def __cleanup__(self, exc):
+                await asyncio.sleep(3.2)
+                print("cleanup", file=self.file)
+
+        start(Logger)
+    """).finish()
+    assert gzip.decompress((tmp_path / "packed").read_bytes()) == b"line\n"
+    assert notes(tmp_path / "plain") + notes(tmp_path / "notes") == ["cleanup", "atexit"]
+
+
+STUCK = """
+def hold():
+    global FILE
+    FILE = open("held", "w")
+    print("buffered", file=FILE)
+    print("holding")
+    time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(
+    ("work", "name"), [("hold", "probe.run"), ("lambda: threading.Thread(target=hold).start()", "hold")]
+)
+def test_a_forced_end_is_reported_and_loses_no_write(begin, tmp_path, work, name):
+    limits = "config.configure(exit_timeout='1s', mesh_terminate_timeout='1s')"
+    output = begin(f"{STUCK}\n{limits}\nprobe = start()\nrun(probe, int)\nprobe.run.broadcast({work})").finish(1)
+    for part in ("killing", name, "exit_timeout"):
+        assert part in output.splitlines()[-1]
+    assert notes(tmp_path / "held") == ["buffered"]
+
+
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_wait(begin, signum):
+    run = begin(f"{STUCK}\nstart().run.broadcast(hold)")
+    run.expect("waits for")
+    run.process.send_signal(signum)
+    assert "killing probe.run" in run.finish(128 + signum, 60)
+
+
+def test_after_an_exception_nothing_is_waited_for(begin, tmp_path):
+    output = begin(f"{STUCK}\nstart().run.broadcast(hold)\nwait_for('held')\ntime.sleep(0.2)\n1 / 0").finish(1, 60)
+    assert "waits for" not in output
+    assert notes(tmp_path / "held") == ["buffered"]
+
+
+def test_stop_flushes_files_and_reports_a_kill(begin, tmp_path):
+    output = begin(f"""{textwrap.indent(STUCK, " " * 8)}
+        class Writer(Actor):
+            def __init__(self):
+                self.file, self.cycle = open("own", "w"), self
+            @endpoint
+            def write(self):
+                self.file.write("written")
+
+        config.configure(mesh_terminate_timeout="2s")
+        procs = this_host().spawn_procs()
+        writer = procs.spawn("writer", Writer)
+        writer.write.call_one().get()
+        writer.stop().get()
+        print(Path("own").read_text())
+        procs.spawn("stuck", Probe).run.broadcast(hold)
+        wait_for("held")
+        procs.stop().get()
+    """).finish()
+    assert output.startswith("written\n")
+    assert "is killed after 2 s (mesh_terminate_timeout), before the end of stuck.run" in output
+    assert notes(tmp_path / "held") == ["buffered"]
+
+
+def test_a_channel_that_the_script_left_unread_holds_nobody_up(begin, tmp_path):
+    begin("""
+        config.configure(mailbox_bytes=10_000)
+        port, receiver = Channel.open()
+        start().run.broadcast(lambda: [port.send(bytes(1000)) for _ in range(1000)] and note("sent"))
+    """).finish()
+    assert notes(tmp_path / "notes") == ["sent"]
