@@ -22,6 +22,16 @@ settings.load_profile("seeded")
 # belongs in another folder, with the scope of a module.
 CHECKED_FOLDERS = ("actors", "faults", "bulk")
 
+collect_ignore = ["libraries"]  # They run when they are named, as `scripts/test --full` does.
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Keep a quick run from importing the files that have no quick test, which may need torch."""
+    if config.option.markexpr != "quick":
+        return None
+    files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    return None if any(b"mark.quick" in file.read_bytes() for file in files) else True
+
 
 def pytest_collection_modifyitems(items):
     for module in {item.module for item in items}:
