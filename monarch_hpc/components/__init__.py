@@ -43,7 +43,7 @@ def host_mesh(
 
     parsed = parse_meshes(meshes)
     parse_count(str(port), "The port", most=65535)
-    app = specs.AppDef(name="monarch")
+    app, layout = specs.AppDef(name="monarch"), format_meshes(parsed)
     for mesh in parsed:
         needs = needs_of(mesh.host_type)
         place = f"{specs.macros.app_id}/{mesh.name}/{specs.macros.replica_id}"
@@ -51,7 +51,7 @@ def host_mesh(
             name=mesh.name,
             image=image,
             entrypoint=program,
-            args=[*WORKER, f"--meshes={format_meshes(parsed)}", f"--port={port}", "serve", f"--replica={place}"],
+            args=[*WORKER, f"--meshes={layout}", f"--port={port}", "serve", f"--replica={place}"],
             env=dict(env or {}),
             num_replicas=mesh.hosts,
             resource=specs.Resource(cpu=needs.cpu, gpu=needs.gpu, memMB=needs.mem),

@@ -13,7 +13,8 @@ UNSET = "__UNSET__"
 DEFAULT_MESH = "mesh_0"  # The mesh of a user who named none. It answers to any name.
 DEFAULT_PORT = 26600
 SPARES = "spares"
-MAX_HOSTS = 100_000
+MAX_HOSTS = 100_000  # In all the meshes of a server.
+MAX_MESHES = 1000
 WORKER = ("-m", "monarch_hpc.launch")
 
 _MEGABYTES = {"k": 2**-10, "": 1, "m": 1, "g": 2**10, "t": 2**20}
@@ -87,7 +88,15 @@ def parse_mesh(text: str) -> Mesh:
 def parse_meshes(texts: str | Iterable[str]) -> list[Mesh]:
     """Read meshes. Each text may hold several, with commas between."""
     joined = texts if isinstance(texts, str) else ",".join(texts)
-    meshes = [parse_mesh(text) for text in joined.strip(", ").split(",")]
+    parts = joined.strip(", ").split(",")
+    if len(parts) > MAX_MESHES:
+        raise UsageError(
+            f"A server has at most {MAX_MESHES} meshes, spares included, not {len(parts)}. "
+            "Ask for fewer and larger meshes, and slice them in the script."
+        )
+    meshes = [parse_mesh(text) for text in parts]
+    if (hosts := sum(mesh.hosts for mesh in meshes)) > MAX_HOSTS:
+        raise UsageError(f"A server has at most {MAX_HOSTS} hosts, spares included, not {hosts}. Ask for fewer.")
     seen = set()
     for mesh in meshes:
         if mesh.name in seen:
