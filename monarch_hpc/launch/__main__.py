@@ -1,12 +1,13 @@
-"""`python -m monarch_hpc.launch` is what a server's script runs. See `node.py`."""
+"""What a server's script runs, with `-m` or as `components.meshes.WORKER` says. See `node.py`."""
 
 import os
 import sys
 
 # A user's `random.py` in the working directory must not shadow the standard library's.
-if sys.path[0] == os.getcwd():
+if __name__ == "__main__" and sys.path[0] == os.getcwd():
     del sys.path[0]
+sys.path[:] = filter(None, sys.path)
 
-from monarch_hpc.launch.node import main
+from monarch_hpc.launch.node import main  # noqa: E402
 
 sys.exit(main())

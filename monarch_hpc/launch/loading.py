@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import os
 import re
 import runpy
+import sys
 import typing
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -20,6 +22,8 @@ _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0
 def load_component(name: str) -> Callable[..., Any]:
     """Return the function that `host_mesh`, `FILE.py:FUNCTION` or `MODULE.FUNCTION` names."""
     place, _, function = name.rpartition(":" if ":" in name else ".")
+    if place and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # Last, so that the user's modules are found, but shadow none of ours.
     try:
         if place.endswith(".py"):
             return runpy.run_path(place)[function]

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from monarch_hpc.components.meshes import WORKER, Mesh, format_meshes
+from monarch_hpc.components.meshes import CWD_LAST, WORKER, Mesh, format_meshes
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch.options import Flags, Options, parse_flags, parse_time
 from monarch_hpc.launch.store import Record
@@ -55,6 +55,11 @@ class Plan:
         for name, value in (pair for env in self.env.values() for pair in env.items()):
             if not isinstance(value, str) or "\0" in value or not re.fullmatch(r"[^=\0]+", str(name)):
                 raise UsageError(f"{name!r} cannot be set to {value!r}. A variable's name and value are plain text.")
+        if split := [folder for folder in self.script_path if os.pathsep in folder]:
+            raise UsageError(
+                f"The copy of the code, {split[0]}, cannot go on PYTHONPATH, because its path holds a colon. "
+                "Rename that folder, or set MONARCH_HOME to one without a colon."
+            )
         if "log_dir" in self.options:
             try:
                 os.makedirs(self.options["log_dir"], exist_ok=True)
@@ -72,7 +77,7 @@ class Plan:
             self._check_python(program)
 
     def _check_python(self, python: str) -> None:
-        probe = [python, "-c", "from monarch_hpc.runtime.system import VERSIONS; print(VERSIONS)"]
+        probe = [python, "-c", f"{CWD_LAST}; from monarch_hpc.runtime.system import VERSIONS; print(VERSIONS)"]
         try:
             done = subprocess.run(probe, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
         except OSError:  # It is built for the nodes' processors.

@@ -15,6 +15,8 @@ from monarch_hpc.actor.host_mesh import command_hosts
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import connect
 from monarch_hpc.launch.status import Status
+from monarch_hpc.runtime import system
+from monarch_hpc.runtime.calls.node import NODE
 
 
 class Order(NamedTuple):
@@ -31,6 +33,13 @@ class Outcome(NamedTuple):
     stderr: str
 
 
+def _with_workspace() -> dict[str, str]:
+    """Return this proc's environment, in which a Python imports from the workspace as the proc does."""
+    if not (folders := system.synced_path(NODE._folder)):
+        return dict(os.environ)
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))}
+
+
 class _Shell(Actor):
     @endpoint
     def run(self, order: Order) -> Outcome:
@@ -39,7 +48,7 @@ class _Shell(Actor):
         try:
             done = subprocess.run(
                 cmd,
-                env={**os.environ, **(env or {})},
+                env={**_with_workspace(), **(env or {})},
                 cwd=workdir,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,

@@ -17,7 +17,7 @@ from typing import Any
 from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Scheduler
 from torchx.specs import AppDef, AppDryRunInfo, AppState, ReplicaStatus, Role, RoleStatus, runopts
 
-from monarch_hpc.components.meshes import UNSET, WORKER, Mesh, metadata_key, needs_of, parse_meshes
+from monarch_hpc.components.meshes import UNSET, WORKER, WORKER_AS_MODULE, Mesh, metadata_key, needs_of, parse_meshes
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import direct, lifecycle, options, processes, sbatch, slurm, status, store
 from monarch_hpc.launch.plan import Plan
@@ -45,7 +45,7 @@ def _plan_of(app: AppDef, chosen: options.Options) -> Plan:
         raise UsageError("The AppDef has no roles. Make one with components.host_mesh(meshes=[...]).")
     first = app.roles[0]
     for role in app.roles:
-        if tuple(role.args[: len(WORKER)]) != WORKER or role.entrypoint != first.entrypoint:
+        if tuple(role.args[:2]) not in (WORKER, WORKER_AS_MODULE) or role.entrypoint != first.entrypoint:
             raise UsageError(f"The role {role.name!r} must run a mesh's daemon, as from one call of host_mesh().")
     meshes = parse_meshes(str(_mesh_of(app, role)) for role in app.roles)
     return Plan(

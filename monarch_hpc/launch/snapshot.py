@@ -9,6 +9,7 @@ import os
 import shutil
 import sys
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from monarch_hpc.errors import UsageError
@@ -74,6 +75,40 @@ def _mirror(source: Path, target: Path, files: set[Path], folders: set[Path]) ->
             (target / path.name).symlink_to(path)
 
 
+def _without_shadows(copy: Path, earlier: list[str]) -> Path:
+    """Return `copy`, or else links to those of its files that no module in the `earlier` folders hides.
+
+    The copy goes on PYTHONPATH, where a `types.py` that an editable install had kept behind the standard library's
+    would come before it.
+    """
+
+    def is_hidden(path: Path) -> bool:
+        name = path.name.partition(".")[0]
+        is_module = path.suffix in (".py", ".pyc", ".so") or os.path.isfile(path / "__init__.py")
+        spec = PathFinder.find_spec(name, earlier) if is_module and name else None
+        return spec is not None and spec.has_location
+
+    paths = set(copy.iterdir())
+    if not (hidden := set(filter(is_hidden, paths))):
+        return copy
+    links = copy.with_name(f".{copy.name}.imports")
+    links.mkdir()
+    for path in paths - hidden:
+        (links / path.name).symlink_to(path)
+    return links
+
+
+def _import_path(root: Path, copy: Path, folders: set[Path]) -> list[str]:
+    copies: list[str] = []
+    others: list[str] = []
+    for path in dict.fromkeys(Path(entry).resolve() for entry in sys.path[1:]):
+        if path in folders:
+            copies.append(str(_without_shadows(copy / path.relative_to(root), others)))
+        else:
+            others.append(str(path))
+    return copies
+
+
 def _copies() -> Path:
     return keys.home() / "code"
 
@@ -92,12 +127,12 @@ def take(script: Path) -> Snapshot:
     copy = folder / (root.name or "root")
     try:
         _mirror(root, copy, files, folders)
+        path = _import_path(root, copy, folders)
         (folder / _TAKEN).touch()
     except OSError as error:
         shutil.rmtree(folder, ignore_errors=True)
         raise UsageError(f"Cannot copy the code into {folder}: {error}") from None
-    inside = [path for path in (Path(entry).resolve() for entry in sys.path[1:]) if path in folders]
-    return Snapshot(folder, copy / script.relative_to(root), [str(copy / path.relative_to(root)) for path in inside])
+    return Snapshot(folder, copy / script.relative_to(root), path)
 
 
 def written_beside(script: Path) -> list[Path]:

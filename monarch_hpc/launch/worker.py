@@ -6,6 +6,7 @@ The daemon's loop must never block, so threads read the store and ask SLURM, and
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import os
 import queue
@@ -18,6 +19,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import asdict
 
+from monarch_hpc.components.meshes import PATH_VARIABLE
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import lifecycle, processes, slurm
 from monarch_hpc.launch.options import parse_ports
@@ -57,6 +59,7 @@ class Worker:
         self._leave_by: float | None = None  # Once set, the daemon stops then, or when its last controller goes.
         os.environ[SERVER_VARIABLE] = server.handle
         os.environ.update(env.get(self.mesh, {}))
+        self._import_path: list[str] = json.loads(os.environ.pop(PATH_VARIABLE, "[]"))
 
     def serve(self, interface: str, ports: str) -> int:
         """Run the daemon until it is shut down or the job ends."""
@@ -96,6 +99,8 @@ class Worker:
 
     def _start(self, urls: Iterable[str]) -> None:
         self._daemon = Daemon(urls, self.server.key_file, log_dir=self.server.logs / self.mesh)
+        if self._import_path:
+            system.write_synced_path(self._daemon._folder, self._import_path)
         self._daemon.on_signal(signal.SIGTERM, lambda: self._on_signal("TERM"))
         self._daemon.on_signal(signal.SIGINT, lambda: self._daemon.stop("interrupted"))
         self._daemon.on_signal(signal.SIGUSR2, lambda: self._on_signal("USR2"))

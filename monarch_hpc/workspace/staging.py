@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from monarch_hpc.components.meshes import PATH_VARIABLE
 from monarch_hpc.workspace.description import Workspace
 
 
@@ -24,5 +26,4 @@ class Staging:
             self._workspace.merge(self._folder, keep_ledger=True)
         root = env.get("WORKSPACE_DIR") or str(self._folder)
         paths = [os.path.join(root, folder).rstrip("/") for folder in folders]
-        paths += filter(None, [env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))])
-        return {**env, "WORKSPACE_DIR": root, "PYTHONPATH": os.pathsep.join(paths)}
+        return {**env, "WORKSPACE_DIR": root, PATH_VARIABLE: json.dumps(paths)}
