@@ -57,7 +57,9 @@ def test_a_batch_copy_of_an_editable_install_stays_behind_the_standard_library(u
     user.write("project/lib.py", "")
     litter(user, "project")
     script = user.script(f"import lib; print(lib.__file__); {COUNT}", "scripts/s.py")
-    done = user.run("env/bin/python", "-m", "monarch_hpc", "run", "--batch", "--wait", "--mesh", "m:1", script)
+    command = ["env/bin/python", "-m", "monarch_hpc", "run", "--batch", "--wait", "--mesh", "m:1", script]
+    # A folder that holds the home is not copied whole.
+    done = user.run(*command, HOME=tmp_path.parent, MONARCH_HOME=tmp_path / "home/.monarch")
     *_, imported, answer = done.stdout.splitlines()
     assert imported.startswith(f"{tmp_path}/home/.monarch/code/")
     assert answer == "hosts 1"
