@@ -6,16 +6,17 @@ import abc
 import argparse
 import asyncio
 import inspect
+import math
 import os
 import sys
-from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
 from monarch_hpc.actor import ChannelTransport, Future, ProcMesh, default_bootstrap_cmd
-from monarch_hpc.actor.bootstrap import BootstrapCommand, describe_spawn
-from monarch_hpc.actor.host_mesh import checked_sizes, local_hosts, reach
+from monarch_hpc.actor.bootstrap import BootstrapCommand, Commands, describe_spawn
+from monarch_hpc.actor.host_mesh import Wishes, checked_sizes, local_hosts, reach
 from monarch_hpc.actor.hosts import Host
 from monarch_hpc.actor.local import start_in_process
 from monarch_hpc.actor.procs import Procs, new_group, start_procs
@@ -25,6 +26,7 @@ from monarch_hpc.runtime import network, system
 from monarch_hpc.runtime.calls.future import Background, finished
 from monarch_hpc.runtime.calls.supervision import OwnedProcs
 from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Extent, Shape
 
 __all__ = [
@@ -85,11 +87,12 @@ class AllocHandle:
         self.initialized.get(timeout)
         return self
 
-    def _start(self, setup: Callable[[], Any] | None, siblings: list[OwnedProcs] | None = None) -> ProcMesh:
+    def _start(self, setup: Callable[[], Any] | None) -> ProcMesh:
+        return self._start_as(Wishes(setup), [])
+
+    def _start_as(self, wishes: Wishes, siblings: list[OwnedProcs]) -> ProcMesh:
         def start() -> Procs:
-            return self._allocator._start(
-                self._shape, self._hosts._result(), setup, [] if siblings is None else siblings
-            )
+            return self._allocator._start(self._shape, self._hosts._result(), wishes, siblings)
 
         is_ready = self._hosts.done() and not self._hosts.exception()
         return ProcMesh(self._shape, finished(start()) if is_ready else Background("an allocation.", start), True)
@@ -98,30 +101,47 @@ class AllocHandle:
 class Allocator:
     """Starts procs on this machine, unless a subclass finds other hosts."""
 
-    _command: BootstrapCommand | None = None
-
     def allocate(self, spec: AllocSpec) -> AllocHandle:
         sizes = list(spec.extent.values())
-        return self._allocate(Extent(spec.extent, sizes), spec.constraints, sizes[-1] if sizes else 1)
+        return self._allocate(Extent(spec.extent, sizes), spec.constraints, range(math.prod(sizes[:-1])))
 
-    def _allocate(self, extent: Extent, constraints: AllocConstraints | None, per_host: int) -> AllocHandle:
+    def _allocate(self, extent: Extent, constraints: AllocConstraints | None, ranks: Sequence[int]) -> AllocHandle:
+        """Find the hosts with these ranks."""
         labels = dict((constraints and constraints.match_labels) or {})
-        return AllocHandle(self, extent, self._find_hosts(extent.nelements // per_host, labels))
+        found = self._find_hosts(max(ranks) + 1, labels)
+        return AllocHandle(self, extent, found._then(lambda hosts: [hosts[rank] for rank in ranks]))
 
     def _find_hosts(self, count: int, labels: dict[str, str]) -> Future[list[Host]]:
         return finished(local_hosts({"hosts": count})._hosts())
 
-    def _start(self, shape: Shape, hosts: list[Host], setup: Any, siblings: list[OwnedProcs]) -> Procs:
+    def _commands(self, wishes: Wishes) -> Commands:
+        return wishes.bootstrap_command
+
+    def _start(self, shape: Shape, hosts: list[Host], wishes: Wishes, siblings: list[OwnedProcs]) -> Procs:
         group = new_group(hosts, len(shape) // len(hosts))
-        spawn = describe_spawn(group, shape.extent, bootstrap=setup, commands=self._command)
+        spawn = describe_spawn(
+            group, shape.extent, wishes.name, wishes.bootstrap, wishes.proc_bind, self._commands(wishes), wishes.python
+        )
         return start_procs(context.current(), spawn, shape, hosts, siblings)
 
 
 class LocalAllocator(Allocator):
     """Its actors run on threads of this process."""
 
-    def _start(self, shape: Shape, hosts: list[Host], setup: Any, siblings: list[OwnedProcs]) -> Procs:
-        return start_in_process(shape, setup)
+    def _start(self, shape: Shape, hosts: list[Host], wishes: Wishes, siblings: list[OwnedProcs]) -> Procs:
+        for_processes = {
+            "proc_bind": wishes.proc_bind,
+            "bootstrap_command": wishes.bootstrap_command,
+            "with_python_executable": wishes.python,
+        }
+        if given := [name for name, value in for_processes.items() if value is not None]:
+            raise ValueError(f"A LocalAllocator starts no process, so {given[0]} cannot apply. Use a ProcessAllocator.")
+        procs = start_in_process(shape, wishes.bootstrap)
+        if owned := procs.owned:
+            owned.spawn = wire.replace(owned.spawn, name=wishes.name or owned.spawn.name)
+            siblings.append(owned)
+            owned.over._when_done(lambda: siblings.remove(owned))
+        return procs
 
 
 class ProcessAllocator(Allocator):
@@ -136,6 +156,28 @@ class ProcessAllocator(Allocator):
         self._command = default_bootstrap_cmd().with_env(envs or {})
         if program != _DEFAULT_PROGRAM:
             self._command.program, self._command.args = program, args or self._command.args
+
+    def _commands(self, wishes: Wishes) -> Commands:
+        given = wishes.bootstrap_command
+        if callable(given):
+            return lambda point: self._merged(given(point), wishes.python)
+        return self._merged(given or default_bootstrap_cmd(), wishes.python)
+
+    def _merged(self, given: BootstrapCommand, python: str | None) -> BootstrapCommand:
+        """Lay a spawn's command over this allocator's. Another interpreter replaces ours, but no other program."""
+        if not isinstance(given, BootstrapCommand):
+            return given  # Describing the spawn refuses it.
+        ours, default = self._command, default_bootstrap_cmd()
+        has_program = (given.program, given.arg0, given.args) != (default.program, default.arg0, default.args)
+        if not (has_program or python):
+            given = replace(given, program=ours.program, args=ours.args)
+        elif ours.args != default.args:
+            raise ValueError(
+                f"This ProcessAllocator starts procs with a command of its own, {ours.program}, so "
+                f"{'the program of bootstrap_command' if has_program else 'with_python_executable'} cannot apply. "
+                "Name the program in only one of the two."
+            )
+        return replace(given, env={**ours.env, **given.env})
 
 
 class RemoteAllocInitializer(abc.ABC):

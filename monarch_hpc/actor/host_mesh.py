@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import monarch_hpc
 from monarch_hpc.actor import features
@@ -26,7 +26,7 @@ from monarch_hpc.runtime.calls.supervision import OwnedProcs
 from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.protocol.wire import HostFacts
-from monarch_hpc.shape import Shape
+from monarch_hpc.shape import Extent, Shape
 
 _SHUT_DOWN = "HostMesh has already been shut down. Start new workers, and attach to those."
 
@@ -39,6 +39,16 @@ class _Shared:
     on_shutdown: Callable[[], Any] | None = None
     spawned: list[OwnedProcs] = field(default_factory=list)
     is_shut_down: bool = False
+
+
+class Wishes(NamedTuple):
+    """What `spawn_procs` asks of an allocator's procs."""
+
+    bootstrap: Callable[[], Any] | None = None
+    name: str | None = None
+    proc_bind: list[dict[str, str]] | None = None
+    bootstrap_command: Commands = None
+    python: str | None = None
 
 
 class HostMesh(Awaited):
@@ -62,6 +72,13 @@ class HostMesh(Awaited):
         hosts = self._shared.hosts._result()
         return [hosts[rank] for rank in self._shape.ndslice] if hosts else []
 
+    def _allocate(self, procs: Extent) -> Any:
+        return self._allocator._allocate(procs, self._constraints, list(self._shape.ndslice))
+
+    def _facts(self) -> list[HostFacts]:
+        hosts = self._allocate(self.extent)._hosts._result() if self._allocator else self._hosts()
+        return [host.facts()._result() for host in hosts]
+
     @property
     def initialized(self) -> Future[bool]:
         """Done once every host has answered."""
@@ -71,12 +88,12 @@ class HostMesh(Awaited):
     @property
     def cpus_per_host(self) -> int:
         """The cores that the job has on each host."""
-        return min(host.facts()._result().cpus for host in self._hosts())
+        return min(facts.cpus for facts in self._facts())
 
     @property
     def gpus_per_host(self) -> int:
         """The GPUs that the job has on each host."""
-        return min(host.facts()._result().gpus for host in self._hosts())
+        return min(facts.gpus for facts in self._facts())
 
     def spawn_procs(
         self,
@@ -102,8 +119,8 @@ class HostMesh(Awaited):
             raise ValueError(f"per_host repeats the host dimension {repeated[0]!r}. Give it another name.")
         shape = Shape.of({**self.extent, **sizes})
         if self._allocator:
-            alloc = self._allocator._allocate(shape.extent, self._constraints, math.prod(sizes.values()))
-            return alloc._start(bootstrap, self._shared.spawned)
+            wishes = Wishes(bootstrap, name, proc_bind, bootstrap_command, self._python)
+            return self._allocate(shape.extent)._start_as(wishes, self._shared.spawned)
         hosts = self._hosts()
         group = new_group(hosts, math.prod(sizes.values()))
         spawn = describe_spawn(group, shape.extent, name, bootstrap, proc_bind, bootstrap_command, self._python)
@@ -172,7 +189,8 @@ class HostMesh(Awaited):
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._allocator:
-            return HostMesh, (self._shape, self._allocator, self._constraints), {"_original": False}
+            state = {"_original": False, "_python": self._python}
+            return HostMesh, (self._shape, self._allocator, self._constraints), state
         return _received, (self.sizes, [(host.id, host.hostname) for host in self._hosts()], self._python)
 
     def __repr__(self) -> str:
