@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import json
 import os
+import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 from monarch_hpc.actor.host_mesh import host_facts, this_host
 from monarch_hpc.components.meshes import Mesh, parse_meshes
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch import connect, lifecycle, remote, run, status, store
+from monarch_hpc.launch import connect, lifecycle, outputs, remote, run, status, store
 from monarch_hpc.launch.connect import JobState
 from monarch_hpc.launch.status import Status
 from monarch_hpc.launch.store import JOB_CACHE, LOCAL, SLURM, DamagedRecord
@@ -219,7 +220,7 @@ class SlurmJob(JobTrait):
         cfg = {key: spec[key] for key in ("partition", "account", "qos", "gpus_per_node", "cpus_per_task", "mem")}
         cfg["time"], cfg["python"] = spec["time_limit"], spec["python_exe"]
         cfg["sbatch"] = [
-            f"--output={log_dir.replace('%', '%%')}/slurm_%j.out",
+            shlex.quote(f"--output={outputs.pattern(log_dir, 'slurm_%j.out')}"),
             f"--ntasks-per-node={spec['ntasks_per_node']}",
             "--exclusive" if spec["exclusive"] else "--exclusive=",
             *(flag.removeprefix("#SBATCH") for flag in extra),

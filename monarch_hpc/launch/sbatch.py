@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
 
 from monarch_hpc.components.meshes import Mesh, Needs, format_meshes, needs_of
 from monarch_hpc.errors import UsageError
+from monarch_hpc.launch import outputs
 from monarch_hpc.launch.options import Flags
+from monarch_hpc.launch.outputs import CONTROL
 from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.slurm import TAG
 
@@ -26,7 +29,6 @@ _TIMES = """
 # The wrapper may hide SLURM's commands, and only SLURM 23.02 and later set these.
 read -r SLURM_JOB_START_TIME SLURM_JOB_END_TIME < <(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o '%S %e')
 export SLURM_JOB_START_TIME SLURM_JOB_END_TIME"""
-_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _RIVALS = [
     {"requeue", "no-requeue"},
     {"exclusive", "oversubscribe"},
@@ -40,7 +42,7 @@ def quote(text: str) -> str:
     """Return one shell word, on one line."""
     if "\0" in text:
         raise UsageError(f"{text!r} holds a NUL character, which no command can take.")
-    if not _CONTROL.search(text):
+    if not CONTROL.search(text):
         return shlex.quote(text)
     return "$'" + re.sub(r"[\x00-\x1f\x7f'\\]", lambda found: f"\\x{ord(found[0]):02x}", text) + "'"
 
@@ -52,8 +54,10 @@ def join(words: Iterable[str]) -> str:
 def _directive(name: str, value: str | None) -> str:
     if value is None:
         return f"#SBATCH --{name}"
+    if name in ("chdir", "input") and (found := CONTROL.search(value)):
+        raise UsageError(f"--{name} cannot take {value!r}, which holds the control character {found[0]!r}. Rename it.")
     if not re.fullmatch(r"[\w@%+=:,./-]+", value):
-        value = '"' + re.sub(r'["\\]', r"\\\g<0>", _CONTROL.sub(" ", value)) + '"'
+        value = '"' + re.sub(r'["\\]', r"\\\g<0>", CONTROL.sub(" ", value)) + '"'
     return f"#SBATCH --{name}={value}"
 
 
@@ -107,6 +111,26 @@ def component_flags(plan: Plan, log: str) -> list[Flags]:
     return result
 
 
+def _own_outputs(flags: Flags) -> dict[str, str]:
+    """Return the patterns of `--output` and `--error` that the script must open itself."""
+    return {name: text for name in ("output", "error") if outputs.is_beyond_slurm(text := flags.get(name) or "")}
+
+
+def _header(flags: Flags) -> str:
+    return "\n".join(_directive(*flag) for flag in (flags | dict.fromkeys(_own_outputs(flags), os.devnull)).items())
+
+
+def _redirection(flags: Flags) -> list[str]:
+    arrow = ">" if flags.get("open-mode") == "truncate" else ">>"
+    words = [
+        f"{1 if name == 'output' else 2}{arrow}" + '"$SLURM_JOB_ID"'.join(map(quote, outputs.around_id(text)))
+        for name, text in _own_outputs(flags).items()
+    ]
+    if words and "error" not in flags:
+        words.append("2>&1")
+    return [f"exec {' '.join(words)} || exit  # SLURM cannot name this path.", ""] if words else []
+
+
 def _preamble(plan: Plan, home: str) -> list[str]:
     setup = ["set -e", plan.options["setup"], "set +e", ""] if "setup" in plan.options else []
     return [
@@ -137,7 +161,8 @@ def render(plan: Plan, home: str, log: str, mpi: str) -> str:
         log: The job's output file, as sbatch's pattern.
         mpi: srun's MPI plugin.
     """
-    headers = ["\n".join(_directive(*flag) for flag in flags.items()) for flags in component_flags(plan, log)]
+    flags = component_flags(plan, log)
+    headers = [_header(component) for component in flags]
     groups = [f"_HET_GROUP_{index}" for index in range(len(headers))] if len(headers) > 1 else [""]
     srun = _srun([f"$SLURM_JOB_NUM_NODES{group}" for group in groups], mpi)
     controller = f'exec "${{node[@]}}" {join(plan.controller())}'
@@ -147,6 +172,7 @@ def render(plan: Plan, home: str, log: str, mpi: str) -> str:
         "# `monarch` knows a queued job by its --comment. Ranks are dealt to --meshes in order.",
         "\n#SBATCH hetjob\n".join(headers),
         "",
+        *_redirection(flags[0]),
         *_preamble(plan, home),
         *([_TIMES] if plan.script and "wrapper" in plan.options else []),
         "",
@@ -154,6 +180,9 @@ def render(plan: Plan, home: str, log: str, mpi: str) -> str:
         "trap : TERM  # Outlive the signal, so that the daemons have time to clean up.",
         *([f"{srun} &", controller] if plan.script else [srun]),
     ]
+    if odd := [line for line in lines if re.search(r"[\ud800-\udfff]", line)]:
+        word = next(word for word in odd[0].split() if re.search(r"[\ud800-\udfff]", word))
+        raise UsageError(f"A job's paths and names must be UTF-8, but {word!a} holds another byte. Rename it.")
     return "\n".join(lines) + "\n"
 
 

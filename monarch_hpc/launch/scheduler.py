@@ -7,6 +7,7 @@ import io
 import json
 import os
 import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ from torchx.specs import AppDef, AppDryRunInfo, AppState, ReplicaStatus, Role, R
 
 from monarch_hpc.components.meshes import UNSET, WORKER, WORKER_AS_MODULE, Mesh, metadata_key, needs_of, parse_meshes
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch import direct, lifecycle, options, processes, sbatch, slurm, status, store
+from monarch_hpc.launch import direct, lifecycle, options, outputs, processes, sbatch, slurm, status, store
 from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.specs import server_spec
 from monarch_hpc.launch.store import LOCAL, SLURM, Server
@@ -144,30 +145,27 @@ def _outer_variables(plan: Plan) -> list[str]:
     return sorted(names & set(os.environ))
 
 
-def _submit(request: SlurmRequest, folder: Path) -> str:
-    """Submit through submitit, which files the script in `folder` as ID_submission.sh."""
+def _submit(request: SlurmRequest) -> str:
+    """Submit through submitit, and return the job's id."""
     import submitit
     from submitit.core.utils import FailedJobError, FailedSubmissionError
-
-    drafts = []
 
     class Executor(submitit.SlurmExecutor):
         def _make_submission_file_text(self, command: str, uid: str) -> str:
             return command
 
         def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-            drafts.append(submission_file_path)
-            return ["env", *(f"-u{name}" for name in _outer_variables(request.plan)), "sbatch", str(drafts[0])]
+            unset = [f"-u{name}" for name in _outer_variables(request.plan)]
+            return ["env", *unset, "sbatch", str(submission_file_path)]
 
+    # submitit expands %j and the like in its folder's path, so that cannot be the store.
+    scratch = tempfile.TemporaryDirectory(prefix="monarch-", dir="/tmp" if "%" in tempfile.gettempdir() else None)
     try:
-        with _submitting, contextlib.redirect_stderr(io.StringIO()):  # submitit prints what we report.
+        with scratch as folder, _submitting, contextlib.redirect_stderr(io.StringIO()):  # It prints what we report.
             return Executor(folder)._submit_command(request.script).job_id
     except (FailedJobError, FailedSubmissionError) as error:
         lines = [line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).splitlines()]
         raise UsageError(f"SLURM refused the job: {'; '.join(lines)}. --dryrun shows what was asked for.") from None
-    finally:
-        for draft in drafts:
-            draft.unlink(missing_ok=True)
 
 
 class SlurmScheduler(_StoreScheduler):
@@ -191,7 +189,7 @@ class SlurmScheduler(_StoreScheduler):
         except slurm.SlurmError:  # A dry run works away from the cluster too.
             folder = keys.home() / SLURM
         folder.mkdir(parents=True, exist_ok=True)
-        log = f"{str(folder).replace('%', '%%')}/%j.log"
+        log = outputs.pattern(folder, "%j.log")
         script = sbatch.render(plan, str(keys.home()), log, plan.options.get("mpi") or slurm.mpi_plugin())
         return AppDryRunInfo(
             SlurmRequest(plan, script, plan.flags.get("output") or log), lambda request: request.script
@@ -203,16 +201,19 @@ class SlurmScheduler(_StoreScheduler):
             if not shutil.which(program):
                 raise slurm.SlurmMissing(program)
         folder, began = store.site(SLURM), time.time()
+        folder.mkdir(parents=True, exist_ok=True)
         if folder.parts[1] in ("tmp", "dev", "run"):
             status.say(f"the nodes must see {keys.home()}. If each has its own /{folder.parts[1]}, set MONARCH_HOME.")
         taken = store.Folder(folder).names()  # SLURM's ids start again when a cluster is set up anew.
         with processes.signals_held():  # Between sbatch and the record, Ctrl-C would leave a job that nobody knows of.
-            server = Server(folder / _submit(request, folder))
+            server = Server(folder / _submit(request))
             try:
                 with contextlib.suppress(store.DamagedRecord):
                     if server.id in taken and (earlier := server.record()) and earlier.created < began:
                         server.retire()
-                log = os.path.abspath(request.log.replace("%j", server.id).replace("%%", "%"))
+                (folder / f"{server.id}_submission.sh").write_text(request.script)
+                place = request.plan.flags.get("chdir") or ""
+                log = os.path.abspath(os.path.join(place, server.id.join(outputs.around_id(request.log))))
                 if not server.has("server"):
                     server.register(request.plan.record(log))
             except OSError:

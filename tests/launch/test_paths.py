@@ -1,0 +1,28 @@
+"""Paths that no job can use are refused before the queue."""
+
+import re
+
+import pytest
+
+pytestmark = pytest.mark.quick
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--output=a\\b/%x.out", "expand %x .* a backslash"),
+        ("--error=a\tb/%N.err", "expand %N .* a control character"),
+        ("--chdir=a\nb", r"control character '\\n'"),
+        ("--output=caf\udce9/%j.out", "must be UTF-8"),
+    ],
+    ids=["backslash", "tab", "newline", "latin-1"],
+)
+def test_the_refusal_names_the_character(user, flag, cause):
+    assert re.search(cause, user.refused("create", "--dryrun", f"--sbatch={flag}"))
+
+
+def test_a_store_with_a_colon_cannot_hold_an_import_path(user):
+    user.write("project/lib/mine.py", "")
+    script = user.write("project/script.py", "")
+    settings = {"MONARCH_HOME": user.folder / "a:b", "PYTHONPATH": user.folder / "project/lib"}
+    assert "a colon" in user.refused("run", "--batch", script, **settings)
