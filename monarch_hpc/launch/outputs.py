@@ -20,6 +20,12 @@ def pattern(folder: str | os.PathLike[str], name: str) -> str:
     return os.path.join(os.fspath(folder).replace("%", "%%"), name)
 
 
+def anchored(text: str, folder: str) -> str:
+    """SLURM puts the job's folder before a relative pattern, and then reads that as part of the pattern too."""
+    folder = os.path.abspath(folder)
+    return pattern(folder, text) if "%" in folder or is_beyond_slurm(f"{folder}/") else text
+
+
 def is_beyond_slurm(text: str) -> bool:
     """A backslash in the file's own name is left to SLURM: it is how its users turn expansion off."""
     return "\\" in os.path.dirname(text) or CONTROL.search(text) is not None

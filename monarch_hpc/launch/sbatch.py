@@ -107,6 +107,9 @@ def component_flags(plan: Plan, log: str) -> list[Flags]:
                 if name in rivals and value != "":
                     flags = {other: kept for other, kept in flags.items() if other not in rivals}
             flags[name] = value
+        for name in ("output", "error"):
+            if text := flags.get(name):
+                flags[name] = outputs.anchored(text, flags.get("chdir") or ".")
         result.append({name: value for name, value in flags.items() if value != ""})
     return result
 
