@@ -4,7 +4,7 @@
 # ruff: noqa: UP006, UP035, UP045
 
 import sys
-from typing import TYPE_CHECKING, Dict, List, Optional
+from typing import TYPE_CHECKING, Any, Dict, List, Optional
 
 from monarch_hpc.components.meshes import (
     DEFAULT_MESH,
@@ -19,6 +19,8 @@ from monarch_hpc.components.meshes import (
 
 if TYPE_CHECKING:
     from torchx.specs import AppDef
+else:  # On Python 3.14, TorchX 0.7 cannot read a return annotation that is in quotes.
+    AppDef = Any
 
 _DEFAULT_MESHES = [f"{DEFAULT_MESH}:1:gpu.small"]
 
@@ -29,7 +31,7 @@ def host_mesh(
     env: Optional[Dict[str, str]] = None,
     port: int = DEFAULT_PORT,
     program: str = sys.executable,
-) -> "AppDef":
+) -> AppDef:
     """Describe a server: one role per mesh, and one daemon per host.
 
     Args:
