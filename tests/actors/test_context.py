@@ -17,6 +17,8 @@ from monarch_hpc.actor import (
     this_proc,
 )
 
+pytestmark = pytest.mark.quick
+
 
 def test_the_rank_is_the_place_in_the_callers_view():
     class Born(Actor):

@@ -24,6 +24,8 @@ from monarch_hpc.actor import (
     this_proc,
 )
 
+pytestmark = pytest.mark.quick
+
 
 def rank():
     return current_rank().rank

@@ -20,6 +20,8 @@ from monarch_hpc.actor import (
     this_proc,
 )
 
+pytestmark = pytest.mark.quick
+
 
 def test_procs_are_new_processes_with_the_host_dimensions_first(workers):
     hosts = workers.attach(2)

@@ -112,6 +112,7 @@ def test_sigterm_stops_meshes_in_order(start):
     assert run.finish(128 + signal.SIGTERM) == "ready\ncleaned up\n"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("victims", ["controller", "daemon", "both"])
 @pytest.mark.parametrize("remote", [False, True])
 def test_kill_9_leaves_no_orphan(start, workers, tmp_path, victims, remote):

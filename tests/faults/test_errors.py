@@ -9,6 +9,8 @@ from kit import AsyncProbe, Probe, fail, probes
 
 from monarch_hpc.actor import ActorError, current_rank
 
+pytestmark = pytest.mark.quick
+
 
 class Unloadable:
     def __reduce__(self):

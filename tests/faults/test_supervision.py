@@ -10,6 +10,8 @@ from shell import eventually
 
 from monarch_hpc.actor import Actor, ProcEvent, SupervisionError, context, endpoint, this_proc
 
+pytestmark = pytest.mark.quick
+
 PATH = "<root>.<tests.faults.test_supervision.Fragile fragile{'gpus': 1/2}>"
 
 

@@ -86,6 +86,7 @@ def flags(script):
     return [set(re.findall(r"^#SBATCH --(.*)", part, re.MULTILINE)) for part in script.split("#SBATCH hetjob")]
 
 
+@pytest.mark.quick
 def test_a_dry_run_asks_only_for_what_the_user_did(user):
     [whole] = flags(user.monarch("create", "--dryrun", "-arg", "meshes=a:2,b:3", "--spares", 1))
     assert {"nodes=6", "exclusive"} <= whole
@@ -120,6 +121,7 @@ def test_the_demo_trains_on_two_local_hosts(user):
     assert_trained(5, user.folder / "w.pt")
 
 
+@pytest.mark.quick
 def test_plain_python_has_this_machine_under_every_name(user):
     script = user.script("""
         state = job.connect()
@@ -131,6 +133,7 @@ def test_plain_python_has_this_machine_under_every_name(user):
     assert user.monarch("logs", "--rank", 0).endswith("from a proc")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_run_leaves_no_process_however_it_ends(user, number):
     script = user.script("""
@@ -196,7 +199,8 @@ def test_a_local_server_and_a_damaged_record_beside_it(user):
 
 def test_a_server_that_lost_daemons_fills_in_a_spare_and_takes_new_controllers(user):
     secret = os.urandom(8).hex()
-    handle = user.monarch("create", "-s", "local_cwd", "--mesh", "m:3", "--spares", 1, "-arg", f"env=TOKEN={secret}")
+    arguments = f"env=TOKEN={secret},port=0"  # Another test's server would take over a dead daemon's default port.
+    handle = user.monarch("create", "-s", "local_cwd", "--mesh", "m:3", "--spares", 1, "-arg", arguments)
     script = user.script("""
         import psutil
         from monarch_hpc.config import configure
@@ -216,6 +220,7 @@ def test_a_server_that_lost_daemons_fills_in_a_spare_and_takes_new_controllers(u
     assert re.fullmatch(r"monarch: .* takes its place in m.\nmonarch: .* goes without it.\n", done.stderr)
 
 
+@pytest.mark.quick
 def test_servers_from_python(user):
     script = user.script("""
         import asyncio
@@ -288,6 +293,7 @@ def test_local_job_exec_command_and_a_kill_that_is_no_fault(user):
     assert (user.folder / "out/rank_3/stdout.txt").read_text() == "filed\n"
 
 
+@pytest.mark.quick
 def test_a_local_batch_run_ends_with_its_script(user):
     script = user.script("print(len(job.connect().m)); sys.exit(5)")
     setup = ["-cfg", "setup=TOKEN=hush; cat /proc/$$/cmdline >>listed"]
@@ -327,6 +333,7 @@ def test_old_copies_of_code_go_but_results_data_and_copies_in_use_stay(user):
     assert data.read_text() == "linked"
 
 
+@pytest.mark.quick
 def test_the_component_runs_under_torchx(user):
     component = f"{REPO}/monarch_hpc/components/__init__.py:host_mesh"
     torchx = user.start("torchx", "run", "-s", "local_cwd", component, "--meshes", "a:1:cpu.small,b:2:cpu.small")

@@ -18,6 +18,8 @@ from monarch_hpc.components.meshes import Needs, needs_of, parse_meshes
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import options, slurm
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("seconds", "spellings"),

@@ -9,6 +9,8 @@ from shell import REPO
 
 from monarch_hpc.runtime.protocol import tree
 
+pytestmark = pytest.mark.quick
+
 Cluster = runpy.run_path(str(REPO / "scripts/simulate_casts.py"))["Cluster"]
 
 

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from monarch_hpc import config
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(autouse=True)
 def defaults():

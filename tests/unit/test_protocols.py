@@ -13,6 +13,8 @@ from monarch_hpc.runtime.protocol import link, wire
 from monarch_hpc.runtime.protocol.ordering import Counters, Reorder, offsets_of
 from monarch_hpc.runtime.protocol.twins import Twins
 
+pytestmark = pytest.mark.quick
+
 
 @given(st.permutations(range(12)), st.lists(st.integers(0, 11)))
 def test_reorder_restores_the_order_and_drops_repeats(arrivals, repeats):

@@ -22,6 +22,8 @@ from monarch_hpc.actor import (
     ValueMesh,
 )
 
+pytestmark = pytest.mark.quick
+
 
 def mesh(**sizes):
     shape = Shape(list(sizes), Slice.new_row_major(list(sizes.values())))
