@@ -4,7 +4,7 @@
 # ruff: noqa: UP006, UP035, UP045
 
 import sys
-from typing import TYPE_CHECKING, Dict, List, Optional
+from typing import TYPE_CHECKING, Any, Dict, List, Optional
 
 from monarch_hpc.components.meshes import (
     DEFAULT_MESH,
@@ -19,6 +19,8 @@ from monarch_hpc.components.meshes import (
 
 if TYPE_CHECKING:
     from torchx.specs import AppDef
+else:  # On Python 3.14, TorchX 0.7 cannot read a return annotation that is in quotes.
+    AppDef = Any
 
 _DEFAULT_MESHES = [f"{DEFAULT_MESH}:1:gpu.small"]
 
@@ -29,7 +31,7 @@ def host_mesh(
     env: Optional[Dict[str, str]] = None,
     port: int = DEFAULT_PORT,
     program: str = sys.executable,
-) -> "AppDef":
+) -> AppDef:
     """Describe a server: one role per mesh, and one daemon per host.
 
     Args:
@@ -43,7 +45,7 @@ def host_mesh(
 
     parsed = parse_meshes(meshes)
     parse_count(str(port), "The port", most=65535)
-    app = specs.AppDef(name="monarch")
+    app, layout = specs.AppDef(name="monarch"), format_meshes(parsed)
     for mesh in parsed:
         needs = needs_of(mesh.host_type)
         place = f"{specs.macros.app_id}/{mesh.name}/{specs.macros.replica_id}"
@@ -51,7 +53,7 @@ def host_mesh(
             name=mesh.name,
             image=image,
             entrypoint=program,
-            args=[*WORKER, f"--meshes={format_meshes(parsed)}", f"--port={port}", "serve", f"--replica={place}"],
+            args=[*WORKER, f"--meshes={layout}", f"--port={port}", "serve", f"--replica={place}"],
             env=dict(env or {}),
             num_replicas=mesh.hosts,
             resource=specs.Resource(cpu=needs.cpu, gpu=needs.gpu, memMB=needs.mem),
