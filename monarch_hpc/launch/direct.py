@@ -16,7 +16,7 @@ from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import processes, sbatch, slurm, status, store
 from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.store import LOCAL, SERVER_VARIABLE, SLURM, End, Record, Server
-from monarch_hpc.runtime import keys
+from monarch_hpc.runtime import inheritance, keys
 
 MAX_LOCAL_HOSTS = 256
 
@@ -65,6 +65,7 @@ def start_local(plan: Plan) -> Server:
     plan, log = _register(server, plan)
     cpus = max(1, len(os.sched_getaffinity(0)) // hosts)
     env = {"MONARCH_CPUS": str(cpus), **os.environ, **plan.variables(), "MONARCH_HOME": str(keys.home())}
+    env[inheritance.STARTED_WITH] = inheritance.checksums()
     verbs = [["serve", f"--replica={server.id}/{m.name}/{index}"] for m in plan.meshes for index in range(m.hosts)]
     setup = _bash(server, f'set -e\n{plan.options["setup"]}\nexec "$@"\n') if "setup" in plan.options else []
     for verb in [*verbs, plan.controller()] if plan.script else verbs:

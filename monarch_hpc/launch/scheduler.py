@@ -24,7 +24,7 @@ from monarch_hpc.launch import direct, lifecycle, options, outputs, processes, s
 from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.specs import server_spec
 from monarch_hpc.launch.store import LOCAL, SLURM, Server
-from monarch_hpc.runtime import keys
+from monarch_hpc.runtime import inheritance, keys
 
 CONTROLLER = "monarch/controller"  # Metadata: the fields of a Plan that say who drives the server, in JSON.
 
@@ -162,7 +162,11 @@ def _submit(request: SlurmRequest) -> str:
     scratch = tempfile.TemporaryDirectory(prefix="monarch-", dir="/tmp" if "%" in tempfile.gettempdir() else None)
     try:
         with scratch as folder, _submitting, contextlib.redirect_stderr(io.StringIO()):  # It prints what we report.
-            return Executor(folder)._submit_command(request.script).job_id
+            os.environ[inheritance.STARTED_WITH] = inheritance.checksums()  # Not on a command line, which others read.
+            try:
+                return Executor(folder)._submit_command(request.script).job_id
+            finally:
+                del os.environ[inheritance.STARTED_WITH]
     except (FailedJobError, FailedSubmissionError) as error:
         lines = [line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).splitlines()]
         raise UsageError(f"SLURM refused the job: {'; '.join(lines)}. --dryrun shows what was asked for.") from None

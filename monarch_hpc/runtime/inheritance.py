@@ -77,7 +77,7 @@ def environment_changes(is_same_machine: bool) -> Changes:
 def shell_variables() -> dict[bytes, bytes]:
     """Return the controller's variables that would mean the same on any host."""
     bound = (_OF_THE_JOB, _OF_THE_DEVICES, _OF_THE_SHELL)
-    variables = {} if _at_start else os.environb
+    variables = {} if _at_start or STARTED_WITH in os.environ else os.environb  # In a job, they are that node's.
     return {name: value for name, value in variables.items() if not any(kind.fullmatch(name) for kind in bound)}
 
 

@@ -31,7 +31,8 @@ def python_args(module: str) -> list[str]:
     With `-m`, a user's `random.py` in the working directory would shadow the standard library's.
     """
     path = f"sys.path[:] = [*filter(None, sys.path), {os.path.dirname(PACKAGE)!r}]"
-    return ["-c", f"import sys; {path}; from monarch_hpc.{module} import main; main()"]
+    flags = ["-P"] * (sys.version_info >= (3, 11))  # From 3.13 on, `-c` itself imports `linecache`.
+    return [*flags, "-c", f"import sys; {path}; from monarch_hpc.{module} import main; main()"]
 
 
 FORK_SERVER_ARGS = python_args("runtime.host.forkserver")
@@ -157,4 +158,6 @@ def bind_to(binding: dict[str, str]) -> None:
         allowed = os.sched_getaffinity(0)
         if not cores & allowed:
             raise ValueError(f"proc_bind {binding} names none of the cores of this job, which are {sorted(allowed)}.")
-        os.sched_setaffinity(0, cores & allowed)
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), cores & allowed)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from monarch_hpc.runtime.calls.future import Future
+from monarch_hpc.runtime.locks import RLock
 from monarch_hpc.shape import Shape
 from monarch_hpc.tensor import sites
 from monarch_hpc.tensor.commands import FETCH, FORGET, FREE, Call, Command, LaneId, Ref, layout_of
@@ -180,7 +181,7 @@ class Engine:
         self.on_exit: list[Callable[[], Any]] = []
         self.is_over = False
         self.room = BATCH  # How much more may be queued before the issuer sends it.
-        self._flush_lock = threading.RLock()
+        self._flush_lock = RLock()
         self._armed = False
 
     def issue(

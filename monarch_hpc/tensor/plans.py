@@ -7,7 +7,6 @@ import functools
 import logging
 import math
 import pickle
-import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ import torch
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from monarch_hpc.runtime.locks import RLock
 from monarch_hpc.tensor.commands import Recipe, Spec, fill_both, leaves
 
 # Without a GPU here, autograd aborts on a CUDA tensor. So the controller's side of one is on the meta device.
@@ -26,7 +26,7 @@ _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 _FILLS = ("fill_", "full", "full_like", "scalar_tensor", "masked_fill_")
 _VALUE_OPS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
 
-_fake_lock = threading.RLock()
+_fake_lock = RLock()
 
 
 class Meta:

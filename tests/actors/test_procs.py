@@ -99,6 +99,8 @@ def test_proc_bind():
     first, last, node = ask(this_host().spawn_procs({"gpus": 3}, proc_bind=bind), os.sched_getaffinity, 0)
     assert (first, last) == ({cores[0]}, {cores[-1]})
     assert node <= set(cores)
+    place = this_host().spawn_procs(proc_bind=bind[:1])
+    assert [ask(place, os.sched_getaffinity, 0) for _ in range(2)] == [[{cores[0]}]] * 2  # On two threads.
     with pytest.raises(ValueError, match=r"proc_bind length \(1\) must equal procs_per_host \(4\)"):
         this_host().spawn_procs({"gpus": 4}, proc_bind=bind[:1])
 

@@ -31,6 +31,7 @@ class Line(Dataset):
 
 LIGHTNING = """
 import lightning as L
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from monarch_hpc.spmd import setup_torch_elastic_env
 
 @dataclass
@@ -57,7 +58,7 @@ class Counter(L.Callback):
 class Runner(Actor):
     @endpoint
     def fit(self, settings):
-        cluster = L.pytorch.plugins.environments.TorchElasticEnvironment()
+        cluster = TorchElasticEnvironment()
         trainer = L.Trainer(
             max_epochs=2, accelerator="cpu", devices=2, strategy="ddp", plugins=[cluster], callbacks=[Counter()]
         )

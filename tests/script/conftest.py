@@ -5,8 +5,8 @@ import textwrap
 import pytest
 
 START = """
-from monarch_hpc import config
 from monarch_hpc.actor import *
+from monarch_hpc import config
 
 def start(kind=Probe, **per_host):
     return this_host().spawn_procs(per_host or None).spawn("probe", kind)

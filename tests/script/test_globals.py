@@ -160,7 +160,8 @@ def test_each_rank_has_its_own_generators(result):
         probes = start(gpus=3)
         draws = [lambda: gauss(0, 1), noise, uniform]
         seeded = lambda: random.seed(1) or uniform() == random.Random(1).random()
-        print([len(set(probes.run.call(draw).get().values())) for draw in draws] + probes.run.call(seeded).get().values())
+        distinct = [len(set(probes.run.call(draw).get().values())) for draw in draws]
+        print(distinct + probes.run.call(seeded).get().values())
     """) == [3, 3, 3, True, True, True]
 
 
@@ -259,3 +260,16 @@ def test_procs_on_other_hosts_get_what_the_script_has_changed_in_the_environment
     """)
     output = sh.monarch("run", "--mesh", "workers:1", command[-1], SET="shell", REMOVED="shell", KEPT="shell")
     assert output == " ".join(["['script', None, 'shell', None]"] * 2)
+
+
+def test_a_server_that_is_kept_gets_the_variables_that_the_shell_has_changed_since(sh, script):
+    command = script("""
+        print(ask(job.connect().workers, lambda: [os.getenv(name) for name in ("MODE", "NEW", "PLACE", "TMP")])[0])
+    """)
+    old = {"MODE": "old", "PLACE": "shell", "TMP": "/tmp"}
+    sh.monarch("create", "--name", "kept", "--mesh", "workers:1", "--env", "PLACE=server", **old)
+    try:
+        output = sh.monarch("run", "--server", "kept", command[-1], **old | {"MODE": "new", "NEW": "1", "TMP": "/"})
+    finally:
+        sh.monarch("kill", "kept")
+    assert output == "['new', '1', 'server', '/tmp']"

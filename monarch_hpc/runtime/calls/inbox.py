@@ -21,6 +21,7 @@ from socket import socket
 from typing import Any
 
 from monarch_hpc.runtime import files
+from monarch_hpc.runtime.locks import RLock
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import bulk
 from monarch_hpc.runtime.sockets.loop import Action, Timers, guarded
@@ -68,7 +69,7 @@ class Inbox:
         self._dock, self._entrance = dock, entrance
         self._on_taken: Callable[[wire.Express], object] | None = None
         self.shared = (lane.fileno(), entrance.fileno())
-        self.turn = threading.RLock()
+        self.turn = RLock()
         self._backlog: deque[bytes] = deque()
         self._posted: deque[Action] = deque()
         self._local = threading.local()

@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
@@ -19,6 +18,7 @@ from monarch_hpc.runtime import files, system
 from monarch_hpc.runtime.calls import future
 from monarch_hpc.runtime.calls.inbox import Inbox
 from monarch_hpc.runtime.calls.shortcuts import Shortcuts
+from monarch_hpc.runtime.locks import RLock
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import bulk
 from monarch_hpc.runtime.sockets.loop import Action, Timers
@@ -55,7 +55,7 @@ class Node:
 
     def __init__(self) -> None:
         self.address = self.host = self.name = self.daemon = self.controller = ""
-        self.lock = threading.RLock()  # Held to use an outlet, and to number a message.
+        self.lock = RLock()  # Held to use an outlet, and to number a message.
         self.ports: dict[int, Sink] = {}
         self.new_port = itertools.count(1).__next__
         self.timers = Timers()
@@ -200,7 +200,7 @@ class Node:
             self._transport.close()
 
     def _disown(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = RLock()
         self._inherited, self._outlets = self._outlets, {}
         self._closed = "A forked child cannot use its parent's meshes. Start it with multiprocessing's `spawn` method."
 

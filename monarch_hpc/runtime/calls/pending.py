@@ -103,7 +103,7 @@ class Pending(Future[T]):
     def _block(self, timeout: float | None) -> bool:
         """Read the answers on this thread, until something else comes."""
         inbox = NODE.inbox
-        if NODE.lock._is_owned() or inbox.turn._is_owned():  # type: ignore[attr-defined]
+        if NODE.lock._is_owned() or inbox.turn._is_owned():
             return super()._block(timeout)
         guest, deadline = inbox.guest(), None if timeout is None else time.monotonic() + timeout
         try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import socket
-import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -19,6 +18,7 @@ from monarch_hpc.runtime.calls.supervision import Owner, stopped
 from monarch_hpc.runtime.execution.channel import Port
 from monarch_hpc.runtime.execution.flow import post
 from monarch_hpc.runtime.execution.mailbox import Mailbox
+from monarch_hpc.runtime.locks import RLock
 from monarch_hpc.runtime.protocol import tree, wire
 
 logger = logging.getLogger("monarch_hpc")
@@ -119,7 +119,7 @@ class Cell(Owner):
         self.ending: wire.Ending | None = None
         self.error: BaseException | None = None
         self.over: Future[None] = Promise("an actor to stop.")
-        self._ending_lock = threading.RLock()
+        self._ending_lock = RLock()
 
     def receive(self, call: wire.Call) -> None:
         if self.ending:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from monarch_hpc.runtime.calls.pending import PendingEach
 from monarch_hpc.runtime.calls.remote import MESSAGE_COST, Remote, Route
 from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.execution.flow import Valve, post, wait_for_room
+from monarch_hpc.runtime.locks import RLock
 from monarch_hpc.runtime.protocol import tree, wire
 
 T = TypeVar("T")
@@ -117,7 +117,7 @@ class PortReceiver(Generic[T]):
 
     def __init__(self, ranked: bool, valve: Valve) -> None:
         self._ranked, self._valve = ranked, valve
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._messages: deque[Callable[[], T]] = deque()
         self._receipts: deque[_Receipt[T]] = deque()
 

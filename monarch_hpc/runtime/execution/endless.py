@@ -59,14 +59,15 @@ def is_idle(task: asyncio.Task[Any], thread: int) -> bool:
     frames, waiter = frames_of(task, thread), getattr(task, "_fut_waiter", None)
     if is_endless(frames):
         return True
-    if waiter is None or waiter.done() or not frames:
+    if waiter is None or waiter.done():
         return False
+    if hasattr(waiter, "stands_for") or not frames:
+        return getattr(getattr(waiter, "stands_for", None), "_is_receipt", False)
     if others := _awaited_tasks(waiter, frames):
         return all(is_idle(other, thread) for other in others)
     code, line = frames[-1].f_code, frames[-1].f_lineno or 0
     if not code.co_filename.startswith(_ASYNCIO):
-        is_receipt = getattr(getattr(waiter, "stands_for", None), "_is_receipt", False)
-        return is_receipt or bool(_FOR_EVER.search(linecache.getline(code.co_filename, line)))
+        return bool(_FOR_EVER.search(linecache.getline(code.co_filename, line)))
     if code.co_name == "sleep":
         return frames[-1].f_locals.get("delay", 0) >= _DAY
     return code.co_name == "serve_forever" or (os.path.basename(code.co_filename), code.co_name) in _WAITS

@@ -79,6 +79,7 @@ def run(launch: wire.Launch) -> None:
     os.environ.setdefault("WORKSPACE_DIR", system.default_workspace(launch.folder))
     if synced := system.synced_path(launch.folder):
         sys.path[:0] = synced
+        os.environ["PYTHONPATH"] = os.pathsep.join([*synced, *filter(None, [os.environ.get("PYTHONPATH")])])
         importlib.invalidate_caches()  # The fork server may have found these folders missing.
 
     inheritance.note_environment(spawn.env_changes)

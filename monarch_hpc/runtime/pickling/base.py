@@ -51,7 +51,7 @@ class BasePickler(cloudpickle.Pickler):
             return reducers.PER_PROCESS[kind](value)
         if self.is_definition and kind is type(os.environ):
             return reducers.reduce_singleton(value)
-        if self.is_definition and kind.__reduce__ is not object.__reduce__ and _goes_by_name_in_script(value):
+        if self.is_definition and kind not in self.dispatch_table and _goes_by_name_in_script(value):
             if not namespaces.is_by_value(kind.__module__):
                 raise pickle.PicklingError(f"{kind.__qualname__} pickles only its name")
             return object.__new__, (kind,), vars(value)
@@ -102,7 +102,8 @@ class BasePickler(cloudpickle.Pickler):
 
 
 def _goes_by_name_in_script(value: Any) -> bool:
-    module = getattr(value, "__module__", None)
+    kind: Any = type(value)
+    module = kind.__reduce__ is not object.__reduce__ and getattr(value, "__module__", None)
     return isinstance(module, str) and namespaces.is_by_value(module) and isinstance(value.__reduce__(), str)
 
 

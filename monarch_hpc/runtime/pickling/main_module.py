@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import builtins
 import functools
+import io
 import linecache
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -17,7 +19,8 @@ from monarch_hpc.runtime.pickling import functions, namespaces, pickler
 from monarch_hpc.runtime.pickling.namespaces import MAIN, Namespace, Process
 from monarch_hpc.runtime.protocol import wire
 
-_modules: list[ModuleType] = []  # At exit, Python clears the globals of a module only if that is still held.
+_KEPT_TO_THE_END = (ModuleType, str, bytes, int, float)
+_kept: list[object] = []
 _asking = threading.local()
 
 
@@ -45,10 +48,18 @@ def install(script: wire.Script) -> None:
         functions.remember_script(values["__file__"], os.fsdecode(script.source).splitlines(keepends=True))
     if script.module:  # It was run with `python -m`.
         values.update(__spec__=ModuleSpec(script.module, None), __package__=script.module.rpartition(".")[0])
-    _modules.extend([sys.modules[MAIN], module])
+    _kept.extend([sys.modules[MAIN], weakref.ref(module, functools.partial(_release, values))])
     sys.modules[MAIN] = sys.modules["__mp_main__"] = module
     sys.argv[:] = map(os.fsdecode, script.argv)
     Process.script = Namespace(MAIN, values, script.home, script.address)
+
+
+def _release(values: dict[str, Any], module: object) -> None:
+    """Python drops the script's module early in its exit, while finalizers such as gzip's can still use theirs."""
+    if sys.is_finalizing():
+        data = [name for name, value in values.items() if not (callable(value) or isinstance(value, _KEPT_TO_THE_END))]
+        for name in sorted(data[::-1], key=lambda name: isinstance(values[name], io.IOBase)):
+            values[name] = None
 
 
 def _missing_attribute(name: str) -> Any:

@@ -11,7 +11,6 @@ import builtins
 import os
 import pickle
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -19,6 +18,8 @@ from types import FunctionType
 from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
+
+from monarch_hpc.runtime.locks import RLock
 
 MAIN = "__main__"
 ABSENT = object()
@@ -180,7 +181,7 @@ class Class(Holder):
         return True  # A library's metaclass may have put something in its place.
 
 
-lock = threading.RLock()
+lock = RLock()
 classes: weakref.WeakKeyDictionary[type, Class] = weakref.WeakKeyDictionary()
 classes_by_id: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _kept: list[type] = []

@@ -73,7 +73,12 @@ def _reduce_type_name(value: Any) -> Any:
     if not namespaces.is_by_value(value.__module__ or namespaces.MAIN):
         return NotImplemented
     meaning = [getattr(value, name) for name in ("__supertype__", "__value__") if hasattr(value, name)]
-    return type(value), (value.__name__, *meaning)
+    return _type_name, (type(value), value.__module__, value.__name__, *meaning)
+
+
+def _type_name(kind: Any, module: str, *args: Any) -> Any:
+    """These take their module from the frame that makes them."""
+    return eval("kind(*args)", {"__name__": module, "kind": kind, "args": args})
 
 
 def _reduce_weak_dict(values: Any) -> Any:
