@@ -25,8 +25,6 @@ from monarch_hpc.actor import (
     endpoint,
 )
 
-pytestmark = pytest.mark.quick
-
 LEAKED = []
 
 
@@ -42,6 +40,7 @@ def leak():
             LEAKED.append(os.open("/", os.O_PATH))
 
 
+@pytest.mark.quick
 def test_a_proc_with_no_descriptors_still_talks(faults):
     place, stranger = procs(), probes()
     probe = place.spawn("probe", Probe)
@@ -97,6 +96,7 @@ def test_actors_import_parts_of_a_package_at_once(tmp_path, monkeypatch):
     assert [call.get() for call in calls] == [1, 1, 1]
 
 
+@pytest.mark.quick
 def test_a_dead_actor_takes_any_number_of_broadcasts():
     config.configure(mailbox_bytes=10_000)
     dead = probes()
@@ -140,6 +140,7 @@ def test_ended_actors_leave_little_behind(sh):
     assert int(sh.run(sys.executable, script).stdout) < 800
 
 
+@pytest.mark.quick
 def test_a_full_channel_pauses_its_sender(tmp_path):
     config.configure(mailbox_bytes=100_000)
     (port, receiver), (other, beside) = Channel.open(), Channel.open()
@@ -233,6 +234,7 @@ def test_an_actor_may_cancel_all_its_tasks_or_stop_its_loop():
     assert type(fetching.exception()) is CallCancelled
 
 
+@pytest.mark.quick
 def test_decorated_async_methods():
     def wrapping(method):
         return functools.wraps(method)(lambda *args: method(*args))

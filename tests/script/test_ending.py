@@ -7,8 +7,6 @@ import textwrap
 import pytest
 from kit import notes
 
-pytestmark = pytest.mark.quick
-
 TOOLS = """
 import asyncio, atexit, threading
 
@@ -23,6 +21,7 @@ def begin(sh, script):
     return lambda body: sh.start(*script(TOOLS + textwrap.dedent(body)))
 
 
+@pytest.mark.quick
 def test_queued_messages_run_and_so_do_those_that_they_send(begin, tmp_path):
     begin("""
         class Stage(Actor):
@@ -47,10 +46,12 @@ def test_queued_messages_run_and_so_do_those_that_they_send(begin, tmp_path):
     assert notes(tmp_path / "notes") == ["0", "1", "2", "hook", "from a hook"]
 
 
+@pytest.mark.quick
 def test_a_failure_in_the_last_messages_is_reported(begin):
     assert "ZeroDivisionError" in begin("start().run.broadcast(lambda: time.sleep(0.2) or 1 / 0)").finish(1)
 
 
+@pytest.mark.quick
 def test_endless_loops_are_cancelled_and_other_async_work_finishes(begin, tmp_path):
     output = begin("""
         class Server(Actor):
@@ -199,6 +200,14 @@ def test_a_signal_ends_the_wait(begin, signum):
     run.expect("waits for")
     run.process.send_signal(signum)
     assert "killing probe.run" in run.finish(128 + signum, 60)
+
+
+def test_a_proc_that_dies_in_its_last_work_is_reported(begin):
+    output = begin("""
+        last = lambda: (threading.main_thread().join(), os.kill(os.getpid(), 9))
+        run(start(), lambda: threading.Thread(target=last).start())
+    """).finish(1)
+    assert "was killed by SIGKILL" in output
 
 
 def test_after_an_exception_nothing_is_waited_for(begin, tmp_path):

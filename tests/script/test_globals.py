@@ -1,5 +1,7 @@
 """A proc has one `__main__`: how its globals and classes get their values, and keep them."""
 
+import os
+import shutil
 import sys
 
 import pytest
@@ -156,13 +158,21 @@ def test_each_rank_has_its_own_generators(result):
         import functools, random
         from random import gauss, random as uniform
 
+        from numpy.random import default_rng, rand
+
+        class Env:
+            rng = random.Random()
+
+        FRESH = default_rng()
+        SEEDED = default_rng(0)
         noise = functools.partial(random.gauss, 0, 1)
         probes = start(gpus=3)
-        draws = [lambda: gauss(0, 1), noise, uniform]
+        draws = [lambda: gauss(0, 1), noise, uniform, lambda: rand(), lambda: FRESH.random(), lambda: Env.rng.random()]
+        draws.append(lambda: SEEDED.random())
         seeded = lambda: random.seed(1) or uniform() == random.Random(1).random()
         distinct = [len(set(probes.run.call(draw).get().values())) for draw in draws]
         print(distinct + probes.run.call(seeded).get().values())
-    """) == [3, 3, 3, True, True, True]
+    """) == [3, 3, 3, 3, 3, 3, 1, True, True, True]
 
 
 def test_a_global_that_cannot_be_pickled_is_named_where_it_is_used(result):
@@ -263,11 +273,12 @@ def test_procs_on_other_hosts_get_what_the_script_has_changed_in_the_environment
 
 
 def test_a_server_that_is_kept_gets_the_variables_that_the_shell_has_changed_since(sh, script):
+    sh.env["PATH"] += os.pathsep + os.path.dirname(shutil.which("bash"))
     command = script("""
         print(ask(job.connect().workers, lambda: [os.getenv(name) for name in ("MODE", "NEW", "PLACE", "TMP")])[0])
     """)
     old = {"MODE": "old", "PLACE": "shell", "TMP": "/tmp"}
-    sh.monarch("create", "--name", "kept", "--mesh", "workers:1", "--env", "PLACE=server", **old)
+    sh.monarch("create", "--name", "kept", "--mesh", "workers:1", "-cfg", "setup=export PLACE=server", **old)
     try:
         output = sh.monarch("run", "--server", "kept", command[-1], **old | {"MODE": "new", "NEW": "1", "TMP": "/"})
     finally:

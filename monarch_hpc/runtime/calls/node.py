@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
@@ -27,6 +28,7 @@ from monarch_hpc.runtime.sockets.transport import Outlet, Transport, socket_file
 Handler = TypeVar("Handler", bound=Callable[[Any], None])
 OnEnd = Callable[[wire.Ending, bool], None]  # Also told whether the whole host is gone.
 
+_EXITING = "This process is exiting, and its meshes have been stopped."
 _handlers: dict[type, Callable[[Any], None]] = {}
 
 
@@ -89,7 +91,7 @@ class Node:
             outlet = self._outlets.get(address)
             if outlet is None:
                 if self._closed:
-                    raise RuntimeError(self._closed)
+                    raise self._refusal()
                 if address.startswith(self.daemon):
                     outlet = self._connect(address)
                     self.watch([address], lambda _: lambda *_: self._disconnect(address))
@@ -101,6 +103,11 @@ class Node:
                 outlet.send(frame, may_overtake)
             except OSError:  # It has no descriptors for a new connection.
                 self._post_by_daemon(address, wire.encode(message))
+
+    def _refusal(self) -> BaseException:
+        """At exit a daemon thread ends without a word, as Python is about to make it."""
+        is_exiting = self._closed == _EXITING and threading.current_thread().daemon
+        return (SystemExit if is_exiting else RuntimeError)(self._closed)
 
     def _post_by_daemon(self, address: str, frame: bytes) -> None:
         frame = frame if address == self.daemon else wire.encode(wire.Routed(address, frame))
@@ -115,7 +122,7 @@ class Node:
 
     def _post_bulk(self, address: str, message: wire.Message) -> None:
         if self._closed:
-            raise RuntimeError(self._closed)
+            raise self._refusal()
 
         def send() -> None:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
@@ -191,7 +198,7 @@ class Node:
         is_shut = self.inbox.close()
         self.post(self.daemon, wire.Leaving(self.name))
         with self.lock:
-            self._closed = "This process is exiting, and its meshes have been stopped."
+            self._closed = _EXITING
             outlets, self._outlets = self._outlets, {}
             self._shortcuts.close()
             for address, outlet in outlets.items():

@@ -48,8 +48,8 @@ class _Selector(selectors.EpollSelector):
         return ready
 
 
-def _is_cancelling(task: Any) -> bool:
-    return getattr(task, "cancelling", int)() > 0  # Python 3.10 keeps no count.
+def _is_cancelling(task: Any, if_unknown: bool) -> bool:
+    return task.cancelling() > 0 if hasattr(task, "cancelling") else if_unknown  # Python 3.10 keeps no count.
 
 
 def _awaited_by(task: Any) -> list[Future[Any]]:
@@ -189,13 +189,13 @@ class AsyncRunner(BaseRunner):
                 cell.reply_value(call, result)
         except BaseException as error:
             breakpoints.end(cell, call, error)
-            if isinstance(error, asyncio.CancelledError) and (task in self._cancelled or _is_cancelling(task)):
+            if isinstance(error, asyncio.CancelledError) and (task in self._cancelled or _is_cancelling(task, True)):
                 self._on_cancelled(call, has_port)
             else:
                 cell.on_error(call, error, has_port)
         del self._running[task]
         self._cancelled.discard(task)
-        while _is_cancelling(task):
+        while _is_cancelling(task, False):
             task.uncancel()
         if method and method.instrument:
             activity.spans.append((activity.ENDPOINT, method.name, self.lane, began, time.monotonic()))

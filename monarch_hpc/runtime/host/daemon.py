@@ -14,6 +14,7 @@ import socket
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -82,6 +83,7 @@ class Daemon:
         self._early: dict[str, list[Callable[[bool], None]]] = {}  # What has overtaken the spawn of its group.
         self._watchers: dict[str, dict[str, str]] = {}  # Name -> watcher -> what that calls this host.
         self._expecting: dict[str, set[str]] = {}  # Host -> who must hear if it is lost.
+        self._left: deque[str] = deque(maxlen=_TOMBSTONES)  # The latest procs to have run their exit hooks.
         self._when_empty: list[Action] = []
         self._why: str | None = None
         self._idle = 0
@@ -303,6 +305,7 @@ class Daemon:
     def _on_leaving(self, leaving: wire.Leaving) -> None:
         if outlet := self._outlets.get(leaving.name):
             outlet.close()
+        self._left.append(leaving.name)
 
     # Procs.
 
@@ -418,7 +421,7 @@ class Daemon:
         self._shipping.forget_node(name)
         news = [(to, wire.Died(wire.address(host, name), ending)) for to, host in self._watchers.pop(name, {}).items()]
         if ending.orderly and not self._why:
-            self._loop.later(0, partial(self._tell_after_last_replies, news))  # By then the inbox has been read.
+            self._loop.later(0, partial(self._tell_after_last_replies, name, news))  # By then the inbox has been read.
         else:
             self._tell(news)
         for watchers in self._expecting.values():
@@ -430,8 +433,11 @@ class Daemon:
         for watcher, died in news:
             self._post(watcher, died)
 
-    def _tell_after_last_replies(self, news: list[tuple[str, wire.Died]]) -> None:
+    def _tell_after_last_replies(self, name: str, news: list[tuple[str, wire.Died]]) -> None:
         """A large reply may take long to reach its host, and the news of its sender's end would fail the call."""
+        for _, died in news:
+            if died.ending.mishap and name in self._left:  # Libraries often crash in their own teardown.
+                died.ending.mishap = ""
         self._on_dock()
         self._shipping.when_sent(partial(self._tell, news))
 

@@ -189,7 +189,7 @@ class Nursery:
             del server.procs[state.name]
             killed = os.WIFSIGNALED(state.status) and os.WTERMSIG(state.status) == signal.SIGKILL
             memory = ": out of memory" if killed and system.oom_kills() > proc.oom_kills else ""
-            self._bury(proc.name, _describe(state.status) + memory)
+            self._bury(proc.name, _describe(state.status) + memory, bool(state.status) and not proc.doomed)
             for idle in [key for key, server in self._servers.items() if not server.procs][:-_IDLE_SERVERS]:
                 self._retire(idle)
 
@@ -213,8 +213,8 @@ class Nursery:
         server.close()
         self._retired.append(server.process)
 
-    def _bury(self, name: str, what: str) -> None:
-        proc = self.procs.pop(name, None)
+    def _bury(self, name: str, what: str, is_mishap: bool = False) -> None:
+        proc, mishap = self.procs.pop(name, None), what * is_mishap
         what, orderly = (proc and proc.verdict) or (what, False)
         text = what if what.endswith("\n") else what + "."
         if proc:
@@ -224,7 +224,7 @@ class Nursery:
             if lines and not orderly:
                 place = f", of all in {proc.capture.path}" if self._keeps_logs else ""
                 text += f"\nIts last output{place}:\n" + "\n".join(f"  {line}" for line in lines)
-        self._ended(name, wire.Ending(name, text.rstrip(), socket.gethostname(), orderly))
+        self._ended(name, wire.Ending(name, text.rstrip(), socket.gethostname(), orderly, mishap=mishap))
 
     def kill(self, proc: Proc) -> None:
         proc.doomed = True

@@ -12,6 +12,7 @@ import itertools
 import pickle
 import sys
 import weakref
+import zlib
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -32,6 +33,10 @@ def _is_fixed(value: Any) -> bool:
     """Say whether a value has nothing that could be changed in place, and travel with it."""
     kind = type(value)
     return kind in _IMMUTABLE or issubclass(kind, type | ModuleType)
+
+
+def _is_scripts_function(value: Any) -> bool:
+    return type(value) is FunctionType and namespaces.namespace_of(value) is not None
 
 
 class Binding:
@@ -106,9 +111,13 @@ class Definitions(base.BasePickler):
     def _index(self, namespace: Namespace) -> None:
         if namespace not in self._indexed:
             self._indexed.add(namespace)
-            for name, value in list(namespace.values.items()):
-                if not _is_fixed(value) and functions.is_sent(name) and value is not _EMPTY:
-                    self._owners.setdefault(id(value), (namespace, name))
+            values = dict(namespace.values)
+            names = list(filter(functions.is_sent, reversed(values)))
+            self._owners |= zip(map(id, map(values.get, names)), zip(itertools.repeat(namespace), names), strict=True)
+
+    def _owner_of(self, value: Any) -> tuple[Namespace, str] | None:
+        owner = self._owners.get(id(value))
+        return owner if owner and not _is_fixed(value) and value is not _EMPTY else None
 
     def _binding(self, holder: Holder, name: str, value: Any) -> Binding:
         return self.bindings.get((holder, name)) or self.bindings.setdefault(
@@ -121,7 +130,7 @@ class Definitions(base.BasePickler):
     def persistent_id(self, value: Any) -> Any:
         if value is self._itself:
             self._itself = ABSENT
-        elif owner := self._owners.get(id(value)):
+        elif id(value) in self._owners and (owner := self._owner_of(value)):
             return self._binding(*owner, value)
         elif issubclass(type(value), self._tensor) and value.requires_grad:
             return self._parameters.get(id(value)) or self._parameters.setdefault(id(value), _Parameter(value))
@@ -142,7 +151,7 @@ class Definitions(base.BasePickler):
             stamp = Stamp(Process.id, binding.mark if type(binding.mark) is int else 0, checksum)
             binding.arguments = (value, holder.kind() if isinstance(holder, Class) else holder, name, tuple(stamp))
         value = binding.arguments[0]
-        if self._owners.get(id(value)) == (holder, name):
+        if self._owner_of(value) == (holder, name):
             if issubclass(type(value), self._tensor) and value.requires_grad:
                 parameter = self._parameters.setdefault(id(value), _Parameter(value))
                 return _bind, (parameter, *binding.arguments[1:])
@@ -152,11 +161,15 @@ class Definitions(base.BasePickler):
     def _prepare(self, binding: Binding) -> tuple[Any, int]:
         """Return what to send for a value, and its checksum."""
         holder, name, value = binding.holder, binding.name, binding.value
+        if type(value) in _IMMUTABLE:
+            return value, zlib.crc32(pickle.dumps(value, 5))
         is_object = isinstance(holder, Namespace) and not _is_fixed(value)
-        if is_object and (origin := source.imported_from(holder, name, value)):  # type: ignore[arg-type]
+        if is_object and not _is_scripts_function(value) and (origin := source.imported_from(holder, name, value)):  # type: ignore[arg-type]
             contents = _contents(origin[0], value)
             checksum = base.checksum(contents)
             return Recipe(_imported, *origin, contents if checksum is not None else ({}, {})), checksum or 0
+        if maker := _maker_of_generator(holder, name, value):
+            return Recipe(maker), 0
         survey = base.Survey()
         try:
             return value, survey.checksum(value)
@@ -187,6 +200,17 @@ class Definitions(base.BasePickler):
         # An instance among the globals or the attributes finds its methods there.
         bindings = [*methods, *(self.globals_named(namespace, used) if namespace else ()), *data]
         return classes.make_class, making, (bindings, rest), None, None, classes.finish_class
+
+
+def _maker_of_generator(holder: Holder, name: str, value: Any) -> Any:
+    """A random generator that was given no seed gets a new one in each process, as it would from an import."""
+    kind = type(value)
+    if kind.__module__ not in ("random", "numpy.random.mtrand", "numpy.random._generator"):
+        return None
+    namespace = namespaces.namespace_named(holder.kind().__module__) if isinstance(holder, Class) else holder
+    if not isinstance(namespace, Namespace) or not source.is_unseeded(namespace, name):
+        return None
+    return getattr(sys.modules[kind.__module__], "default_rng", kind)
 
 
 def _contents(module: str, value: Any) -> tuple[Any, dict[str, Any]]:

@@ -33,6 +33,7 @@ def is_importable(value: Any) -> bool:
     return found is value and not is_by_value(module)
 
 
+@functools.lru_cache(1 << 16)
 def is_sent(name: str) -> bool:
     """The others belong to the import system, or are a notebook's history."""
     return not _NEVER_SENT.fullmatch(name)

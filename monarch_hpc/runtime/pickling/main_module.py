@@ -19,7 +19,7 @@ from monarch_hpc.runtime.pickling import functions, namespaces, pickler
 from monarch_hpc.runtime.pickling.namespaces import MAIN, Namespace, Process
 from monarch_hpc.runtime.protocol import wire
 
-_KEPT_TO_THE_END = (ModuleType, str, bytes, int, float)
+_LAST = (ModuleType, str, bytes, int, float)  # Finalizers may need such globals.
 _kept: list[object] = []
 _asking = threading.local()
 
@@ -57,8 +57,8 @@ def install(script: wire.Script) -> None:
 def _release(values: dict[str, Any], module: object) -> None:
     """Python drops the script's module early in its exit, while finalizers such as gzip's can still use theirs."""
     if sys.is_finalizing():
-        data = [name for name, value in values.items() if not (callable(value) or isinstance(value, _KEPT_TO_THE_END))]
-        for name in sorted(data[::-1], key=lambda name: isinstance(values[name], io.IOBase)):
+        data = [name for name in reversed(values) if not (callable(values[name]) or isinstance(values[name], _LAST))]
+        for name in sorted(data, key=lambda name: isinstance(values[name], io.IOBase)):
             values[name] = None
 
 

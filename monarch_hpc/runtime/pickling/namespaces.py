@@ -200,7 +200,8 @@ def is_by_value(module: str) -> bool:
     """Say whether one of this process's own modules travels by value."""
     if module == MAIN:
         return True
-    return any(f"{module}.".startswith(f"{name}.") for name in cloudpickle.list_registry_pickle_by_value())
+    registered = cloudpickle.list_registry_pickle_by_value()
+    return bool(registered) and any(f"{module}.".startswith(f"{name}.") for name in registered)
 
 
 def _own(module: str, values: dict[str, Any]) -> Namespace | None:

@@ -88,7 +88,8 @@ class Pickler(base.BasePickler):
         return file.getvalue()
 
     def _want(self, namespace: Namespace, names: list[str]) -> None:
-        if not self._audience.is_controller:
+        names = [name for name in names if name in namespace.values]
+        if names and not self._audience.is_controller:
             self._globals.setdefault(namespace, []).extend(names)
 
     def _must_carry(self, holder: namespaces.Holder) -> bool:

@@ -6,6 +6,7 @@ import __future__
 import ast
 import functools
 import linecache
+import re
 import sys
 from collections.abc import Iterator
 from importlib.util import resolve_name
@@ -68,6 +69,29 @@ def imported_from(namespace: Namespace, name: str, value: Any) -> tuple[str, str
                 if found is value and not is_by_value(module):
                     return module, there
     return None
+
+
+@functools.lru_cache(4096)
+def _assigned(text: str) -> list[tuple[str, str]]:
+    """Return each name that is assigned to, with the callee if its value is a call without arguments."""
+    return [
+        (
+            target.id,
+            ast.unparse(value.func) if isinstance(value, ast.Call) and not (value.args or value.keywords) else "",
+        )
+        for node in ast.walk(parse(text))
+        if isinstance(node, ast.Assign | ast.AnnAssign) and (value := node.value)
+        for target in (node.targets if isinstance(node, ast.Assign) else [node.target])
+        if isinstance(target, ast.Name)
+    ]
+
+
+def is_unseeded(namespace: Namespace, name: str) -> bool:
+    """Say whether a name only ever gets a random generator that seeds itself, as in `rng = default_rng()`."""
+    texts = [text for _, text in _sources(namespace)]
+    makers = {maker.rpartition(".")[2] for text in texts for target, maker in _assigned(text) if target == name}
+    is_seeded = any(re.search(rf"\b{name}\.(seed|set_?state|bit_generator)", text) for text in texts)
+    return bool(makers) and makers <= {"Random", "SystemRandom", "RandomState", "default_rng"} and not is_seeded
 
 
 def decorated_definition(namespace: Namespace, name: str) -> CodeType | None:

@@ -64,6 +64,7 @@ class Ending(Record):
     orderly: bool = False  # Somebody asked for it.
     path: str = ""  # The actor that failed first.
     in_actor: bool = False  # The proc lives, and only an actor has failed.
+    mishap: str = ""  # How a proc that was asked to end died before its threads and exit hooks were done.
 
 
 class Raised(Record):

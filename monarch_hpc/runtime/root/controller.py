@@ -138,6 +138,9 @@ class Root(Owner):
             Exit.is_patient = True
             self._wait(lambda ending: ending.wait(self.stop_children(_EXITING, math.inf)))
             Exit.is_patient = False
+            if self._ending and not self._is_forced and (mishaps := self._ending.mishaps()):
+                faults.say(f"monarch: exiting with status 1, because a proc died before its end: {mishaps[0]}")
+                system.set_exit_status(1)
         self._is_stopped = True
         if self._is_hasty() or faults.verdict():
             for host in {host for procs in list(owned_procs.values()) for host in procs.spawn.group.hosts}:

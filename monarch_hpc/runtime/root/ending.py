@@ -37,6 +37,7 @@ class Ending:
         self._questions: dict[str, Question] = {}
         self._sent: dict[str, int] = {}
         self._was_quiet = False
+        self._ended_before: set[tuple[str, int]] = set()
         self.work: list[wire.Work] = []
 
     def _nodes(self) -> dict[str, int]:
@@ -92,6 +93,7 @@ class Ending:
     def wait(self, stopped: Future[Any]) -> bool:
         """Wait for the procs to exit, and say whether they did in time."""
         began, is_named = time.monotonic(), False
+        self._ended_before = set(self._endings())
         self._deadline = max(self._deadline, began + config.seconds("mesh_terminate_timeout"))
         while not wait_all([stopped], _LONGEST_PAUSE) or exiting.unfinished_threads():
             if stopped.done() and (threads := exiting.unfinished_threads()):
@@ -101,6 +103,17 @@ class Ending:
                 return stopped.done() and not exiting.unfinished_threads()
             is_named = is_named or self._name_work(time.monotonic() - began)
         return True
+
+    def _endings(self) -> dict[tuple[str, int], wire.Ending]:
+        return {(id, rank): one for id, roster in self._rosters.items() for rank, one in list(roster.ended.items())}
+
+    def mishaps(self) -> list[str]:
+        """Name the procs that died during `wait`, and so may have left work undone."""
+        return [
+            f"rank {rank}, on {ending.hostname}, " + (ending.mishap or f"was lost: {ending.text}")
+            for (id, rank), ending in self._endings().items()
+            if (id, rank) not in self._ended_before and (ending.mishap or not ending.orderly)
+        ]
 
     def _name_work(self, waited: float) -> bool:
         is_known = any(one.what != _SILENT for one in self.work)
