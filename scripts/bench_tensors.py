@@ -33,26 +33,26 @@ def coalesced(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return adds(a, b)
 
 
-def measure(place: Any, work: Adds, rounds: int) -> tuple[float, float]:
+def measure(place: Any, work: Adds, rounds: int, device: str) -> tuple[float, float]:
     """Return the median microseconds per add, of CPU and of the clock, after two rounds to warm up."""
     samples = []
     for _ in range(2 + rounds):
         cpu, clock = time.process_time(), time.perf_counter()
         with place.activate():
-            assert work(torch.zeros(100, 100), torch.ones(100, 100))[0, 0].item() == ADDS
+            assert work(torch.zeros(100, 100, device=device), torch.ones(100, 100, device=device))[0, 0].item() == ADDS
         samples.append((time.process_time() - cpu, time.perf_counter() - clock))
     cpu, clock = (statistics.median(column) / ADDS * 1e6 for column in zip(*samples[2:], strict=True))
     return cpu, clock
 
 
-def race(mesh: Any, rounds: int) -> bool:
+def race(mesh: Any, rounds: int, device: str) -> bool:
     torch.set_num_threads(1)
     figures = {
-        "local": measure(monarch.no_mesh, adds, rounds),
-        "dispatched": measure(mesh, adds, rounds),
-        "remote function": measure(mesh, monarch.remote(adds, propagate=torch.add), rounds),
-        "coalesced": measure(mesh, coalesced, rounds),
-        "compiled": measure(mesh, monarch.compile(adds), rounds),
+        "local": measure(monarch.no_mesh, adds, rounds, device),
+        "dispatched": measure(mesh, adds, rounds, device),
+        "remote function": measure(mesh, monarch.remote(adds, propagate=torch.add), rounds, device),
+        "coalesced": measure(mesh, coalesced, rounds, device),
+        "compiled": measure(mesh, monarch.compile(adds), rounds, device),
     }
     print(f"{'us per add':18}{'controller':>12}{'end to end':>12}")
     for name, (cpu, clock) in figures.items():
@@ -82,10 +82,11 @@ def soak(mesh: Any, steps: int) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--device", default="cpu", help="where the adds run, such as cuda")
     parser.add_argument("--soak", type=int, nargs="?", const=100_000, metavar="STEPS")
     args = parser.parse_args()
     with monarch.local_mesh(gpus_per_host=2 if args.soak else 1) as mesh:
-        return int(not (soak(mesh, max(args.soak, 10)) if args.soak else race(mesh, args.rounds)))
+        return int(not (soak(mesh, max(args.soak, 10)) if args.soak else race(mesh, args.rounds, args.device)))
 
 
 if __name__ == "__main__":

@@ -45,6 +45,6 @@ def code_of(page):
 if __name__ == "__main__":
     page = Path(sys.argv[1])
     code = compile(GIVEN.get(page.name, "") + code_of(page), page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-    if coroutine := eval(code, {"__name__": "__main__"}):
+    if coroutine := eval(code, {"__name__": "__main__", "__file__": page.name}):
         asyncio.run(coroutine)
     print("the page has run")

@@ -98,3 +98,22 @@ def test_the_example_notebook_runs(kernel):
     assert sorted(added.stdout.splitlines()) == ["my total is 10", "my total is 20"]
     assert "self.total += amount" in failed.stdout
     assert [row[-1] for row in rows(failed)] == ["value", "11", "22"]
+
+
+def test_cells_are_one_module_in_a_proc(kernel):
+    kernel.run("""
+        import inspect, multiprocessing, os
+        from os import environ
+        from monarch_hpc.actor import Actor, endpoint, this_host
+        procs, SEEN = this_host().spawn_procs(), []
+    """)
+    kernel.run(COUNTER.format(factor=1))
+    kernel.run("""
+        def check():
+            SEEN.append(1)
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                return pool.map(scale, [2]), len(SEEN), environ is os.environ, inspect.getsource(scale).split()[-1]
+    """)
+    for factor in (1, 2):
+        kernel.run(f"def scale(x):\n    return x * {factor}")
+        assert kernel.run("await counters.run.call_one(check)").value == f"([{2 * factor}], {factor}, True, '{factor}')"

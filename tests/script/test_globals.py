@@ -1,7 +1,5 @@
 """A proc has one `__main__`: how its globals and classes get their values, and keep them."""
 
-import os
-import shutil
 import sys
 
 import pytest
@@ -273,7 +271,7 @@ def test_procs_on_other_hosts_get_what_the_script_has_changed_in_the_environment
 
 
 def test_a_server_that_is_kept_gets_the_variables_that_the_shell_has_changed_since(sh, script):
-    sh.env["PATH"] += os.pathsep + os.path.dirname(shutil.which("bash"))
+    sh.keep_only(sh.folder / "tools", "env", "bash")
     command = script("""
         print(ask(job.connect().workers, lambda: [os.getenv(name) for name in ("MODE", "NEW", "PLACE", "TMP")])[0])
     """)
@@ -284,3 +282,21 @@ def test_a_server_that_is_kept_gets_the_variables_that_the_shell_has_changed_sin
     finally:
         sh.monarch("kill", "kept")
     assert output == "['new', '1', 'server', '/tmp']"
+
+
+def test_a_script_under_a_profiler_is_still_one_module(sh, script):
+    python, _, name = script("""
+        import dataclasses, pickle
+        COUNT = 0
+
+        @dataclasses.dataclass
+        class Item:
+            def add(self):
+                global COUNT
+                COUNT += 1
+                return pickle.loads(pickle.dumps(self)), COUNT
+
+        probe = start()
+        print(run(probe, Item().add), run(probe, lambda: Item().add()))
+    """)
+    assert sh.run(python, "-m", "cProfile", "-o", "profile", name).stdout == "(Item(), 1) (Item(), 2)\n"

@@ -77,7 +77,7 @@ class Node:
         _handlers.update(self._shortcuts.handlers)
         self._connect(self.daemon)
         future.runtime_locks += [self.lock, self.inbox.turn]
-        self.timers.every(1, self._restore_files)
+        self.timers.every(2, self._restore_files)
         self.inbox.start()
         os.register_at_fork(after_in_child=self._disown)
 

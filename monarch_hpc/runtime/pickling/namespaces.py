@@ -131,7 +131,10 @@ class Namespace(Holder):
     def __init__(self, module: str, values: dict[str, Any], home: str = "", address: str = "") -> None:
         super().__init__(home, address)
         self.module, self.values = module, values
-        _by_dict[id(values)] = _by_name[home, module] = self
+        _by_dict[id(values)] = self
+        known = _by_name.get((home, module))
+        if known is None or known.values is _globals_of(module):  # The module may be a profiler that runs the script.
+            _by_name[home, module] = self
 
     @property
     def names(self) -> Mapping[str, Any]:
@@ -219,9 +222,14 @@ def namespace_of(function: FunctionType) -> Namespace | None:
         return known
     if not isinstance(module, str) or not is_by_value(module):
         return None
-    # Profilers and debuggers run the script in a dict of their own.
-    is_script = module == MAIN and values.get("__file__") == function.__code__.co_filename
-    return _own(module, values) if is_script or getattr(sys.modules.get(module), "__dict__", 0) is values else None
+    # Profilers run the script in a dict of their own, and so does submitit.
+    file, usual = values.get("__file__"), _globals_of(module)
+    is_script = module == MAIN and file == function.__code__.co_filename and file != usual.get("__file__")
+    return _own(module, values) if is_script or usual is values else None
+
+
+def _globals_of(module: str) -> dict[str, Any]:
+    return getattr(sys.modules.get(module), "__dict__", {})
 
 
 def namespace_named(module: str) -> Namespace | None:
@@ -230,7 +238,7 @@ def namespace_named(module: str) -> Namespace | None:
         return known
     if not is_by_value(module) or module not in sys.modules:
         return None
-    return _by_name.get(("", module)) or _own(module, vars(sys.modules[module]))
+    return _by_name.get(("", module)) or _own(module, _globals_of(module))
 
 
 def find_class(id: str, address: str, name: str) -> type:

@@ -1,0 +1,32 @@
+import sys
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_a_script_trains_on_the_gpu_in_an_actor(sh):
+    script = sh.script("""
+        import torch
+        from monarch_hpc.actor import this_host
+
+        torch.backends.cuda.matmul.allow_tf32 = True
+
+        class Ones(torch.utils.data.Dataset):
+            def __len__(self):
+                return 4
+            def __getitem__(self, index):
+                return torch.ones(2)
+
+        def train():
+            model = torch.nn.Linear(2, 1, bias=False, device="cuda")
+            options = {"num_workers": 1, "pin_memory": True, "multiprocessing_context": "spawn"}
+            for batch in torch.utils.data.DataLoader(Ones(), 2, **options):
+                model(batch.cuda()).sum().backward()
+            return model.weight, torch.backends.cuda.matmul.allow_tf32
+
+        ((weight, is_tf32),) = ask(this_host(), train)
+        print(weight.device, weight.grad.tolist(), is_tf32, torch.cuda.is_initialized())
+    """)
+    assert sh.run(sys.executable, script).stdout == "cpu [[4.0, 4.0]] True False\n"
