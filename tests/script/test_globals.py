@@ -276,7 +276,9 @@ def test_a_server_that_is_kept_gets_the_variables_that_the_shell_has_changed_sin
         print(ask(job.connect().workers, lambda: [os.getenv(name) for name in ("MODE", "NEW", "PLACE", "TMP")])[0])
     """)
     old = {"MODE": "old", "PLACE": "shell", "TMP": "/tmp"}
-    sh.monarch("create", "--name", "kept", "--mesh", "workers:1", "-cfg", "setup=export PLACE=server", **old)
+    sh.monarch(
+        "create", "-s", "local", "--name", "kept", "--mesh", "workers:1", "-cfg", "setup=export PLACE=server", **old
+    )
     try:
         output = sh.monarch("run", "--server", "kept", command[-1], **old | {"MODE": "new", "NEW": "1", "TMP": "/"})
     finally:

@@ -185,6 +185,7 @@ class Class(Holder):
 
 
 lock = RLock()
+os.register_at_fork(after_in_child=lock._at_fork_reinit)
 classes: weakref.WeakKeyDictionary[type, Class] = weakref.WeakKeyDictionary()
 classes_by_id: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _kept: list[type] = []
