@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import threading
@@ -29,7 +30,12 @@ def as_table(mesh: Any) -> str:
 @functools.cache
 def enlist_soon() -> None:
     """Let `monarch stacks` and its like find this controller."""
-    thread = threading.Thread(target=lambda: load("observe.listing").enlist_quietly(), name="monarch-list", daemon=True)
+
+    def enlist() -> None:
+        with contextlib.suppress(OSError):  # Even the import fails if there are too many open files.
+            load("observe.listing").enlist_quietly()
+
+    thread = threading.Thread(target=enlist, name="monarch-list", daemon=True)
     NODE.later(_LISTING_DELAY, lambda: thread.start() if threading.main_thread().is_alive() else None)
 
 

@@ -8,6 +8,7 @@ import fcntl
 import glob
 import os
 import signal
+import site
 import stat
 import sys
 import tempfile
@@ -22,6 +23,7 @@ VERSIONS = f"Python {PYTHON_VERSION} with monarch-hpc {monarch_hpc.__version__}"
 PYTHON_VARIABLE = "MONARCH_PYTHON"  # The interpreter for procs, in place of the daemon's.
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 STACKS_SIGNAL = signal.SIGRTMIN + 5
+INTERRUPT_SIGNAL = signal.SIGRTMIN + 6
 libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -36,6 +38,12 @@ def python_args(module: str) -> list[str]:
 
 
 FORK_SERVER_ARGS = python_args("runtime.host.forkserver")
+
+
+def is_installed(file: str) -> bool:
+    """Say whether code is a library's or ours, and not the user's own."""
+    folders = (os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages(), PACKAGE)
+    return file.startswith((*(f"{folder}/" for folder in folders), "<frozen"))
 
 
 def private_folder() -> str:

@@ -167,6 +167,48 @@ PROGRAMS = {
         """,
         (6, True),
     ),
+    "a singleton, constants and subclasses": (
+        """
+        import enum
+
+        class Frozen(type):
+            def __setattr__(cls, name, value):
+                raise AttributeError("frozen")
+
+        class classproperty(property):
+            def __get__(self, instance, owner):
+                return self.fget(owner)
+
+        class Constants(metaclass=Frozen):
+            __slots__ = ()
+            @classproperty
+            def name(cls):
+                return cls.__name__
+
+        class More(Constants): ...
+
+        class Config:
+            instance = None
+            def __new__(cls):
+                cls.instance = cls.instance or super().__new__(cls)
+                return cls.instance
+
+        class Colour(str, enum.Enum):
+            def __new__(cls, text, code):
+                member = str.__new__(cls, text)
+                member._value_ = code
+                return member
+            RED = "red", 1
+
+        CONFIG = Config()
+        CONFIG.lr = 2
+
+        def check():
+            names = [kind.name for kind in Constants.__subclasses__()]
+            return Config() is CONFIG, CONFIG.lr, names, hasattr(Constants(), "__dict__"), Colour(1).upper()
+        """,
+        (True, 2, ["More"], False, "RED"),
+    ),
     "locks and variables": (
         """
         import contextvars, logging, queue, threading

@@ -105,6 +105,114 @@ def test_endless_loops_are_cancelled_and_other_async_work_finishes(begin, tmp_pa
     assert "Traceback" not in output
 
 
+def test_loops_that_end_by_themselves_or_have_a_backlog_finish(begin, tmp_path):
+    output = begin("""
+        RUNNING = True
+
+        async def ticks():
+            while True:
+                yield await asyncio.sleep(0.01)
+
+        class Worker(Actor):
+            def __init__(self):
+                self.queue, self.stopped = asyncio.Queue(), False
+                loops = (self.epoch, self.callback, self.consume, self.save, self.listen, self.spin)
+                self.tasks = [asyncio.create_task(loop()) for loop in loops]
+                for item in range(5):
+                    self.queue.put_nowait(item)
+
+            async def epoch(self):
+                batches = iter(range(5))
+                try:
+                    while True:
+                        await asyncio.sleep(0.1, next(batches))
+                except StopIteration:
+                    note("epoch")
+
+            async def callback(self):
+                while not self.stopped:
+                    await asyncio.sleep(0.3)
+                    setattr(self, "stop" + "ped", True)
+                note("callback")
+
+            async def consume(self):
+                while True:
+                    note(await asyncio.sleep(0.2, await self.queue.get()))
+
+            async def save(self):
+                while True:
+                    with open("saved", "w") as file:
+                        file.write(await asyncio.sleep(1.2, "whole"))
+                    await asyncio.sleep(60)
+
+            async def listen(self):
+                async for _ in ticks():
+                    pass
+
+            async def spin(self):
+                while RUNNING:
+                    await asyncio.sleep(0)
+
+        start(Worker)
+    """).finish()
+    assert sorted(notes(tmp_path / "notes") + notes(tmp_path / "saved")) == [*"01234", "callback", "epoch", "whole"]
+    assert "Traceback" not in output
+
+
+def test_threads_and_cleanups_can_still_call_other_actors(begin, tmp_path):
+    begin("""
+        class Tidy(Probe):
+            def __cleanup__(self, exc):
+                store.run.call_one(note, "cleanup").get()
+
+        def upload():
+            time.sleep(0.5)
+            store.run.call_one(note, "thread").get()
+
+        store = start()
+        start(Tidy)
+        run(start(), lambda: threading.Thread(target=upload).start())
+    """).finish()
+    assert notes(tmp_path / "notes") == ["thread", "cleanup"]
+
+
+def test_an_error_that_nothing_has_read_is_shown_once(begin):
+    output = begin("""
+        probes = start(gpus=2)
+        probes.run.call(lambda: int("read")).exception()
+        for _ in range(2):
+            probes.run.call(lambda: open("/no/disk"))
+    """).finish()
+    assert (output.count("nothing has read"), output.count("FileNotFoundError"), "ValueError" in output) == (
+        1,
+        1,
+        False,
+    )
+
+
+def test_a_program_with_no_descriptors_left_ends_in_order(begin, tmp_path):
+    output = begin("""
+        import resource
+        KEPT = []
+
+        def leak():
+            KEPT.append(open("log", "a"))
+            print("line", file=KEPT[0])
+            resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+            try:
+                while True:
+                    KEPT.append(open(os.devnull))
+            except OSError:
+                pass
+
+        probe = start()
+        run(probe, lambda: print("ready"))
+        run(probe, leak)
+        leak()
+    """).finish()
+    assert (output, notes(tmp_path / "log")) == ("ready\n", ["line", "line"])
+
+
 def test_those_who_wait_for_an_endless_loop_end_too(begin):
     output = begin("""
         class Looper(Actor):
@@ -178,8 +286,11 @@ def hold():
     global FILE
     FILE = open("held", "w")
     print("buffered", file=FILE)
-    print("holding")
-    time.sleep(600)
+    try:
+        print("holding")
+        time.sleep(600)
+    finally:
+        note("unwound")
 """
 
 
@@ -213,10 +324,10 @@ def test_a_proc_that_dies_in_its_last_work_is_reported(begin):
 def test_after_an_exception_nothing_is_waited_for(begin, tmp_path):
     output = begin(f"{STUCK}\nstart().run.broadcast(hold)\nwait_for('held')\ntime.sleep(0.2)\n1 / 0").finish(1, 60)
     assert "waits for" not in output
-    assert notes(tmp_path / "held") == ["buffered"]
+    assert notes(tmp_path / "held") + notes(tmp_path / "notes") == ["buffered", "unwound"]
 
 
-def test_stop_flushes_files_and_reports_a_kill(begin, tmp_path):
+def test_stop_flushes_files_and_reports_an_interruption(begin, tmp_path):
     output = begin(f"""{textwrap.indent(STUCK, " " * 8)}
         class Writer(Actor):
             def __init__(self):
@@ -236,7 +347,7 @@ def test_stop_flushes_files_and_reports_a_kill(begin, tmp_path):
         procs.stop().get()
     """).finish()
     assert output.startswith("written\n")
-    assert "is killed after 2 s (mesh_terminate_timeout), before the end of stuck.run" in output
+    assert "is interrupted before the end of stuck.run. It has 2 s (mesh_terminate_timeout)" in output
     assert notes(tmp_path / "held") == ["buffered"]
 
 

@@ -69,6 +69,54 @@ def test_globals_that_share_an_object_still_do_when_they_arrive_apart(result):
     """) == (False, True, {"steps": [1]})
 
 
+def test_instances_bring_each_new_value_though_its_address_is_an_old_one(result):
+    assert result("""
+        class Job:
+            def rate(self):
+                return CONFIG["rate"]
+
+        probe, seen = start(), []
+        for rate in range(6):
+            CONFIG = {"rate": None}
+            CONFIG = {**CONFIG, "rate": rate}
+            seen.append(run(probe, Job().rate))
+        print(seen)
+    """) == list(range(6))
+
+
+def test_an_imported_object_has_the_scripts_changes_and_what_the_proc_has_filled_in(result, sh):
+    sh.write("library.py", "MODELS = {'net': None, 'old': 1, 'rate': 1}")
+    assert result("""
+        from library import MODELS
+        MODELS["rate"] = 2
+        del MODELS["old"]
+
+        def prepare():
+            __import__("library").MODELS["net"] = "loaded"
+
+        prepared = this_host().spawn_procs(bootstrap=prepare).spawn("probe", Probe)
+        print((run(start(), lambda: MODELS), run(prepared, lambda: (MODELS["net"], MODELS["rate"]))))
+    """) == ({"net": None, "rate": 2}, ("loaded", 2))
+
+
+def test_a_module_that_travels_by_value_is_one_module_too(result, sh):
+    sh.write("hidden/counting.py", "COUNT = 0\nclass Item: ...\ndef add():\n    global COUNT\n    COUNT += 1")
+    assert result("""
+        import cloudpickle, pickle
+        sys.path.append("hidden")
+        import counting
+        sys.path.pop()
+        cloudpickle.register_pickle_by_value(counting)
+
+        def check():
+            counting.add()
+            return counting.COUNT, type(pickle.loads(pickle.dumps(counting.Item()))) is counting.Item
+
+        probe = start()
+        print([run(probe, check), run(probe, check), counting.COUNT])
+    """) == [(1, True), (2, True), 0]
+
+
 def test_a_redefinition_takes_effect_and_old_objects_keep_their_class(result):
     assert result("""
         def helper():

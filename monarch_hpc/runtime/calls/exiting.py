@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import math
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 
 from monarch_hpc import config
+from monarch_hpc.runtime import system
+from monarch_hpc.runtime.protocol import wire
 
 
 class Exit:
-    # Set once the script has ended. It says whether the running code would never end, so nobody should wait for it.
-    is_background: Callable[[], bool] | None = None
+    # Set once the script has ended. It says what the running code is part of: `wire.WORK`, `LOOP` or `DAEMON`.
+    origin: Callable[[], int] | None = None
+    stage = wire.DRAINING
     is_patient = False  # All is being stopped, and only the controller limits how long that takes.
     sent = 0  # The messages that other work has sent since the script ended.
 
@@ -25,6 +30,21 @@ def unfinished_threads() -> list[threading.Thread]:
     """Return those that a stopped process waits for."""
     others = set(threading.enumerate()) - {threading.main_thread(), threading.current_thread()}
     return sorted((one for one in others if one.daemon is JOINED_LAST or not one.daemon), key=lambda one: one.name)
+
+
+def is_at_work(thread: threading.Thread) -> bool:
+    """Say whether a thread runs the user's code, and does not just wait for a signal to go on or for the exit."""
+    top = sys._current_frames().get(thread.ident or 0)
+    codes = [frame.f_code for frame, _ in traceback.walk_stack(top)] if top else []
+    users = [code for code in codes if not system.is_installed(code.co_filename)]
+    if not users or any("main_thread" in code.co_names for code in users):
+        return False
+    return codes[0].co_filename != threading.__file__
+
+
+def counts(origin: int) -> bool:
+    """Say whether the script's end waits for a call now."""
+    return origin == wire.WORK or (origin == wire.LOOP and Exit.stage > wire.DRAINING)
 
 
 def patience() -> float | None:

@@ -79,6 +79,7 @@ class Node:
         future.runtime_locks += [self.lock, self.inbox.turn]
         self.timers.every(2, self._restore_files)
         self.inbox.start()
+        self.post(self.daemon, wire.Arrived(name))
         os.register_at_fork(after_in_child=self._disown)
 
     def post(self, address: str, message: wire.Message) -> None:
@@ -213,6 +214,7 @@ class Node:
 
 
 NODE = Node()
+handles(wire.Arrived)(lambda _: None)
 handles(wire.Died)(NODE.on_died)
 handles(wire.HostLost)(NODE.on_host_lost)
 

@@ -145,7 +145,8 @@ class Pending(Future[T]):
         NODE.ports.pop(self._port, None)
 
     def _on_failure(self, rank: int, status: int, body: wire.Body) -> None:
-        self._finish(self._loader(rank, status, body))
+        if status == wire.DEAD or not self._loaders:  # A cancelled call's error is nobody's concern.
+            self._finish(self._loader(rank, status, body))
 
     def _settle(self) -> None:
         if not self._left:
@@ -153,6 +154,8 @@ class Pending(Future[T]):
 
     def _loader(self, rank: int, status: int, body: wire.Body) -> Callable[[], Any]:
         load = partial(_load, self.remote, self._view, self._method, rank, status, body)
+        if status == wire.ERROR:
+            return reports.Unread(body, load)
         if status != wire.DEAD:
             return load
         self._blame = self._blame or reports.Blame()
@@ -234,6 +237,8 @@ class PendingAll(Pending[T]):
         gather([ask_daemon(host, "facts") for host in hosts])._when_done(self._raise_errors)
 
     def _raise_errors(self) -> None:
+        if self._loaders:
+            return
         rank, (status, body) = next(iter(self._errors.items()))
         if status != wire.ERROR:
             return self._finish(self._loader(rank, status, body))
@@ -245,7 +250,7 @@ class PendingAll(Pending[T]):
             }
             raise reports.actor_error(raised)  # type: ignore[arg-type]
 
-        self._finish(load)
+        self._finish(reports.Unread(body, load))
 
 
 class PendingSpawn(PendingAll[T]):

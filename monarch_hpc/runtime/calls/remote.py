@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from monarch_hpc import config
-from monarch_hpc.runtime.calls.exiting import Exit
+from monarch_hpc.runtime.calls.exiting import Exit, counts
 from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.runtime.calls.node import NODE, handles
 from monarch_hpc.runtime.calls.reports import actor_path
@@ -100,8 +100,8 @@ class Remote:
 
     def send(self, route: Route, call: wire.Call, merge: bool = False) -> Sequence[int]:
         """Send a call to the ranks that are not known to have ended, and return the others."""
-        if Exit.is_background and call.method[0] != "<":
-            call.is_background = Exit.is_background()
+        if Exit.origin and call.method[0] != "<":
+            call.origin = Exit.origin()
         if self.ended and (gone := [rank for rank in list(self.ended) if rank in route.members]):
             for rank in route.members.difference(gone):
                 self._enqueue(self.route_to(rank), wire.replace(call), False)
@@ -119,7 +119,7 @@ class Remote:
         counters, owed = self._counters, None
         if route not in self.unflushed:
             _expected.add(self)
-            if not call.is_background and call.method != wire.FLUSH:
+            if counts(call.origin) and call.method != wire.FLUSH:
                 self.unflushed.add(route)
         route.uncredited = size = route.uncredited + len(call.body) + MESSAGE_COST
         if size * 4 >= WINDOW or size * 4 >= config.current["mailbox_bytes"]:

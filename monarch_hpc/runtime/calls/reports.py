@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from monarch_hpc.errors import ActorError, SupervisionError
 from monarch_hpc.runtime.calls import tracebacks
@@ -64,6 +66,31 @@ def actor_error(raised: Mapping[Point | None, wire.Raised]) -> ActorError:
         paragraphs.append(f"It also failed, in other ways, on {spans(others)}.")
     point, first = next(iter(raised.items()))
     return located(ActorError(tracebacks.restore(first), "\n\n".join(paragraphs)), point, first.hostname)
+
+
+class Unread:
+    """Loads an endpoint's error. If that never happens it is logged, unless the program has met the same before."""
+
+    _met: ClassVar[deque[str]] = deque(maxlen=256)
+
+    def __init__(self, body: bytes, load: Callable[[], Any]) -> None:
+        self._raised, self._load = wire.decode_as(body, type=wire.Raised), load
+
+    def __call__(self) -> Any:
+        self._meet()
+        return self._load()
+
+    def _meet(self) -> bool:
+        if is_new := (place := self._raised.traceback.rpartition("\n")[0]) not in self._met:
+            self._met.append(place)
+        self._is_met = True
+        return is_new
+
+    def __del__(self) -> None:
+        if not hasattr(self, "_is_met") and self._meet():
+            raised = self._raised
+            text = f"monarch: nothing has read the error of the call {raised.call}, on {raised.hostname}:"
+            print(f"{text}\n{raised.traceback}\n", end="", file=sys.stderr)
 
 
 def supervision_error(call: str, ending: wire.Ending, point: Point | None) -> SupervisionError:

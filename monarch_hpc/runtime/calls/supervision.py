@@ -131,7 +131,9 @@ def stopped(reason: str, hostname: str) -> wire.Ending:
 def new_actor_spec(owner: Owner, name: str, kind: type, shape: Shape, is_async: bool, internal: bool) -> wire.ActorSpec:
     id = f"{NODE.address}\0{next(_mesh_numbers)}"
     qualified = f"{kind.__module__}.{kind.__name__}"
-    return wire.ActorSpec(id, name, qualified, tree.encode_view(shape), owner.lineage, is_async, internal)
+    return wire.ActorSpec(
+        id, name, qualified, tree.encode_view(shape), owner.lineage, is_async, internal, hasattr(kind, "__cleanup__")
+    )
 
 
 class OwnedProcs:

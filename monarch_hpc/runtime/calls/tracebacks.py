@@ -13,6 +13,7 @@ import traceback
 from monarch_hpc.runtime import system
 from monarch_hpc.runtime.calls import codec
 from monarch_hpc.runtime.pickling.exceptions import stand_in, summary
+from monarch_hpc.runtime.pickling.namespaces import Process
 from monarch_hpc.runtime.protocol import wire
 
 _RUNTIME = (os.path.join(system.PACKAGE, "runtime", ""), os.path.join(system.PACKAGE, "actor", ""))
@@ -30,6 +31,10 @@ def format_exception(error: BaseException) -> str:
         text += (
             f"\n{socket.gethostname()} looked for {error.name!r} in {sys.path}. Install it there, put it on a shared "
             "file system, or send it with cloudpickle.register_pickle_by_value."
+        )
+    if isinstance(error, NameError) and Process.script:
+        text += (
+            "\nA proc gets a global of the script with the code that uses it, so define it before the spawn or call."
         )
     return text.encode(errors="backslashreplace").decode()
 

@@ -16,11 +16,12 @@ from typing import Any
 
 from monarch_hpc import config
 from monarch_hpc.runtime.calls import exiting
+from monarch_hpc.runtime.calls.exiting import Exit
 from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.runtime.calls.reports import MeshFailure
-from monarch_hpc.runtime.execution import activity, breakpoints, context, endless
-from monarch_hpc.runtime.execution.cell import Cell, Key, answer
+from monarch_hpc.runtime.execution import activity, breakpoints, context, tasks
+from monarch_hpc.runtime.execution.cell import Cell, Key, answer, logger
 from monarch_hpc.runtime.execution.runner import BaseRunner
 from monarch_hpc.runtime.protocol import wire
 
@@ -52,12 +53,8 @@ def _is_cancelling(task: Any, if_unknown: bool) -> bool:
     return task.cancelling() > 0 if hasattr(task, "cancelling") else if_unknown  # Python 3.10 keeps no count.
 
 
-def _awaited_by(task: Any) -> list[Future[Any]]:
-    """Follow a task through others and `gather`, which need all their parts, but not `wait` or a timeout."""
-    waiters = [task]
-    for waiter in waiters:
-        waiters += filter(None, [getattr(waiter, "_fut_waiter", None), *getattr(waiter, "_children", ())])
-    return [waiter.stands_for for waiter in waiters if hasattr(waiter, "stands_for")]
+def _name_of(task: asyncio.Task[Any]) -> str:
+    return getattr(task.get_coro(), "__qualname__", task.get_name())
 
 
 class AsyncRunner(BaseRunner):
@@ -70,6 +67,7 @@ class AsyncRunner(BaseRunner):
         self._running: dict[asyncio.Task[Any], wire.Call] = {}
         self._cancelled: set[asyncio.Task[Any]] = set()
         self._side_tasks: set[asyncio.Task[None]] = set()
+        self._doomed: dict[asyncio.Task[Any], float] = {}  # Endless loops, and since when they are to be cancelled.
         self._context = contextvars.copy_context()  # What the latest pump left.
 
     def run(self, spawn: wire.Call) -> None:
@@ -142,11 +140,11 @@ class AsyncRunner(BaseRunner):
             except BaseException as error:
                 self.log_cleanup_error(error)
 
-    async def _cancel_and_wait(self, tasks: set[asyncio.Task[Any]], timeout: float | None) -> None:
-        for task in tasks - self._cancelled:
+    async def _cancel_and_wait(self, left: set[asyncio.Task[Any]], timeout: float | None) -> None:
+        for task in left - self._cancelled:
             self._cancel(task)
-        if tasks:
-            await asyncio.wait(list(tasks), timeout=timeout)
+        if left:
+            await asyncio.wait(list(left), timeout=timeout)
 
     def _dispatch(self, call: wire.Call) -> Coroutine[Any, Any, None]:
         try:
@@ -189,7 +187,7 @@ class AsyncRunner(BaseRunner):
                 cell.reply_value(call, result)
         except BaseException as error:
             breakpoints.end(cell, call, error)
-            if isinstance(error, asyncio.CancelledError) and (task in self._cancelled or _is_cancelling(task, True)):
+            if isinstance(error, asyncio.CancelledError) and self._is_cancelled(task):
                 self._on_cancelled(call, has_port)
             else:
                 cell.on_error(call, error, has_port)
@@ -204,6 +202,10 @@ class AsyncRunner(BaseRunner):
         else:
             del activity.open_spans[id(call)]
         cell.calls += 1
+
+    def _is_cancelled(self, task: asyncio.Task[Any]) -> bool:
+        """At the script's end, an endless loop that it awaits may have been cancelled in its place."""
+        return task in self._cancelled or _is_cancelling(task, True) or Exit.origin is not None
 
     def _on_cancelled(self, call: wire.Call, has_port: bool) -> None:
         if not self.cell.ending:
@@ -268,39 +270,51 @@ class AsyncRunner(BaseRunner):
     def cancel_all(self) -> None:
         self._in_loop(self._cancel_running, None)
 
-    def work(self, has_queue: bool, may_cancel: bool) -> list[tuple[str, bool]]:
+    def work(self, has_queue: bool) -> list[tuple[str, int]]:
         cell, found = self.cell, []
         if (call := cell.current) and self._pump not in self._running:
-            return [(cell.title(call), False)]
+            return [(cell.title(call), wire.WORK)]
         for task in asyncio.all_tasks(self._loop):
-            call = self._running.get(task)
-            blocks_queue = has_queue and task is self._pump
-            if call is None:
-                if task is not self._pump and not self._is_background(task) and not endless.is_idle(task, self.thread):
-                    name = getattr(task.get_coro(), "__qualname__", task.get_name())
-                    found.append((f"the task {name} of {cell.lineage[-1][0]}", bool(_awaited_by(task))))
-            elif not endless.is_idle(task, self.thread):
-                if blocks_queue or not call.is_background:
-                    found.append((cell.title(call), bool(_awaited_by(task))))
-            elif blocks_queue or (call.reply and call.sender != NODE.controller and not call.is_background):
-                found += [(cell.title(call), True)] if blocks_queue else []
-                if may_cancel or (blocks_queue and endless.is_endless(endless.frames_of(task, self.thread))):
+            call, look = self._running.get(task), tasks.Task(task, self.thread)
+            if not call and (task is self._pump or self._is_a_librarys(task, look)):
+                continue
+            name = cell.title(call) if call else f"the task {_name_of(task)} of {cell.lineage[-1][0]}"
+            state, blocks_queue = look.state, has_queue and task is self._pump
+            if state == tasks.State.BUSY:
+                if blocks_queue or not call or exiting.counts(call.origin):
+                    found.append((name, wire.WAIT if tasks.calls_awaited_by(task) else wire.WORK))
+            elif state == tasks.State.LOOPING:
+                found.append((name, wire.WORK if blocks_queue else wire.LOOP))
+                if look.is_endless and not look.is_consumer and (blocks_queue or Exit.stage > wire.DRAINING):
+                    self._in_loop(self._end_loop, task, name)
+            elif call and (blocks_queue or (call.reply and call.sender != NODE.controller)):
+                found += [(name, wire.WAIT)] * blocks_queue
+                if Exit.stage == wire.UNBLOCKING:
                     self._in_loop(self._cancel_call, task, call)
         return found
+
+    def _is_a_librarys(self, task: asyncio.Task[Any], look: tasks.Task) -> bool:
+        """Such a task is cancelled at the end, as `asyncio.run` would."""
+        return look.is_a_librarys and task not in self._side_tasks and task is not self._pump
 
     def _cancel_call(self, task: asyncio.Task[Any], call: wire.Call) -> None:
         if self._running.get(task) is call:
             self._cancel(task)
 
-    def _is_background(self, task: asyncio.Task[Any]) -> bool:
-        """A library's own tasks are cancelled at the end, as `asyncio.run` would."""
-        frames = endless.frames_of(task, self.thread)
-        is_ours = task in self._running or task in self._side_tasks or task is self._pump
-        return endless.is_endless(frames) or (not is_ours and endless.is_a_librarys(frames))
+    def _end_loop(self, task: asyncio.Task[Any], name: str) -> None:
+        """Cancel an endless loop, but give it some time to leave a `with` block first."""
+        look, since = tasks.Task(task, self.thread), self._doomed.setdefault(task, time.monotonic())
+        is_late = time.monotonic() > since + config.seconds("stop_actor_timeout")
+        if look.is_endless and task not in self._cancelled and (is_late or not look.is_in_block):
+            if look.is_in_block:
+                logger.warning("The endless loop of %s is cancelled inside a `with` block.", name)
+            self._cancel(task)
 
-    def is_in_background(self) -> bool:
+    def origin(self) -> int:
         task = asyncio.current_task(self._loop)
-        return task is None or self._is_background(task)
+        if task is None or self._is_a_librarys(task, look := tasks.Task(task, self.thread)):
+            return wire.DAEMON
+        return wire.LOOP if look.is_endless else wire.WORK
 
     def awaited(self) -> list[Future[Any]]:
-        return super().awaited() + (_awaited_by(self._pump) if self.cell.current else [])
+        return super().awaited() + (tasks.calls_awaited_by(self._pump) if self.cell.current else [])

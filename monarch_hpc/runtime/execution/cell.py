@@ -31,6 +31,7 @@ class Runner(Protocol):
     def wake(self) -> None: ...
     def cancel(self, key: Key, interrupt: bool) -> None: ...
     def cancel_all(self) -> None: ...
+    def interrupt(self) -> bool: ...
     def awaited(self) -> list[Future[Any]]: ...
 
 
@@ -187,7 +188,7 @@ class Cell(Owner):
     def _is_due_to_exit(self, error: BaseException) -> bool:
         """The script's end cancels idle endpoints and then stops all actors at once, which is no caller's fault."""
         cause = error.exception if isinstance(error, ActorError) else error
-        return bool(Exit.is_background) and isinstance(
+        return bool(Exit.origin) and isinstance(
             cause, (CallCancelled, SupervisionError) if self.ending else CallCancelled
         )
 

@@ -15,7 +15,7 @@ from typing import Any
 from monarch_hpc import config
 from monarch_hpc.errors import CallTimeout
 from monarch_hpc.runtime.calls import future
-from monarch_hpc.runtime.calls.exiting import Exit
+from monarch_hpc.runtime.calls.exiting import Exit, counts
 from monarch_hpc.runtime.calls.future import Future, Promise
 from monarch_hpc.runtime.calls.node import NODE, handles, on_reply
 from monarch_hpc.runtime.calls.remote import MESSAGE_COST, WINDOW, in_turn
@@ -53,7 +53,7 @@ _received: defaultdict[str, Reorder[wire.Post]] = defaultdict(Reorder)
 
 def post(address: str, reply: wire.Reply) -> None:
     """Send to a channel. Large and small messages take different routes, so all are numbered."""
-    if Exit.is_background and not Exit.is_background():
+    if Exit.origin and counts(Exit.origin()):
         Exit.sent += 1
     with NODE.lock:
         in_turn(_post, address, reply)
@@ -123,7 +123,7 @@ class Valve:
     @property
     def drops(self) -> bool:
         """The script has ended, so nothing will make room."""
-        return bool(Exit.is_background) and self._is_the_scripts and self.is_over_limit()
+        return bool(Exit.origin) and self._is_the_scripts and self.is_over_limit()
 
     def on_read(self, size: int) -> None:
         self.unread -= size

@@ -11,6 +11,7 @@ import io
 import logging
 import math
 import os
+import signal
 import socket
 import sys
 import threading
@@ -36,6 +37,7 @@ from monarch_hpc.runtime.execution import (
 )
 from monarch_hpc.runtime.execution.cell import Cell
 from monarch_hpc.runtime.execution.residents import Process
+from monarch_hpc.runtime.execution.runner import SyncRunner
 from monarch_hpc.runtime.pickling import children, main_module
 from monarch_hpc.runtime.protocol import wire
 
@@ -67,6 +69,7 @@ def run(launch: wire.Launch) -> None:
         for attribute in (name, f"__{name}__"):
             setattr(sys, attribute, stream)
     faulthandler.enable()
+    signal.signal(system.INTERRUPT_SIGNAL, _on_interrupt_signal)
     # Like the handler of last resort, this stands back once the program sets logging up itself.
     logging.getLogger().setLevel(logging.INFO)
     logging.lastResort.setLevel(logging.INFO)  # type: ignore[union-attr]
@@ -139,7 +142,9 @@ def _admit_actors() -> None:
 @handles(wire.Kill)
 def _on_kill(kill: wire.Kill) -> None:
     Exit.is_patient, Cell.is_proc_ending = kill.patience == math.inf, True
-    NODE.timers.later(kill.patience, partial(_give_up_on_endpoints, None))
+    NODE.timers.later(
+        min(kill.patience, max(kill.deadline - 2 * _LAST_WORDS, kill.deadline / 2)), partial(_interrupt_endpoints, kill)
+    )
     NODE.timers.later(max(kill.deadline - _LAST_WORDS, kill.deadline / 2), partial(_before_kill, kill))
     if Process.exit_reason:
         return
@@ -156,6 +161,21 @@ def _on_kill(kill: wire.Kill) -> None:
     gather(ends)._when_done(lambda: NODE.soon(_leave))
 
 
+def _interrupt_endpoints(kill: wire.Kill) -> None:
+    """Their `finally` blocks get a moment, unless procs wait to take these ones' place."""
+    work = settling.last_work()
+    runners = [actor.runner for actor in list(residents.live.values()) if actor.runner and kill.patience >= _LAST_WORDS]
+    is_unwinding = any([runner.interrupt() for runner in runners])  # noqa: C419
+    if is_unwinding and not kill.is_hasty:
+        _report(work, "is interrupted", kill)
+    NODE.timers.later(_LAST_WORDS * is_unwinding, partial(_give_up_on_endpoints, None))
+
+
+def _on_interrupt_signal(*_: object) -> None:
+    if Process.main_actor and isinstance(runner := Process.main_actor.runner, SyncRunner):
+        runner.on_interrupt_signal()
+
+
 def _give_up_on_endpoints(actors: list[Cell] | None) -> None:
     for actor in list(residents.live.values()) if actors is None else actors:
         if actor.current or not actor.runner:
@@ -164,13 +184,16 @@ def _give_up_on_endpoints(actors: list[Cell] | None) -> None:
 
 def _before_kill(kill: wire.Kill) -> None:
     if not kill.is_hasty:
-        work = "; ".join(one.what for one in settling.last_work())
-        print(
-            f"monarch: rank {Process.rank} of {Process.name} was stopped, and is killed after {kill.deadline:g} s "
-            f"(mesh_terminate_timeout), before the end of {work}.",
-            file=sys.stderr,
-        )
+        _report(settling.last_work(), "is killed", kill)
     files.flush_all()
+
+
+def _report(work: list[wire.Work], fate: str, kill: wire.Kill) -> None:
+    print(
+        f"monarch: rank {Process.rank} of {Process.name} was stopped, and {fate} before the end of "
+        f"{'; '.join(one.what for one in work)}. It has {kill.deadline:g} s (mesh_terminate_timeout).",
+        file=sys.stderr,
+    )
 
 
 def _flush(pid: int) -> None:

@@ -20,6 +20,7 @@ from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.execution.cell import Cell, logger
 from monarch_hpc.runtime.execution.runner import SyncRunner
 from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.root import controller
 
 cells: dict[tuple[str, int], Cell] = {}
 live: dict[str, Cell] = {}  # The same, by id.
@@ -127,6 +128,8 @@ def _launch(cell: Cell, spawn: wire.Call) -> None:
         Process.main_thread.put(run)
     else:
         _share_imports()
+        if not Process.main_thread and cell.spec.is_async:
+            controller.settle_before_executors()
         try:
             _ActorThread(target=run, name=f"monarch-actor-{cell.spec.name}", daemon=True).start()
         except RuntimeError as error:

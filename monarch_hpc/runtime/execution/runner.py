@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import inspect
+import signal
 import sys
 import threading
 import time
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from types import CoroutineType
 from typing import Any
 
-from monarch_hpc.runtime import files
+from monarch_hpc.runtime import files, system
 from monarch_hpc.runtime.calls import codec, exiting, future, tracebacks
 from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.runtime.calls.node import NODE
@@ -155,15 +156,19 @@ class BaseRunner:
         """Return what the actor waits for, and takes no message until it has."""
         return list(filter(None, [future.blocked.get(self.thread)]))
 
-    def work(self, has_queue: bool, may_cancel: bool) -> list[tuple[str, bool]]:
-        """At the script's end, name what the actor has left to do, and say of each whether it only waits."""
+    def work(self, has_queue: bool) -> list[tuple[str, int]]:
+        """At the script's end, name what the actor has left to do, each with its kind."""
         call = self.cell.current
-        if not call or (call.is_background and not has_queue):
+        if not call or not (has_queue or exiting.counts(call.origin)):
             return []
-        return [(self.cell.title(call), bool(self.awaited()))]
+        return [(self.cell.title(call), wire.WAIT if self.awaited() else wire.WORK)]
 
-    def is_in_background(self) -> bool:
-        """Say whether the code that the actor's thread is running would never end."""
+    def origin(self) -> int:
+        """Say what the code that the actor's thread is running is part of."""
+        return wire.WORK
+
+    def interrupt(self) -> bool:
+        """Have a running sync endpoint unwind, before its proc is killed. Say whether there was one."""
         return False
 
 
@@ -228,7 +233,10 @@ class SyncRunner(BaseRunner):
         except Interrupted:
             self._interruptible = None
             breakpoints.end(cell, call)
-            answer(call, wire.CANCELLED, b"")
+            if cell.ending and call.reply:
+                cell.owed[id(call)] = call
+            else:
+                answer(call, wire.CANCELLED, b"")
         except BaseException as error:
             breakpoints.end(cell, call, error)
             cell.on_error(call, error, has_port)
@@ -255,6 +263,18 @@ class SyncRunner(BaseRunner):
                 self._interrupting = True
                 if (call := self._interruptible) and (call.sender, call.reply) == key:
                     self._raise_in_thread(ctypes.py_object(Interrupted))
+
+    def interrupt(self) -> bool:
+        call = self._interruptible
+        if call and self.thread == threading.main_thread().ident:  # Only a signal ends a `sleep`.
+            signal.pthread_kill(self.thread, system.INTERRUPT_SIGNAL)
+        elif call:
+            self.cancel((call.sender, call.reply), True)
+        return call is not None
+
+    def on_interrupt_signal(self) -> None:
+        if self._interruptible and not future.is_in_runtime():
+            raise Interrupted
 
     def _withdraw_interrupt(self) -> None:
         """An interrupt that comes too late must not land in the runtime's code."""

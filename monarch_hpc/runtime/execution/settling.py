@@ -19,51 +19,64 @@ from monarch_hpc.runtime.protocol.sights import printable
 _flushes: list[Future[None]] = []
 
 
-def _is_background() -> bool:
+def _origin() -> int:
     """Endless loops and daemon threads may call actors for ever. So may the calls that they make."""
     owner, call = context.running.get() or (None, None)
     runner: Any = getattr(owner, "runner", None)
-    if runner is None or runner.thread != threading.get_ident():
-        return threading.current_thread().daemon if call is None else call.is_background
-    return bool(call and call.is_background) or runner.is_in_background()
+    if runner and runner.thread == threading.get_ident():
+        return max(call.origin if call else wire.WORK, runner.origin())
+    return call.origin if call else wire.DAEMON if threading.current_thread().daemon else wire.WORK
 
 
 @handles(wire.Settle)
 def _on_settle(settle: wire.Settle) -> None:
-    Exit.is_background = _is_background
+    Exit.origin, Exit.stage = _origin, settle.stage
+    Exit.is_patient |= settle.stage == wire.STOPPING and not Process.exit_reason
     for mesh, route in remote.take_unflushed():
         _flushes.append(PendingEach(mesh, route, mesh.spec.view, wire.FLUSH).start(b""))
         Exit.sent += 1
     _flushes[:] = [flush for flush in _flushes if not flush.done()]
     work = [wire.Work("a message on its way", -1)] if _flushes else []
-    for cell in list(residents.live.values()) if settle.is_draining else ():
-        work += _work_of(cell, settle.may_cancel)
     if Process.held is not None:
-        work.append(wire.Work(f"the bootstrap of {Process.name}", Process.rank))
-    if not settle.is_draining:
-        work += last_work()
+        work.append(_in_proc("the bootstrap"))
+    work += last_work() if settle.stage == wire.STOPPING else _work()
     groups = [procs.roster.group for procs in list(supervision.owned_procs.values())]
     state = wire.Unsettled([wire.replace(one, what=printable(one.what)) for one in work], Exit.sent, groups)
-    NODE.post(settle.sender, wire.Reply(settle.port, 0, wire.OK, wire.encode(state)))
+    NODE.post(settle.sender, wire.Answer(settle.port, 0, wire.encode(state)))
 
 
 def _rank_of(cell: Cell) -> int:
     return tree.point_in(cell.spec.view, cell.rank).rank if cell.spec else cell.rank
 
 
-def _work_of(cell: Cell, may_cancel: bool) -> list[wire.Work]:
+def _work() -> list[wire.Work]:
+    """A thread may still need other actors, unless it is one that a `__cleanup__` or the exit has to end."""
+    cells = list(residents.live.values())
+    may_wait = not Process.exit_reason and not any(cell.spec and cell.spec.has_cleanup for cell in cells)
+    threads = filter(exiting.is_at_work, exiting.unfinished_threads()) if may_wait else []
+    return [
+        *(one for cell in cells for one in _work_of(cell)),
+        *(_in_proc(f"the thread {one.name}") for one in threads),
+    ]
+
+
+def _in_proc(what: str) -> wire.Work:
+    return wire.Work(f"{what} of {Process.name}", Process.rank) if Process.name else wire.Work(what, -1)
+
+
+def _work_of(cell: Cell) -> list[wire.Work]:
     runner: Any = cell.runner
     if cell.ending:
         return []
     if not runner or not (cell.asleep or cell.current):  # It is starting, or between two messages.
         return [wire.Work(f"the actor {cell.spec.name if cell.spec else ''}".strip(), _rank_of(cell))]
-    has_queue = any(not call.is_background and call.method[0] != "<" for call in cell.mailbox.queue.copy())
-    return [wire.Work(what, _rank_of(cell), waits) for what, waits in runner.work(has_queue, may_cancel)]
+    has_queue = any(exiting.counts(call.origin) and call.method[0] != "<" for call in cell.mailbox.queue.copy())
+    return [wire.Work(what, _rank_of(cell), kind) for what, kind in runner.work(has_queue)]
 
 
 def last_work() -> list[wire.Work]:
     """Return what keeps a stopped process from exiting."""
-    if cells := [cell for cell in list(residents.live.values()) if cell.spec]:
+    if cells := [cell for cell in list(residents.live.values()) if cell.spec and cell.ending]:
         calls = [(cell, cell.current) for cell in cells]
         return [
             wire.Work(cell.title(call) if call else f"the cleanup of {cell.lineage[-1][0]}", _rank_of(cell))
@@ -72,6 +85,4 @@ def last_work() -> list[wire.Work]:
     if not Process.exit_reason and NODE.name != wire.CONTROLLER:
         return []
     parts = [f"the thread {thread.name}" for thread in exiting.unfinished_threads()]
-    if NODE.name == wire.CONTROLLER:
-        return [wire.Work(part, -1) for part in parts]
-    return [wire.Work(f"{part} of {Process.name}", Process.rank) for part in parts or ["the exit hooks"]]
+    return list(map(_in_proc, parts or ["the exit hooks"] * bool(Process.exit_reason)))

@@ -100,6 +100,7 @@ class Daemon:
             wire.HostLost: lambda lost: self._end_orphans(lambda owner: wire.host_and_name(owner)[0] == lost.host),
             wire.Kill: self._on_kill,
             wire.Control: self._on_control,
+            wire.Arrived: lambda arrived: self._deliver(arrived.name, wire.encode(arrived)),
             wire.Leaving: self._on_leaving,
             wire.Drain: self._on_drain,
             wire.Look: self._lookout.on_look,

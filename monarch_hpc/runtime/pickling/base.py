@@ -43,6 +43,8 @@ class BasePickler(cloudpickle.Pickler):
         if issubclass(kind, type):
             return self._reduce_any_class(value)
         self.last = value
+        if kind is ModuleType and (namespace := _namespace_of_module(value)):
+            return namespaces.module_of, (namespace, self._globals_of_module(namespace))
         if reducer := reducers.reducer_for(kind):
             return reducer(value)
         if issubclass(kind, BaseException):
@@ -82,6 +84,10 @@ class BasePickler(cloudpickle.Pickler):
         """See to it that the function's globals travel. Return what must be pickled with it."""
         return ()
 
+    def _globals_of_module(self, namespace: Namespace) -> Any:
+        """The same for a whole module that travels by value."""
+        return ()
+
     def _reduce_with_copies(self, function: FunctionType) -> Any:
         """The function gets a copy of the globals that it uses, unless it is a library's wrapper for another."""
         values = function.__globals__
@@ -99,6 +105,11 @@ class BasePickler(cloudpickle.Pickler):
     def explain(self, error: Exception, roots: Mapping[str, Any]) -> str:
         """Say which part of the named values has made `dump` fail."""
         return f"{culprits.place_of(self.last, roots)} cannot be pickled: {error}"
+
+
+def _namespace_of_module(module: ModuleType) -> Namespace | None:
+    namespace = namespaces.namespace_named(module.__name__) if module.__name__ != namespaces.MAIN else None
+    return namespace if namespace and namespace.values is vars(module) else None
 
 
 def _goes_by_name_in_script(value: Any) -> bool:
@@ -120,10 +131,11 @@ def global_of(value: Any) -> tuple[Namespace, str] | None:
 
 
 class _Checksum:
-    value = 0
+    value = size = 0
 
     def write(self, data: Any) -> None:
-        self.value = zlib.crc32(data.raw() if type(data) is pickle.PickleBuffer else data, self.value)
+        data = data.raw() if type(data) is pickle.PickleBuffer else data
+        self.value, self.size = zlib.crc32(data, self.value), self.size + len(data)
 
 
 class Survey(BasePickler):
@@ -133,15 +145,16 @@ class Survey(BasePickler):
         super().__init__(file := _Checksum())
         self._file, self.is_definition = file, is_definition
 
-    def checksum(self, value: Any) -> int:
+    def measure(self, value: Any) -> tuple[int, int]:
+        """Return the checksum and the size."""
         self.dump(value)
-        return self._file.value
+        return self._file.value, self._file.size
 
 
 def checksum(value: Any, is_definition: bool = True) -> int | None:
     """Return None for a value that cannot be pickled."""
     try:
-        return Survey(is_definition).checksum(value)
+        return Survey(is_definition).measure(value)[0]
     except Exception:
         return None
 

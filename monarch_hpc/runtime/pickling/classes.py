@@ -6,6 +6,7 @@ import contextlib
 import enum
 import sys
 import types
+import typing
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +15,8 @@ from monarch_hpc.runtime.pickling import namespaces
 from monarch_hpc.runtime.pickling.functions import annotations_of
 from monarch_hpc.runtime.pickling.namespaces import Class, Process
 
-_recent: deque[type] = deque(maxlen=1024)  # A local class keeps its state between messages, though nothing holds it.
+_recent: deque[type] = deque(maxlen=256)
+_LARGEST_KEPT = 1 << 16
 _OF_EVERY_MEMBER = {"_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_", "_hash_"}
 
 
@@ -36,22 +38,38 @@ def reduce_class(kind: Any, known: Class, usual: tuple[Any, ...]) -> tuple[tuple
     if issubclass(kind, enum.Enum):
         values = {name: member._value_ for name, member in kind.__members__.items()}
         args = (*args[:3], values, *args[4:])
+        if "__new_member__" in vars(kind) and (data := kind._member_type_) in (str, bytes, int, float):
+            made = {name: (member._value_, *data.__getnewargs__(member)) for name, member in kind.__members__.items()}
+            make, args = _make_enum, (make, data, *args[:3], made, *args[4:])
         attributes = {name: value for name, value in attributes.items() if _is_users(name) and name not in values}
         members = {
             name: {key: value for key, value in vars(member).items() if key not in _OF_EVERY_MEMBER}
             for name, member in kind.__members__.items()
         }
-    elif slots := attributes.get("__slots__"):
-        args = (*args[:3], {**args[3], "__slots__": slots}, *args[4:])
+    elif "__slots__" in attributes and all(isinstance(base, type) for base in args[2] if not typing.get_origin(base)):
+        args = (*args[:3], {**args[3], "__slots__": attributes["__slots__"]}, *args[4:])
     identity = (known.id, known.is_named, *known.place)
     making = (identity, kind.__qualname__, (type(kind), *kind.__bases__), make, args)
     return making, attributes, (virtual_subclasses, members)
 
 
+def _make_enum(make: Callable[..., type], data: Any, bases: Any, name: str, qualname: str, *rest: Any) -> type:
+    """Make an enum whose own `__new__` gives a member other data than its value."""
+
+    def new(kind: type, value: Any, content: Any) -> Any:
+        member = data.__new__(kind, content)
+        member._value_ = value
+        return member
+
+    kind = make(bases, name, qualname, {"__new__": new, "__init__": lambda *_: None, **rest[0]}, *rest[1:])
+    del kind.__init__  # type: ignore[misc]
+    return kind
+
+
 def _is_users(name: str) -> bool:
     """Enums keep their own tables under names such as `_member_map_`."""
     is_sunder = name.startswith("_") and name.endswith("_") and not name.startswith("__")
-    return name == "_missing_" or not (is_sunder or name in ("__new__", "__new_member__"))
+    return name in ("_missing_", "_boundary_") or not (is_sunder or name in ("__new__", "__new_member__"))
 
 
 def make_class(
@@ -62,9 +80,8 @@ def make_class(
         if (kind := namespaces.classes_by_id.get(id)) is None:
             with _without_hooks(parents[0], parents[1:]):
                 kind = make(*args[:-2], None, None)  # Without cloudpickle's own table of classes.
-            kind.__qualname__ = qualname
+            namespaces.builtin(kind, "__setattr__")(kind, "__qualname__", qualname)
             Class(kind, id, is_named, *(("", "") if home == Process.id else (home, address)))
-            _recent.append(kind)
     return kind
 
 
@@ -77,12 +94,30 @@ def _without_hooks(metaclass: type, bases: tuple[type, ...]) -> Iterator[None]:
         (kind, name): vars(kind)[name] for kind, name in places if kind in namespaces.classes and name in vars(kind)
     }
     for kind, name in hooks:
-        delattr(kind, name)
+        namespaces.builtin(kind, "__delattr__")(kind, name)
     try:
         yield
     finally:
         for (kind, name), hook in hooks.items():
-            setattr(kind, name, hook)
+            namespaces.builtin(kind, "__setattr__")(kind, name, hook)
+
+
+def keep(kind: type) -> None:
+    """A class has been loaded. If it is local and small, keep its state for a while though nothing holds it."""
+    known = namespaces.classes[kind]
+    if not known.is_whole and sum(arrival.stamp.size for arrival in list(known.arrivals.values())) <= _LARGEST_KEPT:
+        _recent.append(kind)
+    known.is_whole = True
+
+
+def has_own_new(value: Any) -> bool:
+    """Say whether unpickling an object would call a `__new__` of the script, with no arguments."""
+    kind: Any = type(value)
+    if kind.__new__ is object.__new__ or kind not in namespaces.classes or isinstance(value, type):
+        return False
+    is_usual = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+    takes_none = not (hasattr(kind, "__getnewargs__") or hasattr(kind, "__getnewargs_ex__"))
+    return is_usual and takes_none and namespaces.builtin(value, "__new__") is object.__new__
 
 
 def finish_class(kind: Any, state: tuple[Any, Any]) -> None:

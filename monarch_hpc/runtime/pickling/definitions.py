@@ -17,10 +17,21 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from monarch_hpc.runtime.pickling import base, classes, functions, namespaces, reducers, source
-from monarch_hpc.runtime.pickling.namespaces import ABSENT, Class, Holder, Missing, Namespace, Process, Recipe, Stamp
+from monarch_hpc.runtime.pickling import base, classes, functions, imported, namespaces, source
+from monarch_hpc.runtime.pickling.namespaces import (
+    ABSENT,
+    Class,
+    Holder,
+    Mark,
+    Missing,
+    Namespace,
+    Process,
+    Recipe,
+    Stamp,
+)
 
 _IMMUTABLE = frozenset({int, float, complex, bool, type(None), str, bytes})
+_FIRST = _IMMUTABLE | {FunctionType, property, tuple, frozenset}
 _EMPTY = ()
 _ADVICE = "Make it in the proc: in `bootstrap`, or in the actor's __init__."
 
@@ -42,8 +53,8 @@ def _is_scripts_function(value: Any) -> bool:
 class Binding:
     def __init__(self, holder: Holder, name: str, value: Any) -> None:
         self.holder, self.name, self.value = holder, name, value
-        self.mark = namespaces.mark(holder.names.get(name, ABSENT))
-        self.arguments: tuple[Any, ...] = ()  # Set once it is being pickled.
+        self.arguments: tuple[Any, ...] = ()  # These two are set once it is being pickled.
+        self.mark: Mark | None = None
 
     @property
     def title(self) -> str:
@@ -127,6 +138,9 @@ class Definitions(base.BasePickler):
     def _globals_for(self, function: FunctionType, namespace: Namespace) -> Any:
         return self.globals_named(namespace, self._names_for(function, namespace))
 
+    def _globals_of_module(self, namespace: Namespace) -> Any:
+        return self.globals_named(namespace, filter(functions.is_sent, list(namespace.values)))
+
     def persistent_id(self, value: Any) -> Any:
         if value is self._itself:
             self._itself = ABSENT
@@ -142,13 +156,16 @@ class Definitions(base.BasePickler):
         if type(value) is _Parameter:
             self._itself = value.value
             return _same_parameter, (value.value, value.key)
+        if classes.has_own_new(value):  # That of a singleton would return the receiver's, whose state would be reset.
+            return object.__new__, (type(value),), *value.__reduce_ex__(5)[2:]
         return super().reducer_override(value)
 
     def _reduce_binding(self, binding: Binding) -> Any:
         holder, name = binding.holder, binding.name
         if not binding.arguments:
-            value, checksum = self._prepare(binding)
-            stamp = Stamp(Process.id, binding.mark if type(binding.mark) is int else 0, checksum)
+            held = binding.value if isinstance(holder, Namespace) else holder.names.get(name, ABSENT)
+            value, *measures = self._prepare(binding)
+            stamp, binding.mark = holder.stamp(name, held, *measures)
             binding.arguments = (value, holder.kind() if isinstance(holder, Class) else holder, name, tuple(stamp))
         value = binding.arguments[0]
         if self._owner_of(value) == (holder, name):
@@ -158,31 +175,32 @@ class Definitions(base.BasePickler):
             self._itself = value
         return _bind, binding.arguments
 
-    def _prepare(self, binding: Binding) -> tuple[Any, int]:
-        """Return what to send for a value, and its checksum."""
+    def _prepare(self, binding: Binding) -> tuple[Any, int, int]:
+        """Return what to send for a value, and its checksum and size."""
         holder, name, value = binding.holder, binding.name, binding.value
         if type(value) in _IMMUTABLE:
-            return value, zlib.crc32(pickle.dumps(value, 5))
+            return value, zlib.crc32(data := pickle.dumps(value, 5)), len(data)
         is_object = isinstance(holder, Namespace) and not _is_fixed(value)
         if is_object and not _is_scripts_function(value) and (origin := source.imported_from(holder, name, value)):  # type: ignore[arg-type]
-            contents = _contents(origin[0], value)
-            checksum = base.checksum(contents)
-            return Recipe(_imported, *origin, contents if checksum is not None else ({}, {})), checksum or 0
+            with contextlib.suppress(Exception):
+                contents = imported.contents_of(origin[0], value)
+                return Recipe(imported.adopt, *origin, contents), *base.Survey().measure(contents)
+            return Recipe(imported.adopt, *origin, None), 0, 0
         if maker := _maker_of_generator(holder, name, value):
-            return Recipe(maker), 0
+            return Recipe(maker), 0, 0
         survey = base.Survey()
         try:
-            return value, survey.checksum(value)
+            return value, *survey.measure(value)
         except self._strict:
             raise
         except Exception as error:
             why = survey.explain(error, {binding.title: value})
-            if isinstance(holder, Class) and type(value) is FunctionType:
+            if isinstance(holder, Class) and hasattr(type(value), "__get__"):
                 raise pickle.PicklingError(why) from None
         if isinstance(holder, Namespace) and callable(value) and (code := source.decorated_definition(holder, name)):
             needs = self.globals_named(holder, set(functions.globals_of(code, holder.values)) - {name})
-            return Recipe(_defined, holder, code, name, needs), 0
-        return Missing(f"{why}. So it has not come to this process. {_ADVICE}"), 0
+            return Recipe(_defined, holder, code, name, needs), 0, 0
+        return Missing(f"{why}. So it has not come to this process. {_ADVICE}"), 0, 0
 
     def _reduce_class(self, kind: type, known: Class) -> Any:
         making, attributes, rest = classes.reduce_class(kind, known, self.as_cloudpickle_would(kind))
@@ -193,44 +211,26 @@ class Definitions(base.BasePickler):
         namespace = namespaces.namespace_named(kind.__module__)
         for name, value in attributes.items():
             function = value.__func__ if type(value) in (staticmethod, classmethod) else value
-            (methods if type(function) is FunctionType else data).append(self._binding(known, name, value))
+            (methods if type(function) in _FIRST else data).append(self._binding(known, name, value))
             used += self._names_for(function, namespace) if namespace else []
         if place := base.global_of(kind):
             used.insert(0, place[1])
-        # An instance among the globals or the attributes finds its methods there.
+        # An instance among the globals or the attributes finds its methods and constants there.
         bindings = [*methods, *(self.globals_named(namespace, used) if namespace else ()), *data]
+        if namespace and source.mentions(namespace, "__subclasses__"):
+            bindings += filter(base.global_of, type.__subclasses__(kind))
         return classes.make_class, making, (bindings, rest), None, None, classes.finish_class
 
 
 def _maker_of_generator(holder: Holder, name: str, value: Any) -> Any:
     """A random generator that was given no seed gets a new one in each process, as it would from an import."""
     kind = type(value)
-    if kind.__module__ not in ("random", "numpy.random.mtrand", "numpy.random._generator"):
+    if not imported.is_generator(value):
         return None
     namespace = namespaces.namespace_named(holder.kind().__module__) if isinstance(holder, Class) else holder
     if not isinstance(namespace, Namespace) or not source.is_unseeded(namespace, name):
         return None
     return getattr(sys.modules[kind.__module__], "default_rng", kind)
-
-
-def _contents(module: str, value: Any) -> tuple[Any, dict[str, Any]]:
-    """Return the items and attributes of an imported object, which the script may have changed."""
-    if module.partition(".")[0] in sys.stdlib_module_names or callable(value):
-        return {}, {}
-    items = dict(dict.items(value)) if isinstance(value, dict) else value.copy() if type(value) in (list, set) else {}
-    return items, dict(getattr(value, "__dict__", {}))
-
-
-def _imported(module: str, name: str, contents: tuple[Any, dict[str, Any]]) -> Any:
-    """An imported object is the module's own in every process."""
-    value, (items, attributes) = reducers.attribute_of(module, name), contents
-    if isinstance(items, list):
-        value[:] = items or value
-    elif items:
-        value.update(items)
-    if attributes:
-        vars(value).update(attributes)
-    return value
 
 
 def _defined(namespace: Namespace, code: CodeType, name: str, needs: Any) -> Any:
@@ -244,7 +244,7 @@ def _same_parameter(tensor: Any, key: tuple[Any, ...]) -> Any:
     return _parameters.setdefault(key, tensor)
 
 
-def _bind(value: Any, holder: Any, name: str, stamp: tuple[str, int, int]) -> Any:
+def _bind(value: Any, holder: Any, name: str, stamp: tuple[str, int, int, int]) -> Any:
     raise AssertionError("Only `load` reads definitions.")
 
 
@@ -261,7 +261,7 @@ class _Loader(pickle.Unpickler):
         found = super().find_class(module, name)
         return self._bind if found is _bind else self._finish_class if found is classes.finish_class else found
 
-    def _bind(self, value: Any, holder: Any, name: str, stamp: tuple[str, int, int]) -> Any:
+    def _bind(self, value: Any, holder: Any, name: str, stamp: tuple[str, int, int, int]) -> Any:
         holder = namespaces.classes[holder] if isinstance(holder, type) else holder
         self.offered.append((holder, name))
         return holder.offer(name, value, Stamp(*stamp), base.checksum)
@@ -273,6 +273,7 @@ class _Loader(pickle.Unpickler):
 
 def load(file: Any, buffers: Iterator[Any] | None) -> None:
     loader = _Loader(file, buffers)
+    imported.note_modules()
     try:
         loader.load()
     except BaseException:
@@ -285,7 +286,7 @@ def load(file: Any, buffers: Iterator[Any] | None) -> None:
             value = holder.names.get(name)
             arrival.checksum, arrival.is_whole = None if _is_fixed(value) else base.checksum(value), True
     for kind in loader.classes:
-        namespaces.classes[kind].is_whole = True
+        classes.keep(kind)
 
 
 def _forget_unfinished(offered: list[tuple[Holder, str]]) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 _GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())
+_LEFT_OUT = ("name", "filename")  # Pickle drops these of some built-in exceptions.
 Link = tuple[
     bytes, str, int, int, bool
 ]  # An exception, its summary, its cause, its context, and whether that is hidden.
@@ -41,7 +42,8 @@ def reduce_exception(error: Any, chain: Any = None, sendable: Callable[[Any], An
     base = next(parent for parent in kind.__mro__ if parent.__module__ == "builtins")
     is_usual = make is kind and kind.__reduce__ is base.__reduce__
     if is_usual:
-        slots = copyreg._slotnames(kind)  # type: ignore[attr-defined]
+        slots = [name for name in _LEFT_OUT if hasattr(base, name) and getattr(error, name, None) is not None]
+        slots += copyreg._slotnames(kind)  # type: ignore[attr-defined]
         attributes = {**(attributes or {}), **{name: getattr(error, name) for name in slots if hasattr(error, name)}}
     if is_usual and isinstance(error, _GROUP):
         args = (error.message, list(error.exceptions))

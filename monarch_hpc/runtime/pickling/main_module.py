@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
 import io
 import linecache
@@ -40,9 +39,10 @@ def describe() -> wire.Script:
 
 
 def install(script: wire.Script) -> None:
-    module = ModuleType(MAIN, script.doc)
+    namespace: Namespace
+    module = namespaces.new_module(MAIN, lambda: namespace)
     values = vars(module)
-    values.update(__builtins__=builtins, __getattr__=_missing_attribute)
+    values["__doc__"] = script.doc
     if script.file:
         values["__file__"] = os.fsdecode(script.file)
         functions.remember_script(values["__file__"], os.fsdecode(script.source).splitlines(keepends=True))
@@ -51,7 +51,7 @@ def install(script: wire.Script) -> None:
     _kept.extend([sys.modules[MAIN], weakref.ref(module, functools.partial(_release, values))])
     sys.modules[MAIN] = sys.modules["__mp_main__"] = module
     sys.argv[:] = map(os.fsdecode, script.argv)
-    Process.script = Namespace(MAIN, values, script.home, script.address)
+    Process.script = namespace = Namespace(MAIN, values, script.home, script.address)
 
 
 def _release(values: dict[str, Any], module: object) -> None:
@@ -60,17 +60,6 @@ def _release(values: dict[str, Any], module: object) -> None:
         data = [name for name in reversed(values) if not (callable(values[name]) or isinstance(values[name], _LAST))]
         for name in sorted(data, key=lambda name: isinstance(values[name], io.IOBase)):
             values[name] = None
-
-
-def _missing_attribute(name: str) -> Any:
-    """Pickle, Hydra and the like look a part of the script up by its name, which no function may have mentioned."""
-    assert Process.script
-    if name.startswith("__"):
-        raise AttributeError(f"module {MAIN!r} has no attribute {name!r}")
-    try:
-        return Process.script.lookup(name)
-    except LookupError as error:
-        raise AttributeError(*error.args) from None
 
 
 def answer(module: str, name: str, dumps: Callable[[Any, pickler.Audience], Any]) -> Any:

@@ -8,13 +8,15 @@ arrives, and follows that sender's later changes until the process changes it it
 from __future__ import annotations
 
 import builtins
+import importlib.util
+import math
 import os
 import pickle
 import sys
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
@@ -23,8 +25,7 @@ from monarch_hpc.runtime.locks import RLock
 
 MAIN = "__main__"
 ABSENT = object()
-_NUMBERS = frozenset({int, float, complex, bool, type(None)})
-_LONGEST_KEPT = 1000
+_LARGEST_HELD = 1 << 20
 
 
 class Process:
@@ -44,15 +45,24 @@ class Stamp(NamedTuple):
     """Which value a sender had for a name."""
 
     sender: str
-    identity: int  # 0 for numbers and short strings, which have none that matters.
-    checksum: int
+    version: int  # Counts the changes that the sender has noticed.
+    assigned: int  # The version at which the name last got another object.
+    size: int  # Of its pickle.
 
 
-def mark(value: Any) -> Any:
-    """Return what differs once a name is bound to something else, without keeping a large value alive."""
-    kind = type(value)
-    is_small = kind in _NUMBERS or (kind in (str, bytes) and len(value) <= _LONGEST_KEPT)
-    return (kind, value) if is_small else id(value)
+class Mark:
+    """Knows an object again. An address alone may be used anew, but a large object must not be kept alive."""
+
+    def __init__(self, value: Any, size: float = 0) -> None:
+        self._id, self._weak, self.is_sure = id(value), None, True
+        try:
+            self._weak = weakref.ref(value)
+        except TypeError:
+            self.is_sure = size <= _LARGEST_HELD
+            self._held = value if self.is_sure else None
+
+    def matches(self, value: Any) -> bool:
+        return id(value) == self._id and (self._weak is None or self._weak() is value)
 
 
 @dataclass
@@ -60,7 +70,7 @@ class Arrival:
     """The value that a name was given here."""
 
     stamp: Stamp
-    mark: Any
+    mark: Mark
     checksum: int | None = None  # Of this process's copy, as it came.
     is_whole: bool = False  # All that it refers to has been loaded too.
 
@@ -78,6 +88,7 @@ class Holder:
     def __init__(self, home: str, address: str) -> None:
         self._home, self._address = home, address  # Both empty at home.
         self.arrivals: dict[str, Arrival] = {}
+        self._sent: dict[str, tuple[Mark, int, Stamp]] = {}
 
     @property
     def is_home(self) -> bool:
@@ -98,39 +109,55 @@ class Holder:
     def _is_free(self, name: str) -> bool:
         return name not in self.names
 
+    def stamp(self, name: str, value: Any, checksum: int, size: int) -> tuple[Stamp, Mark]:
+        """Note that a name's value is being sent."""
+        with lock:
+            mark, known, stamp = self._sent.get(name) or (None, 0, Stamp("", 0, 0, 0))
+            is_assigned = not (mark and mark.matches(value))
+            version = stamp.version + (is_assigned or known != checksum)
+            stamp, mark = (
+                Stamp(Process.id, version, version if is_assigned else stamp.assigned, size),
+                Mark(value, size),
+            )
+            self._sent[name] = mark, checksum, stamp
+        return stamp, mark
+
     def offer(self, name: str, value: Any, stamp: Stamp, checksum: Callable[[Any], int | None]) -> Any:
         """Bind a name if it should take the value. Return this process's counterpart of the sender's object."""
         if self.is_home:
             return self.names.get(name) if type(value) is Recipe else value
-        before = self.arrivals.get(name)
-        if self._takes(name, before, stamp, checksum):
+        while self._takes(name, before := self.arrivals.get(name), stamp, checksum):
             value = value.make(*value.args) if type(value) is Recipe else value
             with lock:
                 if self.arrivals.get(name) is before:  # Or another actor's thread was first.
                     self._set(name, value)
-                    self.arrivals[name] = Arrival(stamp, mark(value))
-        elif before and stamp.sender == self._home and before.stamp.sender != self._home:
+                    may_grow = isinstance(value, list | dict)
+                    self.arrivals[name] = Arrival(stamp, Mark(value, math.inf if may_grow else stamp.size))
+                    return value
+        if before and stamp.sender == self._home != before.stamp.sender:
             before.stamp = stamp
-        current, arrival = self.names.get(name, ABSENT), self.arrivals.get(name)
-        is_counterpart = arrival and arrival.stamp[:2] == stamp[:2] and arrival.mark == mark(current)
-        return current if is_counterpart or type(value) is Recipe else value
+        current = self.names.get(name, ABSENT)
+        is_same = before and (before.stamp.sender, before.stamp.assigned) == (stamp.sender, stamp.assigned)
+        return current if (before and is_same and before.mark.matches(current)) or type(value) is Recipe else value
 
     def _takes(self, name: str, before: Arrival | None, stamp: Stamp, checksum: Callable[[Any], int | None]) -> bool:
         if before is None:
             return self._is_free(name)
-        current = self.names.get(name, ABSENT)
-        if before.stamp == stamp or before.mark != mark(current):
+        if not before.mark.matches(current := self.names.get(name, ABSENT)):
             return False
         if before.stamp.sender != stamp.sender:
             return type(current) is Missing
-        is_bound_anew = before.stamp.identity != stamp.identity or not stamp.identity
-        return is_bound_anew or (before.checksum is not None and before.checksum == checksum(current))
+        if stamp.version <= before.stamp.version:
+            return False
+        is_assigned = before.stamp.assigned != stamp.assigned
+        return is_assigned or (before.checksum is not None and before.checksum == checksum(current))
 
 
 class Namespace(Holder):
     def __init__(self, module: str, values: dict[str, Any], home: str = "", address: str = "") -> None:
         super().__init__(home, address)
         self.module, self.values = module, values
+        self.as_module: ModuleType | None = None
         _by_dict[id(values)] = self
         known = _by_name.get((home, module))
         if known is None or known.values is _globals_of(module):  # The module may be a profiler that runs the script.
@@ -149,7 +176,7 @@ class Namespace(Holder):
     def has_from_home(self, name: str) -> bool:
         """Say whether a name means here what it means at home, so that the name alone can stand for its value."""
         arrival = self.arrivals.get(name)
-        return self.is_home or (arrival is not None and arrival.mark == mark(self.values.get(name, ABSENT)))
+        return self.is_home or (arrival is not None and arrival.mark.matches(self.values.get(name, ABSENT)))
 
     def lookup(self, name: str) -> Any:
         """Return a global, from its home if it has not come yet."""
@@ -178,7 +205,7 @@ class Class(Holder):
         return vars(self.kind())
 
     def _set(self, name: str, value: Any) -> None:
-        setattr(self.kind(), name, value)
+        builtin(self.kind(), "__setattr__")(self.kind(), name, value)
 
     def _is_free(self, name: str) -> bool:
         return True  # A library's metaclass may have put something in its place.
@@ -193,11 +220,42 @@ _by_dict: dict[int, Namespace] = {}
 _by_name: dict[tuple[str, str], Namespace] = {}
 
 
+def builtin(value: Any, name: str) -> Any:
+    """Return a special method for an object, without the script's own versions, which have run at home."""
+    return next(vars(kind)[name] for kind in type(value).__mro__ if name in vars(kind) and kind not in classes)
+
+
 def _namespace(module: str, home: str, address: str) -> Namespace:
     with lock:
         if known := _by_name.get(("" if home == Process.id else home, module)):
             return known
-        return Namespace(module, {"__name__": module, "__builtins__": builtins}, home, address)
+        namespace: Namespace = Namespace(module, vars(made := new_module(module, lambda: namespace)), home, address)
+        namespace.as_module = made
+    top = module.partition(".")[0]
+    if top not in sys.modules and importlib.util.find_spec(top) is None:
+        sys.modules[module] = made
+    return namespace
+
+
+def new_module(name: str, namespace: Callable[[], Namespace]) -> ModuleType:
+    def missing_attribute(attribute: str) -> Any:
+        """Pickle, Hydra and the like look things up by names that no function may have mentioned."""
+        if attribute.startswith("__"):
+            raise AttributeError(f"module {name!r} has no attribute {attribute!r}")
+        try:
+            return namespace().lookup(attribute)
+        except LookupError as error:
+            raise AttributeError(*error.args) from None
+
+    module = ModuleType(name)
+    vars(module).update(__builtins__=builtins, __getattr__=missing_attribute)
+    if name != MAIN:
+        del module.__doc__, module.__package__  # So that they take the sender's.
+    return module
+
+
+def module_of(namespace: Namespace, *loaded: Any) -> ModuleType:
+    return namespace.as_module or sys.modules[namespace.module]
 
 
 def is_by_value(module: str) -> bool:

@@ -18,7 +18,7 @@ from types import FunctionType
 from typing import Any
 
 from monarch_hpc.runtime.pickling import base, definitions, exceptions, functions, namespaces, reducers
-from monarch_hpc.runtime.pickling.namespaces import ABSENT, Class, Namespace
+from monarch_hpc.runtime.pickling.namespaces import ABSENT, Class, Mark, Namespace
 
 _PLAIN, _WITH_DEFINITIONS = pickle.PROTO[0], b"D"
 _IN_BAND = 1 << 18  # Buffers past this total travel beside the pickle.
@@ -32,7 +32,7 @@ class Audience:
     is_controller: bool = False
     is_new: bool = False  # They are being spawned, and start from the sender's globals.
     # For the classes that they have got, the marks of all names that went along. None if this is not kept.
-    has: dict[type, list[tuple[Mapping[str, Any], str, Any]]] | None = field(default=None, repr=False)
+    has: dict[type, list[tuple[Mapping[str, Any], str, Mark]]] | None = field(default=None, repr=False)
 
 
 ANYONE, CONTROLLER, NEW = Audience(), Audience(is_controller=True), Audience(is_new=True)
@@ -83,7 +83,7 @@ class Pickler(base.BasePickler):
         if self._buffers and buffers:
             self._buffers.found[:0] = buffers.found
         if audience.has is not None and self._classes:
-            marks = [(one.holder.names, one.name, one.mark) for one in pickler.bindings.values()]
+            marks = [(one.holder.names, one.name, one.mark) for one in pickler.bindings.values() if one.mark]
             audience.has.update({kind: marks for kind in pickler.classes if namespaces.classes[kind].is_named})
         return file.getvalue()
 
@@ -121,9 +121,13 @@ class Pickler(base.BasePickler):
         self._want(namespace, functions.names_for(function))
         return ()
 
+    def _globals_of_module(self, namespace: Namespace) -> Any:
+        self._want(namespace, list(filter(functions.is_sent, list(namespace.values))))
+        return ()
+
     def _reduce_class(self, kind: type, known: Class) -> Any:
         marks = self._audience.has and self._audience.has.get(kind)
-        is_there = marks and all(namespaces.mark(names.get(name, ABSENT)) == mark for names, name, mark in marks)
+        is_there = marks and all(mark.is_sure and mark.matches(names.get(name, ABSENT)) for names, name, mark in marks)
         if not is_there and (not known.is_named or self._must_carry(known)):
             self._classes.append(kind)
         return super()._reduce_class(kind, known)

@@ -81,6 +81,16 @@ def _type_name(kind: Any, module: str, *args: Any) -> Any:
     return eval("kind(*args)", {"__name__": module, "kind": kind, "args": args})
 
 
+def _reduce_property(value: Any) -> Any:
+    """cloudpickle knows only `property` itself."""
+    return _property, (type(value), value.fget, value.fset, value.fdel), getattr(value, "__dict__", None)
+
+
+def _property(kind: Any, *accessors: Any) -> Any:
+    property.__init__(made := property.__new__(kind), *accessors)
+    return made
+
+
 def _reduce_weak_dict(values: Any) -> Any:
     return type(values), (), None, None, iter(list(values.items()))
 
@@ -110,6 +120,8 @@ def reducer_for(kind: type) -> Reducer | None:
         return _reduce_module
     if issubclass(kind, io.TextIOBase):
         return _reduce_stream
+    if issubclass(kind, property) and kind is not property:
+        return _reduce_property
     return _BY_TYPE.get(kind)
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from monarch_hpc.runtime.pickling.namespaces import ABSENT, Namespace, is_by_value
 
+_GENERATOR = re.compile(r"[\w.]*(?:Random|RandomState|default_rng|Generator\([\w.]*PCG64)\((?:seed=)?(\w*)\)+")
 _IN_NO_FILE = ("<ipython-input", "<python-input", "<stdin>", "<string>")
 
 
@@ -71,16 +72,17 @@ def imported_from(namespace: Namespace, name: str, value: Any) -> tuple[str, str
     return None
 
 
+def mentions(namespace: Namespace, word: str) -> bool:
+    return any(word in text for _, text in _sources(namespace))
+
+
 @functools.lru_cache(4096)
-def _assigned(text: str) -> list[tuple[str, str]]:
-    """Return each name that is assigned to, with the callee if its value is a call without arguments."""
+def _assigned(text: str) -> list[tuple[str, ast.expr]]:
+    """Return each name that is assigned to, with the expression."""
     return [
-        (
-            target.id,
-            ast.unparse(value.func) if isinstance(value, ast.Call) and not (value.args or value.keywords) else "",
-        )
+        (target.id, node.value)
         for node in ast.walk(parse(text))
-        if isinstance(node, ast.Assign | ast.AnnAssign) and (value := node.value)
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value
         for target in (node.targets if isinstance(node, ast.Assign) else [node.target])
         if isinstance(target, ast.Name)
     ]
@@ -89,9 +91,12 @@ def _assigned(text: str) -> list[tuple[str, str]]:
 def is_unseeded(namespace: Namespace, name: str) -> bool:
     """Say whether a name only ever gets a random generator that seeds itself, as in `rng = default_rng()`."""
     texts = [text for _, text in _sources(namespace)]
-    makers = {maker.rpartition(".")[2] for text in texts for target, maker in _assigned(text) if target == name}
+    calls = [
+        _GENERATOR.fullmatch(ast.unparse(value)) for text in texts for one, value in _assigned(text) if one == name
+    ]
     is_seeded = any(re.search(rf"\b{name}\.(seed|set_?state|bit_generator)", text) for text in texts)
-    return bool(makers) and makers <= {"Random", "SystemRandom", "RandomState", "default_rng"} and not is_seeded
+    has_no_seed = [call and (call[1] in ("", "None") or namespace.values.get(call[1], 0) is None) for call in calls]
+    return bool(calls) and all(has_no_seed) and not is_seeded
 
 
 def decorated_definition(namespace: Namespace, name: str) -> CodeType | None:

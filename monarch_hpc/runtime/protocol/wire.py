@@ -22,6 +22,11 @@ SPAWN, STOP, CANCEL, INTERRUPT, READY = "<spawn>", "<stop>", "<cancel>", "<inter
 FLUSH = "<flush>"  # Answered once it has arrived, where READY waits for its turn in the mailbox.
 
 
+# What is running at the script's end: work that must finish, an endless loop, a daemon thread, or a mere wait.
+WORK, LOOP, DAEMON, WAIT = range(4)
+# The stages of that end: work runs; endless loops are cancelled; so are idle endpoints that others wait for; all stops.
+DRAINING, ENDING_LOOPS, UNBLOCKING, STOPPING = range(4)
+
 Body = Any  # Bytes, or a `bulk.Cargo`, which is written as its `Manifest`.
 
 
@@ -106,6 +111,7 @@ class ActorSpec(Record):
     lineage: list[tuple[str, str, bytes, int]]  # Name, path, view and rank of each creator, the root first.
     is_async: bool
     internal: bool  # A helper of ours, whose end is nobody's fault.
+    has_cleanup: bool = False
 
 
 class Script(Record):
@@ -164,7 +170,7 @@ class Call(Message):
     via: int | None = None  # The answer goes to the daemon's merge for this host index.
     port: tuple[str, int] | None = None  # The answer goes to this channel, and `reply` hears only that it has.
     spawn: tuple[ActorSpec, bytes] | None = None  # With the encoded group.
-    is_background: bool = False  # The script has ended, and need not wait for this.
+    origin: int = 0  # After the script's end, what has sent it: WORK, LOOP or DAEMON.
 
 
 class Reply(Message):
@@ -266,14 +272,13 @@ class Settle(Message):
 
     sender: str
     port: int
-    is_draining: bool  # Or else the procs have been stopped.
-    may_cancel: bool  # An idle endpoint that others wait for is to be cancelled.
+    stage: int
 
 
 class Work(Record):
     what: str
     rank: int  # -1 if it has none.
-    only_waits: bool = False  # For another actor, or for its turn.
+    kind: int = WORK
 
 
 class Unsettled(Record):
@@ -458,6 +463,12 @@ class Drain(Message):
     name: str
 
 
+class Arrived(Message):
+    """A node has its inbox. It and its daemon connect at once: ZeroMQ aborts if it has no descriptor to accept with."""
+
+    name: str
+
+
 class Leaving(Message):
     """This node has closed its inbox, which the daemon would dial again and again until the process has ended."""
 
@@ -567,7 +578,7 @@ decode_as = msgspec.msgpack.decode
 replace = msgspec.structs.replace
 
 
-OVERTAKING = frozenset({Call, Post, Answer})  # These have a number that puts them in order, or need no order.
+OVERTAKING = frozenset({Call, Post, Answer, Settle})  # These have a number that puts them in order, or need no order.
 _OVERTAKING_TAGS = tuple(kind.__name__.encode() for kind in OVERTAKING)
 
 

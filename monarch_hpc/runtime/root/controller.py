@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import math
+import functools
+import importlib
 import os
 import shutil
 import signal
@@ -17,7 +18,7 @@ from typing import Any
 from monarch_hpc import config
 from monarch_hpc.runtime import keys, network, system
 from monarch_hpc.runtime.calls import lookups
-from monarch_hpc.runtime.calls.exiting import Exit
+from monarch_hpc.runtime.calls.exiting import Exit, is_at_work, unfinished_threads
 from monarch_hpc.runtime.calls.future import wait_all
 from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.runtime.calls.reports import MeshFailure
@@ -136,7 +137,7 @@ class Root(Owner):
         self._leaving = True
         if not self._is_hasty() and not faults.verdict():
             Exit.is_patient = True
-            self._wait(lambda ending: ending.wait(self.stop_children(_EXITING, math.inf)))
+            self._wait(lambda ending: ending.stop(self, _EXITING))
             Exit.is_patient = False
             if self._ending and not self._is_forced and (mishaps := self._ending.mishaps()):
                 faults.say(f"monarch: exiting with status 1, because a proc died before its end: {mishaps[0]}")
@@ -178,6 +179,20 @@ def stop_all() -> None:
     """For an exit hook that is about to end the hosts."""
     for root in _root:
         root.stop_all()
+
+
+@functools.cache
+def settle_before_executors() -> None:
+    """Actors in the controller may need `asyncio.to_thread`, and Python shuts executors down before the exit hooks."""
+
+    def settle() -> None:
+        others = [one for one in unfinished_threads() if not one.daemon]
+        if all(one in executors._threads_queues and not is_at_work(one) for one in others):  # Or the script goes on.
+            _root[0].settle()
+
+    with contextlib.suppress(RuntimeError):
+        executors = importlib.import_module("concurrent.futures.thread")
+        threading._register_atexit(settle)  # type: ignore[attr-defined]
 
 
 def start() -> Root:

@@ -6,6 +6,8 @@ The controller asks every process, again and again, what it is still doing and h
 
 from __future__ import annotations
 
+import math
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,11 +15,12 @@ from typing import Any
 
 from monarch_hpc import config
 from monarch_hpc.runtime.calls import exiting
-from monarch_hpc.runtime.calls.future import Future, wait_all
+from monarch_hpc.runtime.calls.future import Future, gather, wait_all
 from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.runtime.calls.pending import Question
 from monarch_hpc.runtime.calls.reports import spans
 from monarch_hpc.runtime.calls.roster import Roster, roster_of
+from monarch_hpc.runtime.calls.supervision import OwnedActors, Owner
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.root import faults
 
@@ -36,7 +39,7 @@ class Ending:
         self._rosters: dict[str, Roster] = {}
         self._questions: dict[str, Question] = {}
         self._sent: dict[str, int] = {}
-        self._was_quiet = False
+        self._was_quiet, self._stage = False, wire.DRAINING
         self._ended_before: set[tuple[str, int]] = set()
         self.work: list[wire.Work] = []
 
@@ -48,7 +51,7 @@ class Ending:
             nodes.update({roster.group.address(rank): rank for rank in ranks if rank not in roster.ended})
         return {**nodes, NODE.address: 0}
 
-    def _ask_all(self, is_draining: bool, may_cancel: bool) -> bool:
+    def _ask_all(self, stage: int) -> bool:
         """Set `work`, and say whether anything else has changed since the last round."""
         nodes, changed, work = self._nodes(), False, []
         for address in nodes:
@@ -56,7 +59,7 @@ class Ending:
                 changed = True  # Its answer will be to an old question.
             else:
                 question = self._questions[address] = Question()
-                NODE.post(address, wire.Settle(NODE.address, question.port, is_draining, may_cancel))
+                NODE.post(address, wire.Settle(NODE.address, question.port, stage))
         wait_all([self._questions[address] for address in nodes], _ROUND)
         for address, rank in nodes.items():
             if not self._questions[address].done():
@@ -76,31 +79,46 @@ class Ending:
     def settle(self, should_stop: Callable[[], object]) -> bool:
         """Wait for all work, and say whether that ended in time."""
         began = active = time.monotonic()
-        is_named = False
+        is_named = was_free = False
         while not should_stop():
-            changed = self._ask_all(True, time.monotonic() > active + _CANCEL_AFTER)
+            changed = self._ask_all(self._stage)
             if self._was_quiet and not changed and not self.work:
                 break
-            self._was_quiet, now = not self.work, time.monotonic()
-            if changed or not all(one.only_waits for one in self.work):
+            kinds, now = {one.kind for one in self.work}, time.monotonic()
+            if changed or wire.WORK in kinds or (wire.LOOP in kinds and self._stage > wire.DRAINING):
                 active = now
+            # Work may need a loop, such as one that serves it, so loops end last.
+            is_free = not changed and kinds <= {wire.LOOP}
+            if now > active + _CANCEL_AFTER:
+                self._stage = wire.UNBLOCKING if self._stage else wire.ENDING_LOOPS
+            elif self._stage or (was_free and is_free):
+                self._stage = wire.ENDING_LOOPS
+            self._was_quiet, was_free = not self.work, is_free
             if self.work and now > self._deadline:
                 return False
             is_named = is_named or self._name_work(now - began)
             time.sleep(min((now - began) / 4, _LONGEST_PAUSE) if self.work else 0)
         return True
 
-    def wait(self, stopped: Future[Any]) -> bool:
-        """Wait for the procs to exit, and say whether they did in time."""
-        began, is_named = time.monotonic(), False
+    def stop(self, owner: Owner, reason: str) -> bool:
+        """Stop all that the controller owns, and say whether that ended in time."""
         self._ended_before = set(self._endings())
-        self._deadline = max(self._deadline, began + config.seconds("mesh_terminate_timeout"))
-        while not wait_all([stopped], _LONGEST_PAUSE) or exiting.unfinished_threads():
-            if stopped.done() and (threads := exiting.unfinished_threads()):
-                threads[0].join(_LONGEST_PAUSE)
-            self._ask_all(False, False)
+        self._deadline = max(self._deadline, time.monotonic() + config.seconds("mesh_terminate_timeout"))
+        # A `__cleanup__` may call the actors that have none.
+        if first := [one for one in owner.children if isinstance(one, OwnedActors) and one.remote.spec.has_cleanup]:
+            self._ask_all(wire.STOPPING)
+            if not self._wait(gather(actors.stop(reason, math.inf) for actors in first), list):
+                return False
+        return self._wait(owner.stop_children(reason, math.inf), exiting.unfinished_threads)
+
+    def _wait(self, stopped: Future[Any], threads: Callable[[], list[threading.Thread]]) -> bool:
+        began, is_named = time.monotonic(), False
+        while not wait_all([stopped], _LONGEST_PAUSE) or threads():
+            if stopped.done() and (left := threads()):
+                left[0].join(_LONGEST_PAUSE)
+            self._ask_all(wire.STOPPING)
             if time.monotonic() > self._deadline:
-                return stopped.done() and not exiting.unfinished_threads()
+                return stopped.done() and not threads()
             is_named = is_named or self._name_work(time.monotonic() - began)
         return True
 
@@ -108,7 +126,7 @@ class Ending:
         return {(id, rank): one for id, roster in self._rosters.items() for rank, one in list(roster.ended.items())}
 
     def mishaps(self) -> list[str]:
-        """Name the procs that died during `wait`, and so may have left work undone."""
+        """Name the procs that died during `stop`, and so may have left work undone."""
         return [
             f"rank {rank}, on {ending.hostname}, " + (ending.mishap or f"was lost: {ending.text}")
             for (id, rank), ending in self._endings().items()

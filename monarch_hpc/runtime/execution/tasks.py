@@ -1,0 +1,125 @@
+"""What an asyncio task is up to, for the script's end, which waits for some tasks and cancels others."""
+
+from __future__ import annotations
+
+import asyncio
+import enum
+import gc
+import inspect
+import linecache
+import os
+import re
+import sys
+import traceback
+from types import FrameType
+from typing import Any
+
+from monarch_hpc.runtime import system
+from monarch_hpc.runtime.calls.future import Future
+from monarch_hpc.runtime.execution.loops import Place, place_of
+
+_ASYNCIO = os.path.join(os.path.dirname(asyncio.__file__), "")
+_WAITS = {("locks.py", "wait"), ("locks.py", "acquire"), ("queues.py", "get"), ("queues.py", "put")}
+_FOR_EVER = re.compile(r"await [\w.()]*\b(Future|create_future)\(\)")
+_DAY = 86400
+
+
+class State(enum.IntEnum):
+    IDLE = 0  # It waits for an event, a lock, a queue or a channel.
+    LOOPING = 1  # It is at work in an endless loop.
+    BUSY = 2
+
+
+class Task:
+    """A look at a task, whose loop runs on `thread`."""
+
+    def __init__(self, task: asyncio.Task[Any], thread: int) -> None:
+        self._task, self._thread = task, thread
+        self.frames = _frames_of(task.get_coro(), thread)
+        self._places = _from_endless_loop(self.frames)
+
+    @property
+    def is_endless(self) -> bool:
+        return bool(self._places)
+
+    @property
+    def is_consumer(self) -> bool:
+        return self.is_endless and self._places[0].is_consumer
+
+    @property
+    def is_in_block(self) -> bool:
+        """Say whether its endless loop is in a `with` block, as when it writes a file."""
+        return any(place.is_in_block for place in self._places)
+
+    @property
+    def is_a_librarys(self) -> bool:
+        return all(system.is_installed(frame.f_code.co_filename) for frame in self.frames)
+
+    @property
+    def state(self) -> State:
+        waiter = getattr(self._task, "_fut_waiter", None)
+        state = State.BUSY
+        if waiter is not None and not waiter.done():
+            if others := self._awaited_tasks(waiter):
+                state = max(Task(other, self._thread).state for other in others)
+            elif self._is_parked(waiter):
+                state = State.IDLE
+        return min(state, State.LOOPING) if self.is_endless else state
+
+    def _is_parked(self, waiter: Any) -> bool:
+        if hasattr(waiter, "stands_for") or not self.frames:
+            return getattr(getattr(waiter, "stands_for", None), "_is_receipt", False)
+        code, line = self.frames[-1].f_code, self.frames[-1].f_lineno or 0
+        if not code.co_filename.startswith(_ASYNCIO):
+            return bool(_FOR_EVER.search(linecache.getline(code.co_filename, line)))
+        if code.co_name == "sleep":
+            return self.frames[-1].f_locals.get("delay", 0) >= _DAY
+        return code.co_name == "serve_forever" or (os.path.basename(code.co_filename), code.co_name) in _WAITS
+
+    def _awaited_tasks(self, waiter: Any) -> list[asyncio.Task[Any]]:
+        """Follow a plain `await`, `gather`, `wait`, `wait_for` and a `TaskGroup`."""
+        found = [waiter, *getattr(waiter, "_children", ())]
+        if self.frames and self.frames[-1].f_code.co_filename.startswith(_ASYNCIO):
+            variables = self.frames[-1].f_locals
+            found += [variables.get("fut"), *variables.get("fs", ()), *getattr(variables.get("self"), "_tasks", ())]
+        return [task for task in found if isinstance(task, asyncio.Task) and not task.done()]
+
+
+def calls_awaited_by(task: Any) -> list[Future[Any]]:
+    """Follow a task through others and `gather`, which need all their parts, but not `wait` or a timeout."""
+    waiters = [task]
+    for waiter in waiters:
+        waiters += filter(None, [getattr(waiter, "_fut_waiter", None), *getattr(waiter, "_children", ())])
+    return [waiter.stands_for for waiter in waiters if hasattr(waiter, "stands_for")]
+
+
+def _frames_of(coroutine: Any, thread: int) -> list[FrameType]:
+    """Return those of a coroutine and all that it awaits, the innermost last."""
+    if getattr(coroutine, "cr_running", False) and (top := sys._current_frames().get(thread)):
+        stack = [frame for frame, _ in traceback.walk_stack(top)][::-1]
+        return [one for one in stack if one.f_code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)]
+    frames = []
+    while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "ag_frame", None):
+        frames.append(frame)
+        coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "ag_await", None)
+        if type(coroutine).__name__ == "async_generator_asend":  # It has no attribute for its generator.
+            coroutine = gc.get_referents(coroutine)[0]
+    return frames
+
+
+def _from_endless_loop(frames: list[FrameType]) -> list[Place]:
+    """Return the places of the outermost frame that is in an endless loop, and of those that it awaits."""
+    frames = [frame for frame in frames if not frame.f_code.co_filename.startswith((_ASYNCIO, system.PACKAGE + "/"))]
+    files = [frame.f_code.co_filename for frame in frames]
+    places = [
+        place_of(file, frame.f_lineno or 0, not system.is_installed(file))
+        for file, frame in zip(files, frames, strict=True)
+    ]
+    for index, (frame, place) in enumerate(zip(frames, places, strict=True)):
+        if frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR and not (index and places[index - 1].drains_generator):
+            break
+        if place.is_endless:
+            return places[index:]
+        if place.is_guarded:
+            break
+    return []
