@@ -163,11 +163,11 @@ def test_threads_and_cleanups_can_still_call_other_actors(begin, tmp_path):
     begin("""
         class Tidy(Probe):
             def __cleanup__(self, exc):
-                store.run.call_one(note, "cleanup").get()
+                store.run.call_one(lambda: note("cleanup")).get()
 
         def upload():
             time.sleep(0.5)
-            store.run.call_one(note, "thread").get()
+            store.run.call_one(lambda: note("thread")).get()
 
         store = start()
         start(Tidy)

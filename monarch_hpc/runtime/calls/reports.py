@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from monarch_hpc.errors import ActorError, SupervisionError
 from monarch_hpc.runtime.calls import tracebacks
@@ -68,29 +68,42 @@ def actor_error(raised: Mapping[Point | None, wire.Raised]) -> ActorError:
     return located(ActorError(tracebacks.restore(first), "\n\n".join(paragraphs)), point, first.hostname)
 
 
-class Unread:
-    """Loads an endpoint's error. If that never happens it is logged, unless the program has met the same before."""
+_met: deque[str] = deque(maxlen=256)  # The places of the latest errors that were read or shown.
+_unread: weakref.WeakSet[Unread] = weakref.WeakSet()
 
-    _met: ClassVar[deque[str]] = deque(maxlen=256)
+
+class Unread:
+    """Loads an endpoint's error. If that never happens it is shown, unless the program has met the same before."""
 
     def __init__(self, body: bytes, load: Callable[[], Any]) -> None:
-        self._raised, self._load = wire.decode_as(body, type=wire.Raised), load
+        self._raised, self._load, self._is_met = wire.decode_as(body, type=wire.Raised), load, False
+        _unread.add(self)
 
     def __call__(self) -> Any:
         self._meet()
         return self._load()
 
     def _meet(self) -> bool:
-        if is_new := (place := self._raised.traceback.rpartition("\n")[0]) not in self._met:
-            self._met.append(place)
-        self._is_met = True
+        """Say whether it is news."""
+        place = self._raised.traceback.partition(f"\n{self._raised.summary}")[0]
+        is_new, self._is_met = not self._is_met and place not in _met, True
+        if is_new:
+            _met.append(place)
         return is_new
 
-    def __del__(self) -> None:
-        if not hasattr(self, "_is_met") and self._meet():
+    def show(self) -> None:
+        if self._meet():
             raised = self._raised
             text = f"monarch: nothing has read the error of the call {raised.call}, on {raised.hostname}:"
             print(f"{text}\n{raised.traceback}\n", end="", file=sys.stderr)
+
+    __del__ = show
+
+
+def show_unread() -> None:
+    """Call this at exit, once no more answers come."""
+    for error in list(_unread):
+        error.show()
 
 
 def supervision_error(call: str, ending: wire.Ending, point: Point | None) -> SupervisionError:

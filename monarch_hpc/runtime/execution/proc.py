@@ -25,7 +25,7 @@ from monarch_hpc.runtime.calls import codec, exiting, lookups, tracebacks
 from monarch_hpc.runtime.calls.exiting import Exit
 from monarch_hpc.runtime.calls.future import gather
 from monarch_hpc.runtime.calls.node import NODE, handles
-from monarch_hpc.runtime.calls.reports import MeshFailure
+from monarch_hpc.runtime.calls.reports import MeshFailure, show_unread
 from monarch_hpc.runtime.calls.supervision import NO_DIMENSIONS, Owner
 from monarch_hpc.runtime.execution import (
     activity,
@@ -93,8 +93,7 @@ def run(launch: wire.Launch) -> None:
     Process.owner, Process.held, Process.main_thread = spawn.owner, [], SimpleQueue()
     context.become_proc(_ProcOwner("proc", [("root", f"<proc {spawn.name} {launch.rank}>", NO_DIMENSIONS, 0)]))
     NODE.start(launch.folder, launch.host, spawn.group.name(launch.rank), spawn.controller)
-    atexit.register(NODE.close)
-    atexit.register(_flush, os.getpid())
+    atexit.register(_close, os.getpid())
     lookups.start()
     activity.start()
     breakpoints.catch()
@@ -196,9 +195,11 @@ def _report(work: list[wire.Work], fate: str, kill: wire.Kill) -> None:
     )
 
 
-def _flush(pid: int) -> None:
+def _close(pid: int) -> None:
     if os.getpid() == pid:
         files.flush_all()
+        NODE.close()
+        show_unread()
 
 
 def _leave() -> None:

@@ -21,7 +21,7 @@ from monarch_hpc.runtime.calls import lookups
 from monarch_hpc.runtime.calls.exiting import Exit, is_at_work, unfinished_threads
 from monarch_hpc.runtime.calls.future import wait_all
 from monarch_hpc.runtime.calls.node import NODE
-from monarch_hpc.runtime.calls.reports import MeshFailure
+from monarch_hpc.runtime.calls.reports import MeshFailure, show_unread
 from monarch_hpc.runtime.calls.supervision import NO_DIMENSIONS, Owner, owned_procs
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.root import console, faults
@@ -160,6 +160,7 @@ class Root(Owner):
         finally:
             self._leaving = self._is_stopped = True
             NODE.close()
+            show_unread()
             self._drop_lifeline()
             with contextlib.suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
                 self._daemon.wait(10)
