@@ -17,6 +17,7 @@ from types import FrameType
 
 from monarch_hpc.launch import connect, lifecycle, slurm, status
 from monarch_hpc.launch.store import Server
+from monarch_hpc.runtime import exits
 
 DEFAULT_NOTICE = 120.0
 _NO_COMMANDS = "SLURM's commands are not on the path here. Mount them, their configuration and munge in the wrapper"
@@ -89,7 +90,7 @@ class _Watcher:
             elif callable(before):
                 before(number, frame)
             elif before == signal.SIG_DFL:
-                raise SystemExit(128 + number)
+                raise exits.abrupt(SystemExit(128 + number))
 
         signal.signal(signal.SIGTERM, handle)
 

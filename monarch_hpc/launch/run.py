@@ -18,6 +18,7 @@ from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import copies, direct, lifecycle, logs, options, processes, snapshot, status
 from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.store import SERVER_VARIABLE, SLURM, End, Server
+from monarch_hpc.runtime import exits
 
 if TYPE_CHECKING:
     from torchx.specs import AppDryRunInfo
@@ -90,7 +91,7 @@ def start(request: Request, **controller: Any) -> Server:
 
 
 def _raise_exit(number: int, frame: object) -> NoReturn:
-    raise SystemExit(128 + number)
+    raise exits.abrupt(SystemExit(128 + number))
 
 
 def start_owned(request: Request, stack: contextlib.ExitStack) -> status.Status:

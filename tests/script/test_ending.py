@@ -321,10 +321,33 @@ def test_a_proc_that_dies_in_its_last_work_is_reported(begin):
     assert "was killed by SIGKILL" in output
 
 
-def test_after_an_exception_nothing_is_waited_for(begin, tmp_path):
-    output = begin(f"{STUCK}\nstart().run.broadcast(hold)\nwait_for('held')\ntime.sleep(0.2)\n1 / 0").finish(1, 60)
+@pytest.mark.parametrize(
+    "end",
+    [
+        "1 / 0",
+        "try: 1 / 0\nexcept Exception: sys.exit(1)",
+        "import signal; signal.signal(15, lambda *_: sys.exit(1)); signal.raise_signal(15)",
+    ],
+)
+def test_after_an_exception_nothing_is_waited_for(begin, tmp_path, end):
+    output = begin(f"{STUCK}\nstart().run.broadcast(hold)\nwait_for('held')\ntime.sleep(0.2)\n{end}").finish(1, 60)
     assert "waits for" not in output
     assert notes(tmp_path / "held") + notes(tmp_path / "notes") == ["buffered", "unwound"]
+
+
+def test_a_plain_exit_status_and_a_caught_exit_still_let_messages_run(begin, tmp_path):
+    begin("""
+        probe = start()
+        try:
+            try:
+                1 / 0
+            except ZeroDivisionError:
+                sys.exit(2)
+        except SystemExit:
+            probe.run.broadcast(lambda: time.sleep(1) or note("saved"))
+        sys.exit(3)
+    """).finish(3)
+    assert notes(tmp_path / "notes") == ["saved"]
 
 
 def test_stop_flushes_files_and_reports_an_interruption(begin, tmp_path):

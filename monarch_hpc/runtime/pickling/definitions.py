@@ -180,8 +180,8 @@ class Definitions(base.BasePickler):
         holder, name, value = binding.holder, binding.name, binding.value
         if type(value) in _IMMUTABLE:
             return value, zlib.crc32(data := pickle.dumps(value, 5)), len(data)
-        is_object = isinstance(holder, Namespace) and not _is_fixed(value)
-        if is_object and not _is_scripts_function(value) and (origin := source.imported_from(holder, name, value)):  # type: ignore[arg-type]
+        may_be_imported = not (_is_fixed(value) or _is_scripts_function(value))
+        if isinstance(holder, Namespace) and may_be_imported and (origin := source.imported_from(holder, name, value)):
             with contextlib.suppress(Exception):
                 contents = imported.contents_of(origin[0], value)
                 return Recipe(imported.adopt, *origin, contents), *base.Survey().measure(contents)

@@ -47,6 +47,8 @@ def _reduce_module(module: ModuleType) -> Any:
 def _reduce_method(method: Any) -> Any:
     """`random.gauss` is a method of a hidden generator. With a copy of that, all procs would draw the same."""
     module, name = type(method.__self__).__module__, getattr(method, "__name__", "")
+    if method.__self__ is sys:  # The controller has wrapped `sys.exit`.
+        return attribute_of, ("sys", name)
     is_exported = getattr(sys.modules.get(module), "__dict__", {}).get(name) is method
     return (attribute_of, (module, name)) if is_exported and not namespaces.is_by_value(module) else NotImplemented
 

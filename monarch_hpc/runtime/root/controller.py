@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from monarch_hpc import config
-from monarch_hpc.runtime import keys, network, system
+from monarch_hpc.runtime import exits, keys, network, system
 from monarch_hpc.runtime.calls import lookups
 from monarch_hpc.runtime.calls.exiting import Exit, is_at_work, unfinished_threads
 from monarch_hpc.runtime.calls.future import wait_all
@@ -102,7 +102,7 @@ class Root(Owner):
 
     def _is_hasty(self) -> bool:
         crashed = getattr(sys, "last_value", None) is not None and not faults.is_interactive()
-        return crashed or self._terminated or self._is_forced or self._has_failed
+        return crashed or exits.was_abrupt.is_set() or self._terminated or self._is_forced or self._has_failed
 
     def _wait(self, step: Callable[[Ending], bool]) -> None:
         """Take a step of the orderly end. If the limit or a signal cuts it short, the rest is hasty."""
@@ -198,6 +198,7 @@ def settle_before_executors() -> None:
 
 def start() -> Root:
     _root.append(Root())
+    exits.watch_sys_exit()
     # This runs between the script's threads and its exit hooks, which may remove what its last messages need.
     with contextlib.suppress(RuntimeError):  # It is exiting already.
         threading._register_atexit(atexit.register, _root[0].settle)  # type: ignore[attr-defined]
