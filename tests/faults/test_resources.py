@@ -10,6 +10,7 @@ import signal
 import sys
 import time
 
+import psutil
 import pytest
 from kit import Probe, note, notes, probes, procs, wait_for
 from shell import eventually
@@ -256,3 +257,14 @@ def test_decorated_async_methods():
         assert procs().spawn("judge", Judge).score.call_one().get() == "scored"
     with pytest.raises(ActorError, match="returned a coroutine"):
         probes().run.call_one(asyncio.sleep, 0).get()
+
+
+def test_a_large_cast_may_overtake_the_table_of_its_group(workers):
+    place = workers.attach(2).spawn_procs().get()
+    (daemon,) = [child for child in psutil.Process().children() if "runtime.host.daemon" in " ".join(child.cmdline())]
+    daemon.suspend()  # It then finds both at once, and reads its dock first.
+    try:
+        call = place.spawn("probe", Probe).run.call(len, large())
+    finally:
+        daemon.resume()
+    assert call.get(60).values() == [1 << 20] * 2

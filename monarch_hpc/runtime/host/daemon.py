@@ -284,6 +284,7 @@ class Daemon:
         groups = self._defined.setdefault(define.node, {})
         if define.group:
             groups[define.id] = define.group
+            self._release(f"table of {define.id}", True)
         else:
             groups.pop(define.id, None)
 
@@ -294,6 +295,8 @@ class Daemon:
         elif cast.here < 0:
             if group := self._defined.get(wire.host_and_name(message.sender)[1], {}).get(cast.group):
                 self._relay.on_cast(cast, group)
+            else:  # A cast with bulk data comes by the dock, and may overtake the table of its group.
+                self._when_spawned(f"table of {cast.group}", lambda came: self._on_cast(cast) if came else None)
         elif cast.group in self._groups:
             self._relay.on_cast(cast, self._groups[cast.group])
         else:
