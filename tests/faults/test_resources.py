@@ -13,7 +13,7 @@ import time
 import psutil
 import pytest
 from kit import Probe, note, notes, probes, procs, wait_for
-from shell import eventually
+from shell import alive, eventually
 
 from monarch_hpc import config
 from monarch_hpc.actor import (
@@ -261,7 +261,8 @@ def test_decorated_async_methods():
 
 def test_a_large_cast_may_overtake_the_table_of_its_group(workers):
     place = workers.attach(2).spawn_procs().get()
-    (daemon,) = [child for child in psutil.Process().children() if "runtime.host.daemon" in " ".join(child.cmdline())]
+    children = [child for child in psutil.Process().children() if child.name() == "monarch-daemon" and alive(child.pid)]
+    (daemon,) = [child for child in children if "runtime.host.daemon" in " ".join(child.cmdline())]
     daemon.suspend()  # It then finds both at once, and reads its dock first.
     try:
         call = place.spawn("probe", Probe).run.call(len, large())
