@@ -20,10 +20,20 @@ from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.runtime.protocol.ordering import Counters, Runs, despite_interrupts
 
 MESSAGE_COST = 1024  # What a queued message takes beyond its body.
-WINDOW = 8 << 20
+_WINDOW = 8 << 20
 _NO_RUNS: Runs = []
 ByRank = dict[int, int]
 _LAST_REPLIES = 0.5  # The news of an orderly exit can overtake the replies sent before it.
+
+
+def credit_window() -> int:
+    """Return the bytes that a sender may have on their way to one actor, or to the channels of one node."""
+    return min(_WINDOW, config.current["mailbox_bytes"])
+
+
+def is_worth_credit(size: int) -> bool:
+    """Credit is asked for a quarter of the window at a time."""
+    return size * 4 >= _WINDOW or size * 4 >= config.current["mailbox_bytes"]
 
 
 class Route:
@@ -122,7 +132,7 @@ class Remote:
             if counts(call.origin) and call.method != wire.FLUSH:
                 self.unflushed.add(route)
         route.uncredited = size = route.uncredited + len(call.body) + MESSAGE_COST
-        if size * 4 >= WINDOW or size * 4 >= config.current["mailbox_bytes"]:
+        if is_worth_credit(size):
             call.credit, route.uncredited = size, 0
             owed = {rank: self._owed.get(rank, 0) + size for rank in route.ranks}
         before = counters.offsets if route.whole else counters.of(route.ranks)
@@ -161,7 +171,7 @@ class Remote:
             wait._result()
 
     def _full_ranks(self, route: Route) -> list[int]:
-        window = min(WINDOW, config.current["mailbox_bytes"])
+        window = credit_window()
         full = [rank for rank, owed in self._owed.items() if owed >= window and rank not in self.ended]
         self._is_short = bool(full)
         return [rank for rank in full if rank in route.members]

@@ -18,7 +18,7 @@ from monarch_hpc.runtime.calls import future
 from monarch_hpc.runtime.calls.exiting import Exit, counts
 from monarch_hpc.runtime.calls.future import Future, Promise
 from monarch_hpc.runtime.calls.node import NODE, handles, on_reply
-from monarch_hpc.runtime.calls.remote import MESSAGE_COST, WINDOW, in_turn
+from monarch_hpc.runtime.calls.remote import MESSAGE_COST, credit_window, in_turn, is_worth_credit
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.protocol.ordering import Reorder, despite_interrupts
 
@@ -35,7 +35,7 @@ class _Way:
         self.changed: Future[None] = Promise("room in a channel, whose unread messages are over mailbox_bytes.")
 
     def is_full(self, port: int) -> bool:
-        is_short = self.owed and self.owed >= min(WINDOW, config.current["mailbox_bytes"])
+        is_short = self.owed and self.owed >= credit_window()
         return bool(is_short or port in self.paused) and not self.is_gone
 
     def wake(self) -> None:
@@ -62,7 +62,7 @@ def post(address: str, reply: wire.Reply) -> None:
 def _post(address: str, reply: wire.Reply) -> None:
     way = _ways[address]
     size = way.uncredited + len(reply.body) + MESSAGE_COST
-    credit = size if size * 4 >= WINDOW or size * 4 >= config.current["mailbox_bytes"] else 0
+    credit = size if is_worth_credit(size) else 0
     message, owed = wire.Post(NODE.address, way.seq, reply, credit), way.owed + credit
 
     def send() -> None:

@@ -127,8 +127,9 @@ def _launch(cell: Cell, spawn: wire.Call) -> None:
         Process.main_actor = cell
         Process.main_thread.put(run)
     else:
-        _share_imports()
-        if not Process.main_thread and cell.spec.is_async:
+        if Process.main_thread:
+            _share_imports()
+        elif cell.spec.is_async:
             controller.settle_before_executors()
         try:
             _ActorThread(target=run, name=f"monarch-actor-{cell.spec.name}", daemon=True).start()
@@ -138,8 +139,7 @@ def _launch(cell: Cell, spawn: wire.Call) -> None:
 
 @cache
 def _share_imports() -> None:
-    if Process.main_thread:
-        imports.import_parents_first(context.running.get)
+    imports.import_parents_first(context.running.get)
 
 
 class _ActorThread(threading.Thread):

@@ -123,7 +123,7 @@ class Definitions(base.BasePickler):
         if namespace not in self._indexed:
             self._indexed.add(namespace)
             values = dict(namespace.values)
-            names = list(filter(functions.is_sent, reversed(values)))
+            names = functions.all_globals(values)[::-1]
             self._owners |= zip(map(id, map(values.get, names)), zip(itertools.repeat(namespace), names), strict=True)
 
     def _owner_of(self, value: Any) -> tuple[Namespace, str] | None:
@@ -139,7 +139,7 @@ class Definitions(base.BasePickler):
         return self.globals_named(namespace, self._names_for(function, namespace))
 
     def _globals_of_module(self, namespace: Namespace) -> Any:
-        return self.globals_named(namespace, filter(functions.is_sent, list(namespace.values)))
+        return self.globals_named(namespace, functions.all_globals(namespace.values))
 
     def persistent_id(self, value: Any) -> Any:
         if value is self._itself:

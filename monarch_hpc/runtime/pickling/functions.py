@@ -64,6 +64,11 @@ def names_in_annotations(annotations: Mapping[str, Any]) -> list[str]:
     return [name for text in annotations.values() if type(text) is str for name in re.findall(r"(?<![.\w])\w+", text)]
 
 
+def all_globals(values: Mapping[str, Any]) -> list[str]:
+    """Return the names to send for a whole module."""
+    return list(filter(is_sent, list(values)))
+
+
 def globals_used_by(code: CodeType) -> tuple[str, ...]:
     return _names_in(code)[0]
 
@@ -72,7 +77,7 @@ def globals_of(code: CodeType, values: Mapping[str, Any]) -> Iterable[str]:
     """Return the names of the globals to send for code, which are all if it can look any up."""
     used = globals_used_by(code)
     if not _READS_ANY_GLOBAL.isdisjoint(name for name in used if name not in values):
-        return [name for name in list(values) if is_sent(name)]
+        return all_globals(values)
     return [name for name in used if not name.startswith("__") or is_sent(name)]
 
 

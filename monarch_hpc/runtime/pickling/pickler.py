@@ -122,7 +122,7 @@ class Pickler(base.BasePickler):
         return ()
 
     def _globals_of_module(self, namespace: Namespace) -> Any:
-        self._want(namespace, list(filter(functions.is_sent, list(namespace.values))))
+        self._want(namespace, functions.all_globals(namespace.values))
         return ()
 
     def _reduce_class(self, kind: type, known: Class) -> Any:
