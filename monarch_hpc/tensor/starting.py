@@ -12,10 +12,11 @@ from monarch_hpc.actor import ProcMesh, proc_mesh
 from monarch_hpc.actor.host_mesh import checked_sizes
 from monarch_hpc.actor.procs import mesh_of
 from monarch_hpc.shape import Shape
-from monarch_hpc.tensor import generators, private  # noqa: F401  (the first wraps two of torch's functions)
+from monarch_hpc.tensor import generators, private, without_gpu  # noqa: F401  (they add patches)
 from monarch_hpc.tensor.client import Backend, Engine
 from monarch_hpc.tensor.connection import Connection, NoWorkers
 from monarch_hpc.tensor.mesh import DeviceMesh, view_of
+from monarch_hpc.tensor.patches import while_running
 
 _shared: dict[str, Engine] = {}  # By group of procs, the engine that `procs.activate()` uses.
 _running: set[Engine] = set()
@@ -23,7 +24,10 @@ _running: set[Engine] = set()
 
 def start_engine(shape: Shape, backend: Backend) -> DeviceMesh:
     private.load_dynamo()
-    return view_of(Engine(shape, backend), shape)
+    engine = Engine(shape, backend)
+    while_running.acquire(engine)
+    engine.on_exit.append(lambda: while_running.release(engine))
+    return view_of(engine, shape)
 
 
 def spawn_tensor_engine(procs: ProcMesh) -> DeviceMesh:
