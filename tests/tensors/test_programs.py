@@ -1,4 +1,4 @@
-"""The examples and the check against torch's op database, each with a controller of its own."""
+"""The examples and the checks against local torch, each with a controller of its own."""
 
 import re
 
@@ -16,3 +16,8 @@ def test_a_sample_of_torchs_op_database(sh):
     output = sh.run("python", REPO / "scripts/check_ops.py", "--every", 7, "--samples", 4).stdout
     assert int(re.search(r"(\d+) match", output)[1]) > 80
     assert " 0 wrong" in output
+
+
+def test_random_programs_match_local_torch(sh):
+    output = sh.run("python", REPO / "scripts/check_programs.py", 300).stdout
+    assert re.search(r"300 programs: \d+ match, \d+ refused, 0 obscure, 0 different", output)

@@ -1,4 +1,4 @@
-"""Seeded random programs give the same on a 2 x 2 mesh as on four sets of local tensors."""
+"""Seeded random programs with collectives give the same on a 2 x 2 mesh as on four sets of local tensors."""
 
 import os
 import random

@@ -1,0 +1,136 @@
+#!/usr/bin/env python3
+"""Run seeded random programs on a mesh of two ranks and in a process with plain torch, and compare all that they leave.
+
+A program matches if each rank has the same values to the last bit, and the same dtypes, shapes, strides and aliases, or
+if both sides raise. It is refused if only the mesh raises, at the call, and names a way round; any other such error is
+obscure. The exit status is 1 if a program differs or has an obscure error, or if 5% are refused.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+import re
+import sys
+import textwrap
+from collections import Counter
+from concurrent.futures import Executor, ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import random_programs
+from random_programs import Raised, Statement
+
+import monarch_hpc as monarch
+
+OUTCOMES = ("match", "refused", "obscure", "different")
+WAY_ROUND = re.compile(r"no_mesh|under the mesh|under a mesh|inspect\(|remote\(|distributed tensor", re.IGNORECASE)
+
+
+class Verdict(NamedTuple):
+    outcome: str
+    why: str = ""
+
+
+class Checker:
+    def __init__(self, mesh: Any, plain: Executor) -> None:
+        self.mesh, self.plain = mesh, plain
+
+    def _run(self, program: list[Statement]) -> list[dict[str, Any]] | Raised:
+        """Return each rank's facts."""
+        with self.mesh.activate(), random_programs.namespace(monarch.no_mesh) as names:
+            if raised := random_programs.execute(program, names):
+                return raised
+            try:
+                facts, tensors = random_programs.describe(names)
+                shards = {path: tensor for path, tensor in tensors.items() if isinstance(tensor, monarch.Tensor)}
+                ranks = monarch.remote(random_programs.contents).call(shards).get(60).values()
+            except Exception as error:
+                return Raised(len(program) - 1, f"{type(error).__name__}: {error}")
+        facts |= random_programs.contents({path: tensors[path] for path in tensors if path not in shards})
+        return [facts | rank for rank in ranks]
+
+    def judge(self, program: list[Statement]) -> Verdict:
+        expected = self.plain.submit(random_programs.run_locally, program).result()
+        if isinstance(expected, Raised):
+            if expected.at < len(program) - 1 or expected.text.startswith("NameError"):
+                return Verdict("invalid")  # Only shrinking makes these.
+            if (before := self.judge(program[:-1])).outcome != "match":
+                return before
+            is_raised = isinstance(self._run(program), Raised)
+            return Verdict("match") if is_raised else Verdict("different", f"no error, but torch has {expected.text}")
+        ranks = self._run(program)
+        if isinstance(ranks, Raised):
+            if ranks.text.startswith("RemoteException"):
+                return Verdict("obscure", f"on a worker, {ranks.text.strip().splitlines()[-1]}")
+            return Verdict("refused" if WAY_ROUND.search(ranks.text) else "obscure", ranks.text)
+        for rank, facts in enumerate(ranks):
+            for key in expected | facts:
+                if repr(got := facts.get(key)) != repr(wanted := expected.get(key)):
+                    return Verdict("different", f"{key} on rank {rank} is\n{got!r:.400}, not\n{wanted!r:.400}")
+        return Verdict("match")
+
+    def first_fault(self, program: list[Statement], verdict: Verdict) -> tuple[list[Statement], Verdict]:
+        """Cut a program after the statement at which it stops matching."""
+        good = 1
+        while len(program) - good > 1:
+            middle = (good + len(program)) // 2
+            if (found := self.judge(program[:middle])).outcome == "match":
+                good = middle
+            else:
+                program, verdict = program[:middle], found
+        return program, verdict
+
+    def shrunk(self, program: list[Statement], verdict: Verdict) -> tuple[list[Statement], Verdict]:
+        for at in range(len(program) - 2, 0, -1):
+            if (found := self.judge(shorter := program[:at] + program[at + 1 :])).outcome == verdict.outcome:
+                program, verdict = shorter, found
+        return program, verdict
+
+
+def kind_of(program: list[Statement], verdict: Verdict) -> str:
+    """Errors are of one kind if they read the same but for numbers, and differences if one template caused them."""
+    if verdict.outcome == "different":
+        return f"{verdict.why.split()[0]}: {' '.join(program[-1].template.split())}"
+    return " ".join(re.sub(r"\w+\[[\d, ]*\]|\d+", "_", verdict.why).split())[:200]
+
+
+def show(seed: int, program: list[Statement], verdict: Verdict) -> None:
+    print(textwrap.indent(f"Seed {seed}, {verdict.outcome}: {verdict.why:.1000}", "# "))
+    print(*(statement.source for statement in program), "", sep="\n", flush=True)
+
+
+def main() -> int:
+    epilog = f"Printed programs begin with:\n\nfrom monarch_hpc import no_mesh\n{random_programs.PRELUDE}"
+    parser = argparse.ArgumentParser(description=__doc__, epilog=epilog, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("count", type=int, nargs="?", default=300, help="how many programs (default: 300)")
+    parser.add_argument("--first", type=int, default=0, metavar="SEED", help="the first program's seed (default: 0)")
+    parser.add_argument("--whole", action="store_true", help="print every program, and not one shrunk of each kind")
+    args = parser.parse_args()
+    random_programs.prepare()
+    counts: Counter[str] = Counter()
+    kinds: Counter[tuple[str, str]] = Counter()
+    mesh = monarch.python_local_mesh(gpus=2)
+    with mesh.activate():
+        monarch.remote(random_programs.prepare).call().get(120)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), random_programs.prepare) as plain:
+        checker = Checker(mesh, plain)
+        for seed in range(args.first, args.first + args.count):
+            program = plain.submit(random_programs.generate, seed).result()
+            verdict = checker.judge(program)
+            if args.whole:
+                show(seed, program, verdict)
+            if verdict.outcome != "match":
+                program, verdict = checker.first_fault(program, verdict)
+                kinds[kind := (verdict.outcome, kind_of(program, verdict))] += 1
+                if kinds[kind] == 1 and not args.whole:
+                    show(seed, *checker.shrunk(program, verdict))
+            counts[verdict.outcome] += 1
+    for (outcome, text), count in sorted(kinds.items(), key=lambda item: (item[0][0], -item[1])):
+        print(f"{count:5} {outcome}: {text}")
+    print(f"{args.count} programs:", ", ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES))
+    with contextlib.suppress(monarch.RemoteException):  # Programs that end in an error leave failures unread.
+        mesh.exit()
+    return int(counts["match"] + counts["refused"] < args.count or counts["refused"] >= 0.05 * args.count)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
