@@ -1,4 +1,4 @@
-"""Learning what a remote function returns and mutates: from a propagator, or from a trial run."""
+"""Learning what a remote function returns and mutates: from a propagator, from its run, or from a trial run."""
 
 from __future__ import annotations
 
@@ -11,12 +11,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from monarch_hpc.tensor import plans
+from monarch_hpc.tensor import outcomes, plans, sites
 from monarch_hpc.tensor.checks import lane_for
-from monarch_hpc.tensor.client import Lane, Shard, active, new_shards, setting
-from monarch_hpc.tensor.commands import Call, Spec, layout_of, peers
-from monarch_hpc.tensor.dispatch import Tensor, wrap
+from monarch_hpc.tensor.client import Lane, Shard, active, new_number, new_shards, setting
+from monarch_hpc.tensor.commands import CALL, FREE, Call, Spec, layout_of, peers
+from monarch_hpc.tensor.dispatch import Tensor, _rebind, wrap
 from monarch_hpc.tensor.groups import Hub
+from monarch_hpc.tensor.invocation import Invocation
+from monarch_hpc.tensor.outcomes import Outcome
 from monarch_hpc.tensor.payload import Packer, unpack
 from monarch_hpc.tensor.plans import Output, meta_of
 
@@ -40,6 +42,12 @@ class Prediction(NamedTuple):
     outputs: list[Output] | None  # With None, the result is discarded.
     mutated: list[int]
     build: Callable[[Sequence[Any]], Any]
+    reshaped: Sequence[int] = ()  # The inputs whose layout changes. They are the last outputs.
+
+    @staticmethod
+    def of(outcome: Outcome) -> Prediction:
+        build = functools.partial(unpack, outcome.skeleton)
+        return Prediction(_outputs(outcome.outputs), outcome.mutated, build, outcome.reshaped)
 
     @property
     def specs(self) -> tuple[Spec, ...] | None:
@@ -54,6 +62,20 @@ class Prediction(NamedTuple):
     def instantiate(self, lane: Lane, inputs: list[Shard]) -> tuple[list[Shard], Any]:
         shards = new_shards(self.outputs or (), lane, inputs)
         return shards, self.build([wrap(shard) for shard in shards])
+
+    def issue(self, invocation: Invocation, call: Call) -> Any:
+        """Have the workers make the outputs with a call, and return the result."""
+        lane, tensors = invocation.lane, invocation.tensors
+        mutated = self.mutated_of(invocation.name, tensors, invocation.args, invocation.kwargs)
+        outputs, result = self.instantiate(lane, invocation.shards)
+        lane.engine.room -= len(call.payload) // 256
+        call = call._replace(specs=self.specs)
+        lane.engine.issue(CALL, lane, sites.here(), invocation.shards, outputs, mutated, call)
+        for index in reversed(self.reshaped):
+            _rebind(tensors[index], outputs.pop())
+        if active.block:
+            active.block.kept += invocation.groups
+        return result
 
 
 def _outputs(described: list[tuple[Spec, int]]) -> list[Output]:
@@ -93,8 +115,29 @@ def predict(propagate: Any, tensors: list[Tensor], args: Any, kwargs: Any) -> Pr
         return Prediction(_outputs(plans.describe(made, inputs)), mutated, build)
 
 
-def try_out(lane: Lane, call: Call, tensors: list[Tensor], sharing: tuple[int, ...]) -> Prediction:
+def run_and_wait(name: str, function: Any, args: Any, kwargs: Any) -> Any:
+    """Run a function once on each rank, and return its result, whose tensors stay there. The ranks must agree."""
+    invocation = Invocation(name, function, args, kwargs)
+    if invocation.lane.engine.backend.has_workers:
+        return run(invocation)[0]
+    return try_out(invocation).issue(invocation, invocation.call)
+
+
+def run(invocation: Invocation) -> tuple[Any, Outcome]:
+    """Run an invocation and wait. Its tensors are parked on the workers until the script has named them."""
+    lane, place = invocation.lane, (new_number(), None)
+    try:
+        answers = lane.engine.ask(lane, invocation.shards, invocation.through(outcomes.park, place), list)
+        outcome = outcomes.agreed(invocation.name, answers._result())
+        call = Call(invocation.name, Packer((outcomes.parked, (place,), {})).data)
+        return Prediction.of(outcome).issue(invocation, call), outcome
+    finally:
+        lane.engine.post((FREE, lane.id, 0, 0, (place,), (), (), None))
+
+
+def try_out(invocation: Invocation) -> Prediction:
     """Run a function on its first rank, and wait. If its inputs have no values yet, or ever, it gets zeros."""
+    lane, call, tensors, sharing = invocation.lane, invocation.call, invocation.tensors, invocation.sharing
     engine, specs = lane.engine, [tensor._shard.meta.spec for tensor in tensors]
     given = tensors if engine.backend.has_workers and not active.block else []
     if engine.backend.has_workers:

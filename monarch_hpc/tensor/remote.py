@@ -11,16 +11,13 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
-from torch.utils._pytree import tree_leaves
 
 from monarch_hpc.actor import Future, ValueMesh
-from monarch_hpc.tensor import propagation, sites
-from monarch_hpc.tensor.checks import lane_for
-from monarch_hpc.tensor.client import Lane, active
-from monarch_hpc.tensor.commands import CALL, Call, Layout, layout_of
+from monarch_hpc.tensor import propagation
+from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.connection import following
 from monarch_hpc.tensor.dispatch import Tensor, zeros_for
-from monarch_hpc.tensor.payload import Packer
+from monarch_hpc.tensor.invocation import Invocation
 from monarch_hpc.tensor.plans import locally
 from monarch_hpc.tensor.propagation import Prediction
 
@@ -68,39 +65,6 @@ def resolve(function: Any) -> Any:
     raise TypeError(f'A remote function is a callable, or a path such as "package.module.name", not {function!r}.')
 
 
-class Invocation:
-    """A function with its arguments, checked and pickled."""
-
-    def __init__(self, name: str, function: Any, args: Any, kwargs: Any) -> None:
-        self.name, self.args, self.kwargs = name, args, kwargs
-        packed = Packer((function, args, kwargs))
-        self.tensors: list[Tensor] = packed.tensors
-        self.shards = [tensor._shard for tensor in self.tensors]
-        local = [leaf for leaf in packed.local and tree_leaves((args, kwargs)) if _is_local(leaf)]
-        self.lane: Lane = lane_for(name, [*self.tensors, *local], args, kwargs)
-        self.groups = packed.groups
-        self.call = Call(name, packed.data, tuple(group._identity(self.lane) for group in self.groups))
-        for shard in self.shards:
-            shard.aliases.constant = None
-
-    def ask(self, ranks: Layout | None, guess: Callable[[], Any]) -> Future[list[Any]]:
-        return self.lane.engine.ask(self.lane, self.shards, self.call._replace(ranks=ranks), guess)
-
-    def rank_at(self, coordinates: dict[str, int] | None) -> Layout:
-        mesh = self.lane.mesh
-        coordinates = coordinates or dict.fromkeys(mesh.names, 0)
-        mesh.size(list(coordinates))
-        if missing := [name for name in mesh.names if name not in coordinates]:
-            raise ValueError(f"Missing key {missing[0]!r}: a shard of {mesh.extent} needs each of its coordinates.")
-        if not all(isinstance(at, int) for at in coordinates.values()):
-            raise TypeError(f"The coordinates of a shard are whole numbers, not {coordinates}.")
-        return layout_of(mesh.slice(**coordinates)._shape)
-
-
-def _is_local(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor) and not isinstance(leaf, Tensor)
-
-
 class Remote:
     """A function that runs on each rank. Make one with `remote`."""
 
@@ -124,19 +88,11 @@ class Remote:
         if self.propagate == "mocked":
             raise NotImplementedError('propagate="mocked" is not supported. Give a callable, "cached" or "inspect".')
         invocation = self._invocation(args, kwargs)
-        lane, call = invocation.lane, invocation.call
         if callable(self.propagate) or self.propagate == "inspect":
             prediction = propagation.predict(self.propagate, invocation.tensors, args, kwargs)
         else:
             prediction = _cached(invocation)
-        mutated = prediction.mutated_of(self.name, invocation.tensors, args, kwargs)
-        outputs, result = prediction.instantiate(lane, invocation.shards)
-        lane.engine.room -= len(call.payload) // 256
-        call = call._replace(specs=prediction.specs)
-        lane.engine.issue(CALL, lane, sites.here(), invocation.shards, outputs, mutated, call)
-        if active.block:
-            active.block.kept += invocation.groups
-        return result
+        return prediction.issue(invocation, invocation.call)
 
     __call__ = rref
 
@@ -180,17 +136,15 @@ def _received(function: Any, name: str) -> Remote:
 
 def _cached(invocation: Invocation) -> Prediction:
     lane, shards = invocation.lane, invocation.shards
-    storages = [shard.aliases.storage for shard in shards]
-    sharing = tuple(map(storages.index, storages))
     needs_grad = tuple(tensor.requires_grad for tensor in invocation.tensors)
     groups = tuple(group[1:] for group in invocation.call.groups)
     digest = hashlib.blake2b(invocation.call.payload, digest_size=16).digest()
-    key = (digest, tuple(shard.meta for shard in shards), sharing, needs_grad, groups)
+    key = (digest, tuple(shard.meta for shard in shards), invocation.sharing, needs_grad, groups)
     trials = lane.engine.trials
     if key not in trials:
         if len(trials) >= _MOST_TRIALS:
             del trials[next(iter(trials))]
-        trials[key] = propagation.try_out(lane, invocation.call, invocation.tensors, sharing)
+        trials[key] = propagation.try_out(invocation)
     return trials[key]
 
 

@@ -15,6 +15,7 @@ from tensors.tools import fail_on, on_ranks, shards
 
 import monarch_hpc as monarch
 from monarch_hpc import OpaqueRef, remote
+from monarch_hpc.tensor.propagation import run_and_wait
 
 
 def test_the_ways_to_name_a_function(mesh, tmp_path):
@@ -201,3 +202,21 @@ def test_an_opaque_module_trains_like_the_module(engine):
         tools.assert_close(train(module, propagator=lambda self, x: x.new_empty(4, 2)), expected)
         assert shards(module.parameters()[2].grad) == [[0]] * 4
         tools.assert_close(module.call_method("get_parameter", lambda self, name: torch.empty(2), "bias"), expected[3])
+
+
+def test_run_and_wait_runs_once_and_leaves_the_tensors_on_the_ranks(mesh):
+    def work(x, out, group):
+        tools.note("ran")
+        dist.all_reduce(x, group=group)
+        return {"view": x[1:], "found": torch.nonzero(x, out=out), "count": len(x)}
+
+    x, out = torch.tensor([0, 1, 2]), torch.empty(0, dtype=torch.int64)
+    result = run_and_wait("work", work, (x, out), {"group": mesh.process_group("tp")})
+    result["view"].add_(mesh.rank("dp"))
+    assert on_ranks(tools.take_notes) == [["ran"]] * 4
+    assert (result["count"], out.shape, shards(result["found"])[3], shards(x)[3]) == (3, (2, 1), [[1], [2]], [0, 3, 5])
+    for differs in (torch.nonzero, int):
+        with pytest.raises(RuntimeError, match=r"disagree on the result of differs.*inspect\(\).*remote\("):
+            run_and_wait("differs", differs, (mesh.rank("dp"),), {})
+    with pytest.raises(monarch.RemoteException, match="ZeroDivisionError"):
+        run_and_wait("fails", lambda rank: 1 // int(rank), (mesh.rank("dp"),), {})
