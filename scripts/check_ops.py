@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Run the float32 samples of torch's own OpInfo database on a mesh, and compare with local torch.
 
-An op matches if all its samples give the same values, shapes and dtypes, and leave the same inputs. It is refused if
-any raises, and wrong if any differs. The exit status is 1 if an op is wrong, or if under 95% of those match whose
-shapes do not depend on data.
+An op matches if all its samples give the same values, gradients, shapes, strides and dtypes, and leave the same inputs,
+or raise on both sides. It is refused if one raises only on the mesh, and wrong if one differs by more than rounding.
+The exit status is 1 if an op is wrong, or if 5% are refused.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import itertools
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,15 +19,13 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import monarch_hpc as monarch
-from monarch_hpc.builtins.random import set_manual_seed_remote
 
-SEED = 42  # The one that OpInfo's random ops set themselves.
-OUTCOMES = ("no sample", "match", "shape depends on data", "refused", "wrong")
+OUTCOMES = ("no sample", "match", "rounded otherwise", "refused", "wrong")
 
 
 def maker(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
     """Return what makes a copy with the same layout, on the active mesh or locally."""
-    if tensor.layout is not torch.strided:
+    if tensor.layout is not torch.strided or tensor.is_meta:
         return lambda: tensor
     whole = tensor.detach().as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0).tolist()
     dtype, layout = tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset())
@@ -36,44 +34,71 @@ def maker(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
 
 class Slot:
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.make = maker(tensor)
+        self.make, self.requires_grad = maker(tensor), tensor.requires_grad
 
 
-def run(op: Any, template: Any) -> Any:
-    args, kwargs = tree_map_only(Slot, lambda slot: slot.make(), template)
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def run(op: Any, template: Any) -> list[Any]:
+    """Return the results, the inputs, and the gradients of those that require one."""
+    torch.manual_seed(0)
+    args, kwargs = tree_map_only(Slot, lambda slot: slot.make().requires_grad_(slot.requires_grad), template)
     result = op(*args, **kwargs)
     if "empty" in op.name:
-        result.zero_()
-    inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    return [*tree_leaves(result), *inputs]
+        result.detach().zero_()
+    inputs = tensors_in((args, kwargs))
+    roots, leaves = ([one for one in tensors_in(tree) if one.requires_grad] for tree in (result, inputs))
+    grads = roots and leaves and torch.autograd.grad(roots, leaves, [*map(weights_like, roots)], allow_unused=True)
+    return [*(leaf for leaf in tree_leaves(result) if leaf is not NotImplemented), *inputs, *grads]
+
+
+def weights_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.rand(tensor.shape, dtype=tensor.dtype)
 
 
 def layouts(leaves: list[Any]) -> list[Any]:
-    return [(leaf.shape, leaf.dtype) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    return [(one.shape, one.dtype, one.requires_grad, strides(one)) for one in tensors_in(leaves)]
+
+
+def strides(tensor: torch.Tensor) -> list[int]:
+    """Return those that matter."""
+    return [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and tensor.numel()]
 
 
 def check_sample(mesh: Any, op: Any, sample: Any) -> tuple[str, str] | None:
     template = tree_map_only(torch.Tensor, Slot, ([sample.input, *sample.args], sample.kwargs))
-    torch.manual_seed(SEED)
+    expected: Any
     try:
         expected = run(op, template)
-    except Exception:
-        return None  # Local torch cannot run it.
+    except Exception as error:
+        expected = error
     try:
         with mesh.activate():
-            set_manual_seed_remote(SEED)
             predicted = run(op, template)
             actual = monarch.inspect(predicted)
     except Exception as error:
         text = error.worker_error_string if isinstance(error, monarch.RemoteException) else str(error)
-        summary = f"{type(error).__name__}: {' '.join(text.split())[:200]}"
-        return ("shape depends on data" if "depends on the data" in text else "refused"), summary
-    try:
-        assert layouts(predicted) == layouts(expected), f"predicted {layouts(predicted)}, not {layouts(expected)}"
-        torch.testing.assert_close(actual, expected, equal_nan=True)
-    except AssertionError as error:
-        return "wrong", " ".join(str(error).split())[:200]
+        return None if isinstance(expected, Exception) else ("refused", f"{type(error).__name__}: {text}")
+    if isinstance(expected, Exception):
+        return "wrong", f"no error, but torch has {expected!r}"
+    for got, wanted in itertools.zip_longest(layouts(predicted), layouts(expected)):
+        if got != wanted:
+            return "wrong", f"predicted {got}, not {wanted}"
+    for outcome, tolerances in [("wrong", {}), ("rounded otherwise", {"rtol": 0, "atol": 0})]:
+        try:
+            torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
+        except AssertionError as error:
+            return outcome, str(error)
     return "match", ""
+
+
+def samples_of(op: Any, most: int | None) -> Iterator[Any]:
+    for requires_grad in {False, op.supports_autograd}:
+        yield from itertools.islice(op.sample_inputs("cpu", torch.float32, requires_grad=requires_grad), most)
+    if op.error_inputs_func:
+        yield from (error.sample_input for error in itertools.islice(op.error_inputs("cpu"), most))
 
 
 def main() -> int:
@@ -87,18 +112,18 @@ def main() -> int:
     found: defaultdict[str, list[str]] = defaultdict(list)
     count = 0
     mesh = monarch.python_local_mesh(gpus=1)
+    with mesh.activate():  # Sums depend on the number of threads.
+        monarch.remote("torch.set_num_threads").call(torch.get_num_threads()).get(120)
     for op in ops[:: args.every]:
-        samples = list(itertools.islice(op.sample_inputs("cpu", torch.float32), args.samples))
+        samples = list(samples_of(op, args.samples))
         results = [result for sample in samples if (result := check_sample(mesh, op, sample))]
         outcome, why = max(results, key=lambda result: OUTCOMES.index(result[0]), default=("no sample", "none runs"))
         count += len(results)
         found[outcome].append(op.full_name)
         if why:
-            print(f"{outcome}: {op.full_name}: {why}", flush=True)
+            print(f"{outcome}: {op.full_name}: {' '.join(why.split()):.200}", flush=True)
     print(f"{count} samples of {len(ops[:: args.every])} ops:", ", ".join(f"{len(found[o])} {o}" for o in OUTCOMES))
-    share = len(found["match"]) / max(sum(len(found[o]) for o in ("match", "refused", "wrong")), 1)
-    print(f"{share:.1%} of the ops whose shapes do not depend on data match")
-    return int(bool(found["wrong"]) or share < 0.95)
+    return int(bool(found["wrong"]) or len(found["refused"]) >= 0.05 * len(ops[:: args.every]))
 
 
 if __name__ == "__main__":

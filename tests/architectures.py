@@ -1,5 +1,9 @@
 """Well-known architectures from `transformers`, built tiny from their configs, and three training steps for each."""
 
+import pickle
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
 import pytest
 import torch
 import transformers
@@ -110,17 +114,23 @@ def train(name):
 
 
 @pytest.fixture(scope="module")
-def two_ranks():
-    with monarch.local_mesh(gpus_per_host=2) as mesh:
+def sides():
+    """A mesh, and a process with plain torch. Some models cache tensors in globals, so the two must not share one."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as plain, monarch.local_mesh(gpus_per_host=2) as mesh:
         with mesh.activate():  # Sums depend on the number of threads.
             monarch.remote("torch.set_num_threads").call(torch.get_num_threads()).get(120)
-        yield mesh
+        yield mesh, plain
 
 
-def assert_trains_as_local_torch(mesh, name):
-    expected = train(name)
-    assert all(loss.isfinite() for loss in expected["losses"])
+def train_and_pickle(name):
+    return pickle.dumps(train(name))  # Or each tensor would travel as a file descriptor.
+
+
+def assert_trains_as_local_torch(mesh, plain, name):
+    reference = plain.submit(train_and_pickle, name)
     with mesh.activate():
         trained = train(name)
+    expected = pickle.loads(reference.result())
+    assert all(loss.isfinite() for loss in expected["losses"])
     for rank in range(2):
         torch.testing.assert_close(monarch.inspect(trained, host=0, gpu=rank), expected, rtol=0, atol=0)

@@ -1,9 +1,9 @@
 """Architectures from `transformers` train on a mesh as they do in local torch, to the last bit."""
 
 import pytest
-from architectures import CONFIGS, assert_trains_as_local_torch, two_ranks  # noqa: F401  (a fixture)
+from architectures import CONFIGS, assert_trains_as_local_torch, sides  # noqa: F401  (a fixture)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_an_architecture(two_ranks, name):  # noqa: F811
-    assert_trains_as_local_torch(two_ranks, name)
+def test_an_architecture(sides, name):  # noqa: F811
+    assert_trains_as_local_torch(*sides, name)
