@@ -28,7 +28,7 @@ _LAZY = {
     "RemoteProcessGroup": "tensor.mesh:RemoteProcessGroup",
     "Simulator": "simulator:Simulator",
     "Stream": "tensor.streams:Stream",
-    "Tensor": "tensor.dispatch:Tensor",
+    "Tensor": "tensor.tensor:Tensor",
     "builtins": "builtins:",
     "call_on_shard_and_fetch": "tensor.remote:call_on_shard_and_fetch",
     "coalescing": "tensor.recording:coalescing",

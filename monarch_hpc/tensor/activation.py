@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import threading
 from collections.abc import Callable
@@ -13,9 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from monarch_hpc.tensor import private
 from monarch_hpc.tensor.client import active
-from monarch_hpc.tensor.dispatch import Tensor, dispatch
+from monarch_hpc.tensor.dispatch import dispatch
+from monarch_hpc.tensor.local import download
 from monarch_hpc.tensor.patches import while_active
-from monarch_hpc.tensor.plans import depends_on_data
+from monarch_hpc.tensor.tensor import Tensor
 
 _C = torch._C
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
@@ -35,7 +37,7 @@ class _Dispatching(TorchDispatchMode):
         return False
 
 
-def _call(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def call(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """Run a torch function on the mesh of its first tensor, so that the tensors it makes inside go there too."""
     for rewrite in rewrites:
         function, args, kwargs = rewrite(function, args, kwargs)
@@ -50,13 +52,41 @@ def _call(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = No
             with Activation(mesh, inner=True):
                 return function(*args, **(kwargs or {}))
     except RuntimeError as error:
-        if "its data is not allocated yet" in str(error):  # A few functions read sizes straight from a tensor's memory.
-            raise depends_on_data(function.__name__) from None
+        if "its data is not allocated yet" not in str(error):
+            raise
+    return _with_values(function, args, kwargs or {})
+
+
+def _with_values(function: Any, args: Any, kwargs: Any) -> Any:
+    """A few functions read sizes or numbers straight from a tensor's memory, so give them copies here."""
+    while isinstance(function, functools.partial):
+        function, args, kwargs = function.func, (*function.args, *args), {**function.keywords, **kwargs}
+    name = getattr(args[0] if args and callable(args[0]) else function, "__name__", "This function")
+
+    def fetched(value: Any) -> Any:
+        if type(value) is Tensor:
+            return download(value, f"a tensor in {name}()")
+        return type(value)(map(fetched, value)) if type(value) in (list, tuple) else value
+
+    first = next((value for value in args if type(value) is Tensor), None)
+    is_size = lambda value: type(value) is Tensor and value is not first and value.dtype is torch.int64  # noqa: E731
+    args = [
+        fetched(value) if is_size(value) or (first is None and type(value) is not Tensor) else value for value in args
+    ]
+    try:
+        with _C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs)
+    except (RuntimeError, TypeError) as error:
+        if "its data is not allocated yet" in str(error) or "LOCAL_TENSOR" in str(error):
+            raise RuntimeError(
+                f"{name}() reads the memory of a distributed tensor, which is not here. Call it inside a remote() "
+                "function, or on what inspect() returns."
+            ) from None
         raise
 
 
 class _Calling(TorchFunctionMode):
-    __torch_function__ = _call
+    __torch_function__ = call
 
 
 def _reraising(base: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -65,7 +95,7 @@ def _reraising(base: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def operator(self: Any, other: Any) -> Any:
         active.misuse = None
         is_plain = type(self) is Tensor and type(other) in _OPERANDS and _C._len_torch_function_stack() == 1
-        if is_plain and self._shard.aliases.lane.mesh is active.mesh:  # `_call` would have nothing to do.
+        if is_plain and self._shard.aliases.lane.mesh is active.mesh:  # `call` would have nothing to do.
             with _C.DisableTorchFunction():
                 result = base(self, other)
         else:
@@ -81,10 +111,10 @@ for _name in _OPERATORS:
     if hasattr(torch.Tensor, _name):
         setattr(Tensor, _name, _reraising(getattr(torch.Tensor, _name)))
         while_active.wrap(torch.Tensor, _name, _reraising)
-Tensor.__torch_function__ = classmethod(_call)  # type: ignore[assignment,method-assign]
+Tensor.__torch_function__ = classmethod(call)  # type: ignore[assignment,method-assign]
 
 # Under a mesh, torch.compile runs its function as it is. It must not trace the engine instead.
-for _entry in (dispatch, _call, Tensor.__torch_dispatch__, Tensor.__add__):
+for _entry in (dispatch, call, Tensor.__torch_dispatch__, Tensor.__add__):
     private.never_compile(_entry.__code__)
 
 

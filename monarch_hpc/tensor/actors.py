@@ -24,10 +24,10 @@ from monarch_hpc.tensor.checks import lane_for
 from monarch_hpc.tensor.client import Lane, active, lane_of, new_number, setting
 from monarch_hpc.tensor.commands import LEND, Call, Failure, Loan, layout_of
 from monarch_hpc.tensor.connection import Connection, following
-from monarch_hpc.tensor.dispatch import Tensor
 from monarch_hpc.tensor.mesh import table
 from monarch_hpc.tensor.payload import Packer, unpack
 from monarch_hpc.tensor.starting import mesh_on
+from monarch_hpc.tensor.tensor import Tensor
 
 __all__ = ["mesh_on", "rref", "send_with_shards", "table"]  # What the actor API calls.
 

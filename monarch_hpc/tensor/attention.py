@@ -14,8 +14,8 @@ from torch.backends import cuda
 
 from monarch_hpc.tensor.client import Lane, setting
 from monarch_hpc.tensor.commands import Call
-from monarch_hpc.tensor.dispatch import Tensor
 from monarch_hpc.tensor.payload import Packer
+from monarch_hpc.tensor.tensor import Tensor
 
 ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _aten = torch.ops.aten

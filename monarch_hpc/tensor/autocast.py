@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_any_only, tree_map_only
 
-from monarch_hpc.tensor.dispatch import Tensor
+from monarch_hpc.tensor.tensor import Tensor
 
 _C: Any = torch._C
 _KEY = _C.DispatchKey.AutocastIPU

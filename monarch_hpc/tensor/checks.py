@@ -12,7 +12,7 @@ from monarch_hpc.tensor import sites
 from monarch_hpc.tensor.client import Lane, Shard, active, lane_of
 
 _ADVICE = {
-    "LOCAL_TENSOR": "is an ordinary tensor. Make it under the mesh, for example with torch.from_numpy(array), or "
+    "LOCAL_TENSOR": "is an ordinary tensor. Bring it to the mesh with tensor.to(device) there, or "
     "work on it inside `with no_mesh.activate():`.",
     "WRONG_MESH": "is on another mesh than the first tensor. Copy it over with to_mesh().",
     "WRONG_STREAM": "is not on the active stream. Activate its stream, or borrow it with stream.borrow().",
@@ -20,6 +20,8 @@ _ADVICE = {
     "BORROWED": "is lent to another stream. Drop the borrow first. It is borrowed at:",
     "MUTATING_BORROW": "would be mutated while a borrow shares it. Drop the borrow first, or write through a mutable "
     "one. It is borrowed at:",
+    "NOT_A_VIEW": "would be a view in local torch, but is a copy, since its 0-d index may differ between ranks. Write "
+    "through `tensor[index] = value`, or clone() it. It is indexed at:",
     "REQUIRES_GRAD": "requires grad, but this records no autograd. Use detach(), torch.no_grad() or @grad_function.",
 }
 Problems = dict[int, tuple[str, int]]  # By the id of each bad tensor: the code, and the site of the cause or 0.

@@ -13,8 +13,22 @@ from typing import Any, Protocol, TypeVar
 from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.runtime.locks import RLock
 from monarch_hpc.shape import Shape
-from monarch_hpc.tensor import sites
-from monarch_hpc.tensor.commands import FETCH, FORGET, FREE, Call, Command, LaneId, Ref, layout_of
+from monarch_hpc.tensor import flags, sites
+from monarch_hpc.tensor.commands import (
+    CALL,
+    FETCH,
+    FORGET,
+    FREE,
+    LEND,
+    REPLAY,
+    SET,
+    Call,
+    Command,
+    Effect,
+    LaneId,
+    Ref,
+    layout_of,
+)
 from monarch_hpc.tensor.plans import Meta, Output
 
 T = TypeVar("T")
@@ -24,6 +38,7 @@ NO_MESH = (
 )
 new_number = itertools.count(1).__next__
 _ref_of = operator.attrgetter("ref")
+_READS = Effect.READS
 
 
 class Active(threading.local):
@@ -47,7 +62,8 @@ class Backend(Protocol):
     has_workers: bool
     queue: deque[Command]  # Where commands wait to be sent.
 
-    def send(self, commands: list[Command]) -> None: ...
+    def send(self, commands: list[Command], first: int) -> None:
+        """`first` is the count of all earlier commands. After Ctrl-C, some of these may come a second time."""
 
     def send_soon(self, flush: Callable[[], None]) -> None:
         """Call `flush` shortly. Finalizers call this, so it takes no lock."""
@@ -145,9 +161,13 @@ class Block:
         self.engine: Engine | None = None
         self.commands: deque[Command] = deque()
         self.kept: list[Any] = []  # What its commands need to stay alive.
+        self.flags = flags.current()  # The workers have these before and after each of its commands.
 
     def join(self, engine: Engine) -> None:
         if self.engine is None:
+            engine.send_flags(engine.everywhere(active.stream), self.flags)
+            if engine.mirrors:
+                engine.mirrors.before_block()
             engine.block_lock.acquire()
             self.engine, engine.sink = engine, self.commands
         elif self.engine is not engine:
@@ -181,6 +201,12 @@ class Engine:
         self.on_exit: list[Callable[[], Any]] = []
         self.is_over = False
         self.room = BATCH  # How much more may be queued before the issuer sends it.
+        self.is_here = False  # Whether its ranks are threads of this process.
+        self.generators: Any = None  # Those of the ranks, if they are other processes.
+        self.mirrors: Any = {}
+        self.default_dtype = flags.DEFAULTS[0]  # The workers', as are the flags.
+        self._flags = flags.DEFAULTS
+        self._outgoing: tuple[int, list[Command]] = (0, [])  # How many commands have been sent, and those being sent.
         self._flush_lock = RLock()
         self._armed = False
 
@@ -193,22 +219,67 @@ class Engine:
         outputs: Sequence[Shard],
         mutated: Sequence[Shard],
         detail: Any,
+        effect: Effect = _READS,
     ) -> None:
         # The garbage collector soon stops visiting tuples of numbers, which counts when thousands are held.
         reads, makes = tuple(map(_ref_of, inputs)), tuple(map(_ref_of, outputs))
         writes = tuple(map(_ref_of, mutated)) if mutated else ()
+        if kind and kind in (CALL, LEND, REPLAY):
+            effect = detail.effect if kind == CALL else Effect.CALLS
+        if block := active.block:
+            block.join(self)
+        undo = self._prepare(kind, lane, effect, inputs, mutated) if effect > _READS or self.mirrors else None
         command = (kind, lane.id, new_number(), site, reads, makes, writes, detail)
         for shard in mutated:
             shard.aliases.constant = None
+        if block:
+            block.add(command, lane, inputs, outputs)
+            if undo:
+                self.between_streams(self.everywhere(lane.stream), flags.apply, undo)
+        else:
+            self.queue.append(command)
+            self.room -= 1
+            if self.room <= 0:
+                self.send()
+            elif not self._armed:
+                self._arm()
+        if self.mirrors:
+            self.mirrors.after_block() if kind == REPLAY else self.mirrors.after(inputs if kind == LEND else mutated)
+        if self.is_here and effect > _READS and kind != LEND and not block:
+            self.send()
+            self.backend.catch_up(lane.id)._result()  # Its ranks use this process's own flags and generator.
+
+    def _prepare(self, kind: int, lane: Lane, effect: Effect, inputs: Sequence[Shard], mutated: Any) -> Any:
+        """Bring up to date what a command needs on the workers. In a block, return the flags to set after it."""
+        if self.mirrors and effect:
+            self.mirrors.before_block() if kind == REPLAY else self.mirrors.before(inputs, bool(mutated))
+        if effect < Effect.FLAGS or not self.generators:
+            return None
+        if effect > Effect.FLAGS:
+            self.generators.before(lane, effect)
+        now, block = flags.current(), active.block
+        if not block:
+            return None if now == self._flags else self.send_flags(self.everywhere(lane.stream), now)
+        if now != block.flags:
+            self.between_streams(self.everywhere(lane.stream), flags.apply, flags.changes(block.flags, now))
+            return flags.changes(now, block.flags)
+        return None
+
+    def everywhere(self, stream: Any) -> Lane:
+        return lane_of(self.meshes[layout_of(self.shape)], stream)
+
+    def send_flags(self, lane: Lane, now: flags.Flags) -> None:
+        if self.generators and now != self._flags:
+            with setting("block", None):
+                self.between_streams(lane, flags.apply, flags.changes(self._flags, now))
+            self._flags, self.default_dtype = now, now[0]
+
+    def between_streams(self, lane: Lane, function: Callable[..., Any], *args: Any) -> None:
+        """Run a function on some ranks, after all that has been issued to any of their streams, and before the rest."""
+        command = (SET, lane.id, new_number(), 0, (), (), (), (function, args))
         if block := active.block:
             block.join(self)
-            return block.add(command, lane, inputs, outputs)
-        self.queue.append(command)
-        self.room -= 1
-        if self.room <= 0:
-            self.send()
-        elif not self._armed:
-            self._arm()
+        (block.commands if block else self.queue).append(command)
 
     def post(self, command: Command) -> None:
         """Queue a command from a finalizer."""
@@ -227,12 +298,12 @@ class Engine:
     def flush(self) -> None:
         with self._flush_lock:
             self._armed = False
-            queue = self.queue
-            if queue and not self.is_over:
-                batch = list(queue.copy())
-                self.backend.send(batch)  # If Ctrl-C ends a wait in there, the commands stay queued.
-                for _ in batch:
-                    queue.popleft()
+            first, batch = self._outgoing
+            # Ctrl-C may come between any two of these lines, but not inside the next.
+            batch.extend(itertools.islice(iter(self.queue.popleft, None), len(self.queue)))
+            if batch and not self.is_over:
+                self.backend.send(list(batch), first)
+            self._outgoing = (first + len(batch), [])
 
     def send(self) -> None:
         """Flush, and wait if the workers are far behind."""
@@ -252,18 +323,26 @@ class Engine:
                 "A fetch or item() cannot be inside a coalescing or compiled block, which has not been sent yet. Read "
                 "the value after it. If an optimizer is reading its step count, give it fused=True."
             )
+        self._prepare(FETCH, lane, call.effect, inputs, ())
         self.room -= 8 + len(call.payload) // 256
         self.send()
         command = (FETCH, lane.id, new_number(), sites.here(), [shard.ref for shard in inputs], (), (), call)
-        return self.backend.ask(command, guess)
+        answer = self.backend.ask(command, guess)
+        if self.is_here and call.effect > _READS:
+            answer.exception()
+        return answer
 
     def shutdown(self) -> None:
         """Wait for the issued work, stop the engine, and raise the first failure that no fetch has reported."""
         if self.is_over:
             return
         with contextlib.ExitStack() as steps:
-            for step in (*self.on_exit, self.backend.close, self.abandon):
+            for step in self.on_exit:
                 steps.callback(step)
+            if self.generators:
+                steps.callback(self.generators.fetch())
+            steps.callback(self.backend.close)
+            steps.callback(self.abandon)
             self.flush()
 
     def abandon(self) -> None:

@@ -12,6 +12,7 @@ outputs and the storages of what it mutates. A tensor has failed on its mesh if 
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import importlib
 import itertools
@@ -41,6 +42,18 @@ DEFINE = 8  # A `Recording` that gets the command's number.
 REPLAY = 9  # The recording's number.
 FORGET = 10  # The number of a recording or a process group.
 FETCH = 11  # A `Call`, whose ranks answer.
+SET = 12  # A function and its arguments, which change the workers' state. It runs after and before all their streams.
+
+
+class Effect(enum.IntEnum):
+    """How much of the workers' state a command needs. Each includes the ones before it."""
+
+    VIEWS = 0
+    READS = 1  # The values of its inputs.
+    FLAGS = 2  # Torch's flags, such as the default dtype.
+    CALLS = 3  # The generators, as the user's code may.
+    DRAWS_ON_GPU = 4
+    DRAWS = 5
 
 
 class Spec(NamedTuple):
@@ -75,6 +88,11 @@ class Spec(NamedTuple):
         torch._C._set_neg(tensor, self.neg)
         return tensor
 
+    def extent(self) -> tuple[int, int]:
+        """Return the range of the storage's bytes over which the tensor lies."""
+        last = sum((size - 1) * stride for size, stride in zip(self.size, self.strides, strict=True))
+        return self.offset * self.dtype.itemsize, (self.offset + all(self.size) * (last + 1)) * self.dtype.itemsize
+
     def zeros(self, device: str | None = None) -> torch.Tensor:
         count = self.storage_bytes // self.dtype.itemsize
         return self.over(torch.zeros(count, dtype=self.dtype, device=device or self.device))
@@ -90,7 +108,7 @@ class Recipe(NamedTuple):
     picks: tuple[int, ...]  # Where the first outputs are among the leaves of the op's result.
     reshaped: tuple[int, ...]  # The inputs whose layout the op changes. They are the last outputs.
     specs: tuple[Spec, ...]  # Of the outputs.
-    default_dtype: torch.dtype | None  # The controller's, if the result depends on it.
+    default_dtype: torch.dtype | None  # The controller's, for the simulator. Workers have it among their flags.
 
 
 class Raw(bytearray):
@@ -107,6 +125,7 @@ class Call(NamedTuple):
     specs: tuple[Spec, ...] | None = None  # Of the outputs. None discards the result.
     ranks: Layout | None = None  # Those that run it, if not all.
     raw: tuple[Raw, ...] = ()  # The last positional arguments.
+    effect: Effect = Effect.CALLS
 
 
 class Reduction(NamedTuple):

@@ -17,6 +17,7 @@ from monarch_hpc.actor.actor_mesh import spawn_actors
 from monarch_hpc.errors import SupervisionError
 from monarch_hpc.runtime.calls import tracebacks
 from monarch_hpc.runtime.calls.future import Future, Promise, finished, wait_all
+from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Shape
@@ -61,6 +62,7 @@ class Connection:
         self._roster = self.workers._remote.roster
         self._roster.listeners.append(self._on_proc_ended)
         self._note_deaths()
+        self.is_here = wire.host_and_name(NODE.address)[1] in group.kept.values()
         shares_process = len(set(group.kept.values())) < len(group.kept)
         for view in self._live:
             view.start.broadcast(group.hostnames, group.per_host, shares_process, self.workers)
@@ -101,9 +103,9 @@ class Connection:
             self._views[mesh] = self.workers._view(Shape(mesh[0], ranks_of(mesh)))
         return self._views[mesh]
 
-    def send(self, commands: list[Command]) -> None:
+    def send(self, commands: list[Command], first: int) -> None:
         for view in [] if self._roster.stopping else self._live:
-            view.run.broadcast(commands)
+            view.run.broadcast(commands, first)
 
     def send_soon(self, flush: Callable[[], None]) -> None:
         self._chores.put(partial(time.sleep, _LINGER))
@@ -198,7 +200,7 @@ class NoWorkers:
     def __init__(self) -> None:
         self.queue: deque[Command] = deque(maxlen=0)
 
-    def send(self, commands: list[Command]) -> None:
+    def send(self, commands: list[Command], first: int) -> None:
         pass
 
     def send_soon(self, flush: Callable[[], None]) -> None:

@@ -27,7 +27,6 @@ _ENGINE = os.path.join(os.path.dirname(__file__), "")
 _MOST_FAILURES = 256
 _DEATH_NOTICE = 2  # Seconds by which a broken connection may precede the news of its cause.
 _ECHOES = ("/gloo/", "pair closure", "failed on another rank", "ranks broke off", "communicator was aborted")
-_default_dtype_lock = threading.Lock()
 
 
 def own_rank() -> int:
@@ -130,17 +129,6 @@ def _laid_out(tensor: torch.Tensor, spec: Spec) -> torch.Tensor:
     return tensor.new_empty_strided(spec.size, spec.strides).copy_(tensor)
 
 
-@contextlib.contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    with _default_dtype_lock:
-        before = torch.get_default_dtype()
-        torch.set_default_dtype(dtype)
-        try:
-            yield
-        finally:
-            torch.set_default_dtype(before)
-
-
 class Executor:
     """Takes lists whose items are commands, or functions for what needs more than one stream or a port."""
 
@@ -200,11 +188,7 @@ class Executor:
         values = self.shards.read(inputs)
         for index in recipe.reshaped:
             values[index] = values[index].detach()
-        if recipe.default_dtype:
-            with _default_dtype(recipe.default_dtype):
-                result = run(*values, *numbers)
-        else:
-            result = run(*values, *numbers)
+        result = run(*values, *numbers)
         if not outputs:
             return
         if type(result) is torch.Tensor and not recipe.reshaped:

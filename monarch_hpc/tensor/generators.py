@@ -1,52 +1,310 @@
-"""The workers' random generators, which `torch.get_rng_state` and `set_rng_state` mean under a mesh.
+"""Torch's default random generator, of which the script and each rank have a copy.
 
-Activation checkpointing rewinds the generator with those two. With the controller's own, dropout would draw other
-masks when it runs again, and the gradients would be wrong.
+To the program they are one, as long as the ranks agree. A seed goes to the ranks. After they have drawn, the script's
+next draw first fetches the state of the first of them, and later hands its new state to all that still have that one.
 """
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
-from monarch_hpc.tensor.client import active
-from monarch_hpc.tensor.dispatch import Tensor
-from monarch_hpc.tensor.remote import Remote
+from monarch_hpc.tensor import plans, private, sites
+from monarch_hpc.tensor.checks import lane_for
+from monarch_hpc.tensor.client import Engine, Lane, Shard, active, lane_of, setting
+from monarch_hpc.tensor.commands import CALL, Call, Effect, Spec
+from monarch_hpc.tensor.failures import DeviceException
+from monarch_hpc.tensor.local import download
+from monarch_hpc.tensor.patches import while_running
+from monarch_hpc.tensor.payload import Packer
+from monarch_hpc.tensor.tensor import Tensor, wrap
 
-_get_local, _set_local = torch.get_rng_state, torch.set_rng_state
+_DEFAULT = torch.default_generator
+_get, _set = torch.Generator.get_state, torch.Generator.set_state
 _CUDA_STATE = "_monarch_cuda_state"
+_REWINDERS = ("torch.random", "torch.utils.checkpoint")
+_MOST_CHOSEN = 1 << 40  # Torch starts with a seed of 64 random bits, and people choose small ones.
 
 
-def _get_on_worker() -> torch.Tensor:
-    state = _get_local()
-    if torch.cuda.is_initialized():
+def empty_state(*_: object) -> torch.Tensor:
+    return torch.empty(_STATE.spec.size, dtype=torch.uint8, device="cpu")
+
+
+def bytes_of(state: torch.Tensor) -> bytes:
+    return ctypes.string_at(state.data_ptr(), state.nbytes) if state.is_cpu and state.is_contiguous() else b""
+
+
+def _state() -> bytes:
+    return bytes_of(_get(_DEFAULT))
+
+
+def tensor_of(state: bytes) -> torch.Tensor:
+    with plans.locally():
+        return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+def set_default_state(state: bytes, if_was: bytes | None = None) -> None:
+    if if_was is None or if_was == _state():
+        _set(_DEFAULT, tensor_of(state))
+
+
+def _save(with_cuda: bool) -> torch.Tensor:
+    state = _get(_DEFAULT)
+    if with_cuda and torch.cuda.is_initialized():
         setattr(state.untyped_storage(), _CUDA_STATE, torch.cuda.get_rng_state())
     return state
 
 
-def _set_on_worker(state: torch.Tensor) -> None:
-    _set_local(state)
+def _restore(state: torch.Tensor) -> None:
+    _set(_DEFAULT, state)
     if (cuda := getattr(state.untyped_storage(), _CUDA_STATE, None)) is not None:
         torch.cuda.set_rng_state(cuda)
 
 
-def empty_state(*_: object) -> torch.Tensor:
-    return torch.empty(_STATE_BYTES, dtype=torch.uint8, device="cpu")
+def _on_cuda(name: str, *args: Any) -> Any:
+    return getattr(torch.cuda, name)(*(tensor_of(arg) if type(arg) is bytes else arg for arg in args))
 
 
-_STATE_BYTES = len(_get_local())
-_get_remote, _set_remote = Remote(_get_on_worker, empty_state), Remote(_set_on_worker, "inspect")
+with plans.locally():
+    _STATE = plans.meta_of(Spec.of(_get(_DEFAULT)))
+_CUDA = plans.meta_of(Spec((16,), (1,), 0, torch.uint8, "cpu", 16))  # A seed and an offset.
+_FETCH = Call("the generator's state", Packer((_state, (), {})).data, effect=Effect.READS)
 
 
-@functools.wraps(_get_local, ("__doc__",))
-def get_rng_state() -> torch.Tensor:
-    return _get_local() if active.mesh is None else _get_remote()
+def _issue(lane: Lane, function: Callable[..., Any], *args: Any, result: plans.Meta | None = None) -> Any:
+    packed, made = Packer((function, args, {})), [Shard(result, lane)] if result else []
+    call = Call("the generator's state", packed.data, specs=(result.spec,) if result else None)
+    lane.engine.issue(CALL, lane, sites.here(), [tensor._shard for tensor in packed.tensors], made, (), call)
+    return wrap(made[0]) if made else None
 
 
-@functools.wraps(_set_local, ("__doc__",))
-def set_rng_state(new_state: torch.Tensor) -> None:
-    (_set_remote if isinstance(new_state, Tensor) else _set_local)(new_state)
+class _Script:
+    """What this process knows of its engines' generators."""
+
+    def __init__(self) -> None:
+        self.engines: dict[Engine, Generators] = {}
+        self.ahead: Lane | None = None  # Its ranks may have drawn since the script's generator was last theirs.
+        self.on_gpu: Lane | None = None  # The latest that has drawn there.
+        self.is_seeded = False
+        # For each state that the script has read outside a mesh, its bytes and the ranks' states of that moment.
+        self.saved: Any = WeakIdKeyDictionary()
+
+    def catch_up(self) -> None:
+        if self.ahead and _is_the_programs():
+            self.ahead.engine.generators.fetch()()
 
 
-torch.get_rng_state, torch.set_rng_state = get_rng_state, set_rng_state
+_script = _Script()
+os.register_at_fork(after_in_child=_script.__init__)  # type: ignore[misc]
+
+
+def _is_the_programs() -> bool:
+    """Tell a call of the user's from one on a worker's stream, or one that only predicts a result."""
+    return not (active.worker or plans.is_faking())
+
+
+def is_seeded() -> bool:
+    return _script.is_seeded or _DEFAULT.initial_seed() < _MOST_CHOSEN or private.has_seeded_cuda()
+
+
+@functools.cache
+def _watch_draws() -> Any:
+    return private.call_before_draws(_script.catch_up)
+
+
+class Generators:
+    """Those of one engine's ranks."""
+
+    def __init__(self, mesh: Any) -> None:
+        self._mesh, self._engine = mesh, mesh.client
+        self._state: bytes | None = None  # The script's, when it was last the ranks' too.
+        self._stream = None  # Of the latest random op.
+        self.is_due = is_seeded()  # Whether all ranks get the script's state, or only those that keep step with it.
+        self.cuda_calls: list[tuple[Any, ...]] = [("manual_seed_all", _DEFAULT.initial_seed())] * self.is_due
+        _script.engines[self._engine] = self
+
+    def send(self, lane: Lane) -> None:
+        """Hand the ranks what has happened to the script's generators."""
+        if (state := _state()) == self._state and not (self.is_due or self.cuda_calls):
+            return
+        everywhere = lane_of(self._mesh, lane.stream)
+        with setting("block", None):
+            for call in self.cuda_calls:
+                self._engine.between_streams(everywhere, _on_cuda, *call)
+            if self.is_due:
+                self._engine.between_streams(everywhere, set_default_state, state)
+            elif self._state is None:
+                self._engine.between_streams(_first_of(everywhere), set_default_state, state)
+            elif state != self._state:
+                self._engine.between_streams(everywhere, set_default_state, state, self._state)
+        self._state, self.is_due, self.cuda_calls = state, False, []
+
+    def before(self, lane: Lane, effect: Effect) -> None:
+        """A command that may draw is about to be issued."""
+        self.send(lane)
+        if effect is not Effect.CALLS:
+            if self._stream not in (None, lane.stream):
+                self._engine.between_streams(lane, tuple)
+            self._stream = lane.stream
+        if effect is Effect.DRAWS_ON_GPU:
+            _script.on_gpu = lane
+        else:
+            _watch_draws()
+            _script.ahead = lane
+
+    def share(self, lane: Lane) -> None:
+        """Give the script's new state to the ranks of one lane."""
+        self._state = state = _state()
+        self._engine.between_streams(lane, set_default_state, state)
+
+    def fetch(self) -> Callable[[], None]:
+        """Ask the ranks that are ahead for their state, and return what waits for it and makes it the script's."""
+        if not (lane := _script.ahead) or lane.engine is not self._engine:
+            return tuple  # type: ignore[return-value]
+        with setting("block", None):
+            answer = self._engine.ask(_first_of(lane), [], _FETCH, _state)
+
+        def adopt() -> None:
+            with contextlib.suppress(DeviceException):
+                if answer.done() or not self._engine.is_over:
+                    (self._state,) = answer._result()
+                    set_default_state(self._state)
+            _script.ahead = None
+
+        return adopt
+
+    def save(self, with_cuda: bool) -> Tensor:
+        with setting("block", None):
+            return _issue(lane_of(self._mesh, active.stream), _save, with_cuda, result=_STATE)
+
+    def restore(self, saved: Tensor) -> None:
+        self.is_due, self._state = False, _state()
+        with setting("block", None):
+            _issue(saved._shard.aliases.lane, _restore, saved)
+
+    def forget(self) -> None:
+        _script.engines.pop(self._engine, None)
+        if _script.ahead and _script.ahead.engine is self._engine:
+            _script.ahead = None
+        if _script.on_gpu and _script.on_gpu.engine is self._engine:
+            _script.on_gpu = None
+
+
+def _first_of(lane: Lane) -> Lane:
+    return lane_of(lane.mesh.slice(**dict.fromkeys(lane.mesh.names, 0)), lane.stream)
+
+
+def _active_lane() -> Lane | None:
+    """Return where the program's draws go now, unless that is the script's own generator."""
+    if active.mesh is not None and not active.mesh.client.is_here and private.is_dispatching():
+        return lane_of(active.mesh, active.stream)
+    return None
+
+
+def _get_state(generator: torch.Generator) -> torch.Tensor:
+    if generator is not _DEFAULT or not _is_the_programs():
+        return _get(generator)
+    # These two save CUDA's state only if the script has started CUDA, so it comes along with the CPU's.
+    caller = sys._getframe(1).f_back
+    with_cuda = bool(caller) and caller.f_globals.get("__name__") in _REWINDERS  # type: ignore[union-attr]
+    if lane := _active_lane():
+        return _issue(lane, _save, with_cuda, result=_STATE)
+    _script.catch_up()
+    state = _get(generator)
+    _script.saved[state] = _state(), {one: one.save(with_cuda) for one in list(_script.engines.values())}
+    _script.ahead = None
+    return state
+
+
+def _set_state(generator: torch.Generator, state: torch.Tensor) -> torch.Generator:
+    is_ours = generator is _DEFAULT and _is_the_programs()
+    if isinstance(state, Tensor):
+        if is_ours and not (lane := lane_for("set_rng_state", [state])).engine.is_here and not lane.engine.is_over:
+            _issue(lane, _restore, state)
+            return generator
+        state = download(state, "Generator.set_state()")
+    was, saved = _script.saved.get(state, (None, {})) if is_ours else (None, {})
+    if not saved or was != bytes_of(state):
+        return _reseed(_set, generator, state)
+    _set(generator, state)
+    for generators in list(_script.engines.values()):
+        if generators in saved:
+            generators.restore(saved[generators])
+    _script.ahead = None
+    return generator
+
+
+def _reseed(method: Callable[..., Any], generator: torch.Generator, *args: Any) -> Any:
+    """Under a mesh, a seed goes to its ranks. Outside of one, it goes to all."""
+    if generator is not _DEFAULT or not _is_the_programs():
+        return method(generator, *args)
+    lane = _active_lane()
+    if own := lane and lane.engine.generators:
+        own.send(lane)
+    result = method(generator, *args)
+    _script.ahead, _script.is_seeded = None, True
+    if own:
+        own.share(lane)
+    for generators in [] if lane else list(_script.engines.values()):
+        generators.is_due = True
+    return result
+
+
+def _seed_cuda(name: str, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """`name` is that of the function that does the same to a worker's one GPU."""
+    if not _is_the_programs():
+        return original(*args, **kwargs)
+    values, lane = [*args, *kwargs.values()][:1], _active_lane()
+    if name == "set_rng_state" and isinstance(values[0], Tensor):
+        return _issue(lane_for("torch.cuda.set_rng_state", values), _on_cuda, name, *values)
+    original(*args, **kwargs)
+    if name == "set_rng_state" and values[0] in _script.saved:  # The script's own GPU gets back what it had.
+        return None
+    call = name, *(bytes_of(value) if name == "set_rng_state" else int(value) for value in values)
+    if lane and lane.engine.generators:
+        lane.engine.generators.send(lane)
+        lane.engine.between_streams(lane, _on_cuda, *call)
+    for generators in [] if lane else list(_script.engines.values()):
+        generators.cuda_calls = [call]
+    return None
+
+
+def _get_cuda_state(original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    if _is_the_programs() and (lane := _active_lane()):
+        return _issue(lane, _on_cuda, "get_rng_state", result=_CUDA)
+    if _is_the_programs() and (lane := _script.on_gpu) and sys._getframe(1).f_globals["__name__"] not in _REWINDERS:
+        return download(_issue(_first_of(lane), _on_cuda, "get_rng_state", result=_CUDA), "torch.cuda.get_rng_state()")
+    state = original(*args, **kwargs)
+    _script.saved[state] = None, {}
+    return state
+
+
+@contextlib.contextmanager
+def _following() -> Iterator[None]:
+    """All of torch's functions for the CPU's generator end in these methods, whatever name they were imported by."""
+    methods: dict[str, Any] = {"get_state": _get_state, "set_state": _set_state}
+    for name in ("manual_seed", "seed"):
+        methods[name] = _reseeding(getattr(torch.Generator, name))
+    with contextlib.ExitStack() as stack:
+        for name, method in methods.items():
+            stack.enter_context(private.replacing_method(torch.Generator, name, method))
+        yield
+
+
+def _reseeding(method: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda generator, *args: _reseed(method, generator, *args)
+
+
+while_running.add(_following)
+for _module in (torch.cuda, torch.cuda.random):
+    while_running.wrap(_module, "get_rng_state", lambda original: functools.partial(_get_cuda_state, original))
+    for _name in ("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state"):
+        while_running.wrap(_module, _name, functools.partial(functools.partial, _seed_cuda, _name))

@@ -14,9 +14,9 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from monarch_hpc.tensor.activation import Activation
 from monarch_hpc.tensor.client import active, setting
-from monarch_hpc.tensor.dispatch import Tensor
 from monarch_hpc.tensor.propagation import split
 from monarch_hpc.tensor.remote import remote
+from monarch_hpc.tensor.tensor import Tensor
 
 Edges = Sequence[torch.Tensor | GradientEdge]
 

@@ -12,8 +12,8 @@ from monarch_hpc.actor import Future
 from monarch_hpc.tensor.checks import lane_for
 from monarch_hpc.tensor.client import Lane
 from monarch_hpc.tensor.commands import Call, Layout, layout_of
-from monarch_hpc.tensor.dispatch import Tensor
 from monarch_hpc.tensor.payload import Packer
+from monarch_hpc.tensor.tensor import Tensor
 
 
 class Invocation:

@@ -15,10 +15,10 @@ from monarch_hpc.tensor import sites, streams  # noqa: F401  (streams: the main 
 from monarch_hpc.tensor.activation import Activation, deactivate
 from monarch_hpc.tensor.client import Engine, Lane, Shard, active, lane_of, new_number
 from monarch_hpc.tensor.commands import Layout, Spec, layout_of, peers, place_in, ranks_of
-from monarch_hpc.tensor.dispatch import Tensor, issue_call, wrap
 from monarch_hpc.tensor.movement import Dims, dims_in
 from monarch_hpc.tensor.payload import GroupHandle
 from monarch_hpc.tensor.plans import meta_of
+from monarch_hpc.tensor.tensor import Tensor, issue_call, wrap
 
 _INDEX = meta_of(Spec((), (), 0, torch.int64, "cpu", 8))
 

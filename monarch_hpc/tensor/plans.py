@@ -7,6 +7,7 @@ import functools
 import logging
 import math
 import pickle
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,16 +18,18 @@ from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from monarch_hpc.runtime.locks import RLock
-from monarch_hpc.tensor.commands import Recipe, Spec, fill_both, leaves
+from monarch_hpc.tensor.commands import Effect, Recipe, Spec, fill_both, leaves
 
 # Without a GPU here, autograd aborts on a CUDA tensor. So the controller's side of one is on the meta device.
 CUDA = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("meta")
 _RECHECK_BYTES = 64 << 20
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 _FILLS = ("fill_", "full", "full_like", "scalar_tensor", "masked_fill_")
+_UNSURE = (fake_tensor.DataDependentOutputException, fake_tensor.UnsupportedOperatorException)
 _VALUE_OPS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
 
 _fake_lock = RLock()
+_thread = threading.local()
 
 
 class Meta:
@@ -68,8 +71,17 @@ def locally() -> Iterator[None]:
 
 @contextlib.contextmanager
 def faking() -> Iterator[None]:
-    with _fake_lock, locally():
-        yield
+    before = is_faking()
+    try:
+        _thread.is_faking = True
+        with _fake_lock, locally():
+            yield
+    finally:
+        _thread.is_faking = before
+
+
+def is_faking() -> bool:
+    return getattr(_thread, "is_faking", False)
 
 
 class Output(NamedTuple):
@@ -95,6 +107,9 @@ class OpFacts:
         # The values of its numbers do not change its result's shape, so they need not be in the key of a plan.
         self.is_loose = torch.Tag.pointwise in op.tags or self.name in _FILLS or self.name.startswith("_foreach_")
         self.gives_value = self.name in _VALUE_OPS
+        self.draws = torch.Tag.nondeterministic_seeded in op.tags or op.namespace not in ("aten", "prims")
+        self.may_count = self.name in ("add_", "_foreach_add_")
+        self.counts_writes = self.name.startswith("_foreach_")  # Their kernels do, where others leave it to autograd.
         self.is_special = (
             self.gives_value
             or self.name in ("detach", "lift_fresh", "lift_fresh_copy", "_linalg_check_errors")
@@ -109,6 +124,11 @@ class Plan(NamedTuple):
     reshaped: tuple[int, ...]
     result: list[Any]  # A template whose slots are the inputs and then the outputs.
     is_simple: bool  # It returns its one output, and mutates nothing.
+    effect: Effect
+
+
+class Unpredictable(Exception):
+    """Only the workers can tell the shape of an op's result."""
 
 
 def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[Meta], numbers: list[Any]) -> Plan:
@@ -130,14 +150,16 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
         except Exception as error:
             is_dynamic = torch.Tag.dynamic_output_shape in op.tags and not isinstance(error, IndexError)
             if is_dynamic or isinstance(error, fake_tensor.DynamicOutputShapeException):
-                raise depends_on_data(op) from None
+                raise Unpredictable from None
+            if isinstance(error, _UNSURE):
+                raise Unpredictable from None
             if "on the same device" in str(error) or "two different devices" in str(error):
                 raise RuntimeError(str(error).replace("meta", "cuda")) from None
             if not _is_cheap(metas, args, kwargs):
                 raise
             inputs = [meta.spec.zeros() for meta in metas]
             before = [tensor.untyped_storage() for tensor in inputs]
-            result = _on_zeros(op, run, inputs, error)
+            result = _on_zeros(run, inputs)
         return _plan(facts, args, kwargs, metas, inputs, before, result)
 
 
@@ -162,39 +184,30 @@ def _check_dtypes(run: Any, metas: list[Meta], outs: list[Any]) -> None:
         run(samples)
 
 
-def depends_on_data(op: Any) -> RuntimeError:
-    return RuntimeError(
-        f"The shape of the result of {op} depends on the data, so it may differ between ranks. Fetch the tensor with "
-        "inspect(), or do this inside a remote() function."
-    )
-
-
 def _is_cheap(metas: list[Meta], args: list[Any], kwargs: dict[str, Any]) -> bool:
     on_cpu = all(meta.spec.device == "cpu" for meta in metas) and kwargs.get("device") in (None, torch.device("cpu"))
     sizes = [math.prod(arg) for arg in args if type(arg) is list and all(type(item) is int for item in arg)]
     return on_cpu and sum(meta.spec.storage_bytes for meta in metas) + max(sizes, default=0) <= _RECHECK_BYTES
 
 
-def _on_zeros(op: Any, run: Any, inputs: list[torch.Tensor], fake_error: Exception) -> Any:
+def _on_zeros(run: Any, inputs: list[torch.Tensor]) -> Any:
     """Ask the real kernel, which words its errors as users know them, and takes some inputs that the fake does not."""
     try:
         with _without_trace():
-            result = run(inputs)
+            return run(inputs)
     except Exception as error:
-        if isinstance(fake_error, fake_tensor.DataDependentOutputException | fake_tensor.UnsupportedOperatorException):
-            raise depends_on_data(op) from error
         raise error from None
-    unsure = isinstance(fake_error, fake_tensor.DataDependentOutputException | fake_tensor.UnsupportedOperatorException)
-    if unsure and op.namespace != "aten":
-        raise RuntimeError(f"{op} has no fake kernel. Register one, or call it inside a remote() function.")
-    return result
+
+
+def by_name(facts: OpFacts, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**dict(zip((argument.name for argument in facts.op._schema.arguments), args, strict=False)), **kwargs}
 
 
 def _written(facts: OpFacts, args: list[Any], kwargs: dict[str, Any]) -> list[int]:
     if torch.Tag.inplace_view in facts.op.tags:
         return []
     schema = facts.op._schema.arguments
-    given = {**dict(zip((argument.name for argument in schema), args, strict=False)), **kwargs}
+    given = by_name(facts, args, kwargs)
     names = [argument.name for argument in schema if argument.alias_info and argument.alias_info.is_write]
     if facts.name in _BATCH_NORMS and given["training"]:  # Their schemas keep this quiet.
         names += ["running_mean", "running_var"]
@@ -232,18 +245,32 @@ def _plan(
             return [template(part) for part in value]
         return (slots[id(value)],) if isinstance(value, torch.Tensor) else value
 
-    kwargs = {name: _on_worker(value) for name, value in kwargs.items()}
+    kwargs = {name: on_worker(value) for name, value in kwargs.items()}
     takes_dtype = any(argument.name == "dtype" and argument.kwarg_only for argument in facts.op._schema.arguments)
     if takes_dtype and not metas and len(specs) == 1:
         kwargs["dtype"] = specs[0].dtype
     promotes = metas and not any(meta.spec.dtype.is_floating_point for meta in metas)
     promotes = promotes and any(spec.dtype.is_floating_point or spec.dtype.is_complex for spec in specs)
     default = torch.get_default_dtype() if promotes else None
-    args = list(map(_on_worker, args))
+    args = list(map(on_worker, args))
     recipe = Recipe(str(facts.op), _module_of(facts.op), args, kwargs, tuple(picks), tuple(changing), specs, default)
     outputs = [Output(meta_of(spec), source) for spec, source in found]
+    effect = _effect(facts, by_name(facts, args, kwargs), metas, outputs, bool(mutated))
     is_simple = isinstance(result, torch.Tensor) and not mutated and not changing
-    return Plan(pickle.dumps(recipe, 5), outputs, mutated, tuple(changing), [template(result)], is_simple)
+    return Plan(pickle.dumps(recipe, 5), outputs, mutated, tuple(changing), [template(result)], is_simple, effect)
+
+
+def _effect(facts: OpFacts, named: dict[str, Any], metas: list[Meta], made: list[Output], writes: bool) -> Effect:
+    specs = [meta.spec for meta in metas]
+    if facts.draws and named.get("dropout_p", 0 if "attention" in facts.name else 1):
+        if facts.op.namespace != "aten":
+            return Effect.CALLS
+        on_gpu = any(spec.device == "cuda" for spec in (*specs, *(output.meta.spec for output in made)))
+        return Effect.DRAWS_ON_GPU if on_gpu and "randperm" not in facts.name else Effect.DRAWS
+    if made and not writes and all(0 <= output.source < len(metas) for output in made):
+        return Effect.VIEWS
+    is_plain = facts.is_loose and specs and all(spec.dtype.is_floating_point for spec in specs)
+    return Effect.READS if is_plain else Effect.FLAGS
 
 
 def _module_of(op: Any) -> str:
@@ -252,6 +279,6 @@ def _module_of(op: Any) -> str:
     return definition._init_fn.__module__ if definition else op.namespace
 
 
-def _on_worker(value: Any) -> Any:
+def on_worker(value: Any) -> Any:
     """Any GPU is the worker's own."""
     return torch.device("cuda") if isinstance(value, torch.device) and value.type in ("cuda", CUDA.type) else value

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
+import gc
 import importlib
+import itertools
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -63,3 +67,114 @@ def idle_backend(rank: int, size: int) -> Any:
     """Return a backend whose collectives do nothing."""
     kind = _C._distributed_c10d.FakeProcessGroup
     return getattr(kind, "_create_internal", kind)(rank, size)
+
+
+class Flag(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], Any]
+    default: Any
+
+
+_PRECISIONS = [(backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")]
+
+
+def _set_precisions(values: list[str]) -> None:
+    """Torch raises where its older switches disagree with these."""
+    torch.set_float32_matmul_precision(
+        "medium" if values[3] == "bf16" else "high" if values[0] == "tf32" else "highest"
+    )
+    _C._set_cudnn_allow_tf32(values[1] == "tf32")
+    for place, value in zip(_PRECISIONS, values, strict=True):
+        _C._set_fp32_precision_setter(*place, value)
+
+
+def _flags() -> dict[str, Flag]:
+    def set_deterministic(is_on: bool) -> None:
+        _C._set_deterministic_algorithms(is_on, warn_only=_C._get_deterministic_algorithms_warn_only())
+
+    def set_warn_only(is_on: bool) -> None:
+        _C._set_deterministic_algorithms(_C._get_deterministic_algorithms(), warn_only=is_on)
+
+    def plain(name: str, default: Any, setter: str = "") -> None:
+        if get := getattr(_C, f"_get_{name}", None):
+            put = getattr(_C, f"_set_{setter or name}")
+            if type(get()) is tuple:  # Newer torch has two switches there.
+                found[name] = Flag(get, lambda values: put(*values), (default, default))
+            else:
+                found[name] = Flag(get, put, default)
+
+    found = {
+        "default_dtype": Flag(torch.get_default_dtype, torch.set_default_dtype, torch.float32),
+        "deterministic": Flag(_C._get_deterministic_algorithms, set_deterministic, False),
+        "warn_only": Flag(_C._get_deterministic_algorithms_warn_only, set_warn_only, False),
+    }
+    if precision := getattr(_C, "_get_fp32_precision_getter", None):
+        default = ["none", "tf32", "tf32", "none", "none", "none"]
+        found["precisions"] = Flag(lambda: list(itertools.starmap(precision, _PRECISIONS)), _set_precisions, default)
+    else:
+        plain("float32_matmul_precision", "highest")
+        plain("cudnn_allow_tf32", True)
+    for name in ("cudnn_enabled", "mkldnn_enabled", "nnpack_enabled", "deterministic_fill_uninitialized_memory"):
+        plain(name, True)
+    for name in ("cudnn_benchmark", "cudnn_deterministic", "mkldnn_deterministic", "cublas_allow_fp16_accumulation"):
+        plain(name, False)
+    for dtype in ("fp16", "bf16"):
+        plain(f"cublas_allow_{dtype}_reduced_precision_reduction", True)
+    for kernel in ("flash", "mem_efficient", "cudnn", "math"):
+        plain(f"{kernel}_sdp_enabled", True, f"sdp_use_{kernel}")
+    plain("math_sdp_allow_fp16_bf16_reduction", False)
+    plain("sdp_priority_order", getattr(_C, "_get_sdp_priority_order", list)())
+    return found
+
+
+FLAGS = _flags()
+
+
+@contextlib.contextmanager
+def replacing_method(kind: type, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Patch a class that torch defines in C, where `setattr` refuses."""
+    (methods,) = gc.get_referents(vars(kind))
+
+    def put(value: Any) -> None:
+        methods[name] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
+
+    before = methods[name]
+    put(method)
+    try:
+        yield
+    finally:
+        put(before)
+
+
+def call_before_draws(hook: Callable[[], None]) -> torch.library.Library:
+    """Call a hook before each kernel that draws from the CPU's default generator, for as long as the result lives."""
+    key = _C.DispatchKey.BackendSelect  # Every op passes it, on all threads, and only factories have a kernel there.
+    rest, library = _C._dispatch_keyset_full_after(key), torch.library.Library("aten", "IMPL")
+
+    def kernel(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("generator") is None and keys.has(_C.DispatchKey.CPU):
+            hook()
+        return op.redispatch(keys & rest, *args, **kwargs)
+
+    for op in aten_ops_with_kernel("CPU"):
+        if torch.Tag.nondeterministic_seeded in op.tags and "generator" in str(op._schema):
+            library.impl(op, functools.partial(kernel, op), key.name, with_keyset=True)
+    return library
+
+
+def aten_ops_with_kernel(key: str) -> Iterator[Any]:
+    for full_name in _C._dispatch_get_registrations_for_dispatch_key(key):
+        namespace, name = full_name.split("::")
+        if namespace == "aten":
+            packet, _, overload = name.partition(".")
+            yield getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def is_dispatching() -> bool:
+    return bool(_C._len_torch_dispatch_stack())
+
+
+def has_seeded_cuda() -> bool:
+    """Tell whether `torch.manual_seed` has run in this process, where CUDA has not started."""
+    return any(torch.cuda._lazy_seed_tracker.get_calls())

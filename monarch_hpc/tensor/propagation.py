@@ -15,12 +15,12 @@ from monarch_hpc.tensor import outcomes, plans, sites
 from monarch_hpc.tensor.checks import lane_for
 from monarch_hpc.tensor.client import Lane, Shard, active, new_number, new_shards, setting
 from monarch_hpc.tensor.commands import CALL, FREE, Call, Spec, layout_of, peers
-from monarch_hpc.tensor.dispatch import Tensor, _rebind, wrap
 from monarch_hpc.tensor.groups import Hub
 from monarch_hpc.tensor.invocation import Invocation
 from monarch_hpc.tensor.outcomes import Outcome
 from monarch_hpc.tensor.payload import Packer, unpack
 from monarch_hpc.tensor.plans import Output, meta_of
+from monarch_hpc.tensor.tensor import Tensor, rebind, wrap
 
 OPAQUE = "_monarch_value"  # The attribute of a storage that holds the value of an `OpaqueRef`.
 
@@ -72,7 +72,7 @@ class Prediction(NamedTuple):
         call = call._replace(specs=self.specs)
         lane.engine.issue(CALL, lane, sites.here(), invocation.shards, outputs, mutated, call)
         for index in reversed(self.reshaped):
-            _rebind(tensors[index], outputs.pop())
+            rebind(tensors[index], outputs.pop())
         if active.block:
             active.block.kept += invocation.groups
         return result

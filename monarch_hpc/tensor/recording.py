@@ -16,9 +16,9 @@ from monarch_hpc.tensor import private, sites
 from monarch_hpc.tensor.checks import Problems, misuse
 from monarch_hpc.tensor.client import Aliases, Block, Engine, Lane, Shard, active, new_number, setting
 from monarch_hpc.tensor.commands import Command, Recording, Ref, Spec, Transfer
-from monarch_hpc.tensor.dispatch import Tensor, wrap
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.propagation import split
+from monarch_hpc.tensor.tensor import Tensor, wrap
 
 _MOST_RECORDINGS = 256
 _TOKEN = Spec((0,), (1,), 0, torch.uint8, "cpu", 0)

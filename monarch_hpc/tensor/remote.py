@@ -16,10 +16,10 @@ from monarch_hpc.actor import Future, ValueMesh
 from monarch_hpc.tensor import propagation
 from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.connection import following
-from monarch_hpc.tensor.dispatch import Tensor, zeros_for
 from monarch_hpc.tensor.invocation import Invocation
 from monarch_hpc.tensor.plans import locally
 from monarch_hpc.tensor.propagation import Prediction
+from monarch_hpc.tensor.tensor import Tensor, zeros_for
 
 _MOST_TRIALS = 4096
 

@@ -12,10 +12,12 @@ from monarch_hpc.actor import ProcMesh, proc_mesh
 from monarch_hpc.actor.host_mesh import checked_sizes
 from monarch_hpc.actor.procs import mesh_of
 from monarch_hpc.shape import Shape
-from monarch_hpc.tensor import generators, private, without_gpu  # noqa: F401  (they add patches)
+from monarch_hpc.tensor import idioms, private, without_gpu  # noqa: F401  (they add patches)
 from monarch_hpc.tensor.client import Backend, Engine
 from monarch_hpc.tensor.connection import Connection, NoWorkers
+from monarch_hpc.tensor.generators import Generators
 from monarch_hpc.tensor.mesh import DeviceMesh, view_of
+from monarch_hpc.tensor.mirrors import Mirrors
 from monarch_hpc.tensor.patches import while_running
 
 _shared: dict[str, Engine] = {}  # By group of procs, the engine that `procs.activate()` uses.
@@ -37,8 +39,13 @@ def spawn_tensor_engine(procs: ProcMesh) -> DeviceMesh:
     connection, group = Connection(procs), procs._group
     mesh = start_engine(procs._shape, connection)
     engine = mesh.client
+    engine.is_here, engine.mirrors = connection.is_here, Mirrors()
+    engine.generators = None if engine.is_here else Generators(mesh)
 
     def forget() -> None:
+        if engine.generators:
+            engine.generators.forget()
+        while_running.release(engine)
         _running.discard(engine)
         if _shared.get(group.id) is engine:
             del _shared[group.id]

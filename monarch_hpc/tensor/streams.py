@@ -9,7 +9,7 @@ from monarch_hpc.tensor import sites
 from monarch_hpc.tensor.checks import lane_for, misuse
 from monarch_hpc.tensor.client import Active, Aliases, Shard, active, lane_of, new_number, setting
 from monarch_hpc.tensor.commands import HANDOVER
-from monarch_hpc.tensor.dispatch import Tensor, wrap
+from monarch_hpc.tensor.tensor import Tensor, wrap
 
 
 class _Activated:

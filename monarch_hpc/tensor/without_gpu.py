@@ -12,8 +12,8 @@ from torch.utils import _device
 from monarch_hpc.tensor import activation, attention, autocast, private
 from monarch_hpc.tensor.attention import ATTENTION
 from monarch_hpc.tensor.client import active
-from monarch_hpc.tensor.dispatch import Tensor
 from monarch_hpc.tensor.plans import CUDA
+from monarch_hpc.tensor.tensor import Tensor
 
 _C = torch._C
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,26 @@ class Slot:
         self.out, self.back = Handoff(), Handoff()
 
 
+class Meeting:
+    """Runs a function once some streams have all got to it, and holds them until then."""
+
+    def __init__(self, count: int, function: Callable[[], Any]) -> None:
+        self._left, self._function = itertools.count(count - 1, -1), function
+        self._over = threading.Event()
+        if not count:
+            self._over.set()
+
+    def join(self, executor: Executor) -> None:
+        if not next(self._left):
+            self._function()
+            self._over.set()
+        self.wait(executor)
+
+    def wait(self, executor: Executor) -> None:
+        while not self._over.wait(_STOP_PATIENCE / 10) and not executor.is_stopped:
+            pass
+
+
 _slots: dict[tuple[str, int, int], Slot] = {}
 
 
@@ -42,6 +63,8 @@ class Worker(Actor):
         self._executor_of: dict[LaneId, Executor | None] = {}
         self._work: defaultdict[Executor, list[Any]] = defaultdict(list)
         self._turns = nccl.Turns()
+        self._count = 0  # Of the commands that have come.
+        self._meeting = Meeting(0, tuple)  # The latest.
         self._recordings: dict[int, Recording] = {}
         self._keys: defaultdict[Any, dict[str, bytes]] = defaultdict(dict)
         self._waiting: defaultdict[Any, list[Port[Any]]] = defaultdict(list)
@@ -70,7 +93,8 @@ class Worker(Actor):
             mesh, number, name = lane
             is_member = place_in(mesh, self._rank) is not None
             if is_member and number not in self._executors:
-                self._executors[number] = Executor(self._shards, number, name)
+                self._executors[number] = executor = Executor(self._shards, number, name)
+                self._work[executor].append(self._meeting.wait)
             self._executor_of[lane] = self._executors[number] if is_member else None
         return self._executor_of[lane]
 
@@ -79,8 +103,9 @@ class Worker(Actor):
             self._work[executor].append(item)
 
     @endpoint(instrument=False)
-    def run(self, batch: list[Command]) -> None:
-        self._deal(batch)
+    def run(self, batch: list[Command], first: int) -> None:
+        self._deal(batch[max(self._count - first, 0) :])
+        self._count = max(self._count, first + len(batch))
         while self._work:
             executor, items = self._work.popitem()
             executor.inbox.put(items)
@@ -104,6 +129,8 @@ class Worker(Actor):
                 handoff = Handoff()
                 self._queue(lane, partial(_give, command, handoff))
                 self._queue(command[7], partial(_take, command, handoff))
+            elif kind == kinds.SET:
+                self._deal_setting(command)
             elif kind == kinds.LEND:
                 if place_in(command[7].ranks, self._rank) is not None:
                     self._queue(lane, partial(self._lend, command))
@@ -121,6 +148,13 @@ class Worker(Actor):
             return [item]
         turn = self._turns.take()
         return [turn.begin, item, turn.end]
+
+    def _deal_setting(self, command: Command) -> None:
+        if executor := self._executor(command[1]):
+            change = partial(executor.attempt, command, partial(command[7][0], *command[7][1]))
+            self._meeting = Meeting(len(self._executors), change)
+            for executor in self._executors.values():
+                self._work[executor].append(self._meeting.join)
 
     def _forget_group(self, number: int) -> None:
         for executor in self._executors.values():

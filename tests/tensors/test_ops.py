@@ -1,11 +1,9 @@
 """Distributed tensors: what they share with local ones, and the errors for misuse."""
 
 import copy
-import pickle
 import threading
 import weakref
 
-import numpy
 import pytest
 import torch
 from kit import wait_for
@@ -145,22 +143,6 @@ def test_a_known_constant_is_forgotten_when_anything_writes_to_it(mesh):
         assert constant.item() == 3
 
 
-@pytest.mark.parametrize(
-    "read",
-    [lambda x: x.tolist(), lambda x: x.numpy(), torch.nonzero, lambda x: x[x > 0], lambda x: x.tensor_split(x.long())],
-)
-def test_what_needs_the_data_points_to_inspect(mesh, read):
-    with pytest.raises(RuntimeError, match="inspect"):
-        read(torch.ones(2))
-
-
-def test_saving_and_generators_get_advice(mesh):
-    with pytest.raises(TypeError, match="inspect"):
-        pickle.dumps(torch.ones(1))
-    with pytest.raises(TypeError, match="set_manual_seed_remote"):
-        torch.rand(1, generator=torch.Generator())
-
-
 def test_local_tensors(engine):
     local = torch.ones(())
     with engine.activate():
@@ -171,7 +153,7 @@ def test_local_tensors(engine):
                 misuse()
     with pytest.raises(TypeError, match=r"add.*float32\[2\], float32\[\] <- LOCAL_TENSOR\)\n.*no_mesh"):
         remote + local
-    for misuse in (lambda: local + remote, lambda: local.copy_(remote[0]), lambda: remote.add_(local)):
+    for misuse in (lambda: local + remote, lambda: remote.add_(local)):
         with pytest.raises(TypeError, match="LOCAL_TENSOR"):
             misuse()
     assert shards(remote) == [[1, 1]] * 4
@@ -217,14 +199,6 @@ def test_workers_import_the_module_of_a_custom_op_or_say_that_they_cannot(mesh):
     library.impl("same", torch.clone, "Meta")
     with pytest.raises(monarch.RemoteException, match=r"has no op only_here\.same"):
         monarch.inspect(torch.ops.only_here.same(torch.ones(1)))
-
-
-@pytest.mark.parametrize("rows", [2, 200_000])
-def test_an_array_goes_to_every_rank_as_it_was_at_the_call(mesh, rows):
-    array = numpy.arange(2.0 * rows).reshape(rows, 2).T
-    tensor, total = torch.from_numpy(array), array[1].sum()
-    array[:] = 0
-    assert shards(tensor.add_(mesh.rank("tp"))[1].sum()) == [total, total + rows] * 2
 
 
 def test_torch_compile_runs_its_function_as_it_is(mesh):

@@ -1,0 +1,30 @@
+"""Torch's settings for a whole process, such as the default dtype and TF32. The workers' follow the script's."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+from monarch_hpc.tensor.private import FLAGS
+
+Flags = list[Any]  # The value of each of `FLAGS`.
+DEFAULTS: Flags = [flag.default for flag in FLAGS.values()]
+_GETTERS = [flag.get for flag in FLAGS.values()]
+
+
+def current() -> Flags:
+    return [get() for get in _GETTERS]
+
+
+def changes(before: Flags, after: Flags) -> dict[str, Any]:
+    """Only these go to the workers, so what a remote function or an actor has set there otherwise stays."""
+    return {name: new for name, old, new in zip(FLAGS, before, after, strict=True) if old != new}
+
+
+def apply(values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        FLAGS[name].set(value)
+    if torch.are_deterministic_algorithms_enabled():
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Without it, cuBLAS refuses to run in this mode.

@@ -1,0 +1,195 @@
+"""Calls to torch that would go wrong op by op: they read a tensor's memory, or torch treats a subclass differently."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _device
+
+from monarch_hpc.tensor import activation, indexing, local, plans
+from monarch_hpc.tensor.checks import lane_for
+from monarch_hpc.tensor.client import active, lane_of
+from monarch_hpc.tensor.dispatch import dispatch
+from monarch_hpc.tensor.patches import while_active
+from monarch_hpc.tensor.tensor import Tensor
+
+_META = torch.device("meta")
+
+
+def _tolist(tensor: Tensor) -> Any:
+    return tensor.item() if not tensor.dim() else local.download(tensor, "tolist()").tolist()
+
+
+def _as_array(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> Any:
+    array = local.as_array(tensor)
+    return array if dtype is None and not copy else array.astype(dtype or array.dtype, copy=bool(copy))
+
+
+def _format(tensor: Tensor, format_spec: str) -> str:
+    if not tensor.dim() and format_spec:
+        return format(tensor.item(), format_spec)
+    if not (tensor.dim() or active.block or tensor.dropped) and tensor.mesh.client.backend.has_workers:
+        with contextlib.suppress(local.Disagreement):
+            return format(tensor.item())
+    return object.__format__(tensor, format_spec)
+
+
+def _no_memory(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    raise RuntimeError("A distributed tensor has no memory here for DLPack. Fetch one rank's shard with inspect().")
+
+
+for _name, _method in {
+    "tolist": _tolist,
+    "numpy": local.as_array,
+    "__array__": _as_array,
+    "__format__": _format,
+    "__dlpack__": _no_memory,
+}.items():
+    setattr(Tensor, _name, _method)
+
+
+def _whole(op: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Have the workers run an op that torch would split here, and without its checks of the values."""
+    if type(args[0] if args else None) is not Tensor:
+        return function(*args, **kwargs)
+    with plans.locally():
+        return dispatch(None, op, (Tensor,), args, kwargs)
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and type(value) is not Tensor and not value.is_meta
+
+
+def _moving(function: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """`to` and its like bring an ordinary tensor to the active mesh."""
+    if active.mesh is None or not _is_plain(tensor):
+        return function(tensor, *args, **kwargs)
+    if tensor.requires_grad and torch.is_grad_enabled() and function is not torch.tensor:
+        lane_for(function.__name__, [tensor])
+    with plans.locally():
+        owner = tensor if tensor._base is None else tensor._base
+    shared = local.share(tensor, lane_of(active.mesh, active.stream))
+    local.count_references(shared, owner)
+    return activation.call(None, function, (Tensor,), (shared, *args), kwargs)
+
+
+def _converting(function: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(data, torch.Tensor):
+        return _moving(function, data, *args, **kwargs)
+    tensor = function(data, *args, **kwargs)
+    if active.mesh is not None and _is_plain(tensor):  # Over a buffer.
+        return local.share(tensor, lane_of(active.mesh, active.stream))
+    if (numpy := sys.modules.get("numpy")) and isinstance(data, numpy.ndarray):
+        is_writable = data.flags.writeable
+        while isinstance(data.base, numpy.ndarray):
+            data = data.base
+        if data.flags.owndata or not is_writable:
+            local.count_references(tensor, data if is_writable or data.flags.writeable else object())
+    return tensor
+
+
+def _on_meta(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """A meta tensor has no data to distribute, so it stays in the script."""
+    with activation.Activation(None):
+        return function(*args, **kwargs)
+
+
+def _off_meta(function: Any, tensor: torch.Tensor, *args: Any, device: Any, **kwargs: Any) -> Any:
+    """As in `Module.to_empty`."""
+    with plans.locally():
+        model = function(tensor, *args, **kwargs)
+    if function is not torch.empty_like:
+        lane_for(function.__name__, [tensor])
+    options = {"dtype": model.dtype, "device": device, "requires_grad": model.requires_grad}
+    return activation.call(None, torch.empty_strided, (), (model.shape, model.stride()), options)
+
+
+def _names_meta(device: Any) -> bool:
+    return isinstance(device, str | torch.device) and device is not plans.CUDA and torch.device(device) == _META
+
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    torch.Tensor.__getitem__: indexing.get,
+    torch.Tensor.__setitem__: indexing.put,
+    nn.functional.one_hot: functools.partial(_whole, torch.ops.aten.one_hot.default),
+}
+_MOVERS = {torch.Tensor.to, torch.Tensor.cuda}
+_CONVERTERS = {torch.tensor, torch.as_tensor, torch.asarray}
+_NOTABLE = {*_HANDLERS, *_MOVERS, *_CONVERTERS}
+
+
+def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    first = args[0] if args else None
+    if (type(first) is Tensor and not kwargs and function not in _NOTABLE) or active.stand_in:
+        return function, args, kwargs
+    named = kwargs or {}
+    device = named.get("device")
+    if device is None and _device.CURRENT_DEVICE and function in _device._device_constructors():
+        device = _device.CURRENT_DEVICE
+    if function is torch.Tensor.to and len(args) > 1 and isinstance(args[1], str | torch.device):
+        device = args[1]
+    subject = first if args else named.get("tensor")
+    is_meta = isinstance(subject, torch.Tensor) and type(subject) is not Tensor and subject.is_meta
+    handler: Any = None
+    if _names_meta(device) and type(first) is Tensor:
+        with plans.locally():
+            args = (first._shard.meta.spec.zeros("meta").requires_grad_(first.requires_grad), *args[1:])
+        handler = _on_meta
+    elif is_meta and "device" in named and device is not None and not _names_meta(device):
+        return functools.partial(_off_meta, function, *args, **named), (), None
+    elif is_meta or _names_meta(device):
+        handler = _on_meta
+    elif function in _MOVERS and type(first) is not Tensor:
+        handler = _moving
+    elif (
+        function in _CONVERTERS
+        and args
+        and type(first) is not Tensor
+        and (_is_plain(first) or device is None or str(device) == "cpu")
+    ):
+        handler = _converting
+    elif function in _HANDLERS and type(first) is Tensor and _is_unusual(function, args):
+        return functools.partial(_HANDLERS[function], function), args, kwargs
+    return (functools.partial(handler, function, *args, **named), (), None) if handler else (function, args, kwargs)
+
+
+def _is_unusual(function: Any, args: Any) -> bool:
+    return function is nn.functional.one_hot or indexing.has_scalars(args[1])
+
+
+def _new_parameter(new: Any) -> Any:
+    def wrapper(kind: type, data: Any = None, requires_grad: bool = True) -> Any:
+        if active.mesh is not None and _is_plain(data) and torch._C._len_torch_dispatch_stack():
+            data = local.upload(data)
+        return new(kind, data, requires_grad)
+
+    return staticmethod(wrapper)
+
+
+def _materialize(original: Any) -> Any:
+    def materialize(tensor: Any, shape: Any, device: Any = None, dtype: Any = None) -> None:
+        """A lazy module's placeholder becomes a distributed tensor, and stays the same object."""
+        if active.mesh is None:
+            return original(tensor, shape, device, dtype)
+        with plans.locally():
+            device, dtype = device or tensor.data.device, dtype or tensor.data.dtype
+        made = torch.empty(shape, dtype=dtype, device=device)
+        if isinstance(tensor, nn.Parameter):
+            made = nn.Parameter(made, tensor.requires_grad)
+        return torch.utils.swap_tensors(tensor, made)
+
+    return materialize
+
+
+activation.rewrites.insert(0, _rewrite)
+while_active.wrap(torch, "from_numpy", lambda original: functools.partial(_converting, original))
+while_active.wrap(nn.Parameter, "__new__", _new_parameter)
+while_active.wrap(nn.parameter.UninitializedTensorMixin, "materialize", _materialize)
+for _kind in (nn.UninitializedParameter, nn.UninitializedBuffer):
+    while_active.wrap(_kind, "__new__", lambda new: staticmethod(functools.partial(_on_meta, new)))

@@ -1,0 +1,160 @@
+"""Small programs give on each rank what they give in local torch."""
+
+import copy
+
+import numpy
+import pytest
+import torch
+from tensors.tools import shards
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+import monarch_hpc as monarch
+
+# Each sets `r`. `local` is a tensor from before the mesh, and `outside` leaves the mesh for a while.
+IDIOMS = """
+t = torch.tensor(3); t += 1; r = t, t.item(), t * torch.ones(2)
+a, b = torch.tensor(1.0), torch.zeros(()); torch._foreach_add_([a, b, a], 2); r = a, b, a.item(), b.item(), a._version
+t = torch.tensor(2.0); t += t; t.add_(t, alpha=2); r = t, t.item()
+r = f"{torch.ones(2).sum()} {torch.ones(2).sum():.2f}", torch.arange(4).view(2, 2).t().tolist()
+r = torch.tensor([[torch.ones(2).sum()], [torch.tensor(5)]]), float(numpy.mean([torch.ones(()), torch.zeros(())]))
+a = numpy.zeros(3); t = torch.from_numpy(a); a[0] = 1; r = [t + 0]; t += 2; r += [a.tolist(), t]
+a = numpy.zeros(3); t = torch.from_numpy(a); a[1] = 7; del a; r = t.sum(), t.add_(1)
+a = numpy.zeros((3, 4)); t, u = torch.as_tensor(a[:, 1]), torch.asarray(a.T); t += 1; a[0] = 5; r = t, u, u.stride()
+a = numpy.zeros(2); t = torch.tensor(a); a[0] = 1; t += 2; r = t, a.tolist()
+a = numpy.zeros(()); t = torch.from_numpy(a); a += 1; r = t.item()
+t = torch.zeros(4); a, b = t.numpy(), t[2:].numpy(); t += 1; b[0] = 5; r = a.tolist(), t * 1, numpy.asarray(t).tolist()
+t = torch.zeros(4); b, a = t[2:].numpy(), t.numpy(); b[0] = 5; r = t * 1, a.tolist()
+r = torch.zeros(2, 2).copy_(local), local.to("cpu") * 2, torch.tensor(local)
+local.copy_(torch.arange(2.0)); r = local.tolist()
+t = local.to(torch.float32); t += 1; r = local.tolist(), nn.Parameter(local)
+a = torch.arange(6).view(3, 2); a[torch.tensor(1)].zero_(); a[a.sum() % 3] += 4; r = a, a[a[0, 0] % 2, None]
+a = torch.arange(24).view(2, 3, 4); r = a[torch.ones(1).long().sum(), :, torch.tensor([0, 1])]
+a = torch.arange(6.0); r = a[a > 2], a.nonzero(), (a // 2).unique(return_counts=True), a.tensor_split(a[2:4].long())
+a = torch.arange(4.0, requires_grad=True); a[a > 1].pow(2).sum().backward(); r = a.grad
+r = torch.arange(3).repeat_interleave(torch.arange(3)), torch.arange(3).bincount(), nn.functional.one_hot(torch.arange(3))
+layer = nn.LazyLinear(2); weight = layer.weight; r = layer(torch.ones(3)), weight is layer.weight, weight
+r = nn.LazyBatchNorm1d()(torch.arange(6.0).view(3, 2))
+layer = nn.utils.skip_init(nn.Linear, 2, 3); layer.reset_parameters(); r = layer(torch.ones(2))
+r = (torch.ones(2, device="meta") + 1).is_meta, torch.ones(2).to("meta").is_meta
+torch.default_generator.manual_seed(3); r = torch.rand(2), torch.initial_seed()
+r = [torch.rand(2)]; torch.manual_seed(1); r += [torch.rand(2)]; torch.manual_seed(1); r += [torch.rand(2)]
+g = torch.Generator().manual_seed(1); r = torch.rand(2, generator=g), torch.rand(2), torch.randperm(5, generator=g)
+g = torch.Generator().manual_seed(1); r = torch.ones(3).normal_(generator=g), g.get_state().tolist()
+r = torch.rand(2, generator=torch.default_generator), torch.rand(2, generator=torch.manual_seed(4)), torch.rand(2)
+s = torch.default_generator.get_state(); r = [torch.rand(2)]; torch.default_generator.set_state(s); r += [torch.rand(2)]
+g = torch.Generator(); torch.rand(1); g.set_state(torch.get_rng_state()); r = torch.rand(2, generator=g), torch.rand(2)
+r = torch.randn(3), outside(lambda: torch.randn(3).tolist()), torch.randn(3), outside(lambda: torch.rand(1).item())
+torch.rand(1); s = outside(torch.get_rng_state); r = [torch.rand(2)]; outside(torch.set_rng_state, s); r += [torch.rand(2)]
+torch.rand(1); s = outside(lambda: torch.get_rng_state().clone()); torch.rand(2); torch.set_rng_state(s); r = torch.rand(2)
+r = [torch.rand(1)]; outside(torch.manual_seed, 5); r += [nn.functional.dropout(torch.ones(9))]
+torch.use_deterministic_algorithms(True); r = torch.empty(2000).isnan().all()
+torch.set_default_dtype(torch.float64); r = torch.tensor([2**24 + 1]) == 2.0**24, torch.arange(3).sin(), torch.rand(2)
+torch.set_default_dtype(torch.float64); r = torch._foreach_div([torch.arange(3), torch.ones(2)], 3)
+torch.set_default_dtype(torch.float64); a = torch.ones(1) + 1; torch.set_default_dtype(torch.float32); r = a * 1j, a.long() / 3
+""".strip().splitlines()  # noqa: E501
+
+MISTAKES = """
+nn.functional.one_hot(torch.tensor([0, 3]), 3)
+nn.functional.one_hot(torch.tensor([-1]))
+w = torch.ones(2, requires_grad=True); loss = (w * w).sum(); torch._foreach_mul_([w.detach()], 2); loss.backward()
+torch.ones(2, requires_grad=True).numpy()
+torch.arange(3)[torch.tensor(3)]
+torch.use_deterministic_algorithms(True); torch.zeros(3).put_(torch.tensor([0, 0]), torch.ones(2)).tolist()
+""".strip().splitlines()
+
+
+def outside(function, *args):
+    with monarch.no_mesh.activate():
+        return function(*args)
+
+
+def run(source, mesh):
+    names = {"copy": copy, "numpy": numpy, "torch": torch, "nn": nn, "outside": outside, "local": torch.ones(2)}
+    torch.manual_seed(0)
+    try:
+        with mesh.activate():
+            exec(source, names)
+    finally:
+        torch.set_default_dtype(torch.float32)
+        torch.use_deterministic_algorithms(False)
+    return names["r"]
+
+
+def shown(tree):
+    return tree_map_only(torch.Tensor, lambda tensor: (tensor.dtype, tensor.tolist()), tree)
+
+
+@pytest.mark.parametrize("source", IDIOMS)
+def test_an_idiom_gives_torchs_answer(engine, source):
+    expected = shown(run(source, monarch.no_mesh)), torch.rand(1).item()
+    for dp in range(2):  # The second time, the script knows the ops.
+        result = run(source, engine)
+        drawn = torch.rand(1).item()
+        with engine.activate():
+            result = monarch.inspect(result, dp=dp, tp=dp)
+        assert (shown(result), drawn) == expected
+
+
+@pytest.mark.parametrize("source", MISTAKES)
+def test_a_mistake_raises_as_in_torch(engine, source):
+    source += ".tolist()" * source.startswith("nn.")
+    with pytest.raises((RuntimeError, IndexError)) as local:
+        run(source, monarch.no_mesh)
+    with pytest.raises((RuntimeError, IndexError, monarch.RemoteException)) as distributed:
+        run(source, engine)
+    assert str(local.value)[:25] in str(distributed.value)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x.tolist(),
+        lambda x: x.numpy(),
+        torch.nonzero,
+        lambda x: x[x > 0],
+        lambda x: x.tensor_split(x.long()),
+        lambda x: outside(torch.ones, 2).copy_(x),
+    ],
+)
+def test_what_needs_the_data_points_to_inspect_if_the_ranks_disagree(mesh, read):
+    with pytest.raises(RuntimeError, match=r"disagree(.|\n)*inspect"):
+        read(torch.ones(2) * mesh.rank("tp"))
+
+
+def test_a_block_cannot_wait_for_a_shape(mesh):
+    with pytest.raises(RuntimeError, match=r"nonzero.*depends on the data.*remote"), monarch.coalescing():
+        torch.ones(2).nonzero()
+
+
+def test_each_ranks_own_index_gives_a_view(mesh):
+    table, rank = torch.zeros(2, 2), mesh.rank("tp")
+    row = table[rank]
+    table[..., rank] += 1
+    row *= 3
+    assert shards(table) == [[[3, 0], [1, 0]], [[0, 1], [0, 3]]] * 2
+    weight = torch.ones(2, requires_grad=True)
+    weight[rank].backward()
+    assert shards(weight.grad) == [[1, 0], [0, 1]] * 2
+    with pytest.raises(TypeError, match="NOT_A_VIEW"):
+        (weight * 2)[rank].zero_()
+
+
+@pytest.mark.parametrize("rows", [2, 200_000])
+def test_an_array_is_shared_until_the_ranks_write_different_values(mesh, rows):
+    array = numpy.arange(2.0 * rows).reshape(rows, 2).T
+    tensor, total = torch.from_numpy(array), array[1].sum()
+    assert shards(tensor.add_(mesh.rank("tp"))[1].sum()) == [total, total + rows] * 2
+    array[:] = 0
+    with pytest.raises(RuntimeError, match=r"NumPy array.*torch\.tensor\(array\)"):
+        tensor.sum()
+
+
+def test_a_compiled_function_shares_an_array_too(mesh):
+    array = numpy.zeros(1)
+    tensor = torch.from_numpy(array)
+    double = monarch.compile(lambda: tensor.mul_(2).sum())
+    for _ in range(4):
+        array += 1
+        total = double()
+    assert total.item() == array[0] == 30

@@ -1,0 +1,177 @@
+"""Torch's generators and flags follow the program to the workers."""
+
+import random
+import signal
+import sys
+
+import pytest
+import torch
+from kit import wait_for
+from tensors.tools import on_ranks, shards
+from torch.backends import cuda, cudnn
+
+import monarch_hpc as monarch
+from monarch_hpc.actor import local_proc_mesh
+from monarch_hpc.builtins.random import set_manual_seed_remote
+
+
+def drawn(seed, *counts):
+    generator = torch.Generator().manual_seed(seed)
+    with monarch.no_mesh.activate():
+        return [torch.rand(count, generator=generator).tolist() for count in counts]
+
+
+@pytest.mark.parametrize("seeding", ["", "torch.manual_seed(2**50)", "torch.default_generator.manual_seed(7)"])
+def test_ranks_differ_unless_the_script_is_seeded(sh, seeding):
+    source = f"""
+import torch
+{seeding}
+start = torch.get_rng_state()
+import monarch_hpc as monarch
+with monarch.local_mesh(gpus_per_host=2) as mesh, mesh.activate():
+    numbers = monarch.inspect(torch.rand(2).reduce("gpu", "stack"))
+after = torch.rand(2)
+torch.set_rng_state(start)
+print(numbers[0].equal(numbers[1]), numbers[0].equal(torch.rand(2)), after.equal(torch.rand(2)))
+"""
+    assert sh.run(sys.executable, "-c", source).stdout.split() == [str(bool(seeding)), "True", "True"]
+
+
+def test_a_seed_under_a_slice_goes_to_its_ranks(mesh):
+    torch.manual_seed(1)
+    with mesh.slice(dp=1).activate():
+        torch.manual_seed(2)
+    assert shards(torch.rand(2)) == drawn(1, 2) * 2 + drawn(2, 2) * 2
+
+
+def test_the_scripts_own_draws_leave_other_ranks_seeds_alone(mesh):
+    set_manual_seed_remote(0, mesh.rank("tp"))
+    with monarch.no_mesh.activate():
+        here = torch.rand(3).tolist()
+        with torch.random.fork_rng():
+            torch.manual_seed(9)
+            torch.rand(1)
+    assert [here, *shards(torch.rand(2))[:2]] == [*drawn(0, 3, 2), *drawn(1, 2)]
+
+
+def test_streams_draw_in_the_scripts_order(mesh, tmp_path):
+    torch.manual_seed(0)
+    side = monarch.Stream("side")
+    with side.activate():
+        monarch.remote(wait_for, propagate="inspect")(tmp_path / "go")
+        first = torch.rand(2)
+    second = monarch.fetch_shard(torch.rand(2))
+    (tmp_path / "go").touch()
+    with side.activate():
+        assert [shards(first)[0], second.get(60).tolist()] == drawn(0, 2, 2)
+
+
+def test_a_replay_follows_a_new_seed(mesh):
+    draw = monarch.compile(lambda: torch.rand(2))
+    for seed in range(4):
+        with monarch.no_mesh.activate():
+            torch.manual_seed(seed)
+        assert [shards(draw())[3], shards(draw())[3]] == drawn(seed, 2, 2)
+
+
+def read_flags():
+    return (
+        torch.get_float32_matmul_precision(),
+        cuda.matmul.allow_tf32,
+        cudnn.allow_tf32,
+        cudnn.benchmark,
+        cuda.flash_sdp_enabled(),
+        cuda.matmul.allow_bf16_reduced_precision_reduction,
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+        torch.get_default_dtype(),
+    )
+
+
+def write_flags(precision, _, tf32, benchmark, flash, reduced, deterministic, warn_only, dtype):
+    torch.set_float32_matmul_precision(precision)
+    cudnn.allow_tf32, cudnn.benchmark, cuda.matmul.allow_bf16_reduced_precision_reduction = tf32, benchmark, reduced
+    cuda.enable_flash_sdp(flash)
+    torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+    torch.set_default_dtype(dtype)
+
+
+def test_each_call_runs_under_the_flags_of_its_moment(mesh):
+    choose, before, expected, answers = random.Random(0), read_flags(), [], []
+    try:
+        for _ in range(20):
+            precision, dtype = choose.choice(["highest", "high", "medium"]), choose.choice([torch.float, torch.double])
+            write_flags(precision, *(choose.random() < 0.5 for _ in range(7)), dtype)
+            expected.append([read_flags()] * 4)
+            with monarch.Stream(choose.choice("ab")).activate():
+                answers.append(monarch.remote(read_flags).call())
+    finally:
+        write_flags(*before)
+    assert [answer.get(60).values() for answer in answers] == expected
+    assert on_ranks(read_flags) == [before] * 4
+
+
+def test_a_flag_that_a_worker_has_set_stays_until_the_script_changes_it(mesh):
+    on_ranks(lambda: setattr(torch.backends.cudnn, "benchmark", True))
+    with cudnn.flags(enabled=True, deterministic=True):
+        assert (
+            on_ranks(lambda: (torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic)) == [(True, True)] * 4
+        )
+    on_ranks(lambda: setattr(torch.backends.cudnn, "benchmark", False))
+
+
+def test_flags_set_inside_a_compiled_function_hold_only_there(mesh):
+    @monarch.compile
+    def halves(x):
+        torch.set_default_dtype(torch.float64)
+        try:
+            return x / 2
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    for _ in range(3):
+        made = monarch.inspect([halves(torch.arange(2)), torch.arange(2) / 2])
+        assert [one.dtype for one in made] == [torch.float64, torch.float32]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_seed_holds_for_ranks_that_are_threads(ranks):
+    procs = local_proc_mesh(gpus=ranks)
+    with procs.activate() as mesh:
+        made = []
+        for seed in range(2):
+            torch.manual_seed(seed)
+            made += [torch.rand(2), torch.rand(3)]
+        assert [shards(one)[-1] for one in made] == drawn(0, 2, 3) + drawn(1, 2, 3)
+    mesh.exit()
+    procs.stop().get(60)
+
+
+def test_ctrl_c_at_any_line_of_sending_repeats_and_loses_nothing(mesh):
+    """The signal's handler runs where a trace function asks for it."""
+    total, flush = torch.zeros(2), type(mesh.client).flush.__code__
+
+    def interrupt_at(left):
+        def trace(frame, event, _):
+            nonlocal left
+            if frame.f_code is not flush:
+                return None
+            if event == "line" and not (left := left - 1):
+                signal.raise_signal(signal.SIGINT)
+            return trace
+
+        return trace
+
+    interrupted = 0
+    for line in range(1, 7):
+        for _ in range(3):
+            total.add_(1)
+        sys.settrace(interrupt_at(line))
+        try:
+            monarch.fetch_shard(total)
+        except KeyboardInterrupt:
+            interrupted += 1
+        finally:
+            sys.settrace(None)
+    assert interrupted > 3
+    assert shards(total) == [[18, 18]] * 4
