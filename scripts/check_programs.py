@@ -9,6 +9,7 @@ obscure. The exit status is 1 if a program differs or has an obscure error, or i
 import argparse
 import contextlib
 import multiprocessing
+import os
 import re
 import sys
 import textwrap
@@ -17,7 +18,7 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import random_programs
-from random_programs import Raised, Statement
+from random_programs import Facts, Raised, Statement
 
 import monarch_hpc as monarch
 
@@ -30,23 +31,24 @@ class Verdict(NamedTuple):
     why: str = ""
 
 
+def read(tensors: dict[str, Any]) -> list[Facts]:
+    shards = {path: tensor for path, tensor in tensors.items() if isinstance(tensor, monarch.Tensor)}
+    ranks = monarch.remote(random_programs.contents).call(shards).get(60).values()
+    with monarch.no_mesh.activate():
+        local = random_programs.contents({path: tensors[path] for path in tensors if path not in shards})
+    return [local | rank for rank in ranks]
+
+
 class Checker:
     def __init__(self, mesh: Any, plain: Executor) -> None:
         self.mesh, self.plain = mesh, plain
 
-    def _run(self, program: list[Statement]) -> list[dict[str, Any]] | Raised:
-        """Return each rank's facts."""
+    def _run(self, program: list[Statement]) -> list[Facts] | Raised:
         with self.mesh.activate(), random_programs.namespace(monarch.no_mesh) as names:
-            if raised := random_programs.execute(program, names):
-                return raised
             try:
-                facts, tensors = random_programs.describe(names)
-                shards = {path: tensor for path, tensor in tensors.items() if isinstance(tensor, monarch.Tensor)}
-                ranks = monarch.remote(random_programs.contents).call(shards).get(60).values()
+                return random_programs.execute(program, names) or random_programs.observe(names, read)
             except Exception as error:
-                return Raised(len(program) - 1, f"{type(error).__name__}: {error}")
-        facts |= random_programs.contents({path: tensors[path] for path in tensors if path not in shards})
-        return [facts | rank for rank in ranks]
+                return Raised(len(program), f"{type(error).__name__}: {error}")
 
     def judge(self, program: list[Statement]) -> Verdict:
         expected = self.plain.submit(random_programs.run_locally, program).result()
@@ -105,6 +107,7 @@ def main() -> int:
     parser.add_argument("--first", type=int, default=0, metavar="SEED", help="the first program's seed (default: 0)")
     parser.add_argument("--whole", action="store_true", help="print every program, and not one shrunk of each kind")
     args = parser.parse_args()
+    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # Or the workers print each kernel's warnings.
     random_programs.prepare()
     counts: Counter[str] = Counter()
     kinds: Counter[tuple[str, str]] = Counter()

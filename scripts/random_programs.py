@@ -74,6 +74,7 @@ TENSORS: dict[str, Callable[[torch.Tensor], bool]] = {
     "w": lambda tensor: tensor.requires_grad and tensor.is_leaf,
 }
 MOST_ELEMENTS = 48
+Facts = dict[str, Any]
 _PRELUDE = compile(PRELUDE, "<prelude>", "exec")
 _NO_MESH = SimpleNamespace(activate=contextlib.nullcontext)
 
@@ -224,10 +225,10 @@ def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield f"{path}.grad", value.grad
 
 
-def describe(names: dict[str, Any]) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+def _describe(names: dict[str, Any]) -> tuple[Facts, dict[str, torch.Tensor]]:
     """Return the facts that need no tensor's data, and the tensors. A saved random state shows in the later draws."""
     values = {name: value for name, value in variables(names).items() if name[0] != "s"}
-    facts: dict[str, Any] = {}
+    facts: Facts = {}
     tensors: dict[str, torch.Tensor] = {}
     for name, whole in {"the next draw": torch.rand(2), **values}.items():
         for path, value in _leaves(name, whole):
@@ -242,23 +243,27 @@ def describe(names: dict[str, Any]) -> tuple[dict[str, Any], dict[str, torch.Ten
     return facts, tensors
 
 
-def contents(tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
-    """Return the facts that need the data. Memory that is shared with a local tensor shows only in the values."""
-    facts: dict[str, Any] = {}
-    owners: dict[int, str] = {}
-    for path, tensor in tensors.items():
-        facts[f"value of {path}"] = tensor.detach().resolve_conj().resolve_neg().tolist()
-        if path[0] != "l" and tensor.numel():
-            facts[f"storage of {path}"] = owners.setdefault(tensor.untyped_storage().data_ptr(), path)
-    return facts
+def contents(tensors: dict[str, torch.Tensor]) -> Facts:
+    return {f"value of {path}": one.detach().resolve_conj().resolve_neg().tolist() for path, one in tensors.items()}
 
 
-def run_locally(program: list[Statement]) -> dict[str, Any] | Raised:
+def observe(names: dict[str, Any], read: Callable[[dict[str, torch.Tensor]], list[Facts]]) -> list[Facts]:
+    """Return each rank's facts. To show what shares memory, fill each tensor with its own number, and look again."""
+    facts, tensors = _describe(names)
+    ranks = [facts | rank for rank in read(tensors)]
+    with names["no_mesh"].activate():
+        for number, tensor in enumerate(tensors.values()):
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.detach().fill_(number)
+    facts, tensors = _describe(names)
+    for rank, later in zip(ranks, read(tensors), strict=True):
+        rank |= {f"aliasing: after the fills, the {key}": value for key, value in (facts | later).items()}
+    return ranks
+
+
+def run_locally(program: list[Statement]) -> Facts | Raised:
     with namespace() as names:
-        if raised := execute(program, names):
-            return raised
-        facts, tensors = describe(names)
-        return facts | contents(tensors)
+        return execute(program, names) or observe(names, lambda tensors: [contents(tensors)])[0]
 
 
 def prepare() -> None:
