@@ -205,6 +205,12 @@ def _draw(choose: random.Random, topic: str, names: dict[str, Any], number: int)
     return Statement(source, template)
 
 
+def _is_leaf(tensor: torch.Tensor) -> bool | None:
+    with contextlib.suppress(RuntimeError):  # Torch cannot tell for some views whose base has changed.
+        return tensor.is_leaf
+    return None
+
+
 def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, torch.nn.Module):
         value = value.state_dict(keep_vars=True)
@@ -221,7 +227,7 @@ def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from _leaves(f"{path}[{key!r}]", part)
     elif not torch.nn.parameter.is_lazy(value):
         yield path, value
-        if isinstance(value, torch.Tensor) and (value.is_leaf or value.retains_grad) and value.grad is not None:
+        if isinstance(value, torch.Tensor) and (_is_leaf(value) or value.retains_grad) and value.grad is not None:
             yield f"{path}.grad", value.grad
 
 
@@ -239,7 +245,7 @@ def _describe(names: dict[str, Any]) -> tuple[Facts, dict[str, torch.Tensor]]:
             strides = [stride for size, stride in zip(value.shape, value.stride(), strict=True) if size > 1]
             facts[f"dtype of {path}"], facts[f"shape of {path}"] = value.dtype, list(value.shape)
             facts[f"strides of {path}"] = value.numel() and (strides, value.storage_offset())
-            facts[f"requires_grad of {path}"], facts[f"is_leaf of {path}"] = value.requires_grad, value.is_leaf
+            facts[f"requires_grad of {path}"], facts[f"is_leaf of {path}"] = value.requires_grad, _is_leaf(value)
     return facts, tensors
 
 
@@ -254,7 +260,7 @@ def observe(names: dict[str, Any], read: Callable[[dict[str, torch.Tensor]], lis
     with names["no_mesh"].activate():
         for number, tensor in enumerate(tensors.values()):
             with torch.inference_mode(tensor.is_inference()):
-                tensor.detach().fill_(number)
+                tensor.data.fill_(number)
     facts, tensors = _describe(names)
     for rank, later in zip(ranks, read(tensors), strict=True):
         rank |= {f"aliasing: after the fills, the {key}": value for key, value in (facts | later).items()}
