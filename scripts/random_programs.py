@@ -250,20 +250,21 @@ def _describe(names: dict[str, Any]) -> tuple[Facts, dict[str, torch.Tensor]]:
 
 
 def contents(tensors: dict[str, torch.Tensor]) -> Facts:
-    return {f"value of {path}": one.detach().resolve_conj().resolve_neg().tolist() for path, one in tensors.items()}
+    return {f"value of {path}": one.detach().clone().tolist() for path, one in tensors.items()}
 
 
 def observe(names: dict[str, Any], read: Callable[[dict[str, torch.Tensor]], list[Facts]]) -> list[Facts]:
     """Return each rank's facts. To show what shares memory, fill each tensor with its own number, and look again."""
     facts, tensors = _describe(names)
     ranks = [facts | rank for rank in read(tensors)]
-    with names["no_mesh"].activate():
-        for number, tensor in enumerate(tensors.values()):
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.data.fill_(number)
-    facts, tensors = _describe(names)
-    for rank, later in zip(ranks, read(tensors), strict=True):
-        rank |= {f"aliasing: after the fills, the {key}": value for key, value in (facts | later).items()}
+    with contextlib.suppress(Exception):  # A few gradients are immutable. Then both sides must lack these facts.
+        with names["no_mesh"].activate():
+            for number, tensor in enumerate(tensors.values()):
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.data.fill_(number)
+        facts, tensors = _describe(names)
+        for rank, later in zip(ranks, read(tensors), strict=True):
+            rank |= {f"aliasing: after the fills, the {key}": value for key, value in (facts | later).items()}
     return ranks
 
 
