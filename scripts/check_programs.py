@@ -8,13 +8,14 @@ obscure. The exit status is 1 if a program differs or has an obscure error, or i
 
 import argparse
 import contextlib
+import faulthandler
 import multiprocessing
 import os
 import re
 import sys
 import textwrap
 from collections import Counter
-from concurrent.futures import Executor, ProcessPoolExecutor
+from multiprocessing.pool import Pool
 from typing import Any, NamedTuple
 
 import random_programs
@@ -23,6 +24,7 @@ from random_programs import Facts, Raised, Statement
 import monarch_hpc as monarch
 
 OUTCOMES = ("match", "refused", "obscure", "different")
+PATIENCE = 120  # Seconds.
 WAY_ROUND = re.compile(r"no_mesh|under the mesh|under a mesh|inspect\(|remote\(|distributed tensor", re.IGNORECASE)
 
 
@@ -33,14 +35,14 @@ class Verdict(NamedTuple):
 
 def read(tensors: dict[str, Any]) -> list[Facts]:
     shards = {path: tensor for path, tensor in tensors.items() if isinstance(tensor, monarch.Tensor)}
-    ranks = monarch.remote(random_programs.contents).call(shards).get(60).values()
+    ranks = monarch.remote(random_programs.contents).call(shards).get(PATIENCE).values()
     with monarch.no_mesh.activate():
         local = random_programs.contents({path: tensors[path] for path in tensors if path not in shards})
     return [local | rank for rank in ranks]
 
 
 class Checker:
-    def __init__(self, mesh: Any, plain: Executor) -> None:
+    def __init__(self, mesh: Any, plain: Pool) -> None:
         self.mesh, self.plain = mesh, plain
 
     def _run(self, program: list[Statement]) -> list[Facts] | Raised:
@@ -51,7 +53,7 @@ class Checker:
                 return Raised(len(program), f"{type(error).__name__}: {error}")
 
     def judge(self, program: list[Statement]) -> Verdict:
-        expected = self.plain.submit(random_programs.run_locally, program).result()
+        expected = self.plain.apply_async(random_programs.run_locally, [program]).get(PATIENCE)
         if isinstance(expected, Raised):
             if expected.at < len(program) - 1 or expected.text.startswith("NameError"):
                 return Verdict("invalid")  # Only shrinking makes these.
@@ -108,16 +110,17 @@ def main() -> int:
     parser.add_argument("--whole", action="store_true", help="print every program, and not one shrunk of each kind")
     args = parser.parse_args()
     os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # Or the workers print each kernel's warnings.
+    faulthandler.enable()
     random_programs.prepare()
     counts: Counter[str] = Counter()
     kinds: Counter[tuple[str, str]] = Counter()
     mesh = monarch.python_local_mesh(gpus=2)
     with mesh.activate():
-        monarch.remote(random_programs.prepare).call().get(120)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), random_programs.prepare) as plain:
+        monarch.remote(random_programs.prepare).call().get(PATIENCE)
+    with multiprocessing.get_context("spawn").Pool(1, random_programs.prepare) as plain:
         checker = Checker(mesh, plain)
         for seed in range(args.first, args.first + args.count):
-            program = plain.submit(random_programs.generate, seed).result()
+            program = plain.apply_async(random_programs.generate, [seed]).get(PATIENCE)
             verdict = checker.judge(program)
             if args.whole:
                 show(seed, program, verdict)
