@@ -1,76 +1,73 @@
-"""Fused attention for a controller that has no GPU, where torch would compute the whole matrix.
-
-A kernel must suit the shapes, which are checked here as torch checks them, and the workers' GPUs, which they are asked.
-"""
+"""Attention on CUDA tensors, with the kernel of the workers' GPUs and the padding that torch gives its inputs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
-from torch.backends import cuda
+from torch.nn.functional import pad
 
-from monarch_hpc.tensor.client import Lane, setting
-from monarch_hpc.tensor.commands import Call
+from monarch_hpc.tensor.attention_choice import CUDNN, EFFICIENT, FLASH, MATH, choose
 from monarch_hpc.tensor.dispatch import Tensor
-from monarch_hpc.tensor.payload import Packer
+from monarch_hpc.tensor.plans import CUDA
 
-ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _aten = torch.ops.aten
-_answers: WeakKeyDictionary[Any, dict[Any, list[bool]]] = WeakKeyDictionary()  # By engine.
+_ALIGNMENT = 8
 
 
-def fused(query: Any, key: Any, value: Any, **options: Any) -> Callable[..., Any] | None:
-    """Return a kernel for a call with no mask, if there is one."""
-    tensors = (query, key, value)
-    if not all(type(one) is Tensor and one.is_cuda and one.dim() == 4 and one.dtype is query.dtype for one in tensors):
-        return None
-    if query.dtype.itemsize != 2 or not all(one.numel() and one.stride(3) == 1 for one in tensors):
-        return None
-    (batch, heads, length, size), (_, key_heads, key_length, _) = query.shape, key.shape
-    if key.shape != (batch, key_heads, key_length, size) or value.shape[:3] != key.shape[:3]:
-        return None
-    if size % 8 or value.shape[3] % 8:
-        return None
-    # Flash attention puts the causal mask of unequal lengths at the lower right, and torch at the upper left.
-    suits_flash = size == value.shape[3] <= 256 and not (options.get("is_causal") and length != key_length)
-    suits_flash &= heads == key_heads or (bool(options.get("enable_gqa")) and heads % key_heads == 0)
-    sample = (query.dtype, size, value.shape[3], _needs_grad(tensors), bool(options.get("dropout_p")))
-    has_flash, has_efficient = _on_all_gpus(query._shard.aliases.lane, sample)
-    if suits_flash and has_flash and cuda.flash_sdp_enabled():
-        return _flash
-    return _efficient if heads == key_heads and has_efficient and cuda.mem_efficient_sdp_enabled() else None
+def attend(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """Return NotImplemented for inputs that torch refuses or needs no kernel for."""
+    inputs, mask = (query, key, value), attn_mask
+    tensors = [*inputs] if mask is None else [*inputs, mask]
+    if not all(type(one) is Tensor and one.is_cuda and one.numel() for one in tensors):
+        return NotImplemented
+    if not all(one.dtype is query.dtype and one.dim() >= 2 for one in inputs):
+        return NotImplemented
+    if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
+        return NotImplemented
+    kernel, masked = choose(tensors, dropout_p, is_causal, enable_gqa)
+    if mask is not None and mask.dtype is torch.bool:
+        mask = torch.where(mask, 0.0, torch.scalar_tensor(masked, dtype=query.dtype, device=CUDA))
+    needs_grad = torch.is_grad_enabled() and any(one.requires_grad for one in inputs)
+    if kernel == FLASH:
+        return _flash(inputs, dropout_p, is_causal, scale)
+    if kernel == MATH:
+        options = {"scale": scale, "enable_gqa": enable_gqa}
+        return _aten._scaled_dot_product_attention_math(*inputs, mask, dropout_p, is_causal, **options)[0]
+    if kernel == EFFICIENT:
+        op, mask = _aten._scaled_dot_product_efficient_attention, None if mask is None else _bias(mask, query, key)
+    elif kernel == CUDNN:
+        op = _aten._scaled_dot_product_cudnn_attention
+    else:
+        raise RuntimeError(
+            "No available kernel: on the workers' GPUs, none that sdpa_kernel allows can run this attention. Allow "
+            "SDPBackend.MATH too."
+        )
+    return op(*inputs, mask, needs_grad, dropout_p, is_causal, scale=scale)[0]
 
 
-def _needs_grad(tensors: tuple[Any, ...]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+def _flash(inputs: tuple[Any, ...], dropout_p: float, is_causal: bool, scale: float | None) -> Any:
+    size = inputs[0].shape[-1]
+    extra, scale = -size % _ALIGNMENT, 1 / math.sqrt(size) if scale is None else scale
+    padded = [pad(one, (0, extra)) for one in inputs] if extra else inputs
+    out = _aten._scaled_dot_product_flash_attention(*padded, dropout_p, is_causal, scale=scale)[0]
+    return out[..., :size] if extra else out
 
 
-def _on_all_gpus(lane: Lane, sample: tuple[Any, ...]) -> list[bool]:
-    """The script waits for the workers once for each kind of head."""
-    if not lane.engine.backend.has_workers:
-        return [True, True]
-    known, question = _answers.setdefault(lane.engine, {}), (lane.id[0], sample)
-    if question not in known:
-        with setting("block", None):
-            ranks = lane.engine.ask(lane, [], Call("attention", Packer((_kernels_for, sample, {})).data), list)
-        known[question] = [all(column) for column in zip(*ranks._result(), strict=True)]
-    return known[question]
-
-
-def _kernels_for(dtype: torch.dtype, size: int, value_size: int, needs_grad: bool, drops: bool) -> list[bool]:
-    shapes = [(1, 1, 8, last) for last in (size, size, value_size)]
-    query, key, value = (torch.empty(shape, dtype=dtype, device="cuda", requires_grad=needs_grad) for shape in shapes)
-    params = cuda.SDPAParams(query, key, value, None, 0.5 * drops, False, False)
-    return [cuda.can_use_flash_attention(params), cuda.can_use_efficient_attention(params)]
-
-
-def _flash(*tensors: Any, dropout_p: float = 0, is_causal: bool = False, scale: Any = None, **_: Any) -> Any:
-    return _aten._scaled_dot_product_flash_attention(*tensors, dropout_p, is_causal, scale=scale)[0]
-
-
-def _efficient(*tensors: Any, dropout_p: float = 0, is_causal: bool = False, scale: Any = None, **_: Any) -> Any:
-    kernel = _aten._scaled_dot_product_efficient_attention
-    return kernel(*tensors, None, _needs_grad(tensors), dropout_p, is_causal, scale=scale)[0]
+def _bias(mask: Any, query: Any, key: Any) -> Any:
+    *steps, last = mask.stride()
+    if last != 1 or any(step % _ALIGNMENT for step in steps):
+        length = mask.shape[-1]
+        mask = pad(mask, (0, _ALIGNMENT - length % _ALIGNMENT))[..., :length]
+    return mask.expand(*query.shape[:3], key.shape[2])

@@ -1,23 +1,49 @@
-"""`torch.autocast("cuda", torch.bfloat16)` for a controller that has no GPU.
+"""`torch.autocast("cuda")` for a script that has no GPU.
 
 Torch's own kernels cast only tensors that are on a GPU in this process. So a spare dispatch key shows them probes that
 claim to be, and repeats their casts on the real arguments. The rules of which op gets which dtype stay torch's.
+
+Torch also switches each such context off as it is made, and keeps no trace of what was asked for. A running engine
+notes that, and switches the context on while a mesh is active.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
+import re
+import sys
+import threading
+from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.utils._pytree import tree_any_only, tree_map_only
 
+from monarch_hpc.tensor import activation
+from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.dispatch import Tensor
+from monarch_hpc.tensor.patches import while_active, while_running
+from monarch_hpc.tensor.plans import CUDA
 
 _C: Any = torch._C
 _KEY = _C.DispatchKey.AutocastIPU
 _SPARE = _C.DispatchKeySet(_KEY)
-_construct, _set_enabled = torch.autocast.__init__, torch.set_autocast_enabled
+_RNNS = [f"aten::{kind}.{form}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
+_set_enabled = torch.set_autocast_enabled
+_asked: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # Each context's `enabled`, as its maker gave it.
+
+
+class _State(threading.local):
+    def __init__(self) -> None:
+        self.activations = 0  # Unlike `active.mesh`, this holds through `no_mesh` and propagators.
+        self.entered: list[Any] = []
+        self.weights: dict[Any, tuple[Tensor, Tensor]] = {}  # Torch's cache of casts. A weight is kept for its id.
+
+
+_state = _State()
 
 
 class _Probe(torch.Tensor):
@@ -40,15 +66,43 @@ class _Reached(Exception):
     """Carries the call that torch's kernel made after its casts."""
 
 
-def _cast(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _to(tensor: Any, dtype: torch.dtype) -> Any:
+    is_weight = tensor.dtype is torch.float32 and tensor.requires_grad and tensor.is_leaf and not tensor._is_view()
+    if not (is_weight and torch.is_autocast_cache_enabled() and _state.entered):
+        return tensor.to(dtype)
+    key = (id(tensor), dtype, torch.is_grad_enabled())
+    if key not in _state.weights:
+        _state.weights[key] = (tensor, tensor.to(dtype))
+    return _state.weights[key][1]
+
+
+def _cast_as_torch(op: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        with torch.utils._python_dispatch._disable_current_modes(), torch.inference_mode():
+            probed = tree_map_only(Tensor, _Probe.of, (args, kwargs))
+            op(*probed[0], **probed[1])
+    except _Reached as reached:
+        return tree_map_only(_Probe, lambda probe: _to(probe.source, probe.dtype), reached.args)
+    return op, args, kwargs
+
+
+def _cast_as_cudnn(op: Any, args: Any, kwargs: Any) -> Any:
+    """On a GPU, torch casts the inputs of a whole recurrent network, and not those of each product."""
+    dtype = torch.get_autocast_dtype("cuda")
+    return tree_map_only(Tensor, lambda one: one.to(dtype) if one.dtype is torch.float32 else one, (op, args, kwargs))
+
+
+def _kernel(cast: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _C._ExcludeDispatchKeyGuard(_SPARE), _C.DisableTorchFunction():
         if tree_any_only(Tensor, lambda tensor: tensor.is_cuda, (args, kwargs)):
-            try:
-                with torch.utils._python_dispatch._disable_current_modes(), torch.inference_mode():
-                    probed = tree_map_only(Tensor, _Probe.of, (args, kwargs))
-                    op(*probed[0], **probed[1])
-            except _Reached as reached:
-                op, args, kwargs = tree_map_only(_Probe, lambda probe: probe.source.to(probe.dtype), reached.args)
+            if torch.is_autocast_enabled("cuda"):
+                op, args, kwargs = cast(op, args, kwargs)
+            elif _wanted() is None:
+                raise RuntimeError(
+                    f'{op} is inside a torch.autocast("cuda") that was made before the tensor engine started. This '
+                    "script has no GPU, so torch switched it off, and whether it should cast is lost. Start the engine "
+                    "before you make the context, or before you import the code that it decorates."
+                )
         return op(*args, **kwargs)
 
 
@@ -56,33 +110,110 @@ def _cast(op: Any, *args: Any, **kwargs: Any) -> Any:
 def _kernels() -> list[torch.library.Library]:
     others, aten = (torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten"))
     others.fallback(torch.library.fallthrough_kernel, _KEY.name)
-    for full_name in _C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"):
+    for full_name in {*_C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"), *_RNNS}:
         namespace, name = full_name.split("::")
         if namespace == "aten":
             packet, _, overload = name.partition(".")
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            aten.impl(op, functools.partial(_cast, op), _KEY.name)
+            cast = _cast_as_cudnn if full_name in _RNNS else _cast_as_torch
+            aten.impl(op, functools.partial(_kernel, cast, op), _KEY.name)
     return [others, aten]
 
 
-def _construct_enabled(
-    self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: bool | None = None
-) -> None:
-    """float16 stays off, with torch's warning: it needs a GradScaler, which also turns itself off."""
-    is_ours = device_type == "cuda" and (dtype or torch.get_autocast_dtype("cuda")) is torch.bfloat16
-    _construct(self, device_type, dtype, enabled and not is_ours, cache_enabled)
-    if is_ours:
-        self._enabled = enabled
+def _wanted() -> bool | None:
+    """Say whether the innermost CUDA context was made to cast, or None if it was made before the engine started."""
+    for context in reversed(_state.entered):
+        if context.device == "cuda":
+            return _asked.get(context)
+    torch.autocast_increment_nesting()
+    unseen = torch.autocast_decrement_nesting() - len(_state.entered)
+    return None if unseen > torch.is_autocast_enabled("cpu") else False
 
 
-def _set_enabled_too(*args: Any, **kwargs: Any) -> None:
-    _set_enabled(*args, **kwargs)
-    if is_on := torch.is_autocast_enabled("cuda"):
+def _route() -> None:
+    """Send this thread's ops through `_kernel`, or past it."""
+    if is_on := _state.activations > 0 and (torch.is_autocast_enabled("cuda") or _wanted() is None):
         _kernels()
     _C._dispatch_tls_set_dispatch_key_included(_KEY, is_on)
     _C._dispatch_tls_set_dispatch_key_excluded(_KEY, not is_on)
 
 
-def install() -> None:
-    torch.autocast.__init__ = _construct_enabled  # type: ignore[method-assign]
-    torch.set_autocast_enabled = _set_enabled_too
+def _switch_on() -> None:
+    if _state.activations and _wanted():
+        _set_enabled("cuda", True)
+    _route()
+
+
+@contextlib.contextmanager
+def _under_a_mesh() -> Iterator[None]:
+    was_on = torch.is_autocast_enabled("cuda")
+    _state.activations += 1
+    _switch_on()
+    yield
+    _state.activations -= 1
+    if _wanted():
+        _set_enabled("cuda", was_on)
+    _route()
+
+
+def _noting(construct: Any) -> Any:
+    @functools.wraps(construct)  # TorchScript compiles the source that this leads it to.
+    def __init__(self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kwargs: Any) -> None:
+        is_ours = device_type == "cuda" and active.mesh is not None
+        construct(self, device_type, dtype, False if is_ours else enabled, *args, **kwargs)
+        _asked[self] = enabled
+
+    return __init__
+
+
+def _decorates_as_disabled(function: Any) -> bool:
+    """Libraries keep functions in float32 with decorators that are made at import. Their source says so."""
+    with contextlib.suppress(OSError, TypeError):
+        decorators = [line for line in inspect.getsourcelines(function)[0] if re.match(r"\s*@.*autocast", line)]
+        return bool(decorators) and all(re.search(r"enabled\s*=\s*False", line) for line in decorators)
+    return False
+
+
+def _entering(enter: Any) -> Any:
+    @functools.wraps(enter)
+    def __enter__(self: Any) -> Any:
+        if self not in _asked and _decorates_as_disabled(sys._getframe(1).f_locals.get("func")):
+            _asked[self] = False
+        result = enter(self)
+        _state.entered.append(self)
+        _switch_on()
+        return result
+
+    return __enter__
+
+
+def _exiting(exit: Any) -> Any:
+    @functools.wraps(exit)
+    def __exit__(self: Any, *error: Any) -> Any:
+        if _state.entered[-1:] == [self]:
+            _state.entered.pop()
+        if not _state.entered:
+            _state.weights.clear()
+        result = exit(self, *error)
+        _route()
+        return result
+
+    return __exit__
+
+
+def _followed_by(step: Any, original: Any) -> Any:
+    @functools.wraps(original)
+    def both(*args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        step()
+
+    return both
+
+
+if CUDA.type == "meta":
+    activation.per_thread.append(_under_a_mesh)
+    while_running.wrap(torch.autocast, "__init__", _noting)
+    while_running.wrap(torch.autocast, "__enter__", _entering)
+    while_running.wrap(torch.autocast, "__exit__", _exiting)
+    while_active.wrap(torch, "set_autocast_enabled", functools.partial(_followed_by, _route))
+    while_active.wrap(torch, "clear_autocast_cache", functools.partial(_followed_by, lambda: _state.weights.clear()))

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import re
 import warnings
-from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 import torch
 
 _VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
-_OLDEST, _NEWEST = (2, 6), (2, 13)
+_OLDEST, _NEWEST = (2, 6), (2, 14)
 _C: Any = torch._C
 
 
@@ -41,12 +39,6 @@ def never_compile(code: CodeType) -> None:
         frames.set_code_exec_strategy(code, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
     else:
         frames.skip_code(code)
-
-
-def wrap_backward(wrapper: Callable[..., Any]) -> None:
-    """Have each backward pass go through `wrapper(run, *args, **kwargs)`, after the function modes have been popped."""
-    autograd: Any = torch.autograd
-    autograd._engine_run_backward = functools.partial(wrapper, autograd._engine_run_backward)
 
 
 def hashable(structure: Any) -> Any:

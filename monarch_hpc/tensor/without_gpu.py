@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils import _device
 
-from monarch_hpc.tensor import activation, attention, autocast, private
-from monarch_hpc.tensor.attention import ATTENTION
+from monarch_hpc.tensor import activation, autocast, composites, cuda_calls, encoders, scaling  # noqa: F401
 from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.dispatch import Tensor
+from monarch_hpc.tensor.patches import while_active, while_running
 from monarch_hpc.tensor.plans import CUDA
 
-_C = torch._C
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
-_ABOUT_DEVICES = {torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.new_tensor, ATTENTION, *_INDEXING}
+_INDICES = (torch.Tensor.get_device, torch.get_device)
+_ABOUT_DEVICES = {torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.type, torch.Tensor.new_tensor, *_INDEXING, *_INDICES}
 
 
 def _stand_in(device: Any) -> Any:
@@ -36,11 +37,15 @@ def rewrite(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any,
     if "device" in kwargs:
         kwargs["device"] = _stand_in(kwargs["device"])
     if function is torch.Tensor.cuda:
-        return torch.Tensor.to, (args[0], CUDA), {}
+        return torch.Tensor.to, (args[0], CUDA), {"memory_format": kwargs.get("memory_format")}
+    if function is torch.Tensor.type:
+        return _type, args, kwargs
     if function is torch.Tensor.to and len(args) > 1:
         return function, (args[0], _stand_in(args[1]), *args[2:]), kwargs
     # Torch puts no data in a tensor for the meta device, so what it makes from Python's values must start on the CPU.
     is_on_gpu = bool(args) and type(args[0]) is Tensor and args[0]._shard.meta.device is CUDA
+    if function in _INDICES and is_on_gpu:
+        return int, (args[0].device.index,), {}
     if function in _INDEXING and is_on_gpu:
         return function, (args[0], _with_tensors(args[1], args[0].mesh), *args[2:]), kwargs
     if function is torch.Tensor.new_tensor and is_on_gpu and kwargs.get("device") is None:
@@ -49,12 +54,17 @@ def rewrite(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any,
         needs_grad = kwargs.pop("requires_grad", False)
         tensor = function(*args, **{**kwargs, "device": "cpu"}).to(CUDA)
         return torch.Tensor.requires_grad_, (tensor, needs_grad or tensor.requires_grad), {}
-    if function is ATTENTION and len(args) == 3 and kwargs.get("attn_mask") is None and args[0].is_cuda:
-        if torch.is_autocast_enabled("cuda") and all(tensor.dtype is not torch.float64 for tensor in args):
-            args = tuple(tensor.to(torch.get_autocast_dtype("cuda")) for tensor in args)
-        with _C.DisableTorchFunctionSubclass():
-            return attention.fused(*args, **kwargs) or function, args, kwargs
     return function, args, kwargs
+
+
+def _type(tensor: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """The old names of types, such as `torch.cuda.FloatTensor`, hold the device."""
+    if dtype is None:
+        return tensor.type().replace("meta", "cuda") if type(tensor) is Tensor else tensor.type()
+    name = f"{dtype.__module__}.{dtype.__name__}" if isinstance(dtype, type) else str(dtype)
+    if name.startswith("torch.cuda."):
+        return tensor.to(CUDA, getattr(torch, name.removeprefix("torch.cuda.")).dtype)
+    return tensor.type(dtype, *args, **kwargs)
 
 
 def _rewriting_inside(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -72,6 +82,15 @@ def _with_tensors(index: Any, mesh: Any) -> Any:
         return torch.tensor(index, dtype=None if index else torch.int64, device="cpu")
 
 
+def _grouped(group: Callable[..., Any], *args: Any) -> Any:
+    """Optimizers and gradient clipping move tensors to the devices that these groups name."""
+
+    def device_of(device: torch.device, first: Any) -> torch.device:
+        return first.device if type(first) is Tensor else device
+
+    return {(device_of(device, one[0][0][0]), dtype): one for (device, dtype), one in group(*args).items()}
+
+
 def _rewrite_if_needed(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     if kwargs or function in _ABOUT_DEVICES or _device.CURRENT_DEVICE:
         return rewrite(function, args, dict(kwargs or {}))
@@ -80,5 +99,6 @@ def _rewrite_if_needed(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any,
 
 if CUDA.type == "meta":
     activation.rewrites.append(_rewrite_if_needed)
-    autocast.install()
-    private.wrap_backward(_rewriting_inside)
+    # A backward pass gets here after the function modes have been popped.
+    while_running.wrap(torch.autograd, "_engine_run_backward", lambda run: functools.partial(_rewriting_inside, run))
+    while_active.wrap(torch._C, "_group_tensors_by_device_and_dtype", lambda group: functools.partial(_grouped, group))

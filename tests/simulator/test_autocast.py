@@ -11,10 +11,10 @@ from monarch_hpc import Simulator
 BF16, FP32 = torch.bfloat16, torch.float32
 
 
-def dtypes():
+def dtypes(dtype):
     x, ids = torch.ones(2, 8, 8, device="cuda"), torch.zeros(2, 8, dtype=torch.int64, device="cuda")
     flat, row = torch.ones(8, 8, device="cuda"), torch.ones(8, device="cuda")
-    with torch.autocast("cuda", BF16):
+    with torch.autocast("cuda", dtype):
         low = x @ x
         made = [low, low + 1, low + x, low.softmax(0), low.sum(), low.sum(dtype=BF16), low.norm(), low**2, 2**low]
         made += [torch.einsum("bij,bjk->bik", x, x), torch.addcmul(low, low, x), torch.linalg.multi_dot([flat, flat])]
@@ -27,12 +27,15 @@ def dtypes():
     return [one.dtype for one in [*made, x @ x]]
 
 
-def test_each_op_gets_the_dtype_that_torch_gives_it():
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_each_op_gets_the_dtype_that_torch_gives_it(dtype, monkeypatch):
     with Simulator(1, 1).mesh.activate():
-        actual = dtypes()
+        actual = dtypes(dtype)
+    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
     with FakeTensorMode():
-        assert actual == dtypes()
-    assert actual[:4] == [BF16, BF16, FP32, FP32]
+        assert actual == dtypes(dtype)
+    assert actual[:4] == [dtype, dtype, FP32, FP32]
 
 
 @pytest.mark.parametrize("run", [lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=False)])

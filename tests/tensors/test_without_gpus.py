@@ -1,57 +1,19 @@
 """What the engine decides for GPUs, as far as that shows without one."""
 
-import contextlib
-import os
+import json
 import sys
 import threading
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
 from kit import ask, note, notes, wait_for
-from monarch_hpc._testing import mock_mesh
 from shell import eventually
 from tensors.tools import on_ranks
 
 import monarch_hpc as monarch
 from monarch_hpc.actor import this_host
-
-SQUARE = (1, 2, 16, 32)
-
-
-def kernel_for(shapes, **options):
-    inputs = [torch.ones(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
-    out = torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
-    assert [grad.shape for grad in torch.autograd.grad(out.sum(), inputs)] == shapes
-    return next((name for name in ("Flash", "Efficient") if name in out.grad_fn.name()), "math")
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU here, torch chooses")
-class TestAttention:
-    def test_the_kernel_suits_the_shapes(self):
-        with mock_mesh(1, 1).activate():
-            assert kernel_for([SQUARE] * 3, is_causal=True) == "Flash"
-            assert kernel_for([(1, 4, 16, 32), SQUARE, SQUARE], enable_gqa=True) == "Flash"
-            assert kernel_for([(1, 2, 4, 32), SQUARE, SQUARE], is_causal=True) == "Efficient"
-            assert kernel_for([(1, 2, 16, 320)] * 3) == "Efficient"
-            assert kernel_for([SQUARE, SQUARE, (1, 2, 16, 64)]) == "Efficient"
-            assert kernel_for([(3, 2, 16, 32), SQUARE, SQUARE]) == "math"
-            with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-                assert kernel_for([SQUARE] * 3) == "math"
-
-    def test_the_kernel_suits_the_oldest_gpu(self):
-        def pretend():
-            from monarch_hpc.tensor import attention
-
-            attention._kernels_for = lambda *_: [os.environ["RANK"] == "0", True]
-
-        with contextlib.suppress(monarch.RemoteException), monarch.local_mesh(gpus_per_host=2) as mesh:
-            with mesh.activate():
-                on_ranks(pretend)
-                chosen = [kernel_for([SQUARE] * 3)]
-            with mesh.slice(gpu=0).activate(), monarch.coalescing():
-                chosen.append(kernel_for([SQUARE] * 3))
-        assert chosen == ["Efficient", "Flash"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu has the real thing")
@@ -115,3 +77,8 @@ def test_actors_and_the_streams_of_a_slice_share_the_procs_gpu():
 def test_an_unsupported_torch_is_named(sh, version, status):
     source = f"import torch, monarch_hpc; torch.__version__ = {version!r}; monarch_hpc.Tensor"
     assert f"but this is torch {version}" in sh.run(sys.executable, "-c", source, status=status).stderr
+
+
+def test_plain_torch_is_left_alone(sh):
+    output = sh.run(sys.executable, Path(__file__).with_name("plain_torch.py")).stdout
+    assert json.loads(output) == {"imported": [], "running": [], "exited": []}
