@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from monarch_hpc.tensor.patches import while_active
+
 _VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
 _OLDEST, _NEWEST = (2, 6), (2, 14)
 _C: Any = torch._C
@@ -39,6 +41,10 @@ def never_compile(code: CodeType) -> None:
         frames.set_code_exec_strategy(code, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
     else:
         frames.skip_code(code)
+
+
+if _VERSION == (2, 6):
+    while_active.add(lambda: torch.compiler.set_stance("force_eager"))
 
 
 def hashable(structure: Any) -> Any:
