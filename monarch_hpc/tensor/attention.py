@@ -9,8 +9,8 @@ import torch
 from torch.nn.functional import pad
 
 from monarch_hpc.tensor.attention_choice import CUDNN, EFFICIENT, FLASH, MATH, choose
-from monarch_hpc.tensor.dispatch import Tensor
 from monarch_hpc.tensor.plans import CUDA
+from monarch_hpc.tensor.tensor import Tensor
 
 _aten = torch.ops.aten
 _ALIGNMENT = 8

@@ -15,23 +15,24 @@ import inspect
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch.utils._pytree import tree_any_only, tree_map_only
 
-from monarch_hpc.tensor import activation
+from monarch_hpc.tensor import activation, private
 from monarch_hpc.tensor.client import active
-from monarch_hpc.tensor.dispatch import Tensor
+from monarch_hpc.tensor.commands import op_named
 from monarch_hpc.tensor.patches import while_active, while_running
 from monarch_hpc.tensor.plans import CUDA
+from monarch_hpc.tensor.tensor import Tensor
 
 _C: Any = torch._C
 _KEY = _C.DispatchKey.AutocastIPU
 _SPARE = _C.DispatchKeySet(_KEY)
-_RNNS = [f"aten::{kind}.{form}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
+_RNNS = [f"aten.{kind}.{form}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
 _set_enabled = torch.set_autocast_enabled
 _asked: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # Each context's `enabled`, as its maker gave it.
 
@@ -110,13 +111,9 @@ def _kernel(cast: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _kernels() -> list[torch.library.Library]:
     others, aten = (torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten"))
     others.fallback(torch.library.fallthrough_kernel, _KEY.name)
-    for full_name in {*_C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"), *_RNNS}:
-        namespace, name = full_name.split("::")
-        if namespace == "aten":
-            packet, _, overload = name.partition(".")
-            op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            cast = _cast_as_cudnn if full_name in _RNNS else _cast_as_torch
-            aten.impl(op, functools.partial(_kernel, cast, op), _KEY.name)
+    casts = dict.fromkeys(private.aten_ops_with_kernel("AutocastCUDA"), _cast_as_torch)
+    for op, cast in {**casts, **dict.fromkeys(map(op_named, _RNNS), _cast_as_cudnn)}.items():
+        aten.impl(op, functools.partial(_kernel, cast, op), _KEY.name)
     return [others, aten]
 
 
@@ -144,21 +141,25 @@ def _switch_on() -> None:
     _route()
 
 
-@contextlib.contextmanager
-def _under_a_mesh() -> Iterator[None]:
+def _under_a_mesh() -> Callable[[], None]:
     was_on = torch.is_autocast_enabled("cuda")
     _state.activations += 1
     _switch_on()
-    yield
-    _state.activations -= 1
-    if _wanted():
-        _set_enabled("cuda", was_on)
-    _route()
+
+    def leave() -> None:
+        _state.activations -= 1
+        if _wanted():
+            _set_enabled("cuda", was_on)
+        _route()
+
+    return leave
 
 
 def _noting(construct: Any) -> Any:
     @functools.wraps(construct)  # TorchScript compiles the source that this leads it to.
-    def __init__(self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kwargs: Any
+    ) -> None:
         is_ours = device_type == "cuda" and active.mesh is not None
         construct(self, device_type, dtype, False if is_ours else enabled, *args, **kwargs)
         _asked[self] = enabled

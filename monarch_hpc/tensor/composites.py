@@ -14,9 +14,9 @@ import torch
 
 from monarch_hpc.tensor import activation
 from monarch_hpc.tensor.attention import attend
-from monarch_hpc.tensor.dispatch import Tensor
 from monarch_hpc.tensor.patches import while_running
 from monarch_hpc.tensor.plans import CUDA
+from monarch_hpc.tensor.tensor import Tensor
 
 _aten = torch.ops.aten
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from monarch_hpc.tensor.dispatch import Tensor
 from monarch_hpc.tensor.patches import while_active
+from monarch_hpc.tensor.tensor import Tensor
 
 
 def _would_nest(encoder: Any, src: Any) -> bool:

@@ -11,9 +11,9 @@ from torch.amp import GradScaler
 from torch.utils._pytree import tree_any_only
 
 from monarch_hpc.tensor.client import active
-from monarch_hpc.tensor.dispatch import Tensor
 from monarch_hpc.tensor.patches import while_running
 from monarch_hpc.tensor.plans import CUDA
+from monarch_hpc.tensor.tensor import Tensor
 
 _off_by_choice: WeakSet[GradScaler] = WeakSet()
 

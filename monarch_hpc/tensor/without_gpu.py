@@ -12,9 +12,9 @@ from torch.utils import _device
 
 from monarch_hpc.tensor import activation, autocast, composites, cuda_calls, encoders, scaling  # noqa: F401
 from monarch_hpc.tensor.client import active
-from monarch_hpc.tensor.dispatch import Tensor
 from monarch_hpc.tensor.patches import while_active, while_running
 from monarch_hpc.tensor.plans import CUDA
+from monarch_hpc.tensor.tensor import Tensor
 
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 _INDICES = (torch.Tensor.get_device, torch.get_device)

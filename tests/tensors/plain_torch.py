@@ -27,7 +27,9 @@ def attributes():
             for attribute, value in list(vars(module).items()):
                 found[f"{name}.{attribute}"] = value
                 if issubclass(type(value), type):
-                    found.update({f"{value.__module__}.{value.__name__}.{key}": one for key, one in vars(value).items()})
+                    found.update(
+                        {f"{value.__module__}.{value.__name__}.{key}": one for key, one in vars(value).items()}
+                    )
     return {name: value for name, value in found.items() if callable(value) or hasattr(type(value), "__get__")}
 
 
@@ -37,7 +39,11 @@ def behaviour():
             return x @ x
 
     with warnings.catch_warnings(record=True) as caught, torch.autocast("cuda", torch.bfloat16):
-        amp = [torch.is_autocast_enabled("cuda"), torch.amp.GradScaler().is_enabled(), torch._C._is_any_autocast_enabled()]
+        amp = [
+            torch.is_autocast_enabled("cuda"),
+            torch.amp.GradScaler().is_enabled(),
+            torch._C._is_any_autocast_enabled(),
+        ]
     meta = torch.ones(1, 1, 2, 8, device="meta", requires_grad=True)
     kernels = [torch.nn.functional.dropout(meta), torch.nn.functional.scaled_dot_product_attention(meta, meta, meta)]
     return {

@@ -92,7 +92,8 @@ def test_the_profiler_writes_a_trace_for_each_worker(engine, tmp_path, schedule,
             profiler.profile(on_trace_ready=print)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["trace_2.json", "trace_3.json"]
     names = [event["name"] for event in json.loads((tmp_path / "trace_3.json").read_text())["traceEvents"]]
-    assert [names.count(name) for name in ("product", "aten::mm", "aten::sin")] == [products] * 3
+    aside = products if torch.__version__ >= "2.7" else 0  # Older torch profiles only one thread.
+    assert [names.count(name) for name in ("product", "aten::mm", "aten::sin")] == [products, products, aside]
 
 
 def test_timers():
