@@ -158,10 +158,10 @@ def _under_a_mesh() -> Callable[[], None]:
 def _noting(construct: Any) -> Any:
     @functools.wraps(construct)  # TorchScript compiles the source that this leads it to.
     def __init__(
-        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kwargs: Any
+        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **named: Any
     ) -> None:
         is_ours = device_type == "cuda" and active.mesh is not None
-        construct(self, device_type, dtype, False if is_ours else enabled, *args, **kwargs)
+        construct(self, device_type, dtype, False if is_ours else enabled, *args, **named)
         _asked[self] = enabled
 
     return __init__

@@ -103,6 +103,15 @@ def _flags() -> dict[str, Flag]:
             else:
                 found[name] = Flag(get, put, default)
 
+    def set_order(order: list[int]) -> None:
+        """Torch's order of attention kernels depends on the GPU, so a worker returns to its own."""
+        own_order[:] = own_order or _C._get_sdp_priority_order()
+        _C._set_sdp_priority_order(own_order if order == first_order else order)
+        if order == first_order:
+            own_order.clear()
+
+    first_order: list[int] = _C._get_sdp_priority_order()
+    own_order: list[int] = []
     found = {
         "default_dtype": Flag(torch.get_default_dtype, torch.set_default_dtype, torch.float32),
         "deterministic": Flag(_C._get_deterministic_algorithms, set_deterministic, False),
@@ -123,7 +132,7 @@ def _flags() -> dict[str, Flag]:
     for kernel in ("flash", "mem_efficient", "cudnn", "math"):
         plain(f"{kernel}_sdp_enabled", True, f"sdp_use_{kernel}")
     plain("math_sdp_allow_fp16_bf16_reduction", False)
-    plain("sdp_priority_order", getattr(_C, "_get_sdp_priority_order", list)())
+    found["sdp_priority_order"] = Flag(_C._get_sdp_priority_order, set_order, first_order)
     return found
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from monarch_hpc.tensor.patches import while_active, while_running
 from monarch_hpc.tensor.plans import CUDA
 from monarch_hpc.tensor.tensor import Tensor
 
+_DEVICE = vars(Tensor)["device"]
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 _INDICES = (torch.Tensor.get_device, torch.get_device)
 _ABOUT_DEVICES = {torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.type, torch.Tensor.new_tensor, *_INDEXING, *_INDICES}
@@ -91,6 +93,12 @@ def _grouped(group: Callable[..., Any], *args: Any) -> Any:
     return {(device_of(device, one[0][0][0]), dtype): one for (device, dtype), one in group(*args).items()}
 
 
+def _device_of(tensor: Any) -> torch.device:
+    """Torch's functions in Python make tensors on their input's device, where no rewrite sees it."""
+    is_inside = sys._getframe(1).f_globals.get("__name__") in ("torch.functional", "torch.nn.functional")
+    return tensor._shard.meta.device if is_inside else _DEVICE.__get__(tensor)
+
+
 def _rewrite_if_needed(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     if kwargs or function in _ABOUT_DEVICES or _device.CURRENT_DEVICE:
         return rewrite(function, args, dict(kwargs or {}))
@@ -98,6 +106,7 @@ def _rewrite_if_needed(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any,
 
 
 if CUDA.type == "meta":
+    Tensor.device = property(_device_of)  # type: ignore[assignment,method-assign]
     activation.rewrites.append(_rewrite_if_needed)
     # A backward pass gets here after the function modes have been popped.
     while_running.wrap(torch.autograd, "_engine_run_backward", lambda run: functools.partial(_rewriting_inside, run))

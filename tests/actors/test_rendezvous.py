@@ -15,9 +15,7 @@ from monarch_hpc.runtime.network import AddrType, own_ips, reserve_port
 from monarch_hpc.spmd import setup_torch_elastic_env
 
 TIMEOUT = timedelta(seconds=60)
-needs_newer_torch = pytest.mark.skipif(
-    version("torch").startswith("2.6."), reason="torch 2.6 cannot, under torchrun either"
-)
+needs_newer_torch = pytest.mark.skipif(version("torch").startswith("2.6."), reason="torch 2.6 lacks this")
 
 
 @pytest.fixture(autouse=True)

@@ -196,3 +196,16 @@ def test_the_old_ways_to_name_a_device(mesh):
     for name in ("torch.cuda.HalfTensor", torch.cuda.HalfTensor, x.half().type()):
         assert x.cpu().type(name).type() == "torch.cuda.HalfTensor"
     assert (x.type(torch.int32).type(), x.type(torch.IntTensor).type()) == ("torch.cuda.IntTensor", "torch.IntTensor")
+
+
+def test_a_convolution_keeps_its_channels_last(mesh):
+    x = torch.ones(2, 4, 6, 6, device="cuda").to(memory_format=torch.channels_last).requires_grad_()
+    out = torch.nn.Conv2d(4, 4, 3, device="cuda")(x)
+    assert (out.stride(1), torch.autograd.grad(out.sum(), x)[0].stride(1)) == (1, 1)
+    assert out.sum().item() == pytest.approx(out.contiguous().sum().item(), abs=1e-3)
+
+
+def test_bags_of_embeddings(mesh):
+    bags = torch.nn.EmbeddingBag(3, 1, mode="sum", device="cuda")
+    bags(torch.tensor([[0, 0], [2, 0]], device="cuda")).sum().backward()
+    assert bags.weight.grad.tolist() == [[3], [0], [1]]
