@@ -17,8 +17,8 @@ from monarch_hpc.tensor.client import Lane, setting
 from monarch_hpc.tensor.commands import Call, Spec
 from monarch_hpc.tensor.payload import Packer
 
-FLASH, EFFICIENT = int(SDPBackend.FLASH_ATTENTION), int(SDPBackend.EFFICIENT_ATTENTION)
-MATH, CUDNN = int(SDPBackend.MATH), int(SDPBackend.CUDNN_ATTENTION)
+FLASH, EFFICIENT = SDPBackend.FLASH_ATTENTION.value, SDPBackend.EFFICIENT_ATTENTION.value
+MATH, CUDNN = SDPBackend.MATH.value, SDPBackend.CUDNN_ATTENTION.value
 _SWITCHES = {  # In torch's first order of priority.
     FLASH: cuda.flash_sdp_enabled,
     EFFICIENT: cuda.mem_efficient_sdp_enabled,

@@ -94,8 +94,8 @@ def _grouped(group: Callable[..., Any], *args: Any) -> Any:
 
 
 def _device_of(tensor: Any) -> torch.device:
-    """Torch's functions in Python make tensors on their input's device, where no rewrite sees it."""
-    is_inside = sys._getframe(1).f_globals.get("__name__") in ("torch.functional", "torch.nn.functional")
+    """The functions of `nn.functional` make tensors on their input's device, where no rewrite sees it."""
+    is_inside = sys._getframe(1).f_globals.get("__name__") == "torch.nn.functional"
     return tensor._shard.meta.device if is_inside else _DEVICE.__get__(tensor)
 
 

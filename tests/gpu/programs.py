@@ -5,7 +5,7 @@ import sys
 
 import torch
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import monarch_hpc as monarch
@@ -72,13 +72,14 @@ def attention(device):
         ([(3, 2, 16, 32), square, square], {}),
         ([(1, 2, 16, 12)] * 3, {}),
     ]
-    firsts = [None, SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    kinds = torch.nn.attention.SDPBackend
+    firsts = [None, kinds.CUDNN_ATTENTION, kinds.FLASH_ATTENTION, kinds.EFFICIENT_ATTENTION]
     kernels, results = [], []
     for first in firsts:
         for dtype in (torch.bfloat16, torch.float32):
             for shapes, options in cases:
                 inputs = [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes]
-                with sdpa_kernel([first, SDPBackend.MATH], set_priority=True) if first else contextlib.nullcontext():
+                with sdpa_kernel([first, kinds.MATH], set_priority=True) if first else contextlib.nullcontext():
                     out = functional.scaled_dot_product_attention(*inputs, **options)
                 kernels.append((out.grad_fn.name(), out.stride()))
                 results += [out, *torch.autograd.grad(out.square().sum(), inputs)]

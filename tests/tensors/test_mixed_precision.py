@@ -205,7 +205,9 @@ def test_a_convolution_keeps_its_channels_last(mesh):
     assert out.sum().item() == pytest.approx(out.contiguous().sum().item(), abs=1e-3)
 
 
-def test_bags_of_embeddings(mesh):
+def test_functions_of_torch_that_make_tensors_on_their_inputs_device(mesh):
+    x = torch.ones(3, 1, 4, device="cuda")
+    assert torch.nn.MultiheadAttention(4, 1, add_zero_attn=True, device="cuda")(x, x, x)[1].shape == (1, 3, 4)
     bags = torch.nn.EmbeddingBag(3, 1, mode="sum", device="cuda")
     bags(torch.tensor([[0, 0], [2, 0]], device="cuda")).sum().backward()
     assert bags.weight.grad.tolist() == [[3], [0], [1]]
