@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from typing import NamedTuple
 
 import torch
 
+from monarch_hpc.tensor import flags
+from monarch_hpc.tensor.generators import keep_apart
 from monarch_hpc.tensor.remote import remote
 
 
@@ -29,6 +30,7 @@ def get_state() -> State:
 
 @remote(propagate="inspect")
 def set_state(state: State) -> None:
+    keep_apart()
     torch.default_generator.set_state(state.cpu)
     if state.cuda.numel():
         torch.cuda.set_rng_state(state.cuda)
@@ -47,5 +49,4 @@ def new_state(seed: torch.Tensor) -> State:
 @remote(propagate="inspect")
 def make_deterministic() -> None:
     """Turn on torch's deterministic algorithms."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Without it, cuBLAS refuses to run in this mode.
-    torch.use_deterministic_algorithms(True)
+    flags.apply({"deterministic": True})

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from monarch_hpc.tensor import local, plans, sites, waiting
+from monarch_hpc.tensor import local, plans, private, sites, waiting
 from monarch_hpc.tensor.checks import lane_for
 from monarch_hpc.tensor.client import Lane, Shard, active, lane_of, new_shards
 from monarch_hpc.tensor.commands import OP, Effect, fill
@@ -148,12 +148,12 @@ def _dispatch_on_tensor(kind: Any, op: Any, types: Any, args: Any = (), kwargs: 
     return dispatch(None, op, types, args, kwargs)
 
 
-Tensor.__torch_dispatch__ = classmethod(_dispatch_on_tensor)  # type: ignore[assignment,method-assign]
+Tensor.__torch_dispatch__ = classmethod(_dispatch_on_tensor)  # type: ignore[assignment]
 
 
 def _unplanned(facts: OpFacts, lane: Lane, args: Any, kwargs: Any) -> Any:
     generator = plans.by_name(facts, args, kwargs).get("generator")
-    if generator is None or (lane.engine.backend.has_workers and generator._cdata != torch.default_generator._cdata):
+    if generator is None or (lane.engine.backend.has_workers and not private.is_default(generator)):
         return waiting.run(facts, lane, args, kwargs)
     args, kwargs = tree_map_only(torch.Generator, lambda _: None, (args, kwargs))
     return dispatch(None, facts.op, (Tensor,), args, kwargs)

@@ -67,6 +67,7 @@ class Shards:
         self.values: dict[Ref, Any] = {}  # A tensor, or a `Failure`.
         self.failed_storages: dict[Any, Failure] = {}
         self.has_failures = False
+        self.is_seeded_apart = False  # See `generators`.
         self.new_failures: list[Failure] = []  # Those that began here, until the controller collects them.
         self._prune_at = 1024
 

@@ -2,6 +2,7 @@
 
 To the program they are one, as long as the ranks agree. A seed goes to the ranks. After they have drawn, the script's
 next draw first fetches the state of the first of them, and later hands its new state to all that still have that one.
+A rank that `builtins.random` has seeded takes no part in this, until the program sets a seed under its mesh.
 """
 
 from __future__ import annotations
@@ -51,9 +52,27 @@ def tensor_of(state: bytes) -> torch.Tensor:
         return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
-def set_default_state(state: bytes, if_was: bytes | None = None) -> None:
-    if if_was is None or if_was == _state():
-        _set(_DEFAULT, tensor_of(state))
+def keep_apart() -> None:
+    """On a worker, note that its generators have been given a state of their own."""
+    if active.worker:
+        active.worker.shards.is_seeded_apart = True
+
+
+def _take(state: bytes) -> None:
+    active.worker.shards.is_seeded_apart = False
+    _set(_DEFAULT, tensor_of(state))
+
+
+def _follow(state: bytes, if_was: bytes | None, cuda_call: tuple[Any, ...]) -> None:
+    if not active.worker.shards.is_seeded_apart:
+        if if_was in (None, _state()):
+            _take(state)
+        if cuda_call:
+            _on_cuda(*cuda_call)
+
+
+def _shared_state() -> bytes | None:
+    return None if active.worker.shards.is_seeded_apart else _state()
 
 
 def _save(with_cuda: bool) -> torch.Tensor:
@@ -76,7 +95,7 @@ def _on_cuda(name: str, *args: Any) -> Any:
 with plans.locally():
     _STATE = plans.meta_of(Spec.of(_get(_DEFAULT)))
 _CUDA = plans.meta_of(Spec((16,), (1,), 0, torch.uint8, "cpu", 16))  # A seed and an offset.
-_FETCH = Call("the generator's state", Packer((_state, (), {})).data, effect=Effect.READS)
+_FETCH = Call("the generator's state", Packer((_shared_state, (), {})).data, effect=Effect.READS)
 
 
 def _issue(lane: Lane, function: Callable[..., Any], *args: Any, result: plans.Meta | None = None) -> Any:
@@ -128,24 +147,21 @@ class Generators:
         self._state: bytes | None = None  # The script's, when it was last the ranks' too.
         self._stream = None  # Of the latest random op.
         self.is_due = is_seeded()  # Whether all ranks get the script's state, or only those that keep step with it.
-        self.cuda_calls: list[tuple[Any, ...]] = [("manual_seed_all", _DEFAULT.initial_seed())] * self.is_due
+        self.cuda_call: tuple[Any, ...] = ("manual_seed_all", _DEFAULT.initial_seed()) if self.is_due else ()
         _script.engines[self._engine] = self
 
     def send(self, lane: Lane) -> None:
         """Hand the ranks what has happened to the script's generators."""
-        if (state := _state()) == self._state and not (self.is_due or self.cuda_calls):
+        if (state := _state()) == self._state and not (self.is_due or self.cuda_call):
             return
         everywhere = lane_of(self._mesh, lane.stream)
         with setting("block", None):
-            for call in self.cuda_calls:
-                self._engine.between_streams(everywhere, _on_cuda, *call)
-            if self.is_due:
-                self._engine.between_streams(everywhere, set_default_state, state)
-            elif self._state is None:
-                self._engine.between_streams(_first_of(everywhere), set_default_state, state)
-            elif state != self._state:
-                self._engine.between_streams(everywhere, set_default_state, state, self._state)
-        self._state, self.is_due, self.cuda_calls = state, False, []
+            if self._state is None and not self.is_due:
+                self._engine.between_streams(_first_of(everywhere), _follow, state, None, ())
+            self._engine.between_streams(
+                everywhere, _follow, state, None if self.is_due else self._state or state, self.cuda_call
+            )
+        self._state, self.is_due, self.cuda_call = state, False, ()
 
     def before(self, lane: Lane, effect: Effect) -> None:
         """A command that may draw is about to be issued."""
@@ -163,7 +179,7 @@ class Generators:
     def share(self, lane: Lane) -> None:
         """Give the script's new state to the ranks of one lane."""
         self._state = state = _state()
-        self._engine.between_streams(lane, set_default_state, state)
+        self._engine.between_streams(lane, _take, state)
 
     def fetch(self) -> Callable[[], None]:
         """Ask the ranks that are ahead for their state, and return what waits for it and makes it the script's."""
@@ -175,8 +191,9 @@ class Generators:
         def adopt() -> None:
             with contextlib.suppress(DeviceException):
                 if answer.done() or not self._engine.is_over:
-                    (self._state,) = answer._result()
-                    set_default_state(self._state)
+                    for state in filter(None, answer._result()):
+                        _set(_DEFAULT, tensor_of(state))
+                        self._state = state
             _script.ahead = None
 
         return adopt
@@ -214,7 +231,7 @@ def _get_state(generator: torch.Generator) -> torch.Tensor:
         return _get(generator)
     # These two save CUDA's state only if the script has started CUDA, so it comes along with the CPU's.
     caller = sys._getframe(1).f_back
-    with_cuda = bool(caller) and caller.f_globals.get("__name__") in _REWINDERS  # type: ignore[union-attr]
+    with_cuda = caller is not None and caller.f_globals.get("__name__", "") in _REWINDERS
     if lane := _active_lane():
         return _issue(lane, _save, with_cuda, result=_STATE)
     _script.catch_up()
@@ -231,7 +248,7 @@ def _set_state(generator: torch.Generator, state: torch.Tensor) -> torch.Generat
             _issue(lane, _restore, state)
             return generator
         state = download(state, "Generator.set_state()")
-    was, saved = _script.saved.get(state, (None, {})) if is_ours else (None, {})
+    was, saved = _script.saved[state] if is_ours and state in _script.saved else (None, None)
     if not saved or was != bytes_of(state):
         return _reseed(_set, generator, state)
     _set(generator, state)
@@ -273,7 +290,7 @@ def _seed_cuda(name: str, original: Callable[..., None], *args: Any, **kwargs: A
         lane.engine.generators.send(lane)
         lane.engine.between_streams(lane, _on_cuda, *call)
     for generators in [] if lane else list(_script.engines.values()):
-        generators.cuda_calls = [call]
+        generators.cuda_call = call
     return None
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils import _device
 
-from monarch_hpc.tensor import activation, indexing, local, plans
+from monarch_hpc.tensor import activation, indexing, local, plans, private, sites
 from monarch_hpc.tensor.checks import lane_for
 from monarch_hpc.tensor.client import active, lane_of
 from monarch_hpc.tensor.dispatch import dispatch
@@ -165,7 +165,12 @@ def _is_unusual(function: Any, args: Any) -> bool:
 
 def _new_parameter(new: Any) -> Any:
     def wrapper(kind: type, data: Any = None, requires_grad: bool = True) -> Any:
-        if active.mesh is not None and _is_plain(data) and torch._C._len_torch_dispatch_stack():
+        if (
+            active.mesh is not None
+            and _is_plain(data)
+            and private.is_dispatching()
+            and sites.here() not in sites.in_codec
+        ):
             data = local.upload(data)
         return new(kind, data, requires_grad)
 
@@ -190,6 +195,6 @@ def _materialize(original: Any) -> Any:
 activation.rewrites.insert(0, _rewrite)
 while_active.wrap(torch, "from_numpy", lambda original: functools.partial(_converting, original))
 while_active.wrap(nn.Parameter, "__new__", _new_parameter)
-while_active.wrap(nn.parameter.UninitializedTensorMixin, "materialize", _materialize)
+while_active.wrap(vars(nn.parameter)["UninitializedTensorMixin"], "materialize", _materialize)
 for _kind in (nn.UninitializedParameter, nn.UninitializedBuffer):
     while_active.wrap(_kind, "__new__", lambda new: staticmethod(functools.partial(_on_meta, new)))

@@ -25,7 +25,7 @@ class Disagreement(RuntimeError):
         )
 
 
-def upload(local: torch.Tensor, lane: Lane | None = None) -> Tensor:
+def upload(local: torch.Tensor, lane: Lane | None = None) -> Any:
     """Return a copy on each rank of a lane, by default the active one. It does not require grad."""
     lane = lane or lane_of(active.mesh, active.stream)
     with locally():

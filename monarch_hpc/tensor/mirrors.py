@@ -6,7 +6,6 @@ tensor, the script waits for the new values. This ends when the program can no l
 
 from __future__ import annotations
 
-import ctypes
 import sys
 import weakref
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from typing import Any
 
 import torch
 
+from monarch_hpc.runtime.sockets import bulk
 from monarch_hpc.tensor import sites
 from monarch_hpc.tensor.client import Aliases, Shard, active, new_number
 from monarch_hpc.tensor.commands import CALL, FETCH, Call, Raw
@@ -43,8 +43,7 @@ class Mirror:
     """Some bytes of one storage, and the memory that stands for them."""
 
     def __init__(self, shard: Shard, start: int, address: int, size: int, owner: Any) -> None:
-        self.memory: Any = (ctypes.c_char * size).from_address(address)
-        self.memory.owner = owner
+        self.memory: Any = bulk.memory_at(address, size, owner).obj
         self.start, self.stop = start, start + size
         self.is_counted = False  # Whether the references to the owner tell if the program can reach the memory.
         self.is_replayed = False  # Whether a block of commands writes the storage.

@@ -171,6 +171,11 @@ def aten_ops_with_kernel(key: str) -> Iterator[Any]:
             yield getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
+def is_default(generator: Any) -> bool:
+    """An op gets another Python object for the same generator."""
+    return generator._cdata == _C.default_generator._cdata
+
+
 def is_dispatching() -> bool:
     return bool(_C._len_torch_dispatch_stack())
 

@@ -44,8 +44,25 @@ def test_a_seed_under_a_slice_goes_to_its_ranks(mesh):
     assert shards(torch.rand(2)) == drawn(1, 2) * 2 + drawn(2, 2) * 2
 
 
-def test_the_scripts_own_draws_leave_other_ranks_seeds_alone(mesh):
+def test_ranks_that_were_seeded_apart_and_the_script_draw_their_own_numbers(mesh):
     set_manual_seed_remote(0, mesh.rank("tp"))
+    with monarch.no_mesh.activate():
+        torch.manual_seed(9)
+    first = torch.rand(3)
+    with monarch.no_mesh.activate():
+        assert [torch.rand(3).tolist()] == drawn(9, 3)
+    assert (
+        list(zip(shards(first), shards(torch.rand(2)), strict=True)) == [(*drawn(seed, 3, 2),) for seed in (0, 1)] * 2
+    )
+    torch.manual_seed(9)
+    assert shards(torch.rand(2)) == drawn(9, 2) * 4
+
+
+def test_the_scripts_own_draws_leave_a_rank_with_another_seed_alone(mesh):
+    torch.manual_seed(1)
+    with mesh.slice(tp=0).activate():
+        torch.manual_seed(0)
+    torch.rand(0)
     with monarch.no_mesh.activate():
         here = torch.rand(3).tolist()
         with torch.random.fork_rng():

@@ -106,15 +106,6 @@ def test_an_unchanged_hugging_face_model(engine, family):
     assert_same_on_mesh(engine, program)
 
 
-def test_ranks_draw_their_own_numbers_and_the_controllers_seed_does_not_reach_them():
-    with monarch.local_mesh(gpus_per_host=2) as mesh, mesh.activate():
-        draws = []
-        for _ in range(2):
-            torch.manual_seed(0)
-            draws += shards(nn.Linear(4, 1).weight)
-        assert len(set(map(str, draws))) == 4
-
-
 def test_backward_needs_no_active_mesh(engine):
     with engine.slice(dp=1).activate():
         x = torch.ones(3, requires_grad=True)
