@@ -27,6 +27,8 @@ _OPERATORS += [f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")]
 _OPERANDS = {Tensor, int, float}
 # Each may change the function, the arguments and the keywords of a call to torch, before it runs.
 rewrites: list[Callable[[Any, Any, Any], tuple[Any, Any, Any]]] = []
+# Each runs when a thread goes from no mesh to one, even for one call, and returns what undoes it.
+per_thread: list[Callable[[], Callable[[], None]]] = []
 
 
 class _Dispatching(TorchDispatchMode):
@@ -137,6 +139,8 @@ class Activation:
         _stack.open.append(self)
         modes = [_C._get_dispatch_stack_at(index) for index in range(_C._len_torch_dispatch_stack())]
         self._toggle(_DISPATCHING, modes, _C._push_on_torch_dispatch_stack, lambda: _C._pop_torch_dispatch_stack(None))
+        if mesh is not None and self._before is None:
+            self._undo += [change() for change in per_thread]
         if inner:
             return
         modes = [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
