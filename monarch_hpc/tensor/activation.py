@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
 import threading
 from collections.abc import Callable
@@ -15,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from monarch_hpc.tensor import private
 from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.dispatch import dispatch
-from monarch_hpc.tensor.local import download
 from monarch_hpc.tensor.patches import while_active
 from monarch_hpc.tensor.tensor import Tensor
 
@@ -24,6 +22,7 @@ _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 _OPERATORS = [f"__{side}{name}__" for name in _ARITHMETIC + _BITWISE for side in ("", "r", "i")]
 _OPERATORS += [f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")]
+_NO_MEMORY = "its data is not allocated yet"
 _OPERANDS = {Tensor, int, float}
 # Each may change the function, the arguments and the keywords of a call to torch, before it runs.
 rewrites: list[Callable[[Any, Any, Any], tuple[Any, Any, Any]]] = []
@@ -33,6 +32,7 @@ per_thread: list[Callable[[], Callable[[], None]]] = []
 
 class _Dispatching(TorchDispatchMode):
     __torch_dispatch__ = dispatch
+    supports_higher_order_operators = True  # So that `dispatch` can refuse them in its own words.
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -54,37 +54,12 @@ def call(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = Non
             with Activation(mesh, inner=True):
                 return function(*args, **(kwargs or {}))
     except RuntimeError as error:
-        if "its data is not allocated yet" not in str(error):
+        if _NO_MEMORY not in str(error):
             raise
-    return _with_values(function, args, kwargs or {})
-
-
-def _with_values(function: Any, args: Any, kwargs: Any) -> Any:
-    """A few functions read sizes or numbers straight from a tensor's memory, so give them copies here."""
-    while isinstance(function, functools.partial):
-        function, args, kwargs = function.func, (*function.args, *args), {**function.keywords, **kwargs}
-    name = getattr(args[0] if args and callable(args[0]) else function, "__name__", "This function")
-
-    def fetched(value: Any) -> Any:
-        if type(value) is Tensor:
-            return download(value, f"a tensor in {name}()")
-        return type(value)(map(fetched, value)) if type(value) in (list, tuple) else value
-
-    first = next((value for value in args if type(value) is Tensor), None)
-    is_size = lambda value: type(value) is Tensor and value is not first and value.dtype is torch.int64  # noqa: E731
-    args = [
-        fetched(value) if is_size(value) or (first is None and type(value) is not Tensor) else value for value in args
-    ]
-    try:
-        with _C.DisableTorchFunctionSubclass():
-            return function(*args, **kwargs)
-    except (RuntimeError, TypeError) as error:
-        if "its data is not allocated yet" in str(error) or "LOCAL_TENSOR" in str(error):
-            raise RuntimeError(
-                f"{name}() reads the memory of a distributed tensor, which is not here. Call it inside a remote() "
-                "function, or on what inspect() returns."
-            ) from None
-        raise
+    raise RuntimeError(
+        f"{getattr(function, '__name__', 'This call')}() reads the memory of a distributed tensor, which is not here. "
+        "Call it inside a remote() function, or on what inspect() returns."
+    )
 
 
 class _Calling(TorchFunctionMode):

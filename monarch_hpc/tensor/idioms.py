@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils import _device
 
-from monarch_hpc.tensor import activation, indexing, local, plans, private, sites
+from monarch_hpc.tensor import activation, indexing, local, plans, private, sequences, sites
 from monarch_hpc.tensor.checks import lane_for
 from monarch_hpc.tensor.client import active, lane_of
 from monarch_hpc.tensor.dispatch import dispatch
@@ -23,7 +23,10 @@ _META = torch.device("meta")
 
 
 def _tolist(tensor: Tensor) -> Any:
-    return tensor.item() if not tensor.dim() else local.download(tensor, "tolist()").tolist()
+    if not tensor.dim():
+        return tensor.item()
+    with plans.locally():
+        return local.download(tensor, "tolist()").tolist()
 
 
 def _as_array(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> Any:
@@ -44,22 +47,49 @@ def _no_memory(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     raise RuntimeError("A distributed tensor has no memory here for DLPack. Fetch one rank's shard with inspect().")
 
 
+def _as_number(kind: type, method: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    """`torch.tensor([loss, ...])` reads each tensor with dispatch turned off."""
+
+    def convert(tensor: Tensor) -> Any:
+        if not private.skips_subclasses() or tensor.numel() != 1:
+            return method(tensor)
+        with plans.locally():
+            return kind(dispatch(None, torch.ops.aten._local_scalar_dense.default, (Tensor,), (tensor,)))
+
+    return convert
+
+
+for _name, _kind in {
+    "__float__": float,
+    "__int__": int,
+    "__index__": int,
+    "__bool__": bool,
+    "__complex__": complex,
+}.items():
+    setattr(Tensor, _name, _as_number(_kind, getattr(torch.Tensor, _name)))
+
+
+def _no_subclass(tensor: Tensor, kind: type) -> Any:
+    if kind not in (Tensor, torch.Tensor):
+        raise TypeError(f"A distributed tensor cannot become a {kind.__name__}. Do this inside a remote() function.")
+    return tensor.view_as(tensor)
+
+
 for _name, _method in {
     "tolist": _tolist,
     "numpy": local.as_array,
     "__array__": _as_array,
     "__format__": _format,
     "__dlpack__": _no_memory,
+    "as_subclass": _no_subclass,
 }.items():
     setattr(Tensor, _name, _method)
 
 
-def _whole(op: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Have the workers run an op that torch would split here, and without its checks of the values."""
-    if type(args[0] if args else None) is not Tensor:
-        return function(*args, **kwargs)
+def _one_hot(function: Any, tensor: Tensor, num_classes: int = -1) -> Any:
+    """For a subclass torch leaves out the check of the labels, so the workers run the whole op."""
     with plans.locally():
-        return dispatch(None, op, (Tensor,), args, kwargs)
+        return dispatch(None, torch.ops.aten.one_hot.default, (Tensor,), (tensor, num_classes))
 
 
 def _is_plain(value: Any) -> bool:
@@ -94,8 +124,7 @@ def _converting(function: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
     return tensor
 
 
-def _on_meta(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """A meta tensor has no data to distribute, so it stays in the script."""
+def _in_script(function: Any, *args: Any, **kwargs: Any) -> Any:
     with activation.Activation(None):
         return function(*args, **kwargs)
 
@@ -117,8 +146,11 @@ def _names_meta(device: Any) -> bool:
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     torch.Tensor.__getitem__: indexing.get,
     torch.Tensor.__setitem__: indexing.put,
-    nn.functional.one_hot: functools.partial(_whole, torch.ops.aten.one_hot.default),
+    nn.functional.one_hot: _one_hot,
+    **sequences.HANDLERS,
 }
+_INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
+_READERS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}
 _MOVERS = {torch.Tensor.to, torch.Tensor.cuda}
 _CONVERTERS = {torch.tensor, torch.as_tensor, torch.asarray}
 _NOTABLE = {*_HANDLERS, *_MOVERS, *_CONVERTERS}
@@ -140,11 +172,11 @@ def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     if _names_meta(device) and type(first) is Tensor:
         with plans.locally():
             args = (first._shard.meta.spec.zeros("meta").requires_grad_(first.requires_grad), *args[1:])
-        handler = _on_meta
+        handler = _in_script
     elif is_meta and "device" in named and device is not None and not _names_meta(device):
         return functools.partial(_off_meta, function, *args, **named), (), None
-    elif is_meta or _names_meta(device):
-        handler = _on_meta
+    elif is_meta or _names_meta(device) or function in _READERS:
+        handler = _in_script
     elif function in _MOVERS and type(first) is not Tensor:
         handler = _moving
     elif (
@@ -160,7 +192,7 @@ def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
 
 
 def _is_unusual(function: Any, args: Any) -> bool:
-    return function is nn.functional.one_hot or indexing.has_scalars(args[1])
+    return function not in _INDEXING or indexing.has_scalars(args[1])
 
 
 def _new_parameter(new: Any) -> Any:
@@ -196,5 +228,5 @@ activation.rewrites.insert(0, _rewrite)
 while_active.wrap(torch, "from_numpy", lambda original: functools.partial(_converting, original))
 while_active.wrap(nn.Parameter, "__new__", _new_parameter)
 while_active.wrap(vars(nn.parameter)["UninitializedTensorMixin"], "materialize", _materialize)
-for _kind in (nn.UninitializedParameter, nn.UninitializedBuffer):
-    while_active.wrap(_kind, "__new__", lambda new: staticmethod(functools.partial(_on_meta, new)))
+for _lazy in (nn.UninitializedParameter, nn.UninitializedBuffer):
+    while_active.wrap(_lazy, "__new__", lambda new: staticmethod(functools.partial(_in_script, new)))

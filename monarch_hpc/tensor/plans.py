@@ -103,6 +103,8 @@ def describe(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) ->
 
 class OpFacts:
     def __init__(self, op: Any) -> None:
+        if not hasattr(op, "_schema"):
+            raise NotImplementedError(f"A mesh cannot run the operator {op}. Call it inside a remote() function.")
         self.op, self.name = op, op._schema.name.partition("::")[2]
         # The values of its numbers do not change its result's shape, so they need not be in the key of a plan.
         self.is_loose = torch.Tag.pointwise in op.tags or self.name in _FILLS or self.name.startswith("_foreach_")

@@ -176,6 +176,10 @@ def is_default(generator: Any) -> bool:
     return generator._cdata == _C.default_generator._cdata
 
 
+def skips_subclasses() -> bool:
+    return _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python)
+
+
 def is_dispatching() -> bool:
     return bool(_C._len_torch_dispatch_stack())
 

@@ -33,6 +33,8 @@ a = torch.arange(24).view(2, 3, 4); r = a[torch.ones(1).long().sum(), :, torch.t
 a = torch.arange(6.0); r = a[a > 2], a.nonzero(), (a // 2).unique(return_counts=True), a.tensor_split(a[2:4].long())
 a = torch.arange(4.0, requires_grad=True); a[a > 1].pow(2).sum().backward(); r = a.grad
 r = torch.arange(3).repeat_interleave(torch.arange(3)), torch.arange(3).bincount(), nn.functional.one_hot(torch.arange(3))
+p = nn.utils.rnn.pack_padded_sequence(x := torch.rand(2, 4, 2).requires_grad_(), [2, 4], True, False); r = nn.utils.rnn.pad_packed_sequence(nn.GRU(2, 3)(p)[0], True, 7); r[0].sum().backward(); r = r, x.grad
+r = torch.ones(1).new_tensor([t := torch.ones(2).sum()]), torch.LongTensor([t.long()]), torch.tensor([t > 1]), torch.inference_mode()(lambda: (torch.ones(2).tolist(), local.tolist()))()
 layer = nn.LazyLinear(2); weight = layer.weight; r = layer(torch.ones(3)), weight is layer.weight, weight
 r = nn.LazyBatchNorm1d()(torch.arange(6.0).view(3, 2))
 layer = nn.utils.skip_init(nn.Linear, 2, 3); layer.reset_parameters(); r = layer(torch.ones(2))
