@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils import _device
 
-from monarch_hpc.tensor import activation, autocast, composites, cuda_calls, encoders, scaling  # noqa: F401
+from monarch_hpc.tensor import activation, autocast, composites, cuda_calls, encoders, scaling, swapping  # noqa: F401
 from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.patches import while_active, while_running
 from monarch_hpc.tensor.plans import CUDA
@@ -21,6 +21,7 @@ _DEVICE = vars(Tensor)["device"]
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 _INDICES = (torch.Tensor.get_device, torch.get_device)
 _ABOUT_DEVICES = {torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.type, torch.Tensor.new_tensor, *_INDEXING, *_INDICES}
+_ABOUT_DEVICES.add(torch._has_compatible_shallow_copy_type)
 
 
 def _stand_in(device: Any) -> Any:
@@ -40,6 +41,8 @@ def rewrite(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any,
         kwargs["device"] = _stand_in(kwargs["device"])
     if function is torch.Tensor.cuda:
         return torch.Tensor.to, (args[0], CUDA), {"memory_format": kwargs.get("memory_format")}
+    if function is torch._has_compatible_shallow_copy_type and all(type(one) is Tensor for one in args):
+        return bool, (True,), {}  # `swapping` makes it so.
     if function is torch.Tensor.type:
         return _type, args, kwargs
     if function is torch.Tensor.to and len(args) > 1:

@@ -31,7 +31,7 @@ def to_have_a_gpu():
         args = [torch.device("cpu") if isinstance(arg, torch.device) else arg for arg in args]
         return args, {**kwargs, "device": "cpu"} if "device" in kwargs else kwargs
 
-    commands.fill_both, commands.Spec.zeros, torch.cuda.init = on_cpu, lambda spec: zeros(spec, "cpu"), int
+    commands.fill_both, commands.Spec.zeros, torch.cuda.init = on_cpu, lambda spec, *_: zeros(spec, "cpu"), int
     for name, count in {"flash": 9, "efficient": 4, "cudnn": 9}.items():
         _fused(name, count)
 

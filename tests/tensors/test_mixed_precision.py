@@ -211,3 +211,17 @@ def test_functions_of_torch_that_make_tensors_on_their_inputs_device(mesh):
     bags = torch.nn.EmbeddingBag(3, 1, mode="sum", device="cuda")
     bags(torch.tensor([[0, 0], [2, 0]], device="cuda")).sum().backward()
     assert bags.weight.grad.tolist() == [[3], [0], [1]]
+
+
+def test_moving_a_module_keeps_its_parameters(mesh):
+    model, seen = torch.nn.Sequential(*(torch.nn.Linear(1, 1, bias=False) for _ in range(2))), []
+    model[1].weight = weight = torch.nn.init.constant_(model[0].weight, 2)
+    weight.register_hook(lambda grad: seen.append(grad.device.type))
+    weight.register_post_accumulate_grad_hook(lambda weight: seen.append(weight.grad.item()))
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    for device, dtype in [("cpu", FP32), ("cuda", FP16), ("cpu", FP32)]:
+        out = model.to(device, dtype)(torch.ones(1, device=device, dtype=dtype))
+        out.backward()
+    optimizer.step()
+    assert model[0].weight is model[1].weight is weight
+    assert (seen, weight.item()) == (["cpu", 4, "cuda", 8, "cpu", 12], -10)

@@ -1,0 +1,36 @@
+"""`parameter.data = ...` from another device, for a script that has no GPU.
+
+Torch refuses that between the CPU and the meta device. `Module.cuda()` would then make new parameters, which unties
+shared weights and leaves an optimizer with the old ones.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from monarch_hpc.tensor.plans import CUDA, locally
+from monarch_hpc.tensor.tensor import Tensor, wrap
+
+_DATA = vars(Tensor)["data"]
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def _set_data(tensor: Any, value: Any) -> None:
+    if type(value) is not Tensor or value.is_cuda == tensor.is_cuda or not tensor.is_leaf:
+        return _DATA.__set__(tensor, value)
+    if (grad := tensor.grad) is not None:  # Torch takes no gradient of another kind than its tensor.
+        grad.data = grad.detach().to(value)
+    with locally(), torch.inference_mode(tensor.is_inference()):
+        hooks = {name: getattr(tensor, name) for name in _HOOKS}
+        other = wrap(value._shard).requires_grad_(tensor.requires_grad)
+        torch._C._swap_tensor_impl(tensor, other)
+        tensor._shard, other._shard, tensor.grad = value._shard, tensor._shard, grad
+        for name, registered in hooks.items():
+            if registered is not None:
+                setattr(tensor, name, registered)
+
+
+if CUDA.type == "meta":
+    Tensor.data = _DATA.setter(_set_data)  # type: ignore[method-assign]
