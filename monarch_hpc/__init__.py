@@ -32,7 +32,7 @@ _LAZY = {
     "builtins": "builtins:",
     "call_on_shard_and_fetch": "tensor.remote:call_on_shard_and_fetch",
     "coalescing": "tensor.recording:coalescing",
-    "compile": "tensor.recording:compile",
+    "compile": "tensor.compiling:compile",
     "fetch_shard": "tensor.remote:fetch_shard",
     "function_resolvers": "tensor.remote:function_resolvers",
     "get_active_mesh": "tensor.activation:get_active_mesh",

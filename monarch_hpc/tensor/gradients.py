@@ -220,11 +220,14 @@ def grad_function(function: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
+_OF_CONTEXT = ("needs_input_grad", "_constants", "_materializes")
+
+
 class _Context:
     """What an `autograd.Function` gets as `ctx` on a worker."""
 
     def __init__(self, **attributes: Any) -> None:
-        vars(self).update({"saved_tensors": (), "_constants": (), **attributes})
+        vars(self).update({"saved_tensors": (), "_constants": (), "_materializes": True, **attributes})
 
     def save_for_backward(self, *tensors: Any) -> None:
         self.saved_tensors = tensors
@@ -245,13 +248,17 @@ def _forward(kind: Any, needs: tuple[bool, ...], args: Sequence[Any]) -> Any:
         else:
             kind.setup_context(ctx, tuple(args), result := kind.forward(*args))
     parts = result if isinstance(result, tuple) else (result,)
-    ctx._constants = [index for index, part in enumerate(parts) if any(part is one for one in ctx._constants)]  # type: ignore[assignment]
-    return result, vars(ctx)
+    constants = [index for index, part in enumerate(parts) if any(part is one for one in ctx._constants)]
+    attributes = {name: value for name, value in vars(ctx).items() if name not in _OF_CONTEXT}
+    # As a key, these are part of the structure. The script would wait at each call for a leaf that is no tensor.
+    return result, attributes, {(tuple(constants), ctx._materializes): ()}
 
 
 def _backward(kind: Any, attributes: dict[str, Any], grads: Sequence[Any]) -> Any:
     with torch.no_grad():
-        return kind.backward(_Context(**attributes), *grads)
+        results = kind.backward(_Context(**attributes), *grads)
+    results = results if isinstance(results, tuple) else (results,)
+    return [() if grad is None else (grad,) for grad in results]
 
 
 def remote_autograd_function(cls: Any, name: str | None = None) -> Any:
@@ -259,16 +266,16 @@ def remote_autograd_function(cls: Any, name: str | None = None) -> Any:
     run_forward, run_backward = remote(_forward), remote(_backward)
 
     def forward(ctx: Any, *args: Any) -> Any:
-        result, attributes = run_forward(cls, ctx.needs_input_grad, args)
-        tensors, ctx.build = split(attributes, torch.Tensor)
+        result, attributes, ((constants, materializes),) = run_forward(cls, ctx.needs_input_grad, args)
+        tensors, ctx.build = split({**attributes, "needs_input_grad": ctx.needs_input_grad}, torch.Tensor)
         ctx.save_for_backward(*tensors)
-        ctx.set_materialize_grads(attributes.get("_materializes", True))
+        ctx.set_materialize_grads(materializes)
         parts = result if isinstance(result, tuple) else (result,)
-        ctx.mark_non_differentiable(*(parts[index] for index in attributes["_constants"]))
+        ctx.mark_non_differentiable(*(parts[index] for index in constants))
         return result
 
     def backward(ctx: Any, *grads: Any) -> Any:
-        return run_backward(cls, ctx.build(ctx.saved_tensors), grads)
+        return tuple(found[0] if found else None for found in run_backward(cls, ctx.build(ctx.saved_tensors), grads))
 
     methods = {
         "forward": staticmethod(forward),

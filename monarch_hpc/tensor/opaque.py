@@ -11,8 +11,10 @@ from torch.utils._pytree import register_pytree_node
 
 from monarch_hpc.actor import Future
 from monarch_hpc.tensor.client import active
-from monarch_hpc.tensor.propagation import OPAQUE, split
+from monarch_hpc.tensor.propagation import split
 from monarch_hpc.tensor.remote import Remote, call_on_shard_and_fetch, resolve
+
+OPAQUE = "_monarch_value"  # The attribute of a storage that holds the value of an `OpaqueRef`.
 
 
 class OpaqueRef:

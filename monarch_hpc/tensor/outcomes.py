@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from monarch_hpc.tensor import plans
 from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.commands import Ref, Spec
 from monarch_hpc.tensor.payload import Packer, unpack
+
+_aten = torch.ops.aten
+_READING = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
 class Outcome(NamedTuple):
@@ -18,6 +23,7 @@ class Outcome(NamedTuple):
     mutated: list[int]
     reshaped: list[int]  # The inputs whose layout has changed. They are the last outputs.
     skeleton: bytes  # The result, with slots for its tensors.
+    reads_data: bool = False  # Values, and not only shapes, may have decided it.
 
     def value(self) -> Any:
         """Return the result, with a text in place of each tensor."""
@@ -33,7 +39,11 @@ class Outcome(NamedTuple):
 
 
 def _shapes(outcome: Outcome) -> list[Any]:
-    return [(spec.size, spec.dtype, spec.device, spec.conj, spec.neg) for spec, _ in outcome.outputs]
+    """A worker lays out a new tensor as the script expects it, but cannot do so for a view."""
+    return [
+        spec._replace(strides=spec.strides if source >= 0 else (), offset=0, storage_bytes=0)
+        for spec, source in outcome.outputs
+    ]
 
 
 def _equal(one: Outcome, other: Outcome) -> bool:
@@ -52,17 +62,45 @@ def agreed(name: str, outcomes: list[Outcome]) -> Outcome:
                 f"The ranks disagree on the result of {name}. On ranks 0 and {rank} of the mesh: {difference}. "
                 "Read one rank's tensor with inspect(), or get each rank's result with remote(function).call()."
             )
-    return outcomes[0]._replace(mutated=sorted({index for one in outcomes for index in one.mutated}))
+    mutated = sorted({index for one in outcomes for index in one.mutated})
+    return outcomes[0]._replace(mutated=mutated, reads_data=any(one.reads_data for one in outcomes))
 
 
-def _version(tensor: torch.Tensor) -> int:
+class _Watch(TorchDispatchMode):
+    """Notes the ops that turn values into shapes or Python numbers, and those that bring in data from outside."""
+
+    supports_higher_order_operators = True
+    reads_data = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is _aten.index.Tensor:
+            self.reads_data |= any(index is not None and index.dtype.itemsize == 1 for index in args[1])
+        elif op is _aten.lift_fresh.default:
+            self.reads_data |= args[0].dim() > 0
+        else:
+            is_tagged = not _READING.isdisjoint(getattr(op, "tags", ()))
+            self.reads_data |= is_tagged or getattr(op, "overloadpacket", None) is _aten.set_
+        return op(*args, **(kwargs or {}))
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def observe(payload: bytes, inputs: list[torch.Tensor], groups: Sequence[Any]) -> tuple[list[torch.Tensor], Outcome]:
+def observe(
+    payload: bytes, inputs: list[torch.Tensor], groups: Sequence[Any], watches: bool = False
+) -> tuple[list[torch.Tensor], Outcome]:
     """Run a function, and return the tensors that are anywhere in its result."""
     before = [tensor.detach() for tensor in inputs]
-    versions = list(map(_version, inputs))
+    versions = list(map(version_of, inputs))
     function, args, kwargs = unpack(payload, inputs, groups)
     made: list[torch.Tensor] = []
 
@@ -70,19 +108,34 @@ def observe(payload: bytes, inputs: list[torch.Tensor], groups: Sequence[Any]) -
         made.append(tensor)
         return len(made) - 1
 
-    skeleton = Packer(function(*args, **kwargs), slot_of).data
+    watch = _Watch()
+    with watch if watches else contextlib.nullcontext():
+        result = function(*args, **kwargs)
+    skeleton = Packer(result, slot_of).data
     reshaped = [index for index, tensor in enumerate(inputs) if _place(tensor) != _place(before[index])]
-    mutated = [index for index, tensor in enumerate(inputs) if _version(tensor) != versions[index]]
+    mutated = [index for index, tensor in enumerate(inputs) if version_of(tensor) != versions[index]]
     made += [inputs[index] for index in reshaped]
-    return made, Outcome(plans.describe(made, before), mutated, reshaped, skeleton)
+    return made, Outcome(plans.describe(made, before), mutated, reshaped, skeleton, watch.reads_data)
 
 
 def _place(tensor: torch.Tensor) -> Any:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr()
 
 
-def park(payload: bytes, inputs: list[torch.Tensor], groups: Sequence[Any], place: Ref) -> Outcome:
-    active.worker.shards.values[place], outcome = observe(payload, inputs, groups)
+def verified(payload: bytes, inputs: list[torch.Tensor], groups: Sequence[Any], name: str, expected: Outcome) -> Any:
+    """Run a function whose outcome the script has taken from an earlier call."""
+    made, outcome = observe(payload, inputs, groups)
+    difference = outcome.difference(expected)
+    if difference or not set(outcome.mutated) <= set(expected.mutated):
+        raise RuntimeError(
+            f"{name} has another result than at its first call with such arguments, which the script has gone on with: "
+            f"{difference or 'it mutates other arguments'}. Predict it with propagate=, or get it with .call()."
+        )
+    return made
+
+
+def park(payload: bytes, inputs: list[torch.Tensor], groups: Sequence[Any], place: Ref, watches: bool) -> Outcome:
+    active.worker.shards.values[place], outcome = observe(payload, inputs, groups, watches)
     return outcome
 
 

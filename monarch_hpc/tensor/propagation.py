@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,15 +13,13 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from monarch_hpc.tensor import outcomes, plans, sites
 from monarch_hpc.tensor.checks import lane_for
 from monarch_hpc.tensor.client import Lane, Shard, active, new_number, new_shards, setting
-from monarch_hpc.tensor.commands import CALL, FREE, Call, Spec, layout_of, peers
+from monarch_hpc.tensor.commands import CALL, FREE, Call, Spec, peers
 from monarch_hpc.tensor.dispatch import Tensor, _rebind, wrap
 from monarch_hpc.tensor.groups import Hub
 from monarch_hpc.tensor.invocation import Invocation
 from monarch_hpc.tensor.outcomes import Outcome
 from monarch_hpc.tensor.payload import Packer, unpack
 from monarch_hpc.tensor.plans import Output, meta_of
-
-OPAQUE = "_monarch_value"  # The attribute of a storage that holds the value of an `OpaqueRef`.
 
 
 def split(tree: Any, kind: type) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
@@ -120,36 +117,22 @@ def run_and_wait(name: str, function: Any, args: Any, kwargs: Any) -> Any:
     invocation = Invocation(name, function, args, kwargs)
     if invocation.lane.engine.backend.has_workers:
         return run(invocation)[0]
-    return try_out(invocation).issue(invocation, invocation.call)
+    return Prediction.of(try_out(invocation)).issue(invocation, invocation.call)
 
 
-def run(invocation: Invocation) -> tuple[Any, Outcome]:
+def run(invocation: Invocation, watches: bool = False) -> tuple[Any, Outcome]:
     """Run an invocation and wait. Its tensors are parked on the workers until the script has named them."""
     lane, place = invocation.lane, (new_number(), None)
+    if active.block:
+        active.block.release()
     try:
-        answers = lane.engine.ask(lane, invocation.shards, invocation.through(outcomes.park, place), list)
-        outcome = outcomes.agreed(invocation.name, answers._result())
-        call = Call(invocation.name, Packer((outcomes.parked, (place,), {})).data)
-        return Prediction.of(outcome).issue(invocation, call), outcome
+        with setting("block", None):
+            answers = lane.engine.ask(lane, invocation.shards, invocation.through(outcomes.park, place, watches), list)
+            outcome = outcomes.agreed(invocation.name, answers._result())
+            call = Call(invocation.name, Packer((outcomes.parked, (place,), {})).data)
+            return Prediction.of(outcome).issue(invocation, call), outcome
     finally:
         lane.engine.post((FREE, lane.id, 0, 0, (place,), (), (), None))
-
-
-def try_out(invocation: Invocation) -> Prediction:
-    """Run a function on its first rank, and wait. If its inputs have no values yet, or ever, it gets zeros."""
-    lane, call, tensors, sharing = invocation.lane, invocation.call, invocation.tensors, invocation.sharing
-    engine, specs = lane.engine, [tensor._shard.meta.spec for tensor in tensors]
-    given = tensors if engine.backend.has_workers and not active.block else []
-    if engine.backend.has_workers:
-        packed = Packer((_trial, (call, specs, sharing, given), {}))
-        first = layout_of(lane.mesh.slice(**dict.fromkeys(lane.mesh.names, 0))._shape)
-        with setting("block", None):
-            shards = [tensor._shard for tensor in packed.tensors]
-            found = engine.ask(lane, shards, Call(call.name, packed.data, ranks=first), lambda: None)._result()[0]
-    else:
-        found = _trial_here(lane, call, specs, sharing)
-    described, mutated, skeleton = found
-    return Prediction(_outputs(described), mutated, functools.partial(unpack, skeleton))
 
 
 class _Absent:
@@ -161,48 +144,22 @@ class _Absent:
         self.hub = Hub(self.rank, ranks, lambda rank: None)
 
 
-def _trial_here(lane: Lane, call: Call, specs: list[Spec], sharing: tuple[int, ...]) -> Any:
-    absent = _Absent(lane)
+def try_out(invocation: Invocation) -> Outcome:
+    """With no workers, run a function here: on zeros, and with process groups that do nothing."""
+    specs, absent = [shard.meta.spec for shard in invocation.shards], _Absent(invocation.lane)
+    groups = [absent.hub.idle_group(peers(mesh, dims, absent.rank)) for _, mesh, dims in invocation.call.groups]
     try:
         with plans.locally(), setting("mesh", None), setting("worker", absent), torch.enable_grad():
-            described, *rest = _trial(call, [spec._replace(device="cpu") for spec in specs], sharing, [])
+            storages = {first: specs[first].zeros("cpu").untyped_storage() for first in set(invocation.sharing)}
+            inputs = [
+                spec.over(torch.empty(0, dtype=spec.dtype).set_(storages[first])).detach()
+                for spec, first in zip(specs, invocation.sharing, strict=True)
+            ]
+            with torch.random.fork_rng([]):
+                outcome = outcomes.observe(invocation.call.payload, inputs, groups)[1]
     finally:
+        for group in groups:
+            absent.hub.unregister(group)
         absent.hub.close(is_idle=True)
     device = specs[0].device if specs else "cpu"
-    return [(spec._replace(device=device), source) for spec, source in described], *rest
-
-
-def _trial(call: Call, specs: list[Spec], sharing: tuple[int, ...], shards: list[torch.Tensor]) -> Any:
-    storages: dict[int, torch.UntypedStorage] = {}
-    inputs = []
-    for index, spec in enumerate(specs):
-        model = shards[index] if shards else spec.zeros()
-        if sharing[index] not in storages:
-            storage = storages[sharing[index]] = model.untyped_storage().clone()
-            if hasattr(model.untyped_storage(), OPAQUE):
-                setattr(storage, OPAQUE, _copy_of(getattr(model.untyped_storage(), OPAQUE)))
-        inputs.append(Spec.of(model).over(model.new_empty(0).set_(storages[sharing[index]])).detach())
-    versions = [tensor._version for tensor in inputs]
-    hub, had_cuda = active.worker.shards.hub, torch.cuda.is_initialized()
-    groups = [hub.idle_group(peers(mesh, dims, hub.rank)) for _, mesh, dims in call.groups]
-    try:
-        function, args, kwargs = unpack(call.payload, inputs, groups)
-        with torch.random.fork_rng([torch.cuda.current_device()] if had_cuda else []):
-            made, build = split(function(*args, **kwargs), torch.Tensor)
-    finally:
-        if torch.cuda.is_initialized() and not had_cuda:  # Rewind it, as the other ranks have drawn nothing.
-            torch.cuda.manual_seed(torch.cuda.initial_seed())
-        for group in groups:
-            hub.unregister(group)
-    marks = [torch.empty(0) for _ in made]
-    places = {id(mark): index for index, mark in enumerate(marks)}
-    skeleton = Packer(build(marks), slot_of=lambda tensor: places.get(id(tensor))).data
-    mutated = [index for index, tensor in enumerate(inputs) if tensor._version != versions[index]]
-    return plans.describe(made, inputs), mutated, skeleton
-
-
-def _copy_of(value: Any) -> Any:
-    try:
-        return copy.deepcopy(value)
-    except Exception:  # It holds a file, a lock or the like.
-        return value
+    return outcome._replace(outputs=[(spec._replace(device=device), source) for spec, source in outcome.outputs])

@@ -1,24 +1,21 @@
-"""Blocks of commands: `coalescing` sends them together, and `compile` replays them."""
+"""Blocks of commands: `coalescing` sends them together, and a `Program` sends them again and again."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from monarch_hpc.tensor import commands as kinds
-from monarch_hpc.tensor import private, sites
+from monarch_hpc.tensor import sites
 from monarch_hpc.tensor.checks import Problems, misuse
 from monarch_hpc.tensor.client import Aliases, Block, Engine, Lane, Shard, active, new_number, setting
 from monarch_hpc.tensor.commands import Command, Recording, Ref, Spec, Transfer
 from monarch_hpc.tensor.dispatch import Tensor, wrap
 from monarch_hpc.tensor.payload import Packer
-from monarch_hpc.tensor.propagation import split
 
 _MOST_RECORDINGS = 256
 _TOKEN = Spec((0,), (1,), 0, torch.uint8, "cpu", 0)
@@ -29,10 +26,23 @@ class _Held(Block):
     def __init__(self) -> None:
         super().__init__()
         self.made: weakref.WeakSet[Shard] = weakref.WeakSet()
+        self.is_whole = True  # It still holds all its commands.
 
     def add(self, command: Command, lane: Lane, inputs: Sequence[Shard], outputs: Sequence[Shard]) -> None:
         self.commands.append(command)
         self.made.update(outputs)
+
+    def release(self, keeps: Callable[[Command], bool] = bool) -> None:
+        """A remote function for which the script must wait does this before the end of the block."""
+        self.is_whole = False
+        self.made.clear()
+        super().release(keeps)
+
+    def send(self) -> None:
+        if engine := self.engine:
+            engine.room -= len(self.commands)
+            self.release()
+            engine.send()
 
     def discard(self, site: int) -> None:
         """Drop what the block has made, and queue only its frees and the ends of its borrows."""
@@ -54,13 +64,10 @@ def coalescing() -> Iterator[None]:
     except BaseException:
         block.discard(sites.here())
         raise
-    if engine := block.engine:
-        engine.room -= len(block.commands)
-        block.release()
-        engine.send()
+    block.send()
 
 
-class _Recorder(_Held):
+class Recorder(_Held):
     def __init__(self) -> None:
         super().__init__()
         self.own: set[Ref] = set()
@@ -75,34 +82,11 @@ class _Recorder(_Held):
         self.own.update(shard.ref for shard in outputs)
 
 
-def _refuse_grad(name: str, tensors: Sequence[Tensor]) -> None:
-    if torch.is_grad_enabled() and (bad := {id(one): ("REQUIRES_GRAD", 0) for one in tensors if one.requires_grad}):
-        raise misuse(name, tensors, {}, bad)
+class Program:
+    """The commands of one run of a function, which can run again on other parameters."""
 
-
-class _Program:
-    """One run of a function, as commands."""
-
-    def __init__(self, name: str, function: Callable[..., Any], tensors: list[Tensor]) -> None:
-        self._name, self._number, self.is_verified = name, 0, False
-        recorder, parameters = _Recorder(), []
-        twins: dict[Aliases, Aliases] = {}
-        storages: dict[Any, int] = {}
-        for tensor in tensors:
-            actual = tensor._shard.aliases
-            twin = Aliases(actual.lane, storages.setdefault(actual.storage, new_number()))
-            parameters.append(Shard(tensor._shard.meta, actual.lane, twins.setdefault(actual, twin)))
-        recorder.made.update(parameters)
-        recorder.own.update(shard.ref for shard in parameters)
-        try:
-            with setting("block", recorder):
-                results, self.build = split(function([wrap(shard) for shard in parameters]), Tensor)
-                _refuse_grad(name, results)
-                self._finish(recorder, parameters, results)
-        finally:
-            recorder.discard(sites.here())
-
-    def _finish(self, recorder: _Recorder, parameters: list[Shard], results: list[Tensor]) -> None:
+    def __init__(self, name: str, recorder: Recorder, parameters: list[Shard], results: list[Tensor]) -> None:
+        self._name, self._number = name, 0
         self._parameters = tuple(shard.ref for shard in parameters)
         if barred := {id(one): why for one in results if (why := one._shard.aliases.no_read)}:
             raise misuse(f"the result of {self._name}", results, {}, barred)
@@ -114,8 +98,9 @@ class _Program:
         owners: dict[Aliases, Any] = {shard.aliases: shard.aliases for shard in recorder.captured.values()}
         owners.update((shard.aliases, index) for index, shard in enumerate(parameters))
         self._results = [(one.meta, one.aliases.lane, owners.setdefault(one.aliases, object())) for one in returned]
-        self._captured, self._kept, self._lanes = list(recorder.captured.values()), recorder.kept, recorder.lanes
-        own = recorder.own.difference(self._parameters)
+        given, own = set(self._parameters), recorder.own
+        self.captured = [shard for shard in recorder.captured.values() if shard.ref not in given]
+        self._kept, self._lanes = recorder.kept, recorder.lanes
         body: list[Command] = []
         for command in list(recorder.commands):
             if command[0] == kinds.FREE:
@@ -125,8 +110,9 @@ class _Program:
         handovers = [bool(command[2]) for command in body if command[0] == kinds.HANDOVER]
         if handovers.count(True) > handovers.count(False):
             raise RuntimeError(f"{self._name} leaves a borrow open. A compiled function must drop those that it makes.")
+        self._used = set(recorder.captured)
         self._written = {ref[1] for command in body for ref in command[6]}
-        outside = [shard for shard in (*parameters, *self._captured) if shard.ref[1] in self._written]
+        outside = [shard for shard in (*parameters, *self.captured) if shard.ref[1] in self._written]
         whole = _all_or_nothing(body, list(self._lanes), returned, outside)
         self.recording = Recording(self._parameters, tuple(shard.ref for shard in returned), whole)
 
@@ -145,14 +131,13 @@ class _Program:
                 lines.append(((kind, lane, [names.get(ref, ref) for ref in inputs], detail), site))
         return lines
 
-    def replay(self, tensors: list[Tensor]) -> Any:
+    def replay(self, shards: list[Shard]) -> list[Tensor]:
         if not self._lanes:
-            return self.build([])
-        shards = [tensor._shard for tensor in tensors]
-        used = zip([*shards, *self._captured], [*self._parameters, *(s.ref for s in self._captured)], strict=True)
+            return []
+        used = zip([*shards, *self.captured], [*self._parameters, *(s.ref for s in self.captured)], strict=True)
         for shard, recorded in used:
             aliases, is_written = shard.aliases, recorded[1] in self._written
-            if why := aliases.no_read or (is_written and aliases.no_write):
+            if recorded in self._used and (why := aliases.no_read or (is_written and aliases.no_write)):
                 tensor = wrap(shard)
                 problems: Problems = {id(tensor): why}
                 raise misuse(self._name, [tensor], {}, problems)
@@ -174,7 +159,7 @@ class _Program:
             fresh[owner] = outputs[-1].aliases
         engine.room -= len(self.recording.commands)
         engine.issue(kinds.REPLAY, lane, sites.here(), shards, outputs, (), self._number)
-        return self.build([wrap(shard) for shard in outputs])
+        return list(map(wrap, outputs))
 
 
 def _all_or_nothing(
@@ -207,69 +192,3 @@ def _all_or_nothing(
         left = [ref for ref, home in homes.items() if home == lane and ref not in returned]
         commands.append((kinds.FREE, lane, 0, 0, left, (), (), None))
     return tuple(commands)
-
-
-def _signature(leaves: list[Any], structure: Any, tensors: list[Tensor]) -> Any:
-    storages = [tensor._shard.aliases.storage for tensor in tensors]
-    shards = [(one._shard.meta, one._shard.aliases.lane, storages.index(one._shard.aliases.storage)) for one in tensors]
-    others = [None if isinstance(leaf, Tensor) else (type(leaf), _hashable(leaf)) for leaf in leaves]
-    modes = (
-        torch.is_grad_enabled(),
-        torch.get_default_dtype(),
-        torch.is_autocast_enabled("cpu"),
-        torch.is_autocast_enabled(),
-    )
-    return private.hashable(structure), tuple(shards), tuple(others), active.mesh, active.stream, modes
-
-
-def _hashable(value: Any) -> Any:
-    return value if isinstance(value, Hashable) else Packer(value).data
-
-
-def compile(fn: Callable[..., Any] | None = None, verify: bool = True) -> Any:
-    """Record a function's commands once per signature, and then replay them without running its Python.
-
-    Args:
-        verify: Record again at the first reuse, and raise if the commands differ.
-    """
-    if fn is None:
-        return functools.partial(compile, verify=verify)
-    programs: dict[Any, _Program] = {}
-    name = getattr(fn, "__qualname__", repr(fn))
-
-    @functools.wraps(fn)
-    def compiled(*args: Any, **kwargs: Any) -> Any:
-        if active.block:
-            return fn(*args, **kwargs)
-        leaves, structure = tree_flatten((args, kwargs))
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        if local := {id(one): ("LOCAL_TENSOR", 0) for one in leaves if type(one) is torch.Tensor}:
-            raise misuse(name, args, kwargs, local)
-        _refuse_grad(name, tensors)
-
-        def run(parameters: list[Tensor]) -> Any:
-            given = iter(parameters)
-            args, kwargs = tree_unflatten([next(given) if isinstance(x, Tensor) else x for x in leaves], structure)
-            return fn(*args, **kwargs)
-
-        key = _signature(leaves, structure, tensors)
-        program = programs.get(key)
-        if program is None:
-            if len(programs) >= _MOST_RECORDINGS:
-                del programs[next(iter(programs))]
-            program = programs[key] = _Program(name, run, tensors)
-        elif verify and not program.is_verified:
-            _compare(name, program.outline(), _Program(name, run, tensors).outline())
-            program.is_verified = True
-        return program.replay(tensors)
-
-    return compiled
-
-
-def _compare(name: str, first: list[tuple[Any, int]], second: list[tuple[Any, int]]) -> None:
-    for (one, one_site), (other, other_site) in zip([*first, (None, 0)], [*second, (None, 0)], strict=False):
-        if one != other:
-            raise RuntimeError(
-                f"The second run of {name} diverges from the first, so it cannot be replayed. Pass what changes as an "
-                f"argument.\nThe first run was at:\n{sites.text(one_site)}The second was at:\n{sites.text(other_site)}"
-            )

@@ -7,13 +7,16 @@ import hashlib
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
+from torch.utils._pytree import tree_leaves
 
 from monarch_hpc.actor import Future, ValueMesh
-from monarch_hpc.tensor import propagation
+from monarch_hpc.runtime.pickling.functions import is_importable
+from monarch_hpc.tensor import bytecode, outcomes, propagation, surroundings
 from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.connection import following
 from monarch_hpc.tensor.dispatch import Tensor, zeros_for
@@ -21,7 +24,7 @@ from monarch_hpc.tensor.invocation import Invocation
 from monarch_hpc.tensor.plans import locally
 from monarch_hpc.tensor.propagation import Prediction
 
-_MOST_TRIALS = 4096
+_MOST_SIGNATURES = 4096
 
 
 class ByName(NamedTuple):
@@ -76,12 +79,25 @@ class Remote:
             functools.update_wrapper(self, function, updated=())
         self.function, self.propagate = function, propagate
         self.name = function if isinstance(function, str) else getattr(function, "__qualname__", repr(function))
+        if isinstance(function, FunctionType):
+            surroundings.changed_globals(function)
 
     def _invocation(self, args: Any, kwargs: Any) -> Invocation:
-        return Invocation(self.name, resolve(self.function), args, kwargs)
+        function = resolve(self.function)
+        by_name = isinstance(self.function, FunctionType) and (type(function) is ByName or is_importable(function))
+        # A propagator does not see the default device, and a trial run has no GPU.
+        has_device = not callable(self.propagate) and active.mesh and active.mesh.client.backend.has_workers
+        around = (
+            surroundings.autocasts(),
+            surroundings.default_device() if has_device else None,
+            surroundings.changed_globals(self.function) if by_name else (),
+        )
+        return Invocation(
+            self.name, surroundings.Surrounded(function, *around) if any(around) else function, args, kwargs
+        )
 
     def rref(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Run the function on each rank, without waiting, and return what `propagate` predicts."""
+        """Run the function on each rank, and return its result or what `propagate` predicts."""
         if active.mesh is None and (active.worker or active.stand_in):
             is_predicted = active.stand_in and callable(self.propagate)
             return (self.propagate if is_predicted else resolve(self.function))(*args, **kwargs)
@@ -90,9 +106,30 @@ class Remote:
         invocation = self._invocation(args, kwargs)
         if callable(self.propagate) or self.propagate == "inspect":
             prediction = propagation.predict(self.propagate, invocation.tensors, args, kwargs)
-        else:
-            prediction = _cached(invocation)
-        return prediction.issue(invocation, invocation.call)
+            return prediction.issue(invocation, invocation.call)
+        return self._learning(invocation)
+
+    def _learning(self, invocation: Invocation) -> Any:
+        """Wait for the first call of a signature, and for later ones unless shapes alone say what they return."""
+        engine, key = invocation.lane.engine, _signature(invocation)
+        known, is_new = engine.trials, key not in engine.trials
+        if is_new and len(known) >= _MOST_SIGNATURES:
+            del known[next(iter(known))]
+        if not engine.backend.has_workers:
+            outcome = known[key] = known.get(key) or propagation.try_out(invocation)
+            return Prediction.of(outcome).issue(invocation, invocation.call)
+        if outcome := known.get(key):
+            return Prediction.of(outcome).issue(invocation, invocation.through(outcomes.verified, self.name, outcome))
+        result, outcome = propagation.run(invocation, watches=is_new)
+        if is_new:
+            is_tensors = all(isinstance(leaf, Tensor) for leaf in tree_leaves(result))
+            is_steady = is_tensors and outcome.outputs and not outcome.reads_data
+            known[key] = outcome if is_steady or (result is None and self._returns_nothing()) else None
+        return result
+
+    def _returns_nothing(self) -> bool:
+        code = getattr(self.function, "__code__", None)
+        return code is not None and not bytecode.facts_of(code).returns_value
 
     __call__ = rref
 
@@ -134,18 +171,12 @@ def _received(function: Any, name: str) -> Remote:
     return received
 
 
-def _cached(invocation: Invocation) -> Prediction:
-    lane, shards = invocation.lane, invocation.shards
-    needs_grad = tuple(tensor.requires_grad for tensor in invocation.tensors)
-    groups = tuple(group[1:] for group in invocation.call.groups)
+def _signature(invocation: Invocation) -> Any:
+    """The payload has the other arguments, and the closure and globals of a function that travels by value."""
     digest = hashlib.blake2b(invocation.call.payload, digest_size=16).digest()
-    key = (digest, tuple(shard.meta for shard in shards), invocation.sharing, needs_grad, groups)
-    trials = lane.engine.trials
-    if key not in trials:
-        if len(trials) >= _MOST_TRIALS:
-            del trials[next(iter(trials))]
-        trials[key] = propagation.try_out(invocation)
-    return trials[key]
+    tensors = tuple((tensor._shard.meta, tensor.requires_grad) for tensor in invocation.tensors)
+    groups = tuple(group[1:] for group in invocation.call.groups)
+    return digest, tensors, invocation.sharing, groups, invocation.lane.id[0], torch.get_default_dtype()
 
 
 def remote(function: Any = None, *, propagate: Any = None) -> Any:
@@ -153,7 +184,7 @@ def remote(function: Any = None, *, propagate: Any = None) -> Any:
 
     Args:
         propagate: How the controller learns the result. A callable is run on data-free stand-ins. "inspect" means that
-            there is none. By default the function first runs once more, on copies, for each new signature.
+            there is none. By default the script waits for the result, unless an earlier call tells what it will be.
     """
     return functools.partial(remote, propagate=propagate) if function is None else Remote(function, propagate)
 

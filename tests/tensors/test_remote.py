@@ -1,5 +1,6 @@
 """Remote functions, and values that stay on the workers."""
 
+import dataclasses
 import os
 import sys
 import warnings
@@ -8,6 +9,8 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+from kit import wait_for
+from monarch_hpc.cached_remote_function import remote_autograd_function
 from monarch_hpc.opaque_module import OpaqueModule
 from monarch_hpc.opaque_object import OpaqueObject, opaque_method
 from tensors import tools
@@ -83,29 +86,102 @@ def test_inspect_and_mocked(mesh):
 
 
 @pytest.mark.parametrize("propagate", [None, "cached"])
-def test_a_cached_function_runs_once_more_for_each_signature_on_copies(mesh, propagate):
+def test_a_function_with_no_propagator_runs_once_for_each_call(mesh, propagate):
     @remote(propagate=propagate)
-    def bump(x, y, step):
+    def bump(x, step):
         tools.note(step)
-        return x.add_(step)[:1], propagate
+        return x.add_(step)[:1]
 
-    def runs(*args):
-        bump(*args)
-        return [len(notes) for notes in on_ranks(tools.take_notes)]
-
-    x, y = torch.zeros(2), torch.zeros(2)
-    assert runs(x, y, 1) == [2, 1, 1, 1]
-    assert runs(x, y, 1) == runs(y, x, 1) == [1] * 4
-    assert shards(x) == [[2, 2]] * 4
-    for signature in [(x, y, 2), (x, x, 1), (x, y.double(), 1), (x, y.clone().requires_grad_(), 1)]:
-        assert runs(*signature) == [2, 1, 1, 1]
-    view, label = bump(x, y, 1)
+    x = torch.zeros(2)
+    views = [bump(x, step) for step in (1, 1, 2)]
+    assert (on_ranks(tools.take_notes), shards(x)) == ([[1, 1, 2]] * 4, [[4, 4]] * 4)
     x.drop()
-    assert (view.dropped, label) == (True, propagate)
+    assert all(view.dropped for view in views)
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_later_calls_do_not_wait(mesh, tmp_path, returns):
+    def waits(x):
+        wait_for(tmp_path / "go")
+
+    (tmp_path / "go").touch()
+    function = remote((lambda x: waits(x) or x + 1) if returns else waits)
+    function(torch.ones(1))
+    (tmp_path / "go").unlink()
+    result = function(torch.ones(1))
+    (tmp_path / "go").touch()
+    assert shards(result)[0] == [2] if returns else monarch.inspect(result) is None
+
+
+def test_results_that_depend_on_values_are_fresh(mesh):
+    @dataclasses.dataclass
+    class Box:
+        content: torch.Tensor
+
+    def results(function):
+        return [remote(function)(torch.tensor(values)) for values in ([0, 0], [1, 2])]
+
+    assert results(torch.Tensor.tolist) == [[0, 0], [1, 2]]
+    assert results(lambda x: sum(x.tolist()) or None) == [None, 3]
+    assert [len(one) for one in results(lambda x: x[x > 0]) + results(torch.unique)] == [0, 2, 1, 2]
+    assert [shards(box.content)[0] for box in results(lambda x: Box(x + 1))] == [[1, 1], [2, 3]]
+    with pytest.raises(RuntimeError, match=r"ranks disagree(.|\n)*\.call\(\)"):
+        remote(int)(mesh.rank("tp"))
+
+
+@pytest.mark.parametrize("later", [lambda x: x[:1] + 0, lambda x: x.double(), lambda x: [x + 0], lambda x: x, print])
+def test_a_result_that_changes_unforeseen_fails(mesh, later):
+    @remote
+    def shifty(x):
+        tools.note(0)
+        return later(x) if len(tools.ran) > 1 else x + 0
+
+    shifty(torch.ones(2))
+    with pytest.raises(monarch.RemoteException, match=r"shifty has another result(.|\n)*propagate="):
+        monarch.inspect(shifty(torch.ones(2)))
     on_ranks(tools.take_notes)
 
 
-def test_a_trial_raises_at_the_call_and_has_idle_groups(mesh):
+def test_a_call_follows_autocast_the_default_device_and_flags(mesh):
+    x, dropout = torch.ones(2, 2), torch.nn.Dropout(1)
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype):
+            for square in (remote(torch.mm), remote(torch.mm, propagate=torch.mm)):
+                assert square(x, x).dtype is monarch.inspect(square(x, x)).dtype is dtype
+    with torch.device("meta"):
+        assert on_ranks(lambda: torch.ones(1).is_meta) == [True] * 4
+    apply = remote(lambda module, x: module(x))
+    assert [apply(dropout.train(flag), x).sum().item() for flag in (True, False, True)] == [0, 4, 0]
+
+
+def test_a_global_that_only_the_script_has_changed_is_an_error(mesh, monkeypatch):
+    scaled = remote(tools.scaled)
+    assert scaled(torch.ones(())).item() == 2
+    monkeypatch.setattr(tools, "FACTOR", 3)
+    with pytest.raises(monarch.RemoteException, match=r"tools\.FACTOR to 3"):
+        scaled(torch.ones(()))
+    on_ranks(lambda: setattr(tools, "FACTOR", 3))
+    assert scaled(torch.ones(())).item() == 3
+
+
+def test_the_context_of_a_remote_autograd_function_is_fresh(mesh):
+    class ByPeak(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.peak = max(x.tolist())
+            return x * ctx.peak
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.peak
+
+    function = remote_autograd_function(ByPeak)
+    for peak in (2.0, 3.0):
+        function.apply(x := torch.tensor([peak], requires_grad=True)).backward()
+        assert x.grad.item() == peak
+
+
+def test_a_first_call_raises_at_once_and_has_real_groups(mesh):
     with pytest.raises(monarch.RemoteException, match="ZeroDivisionError"):
         remote(lambda: 1 / 0)()
 

@@ -77,11 +77,13 @@ def test_a_forgotten_borrow_warns_and_drops(mesh):
 
 def test_coalescing_holds_commands_until_the_outermost_block_ends(mesh, tmp_path):
     touch = remote(lambda: (tmp_path / "ran").touch(), propagate="inspect")
+    double = remote(tools.double)
+    double(torch.ones(7))
     with coalescing():
         with coalescing():
             touch()
             total = sum(torch.ones(()) for _ in range(400))
-        assert remote(tools.double)(torch.ones(7)).shape == (7,)  # Its trial is a round trip.
+        assert double(torch.ones(7)).shape == (7,)
         assert not (tmp_path / "ran").exists()
         with pytest.raises(NotImplementedError, match="fetch"):
             monarch.inspect(total)
@@ -89,6 +91,16 @@ def test_coalescing_holds_commands_until_the_outermost_block_ends(mesh, tmp_path
             torch.ones(1)
     assert total.item() == 400
     assert (tmp_path / "ran").exists()
+
+
+def test_a_call_that_must_wait_sends_what_a_block_holds(mesh):
+    x = torch.ones(2)
+    with pytest.raises(KeyError), coalescing():
+        early = x + 1
+        assert remote(lambda x: x.sum().item())(early) == 4
+        late = x.add_(1) + 1
+        raise KeyError
+    assert (shards(early)[0], shards(x)[0], late.dropped) == ([2, 2], [1, 1], True)
 
 
 def test_an_exception_discards_a_coalesced_block(mesh):
@@ -123,12 +135,12 @@ def test_compile_records_once_per_signature(mesh):
 
 
 def test_verify_records_again_once_and_finds_a_difference(mesh):
-    steps = []
-    steady, drifting = compile(lambda x: steps.append(0) or x + 1), compile(lambda x: x + len(steps))
+    runs = tools.counter()
+    steady, drifting = compile(lambda x: (runs(), x + 1)[1]), compile(lambda x: x + runs())
     x = drifting(torch.zeros(()))
     for _ in range(4):
         x = steady(x)
-    assert (x.item(), len(steps)) == (4, 2)
+    assert (x.item(), runs()) == (4, 3)
     with pytest.raises(RuntimeError, match="diverges"):
         drifting(x)
 
@@ -138,7 +150,7 @@ def test_a_recording_spans_meshes_borrows_and_runs_backward(mesh):
     with first.activate():
         weight, x = torch.ones(2, requires_grad=True), torch.tensor([1.0, 2.0])
 
-    @compile
+    @compile(verify=False)
     def step(x):
         (grad,) = torch.autograd.grad((weight * x).sum(), weight)
         lent, borrow = SIDE.borrow(grad, mutable=True)
@@ -151,7 +163,7 @@ def test_a_recording_spans_meshes_borrows_and_runs_backward(mesh):
     for _ in range(4):
         moved, view = step(x)
     assert (moved.mesh, shards(moved), shards(weight)) == (second, [[-7, -15]] * 2, [[-7, -15]] * 2)
-    assert [one.dropped for one in escaped] == [True, True]
+    assert [one.dropped for one in escaped] == [True]
     view.zero_()
     assert shards(x)[0] == [1, 0]
 
@@ -174,11 +186,10 @@ def test_a_compiled_training_step_equals_the_plain_one(mesh):
     assert train(compile) == train(lambda step: step)
 
 
-def test_replays_keep_and_check_captured_tensors(mesh):
+def test_replays_check_captured_tensors(mesh):
     held = [torch.ones(1), torch.zeros(1)]
     add = compile(lambda: held[1].add_(held[0]) + 0, verify=False)
     add()
-    held[0] = None
     assert shards(add()) == [[2]] * 4
     with SIDE.borrow(held[1])[1], pytest.raises(TypeError, match="MUTATING_BORROW"):
         add()

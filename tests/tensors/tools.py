@@ -1,5 +1,6 @@
 """What the tensor tests share. Procs import this module, so it must not import pytest."""
 
+import itertools
 import os
 import re
 
@@ -7,6 +8,7 @@ import torch
 
 import monarch_hpc as monarch
 
+FACTOR = 2
 ran = []  # In a worker, what remote functions have noted.
 
 
@@ -52,8 +54,17 @@ def fail_on(tensor, rank=None):
     return tensor.clone()
 
 
+def counter():
+    """Return a function that counts its calls, where `compile` cannot see it."""
+    return itertools.count().__next__
+
+
 def double(tensor):
     return tensor * 2
+
+
+def scaled(tensor):
+    return tensor * FACTOR
 
 
 class Counter:
