@@ -17,16 +17,16 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves
 
-from monarch_hpc.tensor import private, sites, surroundings
+from monarch_hpc.tensor import flags, private, sites, surroundings
 from monarch_hpc.tensor.checks import misuse
 from monarch_hpc.tensor.client import Shard, active, setting
-from monarch_hpc.tensor.dispatch import Tensor
 from monarch_hpc.tensor.guards import Guards, is_handle, plain_key, shared_generators
 from monarch_hpc.tensor.outcomes import version_of
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.plans import locally
 from monarch_hpc.tensor.propagation import split
 from monarch_hpc.tensor.recording import Program, Recorder, coalescing
+from monarch_hpc.tensor.tensor import Tensor
 
 _MOST_SIGNATURES, _MOST_VARIANTS = 256, 8
 _PATIENCE = 8  # After so many recordings in a row with no replay, it records ever more rarely.
@@ -39,7 +39,7 @@ def _modes() -> Any:
         active.stream,
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
-        torch.get_default_dtype(),
+        flags.current(),
         surroundings.autocasts(),
         surroundings.default_device(),
     )
@@ -153,6 +153,7 @@ class _Variant:
                 made = [grad for _, grad in changed if grad is not None]
                 is_repeatable = (
                     recorder.is_whole
+                    and bool(recorder.lanes)
                     and self.guards.check()[0]
                     and arguments.are_unchanged()
                     and shards == [one._shard for one in used]

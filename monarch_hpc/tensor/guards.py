@@ -32,11 +32,11 @@ import torch
 
 from monarch_hpc.runtime import system
 from monarch_hpc.runtime.pickling.functions import globals_used_by
-from monarch_hpc.tensor import bytecode
-from monarch_hpc.tensor.dispatch import Tensor
+from monarch_hpc.tensor import bytecode, generators
 from monarch_hpc.tensor.opaque import OpaqueObject, OpaqueRef
 from monarch_hpc.tensor.plans import locally
 from monarch_hpc.tensor.remote import Remote
+from monarch_hpc.tensor.tensor import Tensor
 
 _MOST_VALUES, _MOST_BYTES = 500_000, 1 << 20  # With more, checking would take longer than running the function.
 _ABSENT = object()
@@ -78,9 +78,9 @@ def is_handle(value: Any) -> bool:
 
 
 def shared_generators() -> Any:
-    """Return the states of the generators behind Python's and numpy's random functions."""
+    """Return the states of the generators behind the script's own calls of torch's, Python's and numpy's functions."""
     numpy_random = sys.modules.get("numpy.random")
-    return random.getstate(), numpy_random and pickle.dumps(numpy_random.get_state(legacy=False))
+    return generators._state(), random.getstate(), numpy_random and pickle.dumps(numpy_random.get_state(legacy=False))
 
 
 def _contents(cell: types.CellType) -> tuple[Any, ...]:

@@ -14,10 +14,9 @@ from monarch_hpc.tensor import sites
 from monarch_hpc.tensor.checks import Problems, misuse
 from monarch_hpc.tensor.client import Aliases, Block, Engine, Lane, Shard, active, new_number, setting
 from monarch_hpc.tensor.commands import Command, Recording, Ref, Spec, Transfer
-from monarch_hpc.tensor.dispatch import Tensor, wrap
 from monarch_hpc.tensor.payload import Packer
+from monarch_hpc.tensor.tensor import Tensor, wrap
 
-_MOST_RECORDINGS = 256
 _TOKEN = Spec((0,), (1,), 0, torch.uint8, "cpu", 0)
 _MAKE_TOKEN = kinds.Call("compile", Packer((torch.empty, (0,), {"dtype": torch.uint8})).data, specs=(_TOKEN,))
 
@@ -132,8 +131,6 @@ class Program:
         return lines
 
     def replay(self, shards: list[Shard]) -> list[Tensor]:
-        if not self._lanes:
-            return []
         used = zip([*shards, *self.captured], [*self._parameters, *(s.ref for s in self.captured)], strict=True)
         for shard, recorded in used:
             aliases, is_written = shard.aliases, recorded[1] in self._written

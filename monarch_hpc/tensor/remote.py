@@ -19,10 +19,10 @@ from monarch_hpc.runtime.pickling.functions import is_importable
 from monarch_hpc.tensor import bytecode, outcomes, propagation, surroundings
 from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.connection import following
-from monarch_hpc.tensor.dispatch import Tensor, zeros_for
 from monarch_hpc.tensor.invocation import Invocation
 from monarch_hpc.tensor.plans import locally
 from monarch_hpc.tensor.propagation import Prediction
+from monarch_hpc.tensor.tensor import Tensor, zeros_for
 
 _MOST_SIGNATURES = 4096
 

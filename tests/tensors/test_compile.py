@@ -218,6 +218,32 @@ def test_it_replays_through_changes_that_it_does_not_read_and_flags_that_come_ba
     assert (runs(), len(results)) == (4, 10)
 
 
+def test_seeds_and_flags_inside_and_around(engine):
+    def program(wrap):
+        def reseeds():
+            torch.manual_seed(3)
+            return torch.rand(2)
+
+        def draws_here():
+            with monarch.no_mesh.activate():
+                is_skipped = torch.rand(()).item() < 0.3
+            return torch.ones(1) * is_skipped
+
+        results = []
+        for function in map(wrap, (reseeds, draws_here, lambda: torch.rand(2))):
+            for step in range(8):
+                if step == 4:
+                    torch.manual_seed(1)
+                torch.set_default_dtype(torch.float64 if step == 7 else torch.float32)
+                results += [function(), torch.rand(1)]
+        torch.set_default_dtype(torch.float32)
+        return [one.tolist() for one in results]
+
+    expected = program(lambda function: function)
+    with engine.activate():
+        assert program(compile) == expected
+
+
 def test_old_state_and_arguments_are_let_go(mesh):
     holder, olds = Scaler(), []
     reads, takes = compile(holder), compile(lambda given: given.scale + 1)
