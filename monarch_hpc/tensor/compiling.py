@@ -39,7 +39,7 @@ def _modes() -> Any:
         active.stream,
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
-        flags.current(),
+        repr(flags.current()),
         surroundings.autocasts(),
         surroundings.default_device(),
     )
@@ -86,7 +86,8 @@ class _Arguments:
         if key := plain_key(leaf):
             return key
         self.objects.append(leaf)
-        if type(leaf).__eq__ is not object.__eq__ and not isinstance(leaf, Tensor) and not is_handle(leaf):
+        kind: Any = type(leaf)
+        if kind.__eq__ is not object.__eq__ and not isinstance(leaf, Tensor) and not is_handle(leaf):
             with contextlib.suppress(Exception):  # It holds a file, a lock or the like.
                 if not (packed := Packer(leaf)).tensors and not packed.groups:
                     return hashlib.blake2b(packed.data).digest()
@@ -247,7 +248,7 @@ class _Compiled:
         arguments = _Arguments(args, kwargs)
         _refuse_grad(self._name, arguments.tensors)
         signature = self._signature(arguments)
-        found = signature and signature.find(arguments)
+        found = signature.find(arguments) if signature else None
         if found and (found.is_verified or not self._verify):
             return found.replay(arguments)
         if signature and (found or signature.is_worth_recording()):

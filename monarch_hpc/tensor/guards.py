@@ -150,6 +150,7 @@ class _Walk:
         package = str(function.__module__).partition(".")[0] if inspect.isfunction(function) else None
         self._package = None if package in ("torch", "monarch_hpc") else package
         self._names: set[str] = set()
+        self._has_iterator = False
         self._seen: dict[tuple[int, bool], Any] = {}
         self._todo: list[tuple[Any, bool]] = []  # With whether a library holds it, which may read any attribute.
         self._namespaces: list[tuple[Mapping[str, Any], set[str]]] = []  # With the names in each that are watched.
@@ -166,6 +167,7 @@ class _Walk:
             self._guards.is_complete &= len(self._seen) + len(self._todo) < _MOST_VALUES
             if not self._todo:
                 self._watch_named()
+        self._guards.is_complete &= not (self._has_iterator and "next" in self._names)
         if not self._names.isdisjoint(("environ", "getenv")):
             self._guards._probes.append(os.environ.copy)
 
@@ -290,8 +292,9 @@ class _Walk:
             guards.is_complete = False
         elif isinstance(value, bytearray | array.array | random.Random) or (is_numpy and not callable(value)):
             self._watch_probe(pickle.dumps, value)
-        elif isinstance(value, Iterator | memoryview) and not in_library:
-            guards.is_complete = False
+        elif isinstance(value, Iterator | memoryview):
+            guards.is_complete &= in_library
+            self._has_iterator = True
 
     def _visit_attributes(self, value: Any, in_library: bool) -> None:
         kind = type(value)

@@ -133,13 +133,14 @@ class Program:
     def replay(self, shards: list[Shard]) -> list[Tensor]:
         used = zip([*shards, *self.captured], [*self._parameters, *(s.ref for s in self.captured)], strict=True)
         for shard, recorded in used:
-            aliases, is_written = shard.aliases, recorded[1] in self._written
-            if recorded in self._used and (why := aliases.no_read or (is_written and aliases.no_write)):
+            if recorded not in self._used:
+                continue
+            aliases = shard.aliases
+            if why := aliases.no_read or (recorded[1] in self._written and aliases.no_write):
                 tensor = wrap(shard)
                 problems: Problems = {id(tensor): why}
                 raise misuse(self._name, [tensor], {}, problems)
-            if is_written:
-                aliases.constant = None
+            aliases.constant = None
         lane = next(iter(self._lanes.values()))
         engine: Engine = lane.engine
         if not self._number:
