@@ -19,9 +19,7 @@ import operator
 import os
 import pickle
 import random
-import site
 import sys
-import sysconfig
 import types
 import weakref
 from collections import OrderedDict, deque
@@ -29,9 +27,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_any_only
 
-from monarch_hpc.runtime import system
-from monarch_hpc.runtime.pickling.functions import globals_used_by
+from monarch_hpc.runtime.pickling.functions import closed_over, globals_used_by
 from monarch_hpc.tensor import bytecode, generators
 from monarch_hpc.tensor.opaque import OpaqueObject, OpaqueRef
 from monarch_hpc.tensor.plans import locally
@@ -40,8 +38,6 @@ from monarch_hpc.tensor.tensor import Tensor
 
 _MOST_VALUES, _MOST_BYTES = 500_000, 1 << 20  # With more, checking would take longer than running the function.
 _ABSENT = object()
-_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), system.PACKAGE)
-_LIBRARIES = ("<frozen", *(os.path.join(folder, "") for folder in _FOLDERS))
 _PLAIN = (type(None), type(...), str, bytes, numbers.Number, range, enum.Enum, os.PathLike)
 _PLAIN += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]
 _PASSIVE_MODULES = ("builtins", "abc", "typing", "types", "argparse")
@@ -81,6 +77,10 @@ def shared_generators() -> Any:
     """Return the states of the generators behind the script's own calls of torch's, Python's and numpy's functions."""
     numpy_random = sys.modules.get("numpy.random")
     return generators._state(), random.getstate(), numpy_random and pickle.dumps(numpy_random.get_state(legacy=False))
+
+
+def _is_tally(value: Any) -> bool:
+    return isinstance(value, int | list | dict) and not tree_any_only(torch.Tensor, torch.is_tensor, value)
 
 
 def _contents(cell: types.CellType) -> tuple[Any, ...]:
@@ -177,7 +177,7 @@ class _Walk:
     def _is_users(self, module: Any, file: str | None) -> bool:
         if module == "__main__" or str(module).partition(".")[0] == self._package:
             return True
-        return file is not None and not file.startswith(_LIBRARIES)
+        return file is not None and not bytecode.is_installed(file)
 
     def _is_users_class(self, kind: type) -> bool:
         module = sys.modules.get(kind.__module__)
@@ -242,7 +242,9 @@ class _Walk:
         code, skipped = function.__code__, frozenset[str]()
         if is_users := self._is_users(function.__globals__.get("__name__"), code.co_filename):
             facts = bytecode.facts_of(code)
-            skipped = facts.tallies if self._skips_tallies else skipped
+            if self._skips_tallies:
+                values = {**function.__globals__, **closed_over(function)}
+                skipped = frozenset(name for name in facts.tallies if _is_tally(values.get(name)))
             self._names |= facts.names
             self._watch_entries(function.__globals__, [name for name in globals_used_by(code) if name not in skipped])
             self._follow(map(sys.modules.get, facts.imports))

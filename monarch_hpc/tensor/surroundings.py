@@ -29,6 +29,8 @@ def default_device() -> str | None:
 
 def changed_globals(function: Any) -> tuple[tuple[str, str, Any], ...]:
     """Return the module, name and value of each plain global of a function that differs since it was first here."""
+    if bytecode.is_installed(function.__code__.co_filename):
+        return ()
     values = function.__globals__
     names = bytecode.facts_of(function.__code__).read_only
     now = {name: values[name] for name in names if name in values and type(values[name]) in _PLAIN}
