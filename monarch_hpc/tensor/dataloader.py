@@ -16,12 +16,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from monarch_hpc.tensor import activation
 from monarch_hpc.tensor.activation import Activation, no_mesh
 from monarch_hpc.tensor.client import active
-from monarch_hpc.tensor.dispatch import Tensor
 from monarch_hpc.tensor.holders import Downloads, become, is_distributed, is_local, tensors_in, uploaded
 from monarch_hpc.tensor.local import download
 from monarch_hpc.tensor.patches import while_running
 from monarch_hpc.tensor.rerouting import rerouting
 from monarch_hpc.tensor.saving import pickling_with
+from monarch_hpc.tensor.tensor import Tensor
 
 
 class _Loader(threading.local):

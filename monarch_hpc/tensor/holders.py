@@ -13,11 +13,12 @@ import torch
 
 from monarch_hpc.tensor.activation import no_mesh
 from monarch_hpc.tensor.commands import Spec
-from monarch_hpc.tensor.dispatch import Tensor
 from monarch_hpc.tensor.local import download, upload
 from monarch_hpc.tensor.storages import local_bytes, view_of_bytes, with_signs
+from monarch_hpc.tensor.tensor import Tensor
 
 T = TypeVar("T")
+_ALIGNMENT = 64
 _SHARED_BY_ALL = (type, ModuleType, FrameType, GeneratorType, logging.Logger)
 
 
@@ -92,13 +93,6 @@ def _dressed(twin: torch.Tensor, tensor: torch.Tensor) -> Any:
     return twin.requires_grad_(tensor.requires_grad)
 
 
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    """Return the bytes of its storage that a tensor spans, from a start that is aligned for any dtype."""
-    first = int(tensor.storage_offset())
-    last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return first * tensor.itemsize // 64 * 64, (last + 1) * tensor.itemsize
-
-
 def _check_can_travel(tensor: torch.Tensor) -> None:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
         kind = type(tensor).__name__ if tensor.layout is torch.strided else tensor.layout
@@ -126,17 +120,18 @@ class Uploads:
         self._flat: dict[Any, tuple[int, torch.Tensor]] = {}
         for tensor in filter(is_local, tensors):
             _check_can_travel(tensor)
-            self._extents.setdefault(tensor.untyped_storage(), []).append(_extent(tensor))
+            self._extents.setdefault(tensor.untyped_storage(), []).append(Spec.of(tensor).extent())
 
     def __call__(self, tensor: torch.Tensor) -> Tensor:
         storage, spec = tensor.untyped_storage(), Spec.of(tensor)
-        starts, stops = zip(*self._extents[storage], strict=True) if storage not in self._flat else ((), ())
-        if not tensor.numel() or (len(starts) == 1 and tensor.is_contiguous()):
+        extents = self._extents[storage]
+        if not tensor.numel() or (len(extents) == 1 and tensor.is_contiguous()):
             return _dressed(upload(tensor).to(self._device_of(storage)), tensor)
-        if starts:  # The rest of the storage may be a whole dataset.
+        if storage not in self._flat:  # The rest of the storage stays here, for it may be a whole dataset.
+            start = min(extents)[0] // _ALIGNMENT * _ALIGNMENT
             with no_mesh.activate():
-                used = local_bytes(storage)[min(starts) : max(stops)]
-            self._flat[storage] = min(starts), upload(used).to(self._device_of(storage))
+                used = local_bytes(storage)[start : max(stop for _, stop in extents)]
+            self._flat[storage] = start, upload(used).to(self._device_of(storage))
         start, flat = self._flat[storage]
         twin = view_of_bytes(flat, spec.dtype, spec.offset - start // tensor.itemsize, spec.size, spec.strides)
         return _dressed(with_signs(twin, spec).detach(), tensor)

@@ -13,11 +13,11 @@ from torch.optim import Optimizer, lr_scheduler
 from monarch_hpc.tensor import sites
 from monarch_hpc.tensor.activation import Activation, no_mesh
 from monarch_hpc.tensor.client import active
-from monarch_hpc.tensor.dispatch import Tensor
 from monarch_hpc.tensor.holders import Downloads, is_local, move_to_mesh, uploaded
 from monarch_hpc.tensor.patches import replacing, while_running
 from monarch_hpc.tensor.rerouting import patch_library, rerouting
 from monarch_hpc.tensor.storages import upload_storage
+from monarch_hpc.tensor.tensor import Tensor
 
 
 def _load(load: Callable[..., Any], /, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -44,7 +44,7 @@ def _load(load: Callable[..., Any], /, f: Any, map_location: Any = None, *args: 
     with no_mesh.activate():
         value = load(f, restore, *args, **kwargs)
     if torch.is_storage(value):  # `pickle` loads a tensor's storage this way.
-        return upload_storage(value, device_of(value.untyped()))
+        return upload_storage(value, device_of)
     return move_to_mesh(value, device_of)
 
 

@@ -16,10 +16,10 @@ import torch
 
 from monarch_hpc.tensor.activation import no_mesh
 from monarch_hpc.tensor.client import active
-from monarch_hpc.tensor.dispatch import Tensor
 from monarch_hpc.tensor.holders import Downloads, is_distributed, tensors_in
 from monarch_hpc.tensor.patches import Patches, while_running
 from monarch_hpc.tensor.rerouting import patch_library, rerouting
+from monarch_hpc.tensor.tensor import Tensor
 
 
 class _Writing(threading.local):

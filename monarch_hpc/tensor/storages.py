@@ -15,11 +15,10 @@ import torch
 from torch.utils import dlpack
 
 from monarch_hpc.tensor import activation
-from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.commands import Spec
-from monarch_hpc.tensor.dispatch import Tensor
-from monarch_hpc.tensor.local import download, upload
+from monarch_hpc.tensor.local import count_references, download, upload
 from monarch_hpc.tensor.patches import while_active, while_running
+from monarch_hpc.tensor.tensor import Tensor
 
 _SPACING = 1 << 48  # Between the addresses of storages. It is more than any is long.
 _storages: weakref.WeakValueDictionary[Any, Storage] = weakref.WeakValueDictionary()
@@ -119,9 +118,7 @@ class Storage:
         return self.is_cuda
 
     def tolist(self) -> list[Any]:
-        copied = download(self._elements(), "storage.tolist()")
-        with activation.no_mesh.activate():
-            return copied.tolist()
+        return self._elements().tolist()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.tolist())
@@ -141,8 +138,7 @@ class Storage:
     def copy_(self, source: Any, non_blocking: bool = False) -> Storage:
         if source.nbytes() != self.nbytes():
             raise RuntimeError(f"size does not match, self was {self.nbytes()} bytes but src was {source.nbytes()}")
-        with activation.Activation(self._tensor.mesh):
-            self.untyped()._elements().copy_(_bytes_in(source.untyped()))
+        self.untyped()._elements().copy_(_bytes_in(source))
         return self
 
     def clone(self) -> Storage:
@@ -171,13 +167,14 @@ def _storage_of(tensor: Tensor, dtype: torch.dtype) -> Storage:
     return _storages.setdefault(key, Storage(tensor, dtype))
 
 
-def _bytes_in(storage: Any) -> Tensor:
-    """Return a view of a distributed storage, or a copy of a local one on the active mesh."""
-    return storage.untyped()._elements() if isinstance(storage, Storage) else upload(local_bytes(storage))
+def _bytes_in(storage: Any) -> torch.Tensor:
+    return storage.untyped()._elements() if isinstance(storage, Storage) else local_bytes(storage)
 
 
-def upload_storage(storage: Any, device: Any) -> Storage:
-    return _storage_of(_bytes_in(storage).to(device), getattr(storage, "dtype", torch.uint8))  # type: ignore[arg-type]
+def upload_storage(storage: Any, device_of: Callable[[Any], Any]) -> Storage:
+    untyped = getattr(storage, "_untyped_storage", storage)  # The public way gives a warning.
+    flat: Any = upload(local_bytes(untyped)).to(device_of(untyped))
+    return _storage_of(flat, getattr(storage, "dtype", torch.uint8))
 
 
 def _data_ptr(tensor: Tensor) -> Address | int:
@@ -222,9 +219,9 @@ def _mapping(name: str) -> Callable[..., Any]:
 
         with activation.no_mesh.activate():
             result = getattr(fetched(self), name)(*map(fetched, args), **{k: fetched(v) for k, v in kwargs.items()})
+            result = result.detach()
         if isinstance(self, Tensor):
-            with activation.Activation(self.mesh):
-                self.data.copy_(upload(result))
+            self.data.copy_(result)
         return self
 
     return method
@@ -270,19 +267,11 @@ _METHODS: dict[str, Callable[..., Any]] = {
 }
 _METHODS = {name: method for name, method in _METHODS.items() if hasattr(torch.Tensor, name)}
 _REPLACED = {getattr(torch.Tensor, name): method for name, method in _METHODS.items()}
-_ABOUT_MEMORY = {*_REPLACED, torch.asarray}
 
 
 def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     """Cover the calls that pass by the methods of `Tensor`, such as `torch.Tensor.data_ptr(tensor)`."""
-    if function not in _ABOUT_MEMORY or not args:
-        return function, args, kwargs
-    if function is torch.asarray:  # This is how safetensors reads a file.
-        if active.mesh is not None and torch.is_storage(args[0]):
-            with activation.no_mesh.activate():
-                local = torch.asarray(args[0], dtype=(kwargs or {}).get("dtype"))
-            args = (upload(local), *args[1:])
-    elif type(args[0]) is Tensor or (function.__name__.startswith("map") and Tensor in map(type, args)):
+    if function in _REPLACED and Tensor in map(type, args if function.__name__.startswith("map") else args[:1]):
         function = _REPLACED[function]
     return function, args, kwargs
 
@@ -290,8 +279,10 @@ def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
 def _lifting(frombuffer: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """Do what `torch.from_numpy` does with the memory that it is given."""
 
-    def lifted(*args: Any, requires_grad: bool = False, **kwargs: Any) -> torch.Tensor:
-        tensor = torch.ops.aten.lift_fresh.default(frombuffer(*args, **kwargs))
+    def lifted(buffer: Any, *, requires_grad: bool = False, **options: Any) -> torch.Tensor:
+        tensor = torch.ops.aten.lift_fresh.default(frombuffer(buffer, **options))
+        if type(buffer) in (bytes, bytearray):
+            count_references(tensor, buffer)
         return tensor.requires_grad_(requires_grad)
 
     return lifted

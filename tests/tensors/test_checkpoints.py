@@ -8,8 +8,7 @@ import torch
 from monarch_hpc._testing import mock_mesh
 from safetensors import safe_open
 from safetensors.torch import load, load_file, load_model, save, save_file, save_model
-from tensors.programs import check_as_local
-from tensors.tools import shards
+from tensors.programs import check_as_local, plain
 from torch import load as load_by_name
 from torch import nn
 from torch import save as save_by_name
@@ -157,16 +156,15 @@ def test_a_resumed_run_equals_an_unbroken_one(procs, engine, tmp_path):
         torch.save([*(part.state_dict() for part in parts), torch.get_rng_state()], tmp_path / "a.pt")
         return [parameter.detach() for parameter in model.parameters()]
 
-    torch.manual_seed(7)
-    expected = [parameter.tolist() for parameter in train(3)]
-    check_as_local(engine, lambda: train(3))
+    expected = check_as_local(engine, lambda: train(3))
     with engine.activate():
         torch.manual_seed(7)
         train(1)
     torch.manual_seed(8)
     with (fresh := monarch.spawn_tensor_engine(procs)).activate():
-        assert [shards(parameter)[3] for parameter in train(2, tmp_path / "a.pt")] == expected
+        resumed = monarch.inspect(train(2, tmp_path / "a.pt"), dp=1, tp=1)
     fresh.exit()
+    assert plain(resumed) == expected
 
 
 def test_a_sparse_checkpoint_is_refused(engine):
