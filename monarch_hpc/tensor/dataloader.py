@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from monarch_hpc.tensor import activation
 from monarch_hpc.tensor.activation import Activation, no_mesh
 from monarch_hpc.tensor.client import active
-from monarch_hpc.tensor.holders import Downloads, become, is_distributed, is_local, tensors_in, uploaded
+from monarch_hpc.tensor.holders import Downloads, become, is_distributed, is_local, tensors_in, uploaded, with_replaced
 from monarch_hpc.tensor.local import download
 from monarch_hpc.tensor.patches import while_running
 from monarch_hpc.tensor.rerouting import rerouting
@@ -92,6 +92,11 @@ def _advancing(advance: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return __next__
 
 
+def _indexing(next_index: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A sampler may give distributed tensors, which the queue to a worker would drop."""
+    return lambda iterator: with_replaced(next_index(iterator), is_distributed, Downloads("a DataLoader's index"))
+
+
 def _sampling(start: Callable[[Any], Iterator[int]]) -> Callable[[Any], Iterator[int]]:
     """For a sampler that the script reads itself."""
 
@@ -115,6 +120,7 @@ activation.rewrites.append(_mix)
 os.register_at_fork(after_in_child=_take_copies)
 while_running.wrap(data.DataLoader, "__iter__", _starting)
 while_running.wrap(data.dataloader._BaseDataLoaderIter, "__next__", _advancing)
+while_running.wrap(data.dataloader._MultiProcessingDataLoaderIter, "_next_index", _indexing)
 while_running.add(lambda: rerouting(data.dataset.random_split, _split))
 for _kind in (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler):
     while_running.wrap(_kind, "__iter__", _sampling)

@@ -57,10 +57,10 @@ def tensors_in(value: Any, in_functions: bool = False) -> list[torch.Tensor]:
     return [part for part in _reachable(value, in_functions) if issubclass(type(part), torch.Tensor)]
 
 
-def with_local_replaced(value: T, replace: Callable[[torch.Tensor], torch.Tensor]) -> T:
-    """Return a value with other tensors for its local ones. Only the objects that lead to those are copied."""
+def with_replaced(value: T, is_chosen: Callable[[Any], bool], replace: Callable[[Any], torch.Tensor]) -> T:
+    """Return a value with other tensors for some that it holds. Only the objects that lead to those are copied."""
     objects = _reachable(value)
-    leading = [one for one in objects if issubclass(type(one), torch.Tensor) and is_local(one)]
+    leading = [one for one in objects if issubclass(type(one), torch.Tensor) and is_chosen(one)]
     if not leading:
         return value
     memo: dict[int, Any] = {}
@@ -139,7 +139,7 @@ class Uploads:
 
 def uploaded(value: T) -> T:
     """Return a value whose local tensors are on the active mesh. The original stays as it is."""
-    return with_local_replaced(value, Uploads(tensors_in(value)))
+    return with_replaced(value, is_local, Uploads(tensors_in(value)))
 
 
 def move_to_mesh(value: T, *device_of: Callable[[Any], Any]) -> T:

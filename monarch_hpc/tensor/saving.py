@@ -111,12 +111,25 @@ def _patch_safetensors(module: Any) -> Iterator[None]:
         yield
 
 
+def _guarding_script(save: Callable[..., Any]) -> Callable[..., Any]:
+    def guarded(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if any(map(is_distributed, [*module.parameters(), *module.buffers()])):
+            raise RuntimeError(
+                "torch.jit.save cannot read distributed tensors. Outside the mesh, build the module, give it "
+                "inspect(module.state_dict()), and script that."
+            )
+        with no_mesh.activate():
+            return save(module, *args, **kwargs)
+
+    return guarded
+
+
 def _tagging(location_tag: Callable[[Any], str]) -> Callable[[Any], str]:
     return lambda storage: "cuda:0" if storage in _from_gpu else location_tag(storage)
 
 
 def _guard_files() -> contextlib.AbstractContextManager[None]:
-    """Tensors outlive their engine. Saving one then must not empty the file before it fails, so this patch stays."""
+    """Tensors outlive their engine. Saving one then must not empty the file before it fails, so these patches stay."""
     _once_started.acquire(None)
     return contextlib.nullcontext()
 
@@ -124,6 +137,8 @@ def _guard_files() -> contextlib.AbstractContextManager[None]:
 Tensor.__reduce_ex__ = _reduce  # type: ignore[method-assign,assignment]
 ForkingPickler.register(Tensor, _reduce_for_child)
 _once_started.add(lambda: rerouting(torch.serialization.save, _save))
+for _name in ("save", "save_to_buffer"):
+    _once_started.wrap(torch.jit.RecursiveScriptModule, _name, _guarding_script)
 while_running.add(_guard_files)
 while_running.wrap(torch.serialization, "location_tag", _tagging)
 patch_library("safetensors.torch", _patch_safetensors)

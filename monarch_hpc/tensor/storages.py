@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -16,7 +16,7 @@ from torch.utils import dlpack
 
 from monarch_hpc.tensor import activation
 from monarch_hpc.tensor.commands import Spec
-from monarch_hpc.tensor.local import count_references, download, upload
+from monarch_hpc.tensor.local import as_array, count_references, download, upload
 from monarch_hpc.tensor.patches import while_active, while_running
 from monarch_hpc.tensor.tensor import Tensor
 
@@ -120,8 +120,8 @@ class Storage:
     def tolist(self) -> list[Any]:
         return self._elements().tolist()
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.tolist())
+    def __iter__(self) -> NoReturn:
+        raise RuntimeError(_no_memory("Iterating over a storage, or making a tensor of it other than with set_(),"))
 
     def __getitem__(self, index: int) -> Any:
         if isinstance(index, slice):
@@ -267,6 +267,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
 }
 _METHODS = {name: method for name, method in _METHODS.items() if hasattr(torch.Tensor, name)}
 _REPLACED = {getattr(torch.Tensor, name): method for name, method in _METHODS.items()}
+_REPLACED |= {torch.Tensor.tolist: lambda self: self.tolist(), torch.Tensor.numpy: as_array}
 
 
 def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:

@@ -171,3 +171,8 @@ def test_a_sparse_checkpoint_is_refused(engine):
     torch.save(torch.eye(2).to_sparse(), file := io.BytesIO())
     with engine.activate(), pytest.raises(NotImplementedError, match=r"sparse.*no_mesh"):
         torch.load(io.BytesIO(file.getvalue()))
+
+
+def test_torchscript_is_not_saved_from_a_mesh(mesh):
+    with pytest.raises(RuntimeError, match=r"torch.jit.save.*inspect"):
+        torch.jit.save(torch.jit.script(nn.Linear(1, 1)), io.BytesIO())

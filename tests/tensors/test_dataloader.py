@@ -54,6 +54,7 @@ def epochs(dataset, **options):
         lambda: epochs(data.random_split(LOCAL, [0.7, 0.3])[0], shuffle=True),
         lambda: epochs(LOCAL, sampler=data.WeightedRandomSampler([1, 2, 3, 4, 5, 6], 6)),
         lambda: epochs(LOCAL, sampler=data.SubsetRandomSampler(torch.tensor([5, 1, 3]))),
+        lambda: epochs(LOCAL, sampler=torch.randperm(6), num_workers=1),
         lambda: epochs(LOCAL, sampler=data.DistributedSampler(LOCAL, 2, 1)),
     ],
 )
@@ -100,6 +101,19 @@ def test_each_rank_keeps_its_own_data_but_not_in_workers(mesh):
         list(data.DataLoader(dataset, num_workers=1))
     with pytest.raises(TypeError, match="ranks agree"):
         list(data.DataLoader(dataset.tensors, batch_size=None, num_workers=1))
+
+
+def test_each_rank_picks_its_part_of_a_batch(mesh):
+    (batch,) = data.DataLoader(range(4), 4)
+    assert shards(batch.unflatten(0, (2, -1))[mesh.rank("dp")]) == [[0, 1], [0, 1], [2, 3], [2, 3]]
+
+
+def test_a_dataset_may_activate_the_mesh(mesh):
+    def collate(items):
+        with mesh.activate():
+            return torch.tensor(items) + mesh.rank("tp")
+
+    assert [shards(batch) for batch in data.DataLoader(range(1), collate_fn=collate)] == [[[0], [1], [0], [1]]]
 
 
 def test_only_the_viewed_part_of_a_dataset_travels(engine):

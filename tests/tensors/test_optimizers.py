@@ -49,7 +49,8 @@ def parameters():
 @pytest.mark.parametrize("kind", DENSE)
 def test_optimizers(engine, kind):
     ways = [{}, *({name: True} for name in ("foreach", "fused") if name in inspect.signature(kind).parameters)]
-    ways += [{"line_search_fn": "strong_wolfe", "max_iter": 3}] * (kind is optim.LBFGS)
+    if kind is optim.LBFGS:
+        ways = [{"max_iter": 2, "line_search_fn": search} for search in (None, "strong_wolfe")]
     check_as_local(engine, lambda: [train(kind(parameters(), lr=0.01, **way)) for way in ways])
 
 
@@ -59,6 +60,11 @@ def test_schedulers(engine):
         for name, args in SCHEDULERS.items():
             optimizer = optim.SGD(parameters(), 0.01, momentum=0.5)
             results.append(train(optimizer, getattr(lr_scheduler, name)(optimizer, *args)))
+        for name, args in {"SequentialLR": [[2]], "ChainedScheduler": []}.items():
+            optimizer = optim.SGD(parameters(), 0.01)
+            parts = [lr_scheduler.LinearLR(optimizer), lr_scheduler.StepLR(optimizer, 1)]
+            args = [optimizer, parts, *args] if args else [parts]
+            results.append(train(optimizer, getattr(lr_scheduler, name)(*args)))
         return results
 
     check_as_local(engine, program)

@@ -11,6 +11,8 @@ from tensors.tools import shards
 
 import monarch_hpc as monarch
 
+pytestmark = pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
+
 
 def test_addresses_show_ties_and_overlaps(engine):
     def program():
@@ -38,7 +40,16 @@ def test_storages_read_and_write_the_shards(engine):
         kept = torch.empty(0).set_(storage.clone())
         torch.empty(0).set_(whole[3:], 1, (2,), (1,)).neg_()
         sizes = storage.nbytes(), len(whole.storage()), storage is whole.untyped_storage()
-        return whole, other, window, kept, sizes, whole.storage().tolist(), torch.ones(2).set_()
+        return (
+            whole,
+            other,
+            window,
+            kept,
+            sizes,
+            whole.storage().tolist(),
+            torch.Tensor.tolist(kept),
+            torch.ones(2).set_(),
+        )
 
     check_as_local(engine, program)
 
@@ -86,6 +97,7 @@ def test_a_pinned_tensor_is_a_copy(mesh):
         (lambda tensor: tensor.untyped_storage().resize_(0), "resize_"),
         (lambda tensor: tensor.untyped_storage().byteswap(torch.float32), "byteswap"),
         (lambda tensor: tensor.set_(torch.UntypedStorage(8)), "set_"),
+        (lambda tensor: tensor.new(tensor.untyped_storage()), "storage"),
         (lambda tensor: tensor.share_memory_(), "share_memory_"),
         (lambda tensor: torch.from_dlpack(tensor), "__dlpack__"),
         (lambda tensor: torch.utils.dlpack.to_dlpack(tensor), "to_dlpack"),
