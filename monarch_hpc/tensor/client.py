@@ -315,7 +315,7 @@ class Engine:
     def check(self) -> None:
         if self.is_over:
             self.queue.clear()
-            raise RuntimeError("This tensor engine has exited. Start another with spawn_tensor_engine(procs).")
+            raise RuntimeError(self._why_over)
 
     def ask(self, lane: Lane, inputs: Sequence[Shard], call: Call, guess: Callable[[], Any]) -> Future[list[Any]]:
         if active.block:
@@ -345,8 +345,10 @@ class Engine:
             steps.callback(self.abandon)
             self.flush()
 
-    def abandon(self) -> None:
-        self.is_over, self.room = True, 0
+    def abandon(
+        self, why: str = "This tensor engine has exited. Start another with spawn_tensor_engine(procs)."
+    ) -> None:
+        self._why_over, self.is_over, self.room = why, True, 0
 
 
 @contextlib.contextmanager

@@ -29,7 +29,7 @@ def reduce_tensor(tensor: Any) -> Any:
     if is_plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested):
         made = _reduce_plain(torch, tensor)
     else:
-        made = tensor.__reduce_ex__(5)
+        made = getattr(tensor, "_reduce_in_message", tensor.__reduce_ex__)(5)  # A distributed one goes as shards.
     if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
         return _with_grad, (made[0], made[1], tensor.grad), *made[2:]
     return made
