@@ -252,7 +252,7 @@ class _Compiled:
         if found and (found.is_verified or not self._verify):
             return found.replay(arguments)
         if signature and (found or signature.is_worth_recording()):
-            guards = found.guards if found else Guards(self._function, arguments.objects, not self._verify)
+            guards = found.guards if found else Guards(self._function, arguments.objects)
             if guards.is_complete:
                 return self._record(signature, found, _Variant(guards, arguments), arguments)
         with coalescing():
@@ -276,8 +276,7 @@ def compile(fn: Callable[..., Any] | None = None, verify: bool = True) -> Any:
     """Record a function's commands, and replay them without running its Python while all that it reads is the same.
 
     Args:
-        verify: Record again at the first reuse, and raise if the commands differ. Without it, the function is also
-            replayed if it appends to, or counts up, a variable that it never reads.
+        verify: Record again at the first reuse, and raise if the commands differ.
     """
     if fn is None:
         return functools.partial(compile, verify=verify)

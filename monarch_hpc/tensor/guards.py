@@ -111,7 +111,7 @@ class Guards:
     objects, only the attributes count that this code names, so that a trainer's other business forces no recording.
     """
 
-    def __init__(self, function: Any, arguments: Iterable[Any], skips_tallies: bool) -> None:
+    def __init__(self, function: Any, arguments: Iterable[Any]) -> None:
         self.tensors: list[Tensor] = []
         self.is_complete = True  # Otherwise some state cannot be checked, such as an iterator's.
         self._views: list[Any] = []  # Containers, and live views of dicts.
@@ -119,7 +119,7 @@ class Guards:
         self._readers: list[Callable[[], tuple[Any, ...]]] = []
         self._probes: list[Callable[[], Any]] = []  # What these return is compared by value.
         with locally():
-            _Walk(self, function, skips_tallies).run([function, *arguments])
+            _Walk(self, function).run([function, *arguments])
             self._sizes = list(map(len, self._views))
             self._filled = list(itertools.compress(self._views, self._sizes))
             self._values, self._probed = self._read(), [probe() for probe in self._probes]
@@ -144,8 +144,8 @@ class Guards:
 
 
 class _Walk:
-    def __init__(self, guards: Guards, function: Any, skips_tallies: bool) -> None:
-        self._guards, self._skips_tallies = guards, skips_tallies
+    def __init__(self, guards: Guards, function: Any) -> None:
+        self._guards = guards
         # The function's own package is the user's, even if it is installed.
         package = str(function.__module__).partition(".")[0] if inspect.isfunction(function) else None
         self._package = None if package in ("torch", "monarch_hpc") else package
@@ -242,9 +242,8 @@ class _Walk:
         code, skipped = function.__code__, frozenset[str]()
         if is_users := self._is_users(function.__globals__.get("__name__"), code.co_filename):
             facts = bytecode.facts_of(code)
-            if self._skips_tallies:
-                values = {**function.__globals__, **closed_over(function)}
-                skipped = frozenset(name for name in facts.tallies if _is_tally(values.get(name)))
+            values = {**function.__globals__, **closed_over(function)}
+            skipped = frozenset(name for name in facts.tallies if _is_tally(values.get(name)))
             self._names |= facts.names
             self._watch_entries(function.__globals__, [name for name in globals_used_by(code) if name not in skipped])
             self._follow(map(sys.modules.get, facts.imports))

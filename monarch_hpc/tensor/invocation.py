@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from monarch_hpc.actor import Future
 from monarch_hpc.tensor.checks import lane_for
 from monarch_hpc.tensor.client import Lane
-from monarch_hpc.tensor.commands import Call, Layout, layout_of
+from monarch_hpc.tensor.commands import Call, Effect, Layout, layout_of
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.tensor import Tensor
 
@@ -19,7 +19,7 @@ from monarch_hpc.tensor.tensor import Tensor
 class Invocation:
     """A function with its arguments, checked and pickled."""
 
-    def __init__(self, name: str, function: Any, args: Any, kwargs: Any) -> None:
+    def __init__(self, name: str, function: Any, args: Any, kwargs: Any, effect: Effect = Effect.CALLS) -> None:
         self.name, self.args, self.kwargs = name, args, kwargs
         packed = Packer((function, args, kwargs))
         self.tensors: list[Tensor] = packed.tensors
@@ -27,8 +27,8 @@ class Invocation:
         local = [leaf for leaf in packed.local and tree_leaves((args, kwargs)) if _is_local(leaf)]
         self.lane: Lane = lane_for(name, [*self.tensors, *local], args, kwargs)
         self.groups = packed.groups
-        self.call = Call(name, packed.data, tuple(group._identity(self.lane) for group in self.groups))
-        for shard in self.shards:
+        self.call = Call(name, packed.data, tuple(group._identity(self.lane) for group in self.groups), effect=effect)
+        for shard in self.shards if effect is Effect.CALLS else ():
             shard.aliases.constant = None
 
     @property

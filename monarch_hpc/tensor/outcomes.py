@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from monarch_hpc.tensor import plans
+from monarch_hpc.tensor import plans, private
 from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.commands import Ref, Spec
 from monarch_hpc.tensor.payload import Packer, unpack
@@ -66,29 +66,18 @@ def agreed(name: str, outcomes: list[Outcome]) -> Outcome:
     return outcomes[0]._replace(mutated=mutated, reads_data=any(one.reads_data for one in outcomes))
 
 
-class _Watch(TorchDispatchMode):
-    """Notes the ops that turn values into shapes or Python numbers, and those that bring in data from outside."""
+@functools.cache
+def _watch() -> private.Watch:
+    """It sees the ops that turn values into shapes or Python numbers, and those that bring in data from outside."""
+    ops = {*private.aten_ops_with_kernel("CPU"), *private.aten_ops_with_kernel("CompositeExplicitAutograd")}
+    ops = {op for op in ops if not _READING.isdisjoint(op.tags) or op.overloadpacket in (_aten.set_, _aten.lift_fresh)}
+    return private.Watch(ops)
 
-    supports_higher_order_operators = True
-    reads_data = False
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is _aten.index.Tensor:
-            self.reads_data |= any(index is not None and index.dtype.itemsize == 1 for index in args[1])
-        elif op is _aten.lift_fresh.default:
-            self.reads_data |= args[0].dim() > 0
-        else:
-            is_tagged = not _READING.isdisjoint(getattr(op, "tags", ()))
-            self.reads_data |= is_tagged or getattr(op, "overloadpacket", None) is _aten.set_
-        return op(*args, **(kwargs or {}))
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
+def _reads_data(op: Any, args: Any) -> bool:
+    if op is _aten.index.Tensor:
+        return any(index is not None and index.dtype.itemsize == 1 for index in args[1])
+    return op is not _aten.lift_fresh.default or args[0].dim() > 0
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -108,14 +97,14 @@ def observe(
         made.append(tensor)
         return len(made) - 1
 
-    watch = _Watch()
-    with watch if watches else contextlib.nullcontext():
+    reads: set[bool] = set()
+    with _watch().calling(lambda *call: reads.add(_reads_data(*call))) if watches else contextlib.nullcontext():
         result = function(*args, **kwargs)
     skeleton = Packer(result, slot_of).data
     reshaped = [index for index, tensor in enumerate(inputs) if _place(tensor) != _place(before[index])]
     mutated = [index for index, tensor in enumerate(inputs) if version_of(tensor) != versions[index]]
     made += [inputs[index] for index in reshaped]
-    return made, Outcome(plans.describe(made, before), mutated, reshaped, skeleton, watch.reads_data)
+    return made, Outcome(plans.describe(made, before), mutated, reshaped, skeleton, any(reads))
 
 
 def _place(tensor: torch.Tensor) -> Any:

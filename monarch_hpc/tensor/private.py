@@ -9,8 +9,9 @@ import gc
 import importlib
 import itertools
 import re
+import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -161,6 +162,31 @@ def call_before_draws(hook: Callable[[], None]) -> torch.library.Library:
         if torch.Tag.nondeterministic_seeded in op.tags and "generator" in str(op._schema):
             library.impl(op, functools.partial(kernel, op), key.name, with_keyset=True)
     return library
+
+
+class Watch:
+    """Sees some ops of one thread. A dispatch mode would do, but under one torch leaves out checks and fast paths."""
+
+    _NAME = "TESTING_ONLY_GenericMode"  # A dispatch key that torch leaves unused.
+    _KEY = _C._dispatch_key_parse(_NAME)
+
+    def __init__(self, ops: Iterable[Any]) -> None:
+        self._thread = threading.local()
+        self._libraries = others, aten = [torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten")]
+        others.fallback(torch.library.fallthrough_kernel, self._NAME)
+        for op in ops:
+            aten.impl(op, functools.partial(self._kernel, op), self._NAME, with_keyset=True)
+
+    def _kernel(self, op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if hook := getattr(self._thread, "hook", None):  # The threads of a backward pass have none.
+            hook(op, args)
+        return op.redispatch(keys & _C._dispatch_keyset_full_after(self._KEY), *args, **kwargs)
+
+    @contextlib.contextmanager
+    def calling(self, hook: Callable[[Any, Any], Any]) -> Iterator[None]:
+        self._thread.hook = hook
+        with _C._IncludeDispatchKeyGuard(self._KEY):
+            yield
 
 
 def aten_ops_with_kernel(key: str) -> Iterator[Any]:

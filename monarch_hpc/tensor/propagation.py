@@ -114,10 +114,7 @@ def predict(propagate: Any, tensors: list[Tensor], args: Any, kwargs: Any) -> Pr
 
 def run_and_wait(name: str, function: Any, args: Any, kwargs: Any) -> Any:
     """Run a function once on each rank, and return its result, whose tensors stay there. The ranks must agree."""
-    invocation = Invocation(name, function, args, kwargs)
-    if invocation.lane.engine.backend.has_workers:
-        return run(invocation)[0]
-    return Prediction.of(try_out(invocation)).issue(invocation, invocation.call)
+    return run(Invocation(name, function, args, kwargs))[0]
 
 
 def run(invocation: Invocation, watches: bool = False) -> tuple[Any, Outcome]:

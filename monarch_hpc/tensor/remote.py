@@ -18,6 +18,7 @@ from monarch_hpc.actor import Future, ValueMesh
 from monarch_hpc.runtime.pickling.functions import is_importable
 from monarch_hpc.tensor import bytecode, outcomes, propagation, surroundings
 from monarch_hpc.tensor.client import active
+from monarch_hpc.tensor.commands import Effect
 from monarch_hpc.tensor.connection import following
 from monarch_hpc.tensor.invocation import Invocation
 from monarch_hpc.tensor.plans import locally
@@ -204,7 +205,7 @@ def _listed(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
 def fetch_shard(obj: Any, shard: dict[str, int] | None = None, **coordinates: int) -> Future[Any]:
     """Return a future of a pytree, with one rank's shard, on the CPU, in place of each distributed tensor."""
     found, build = propagation.split(obj, Tensor)
-    invocation = Invocation("fetch_shard", _listed, found, {})
+    invocation = Invocation("fetch_shard", _listed, found, {}, Effect.READS)
     lane, rank = invocation.lane, invocation.rank_at({**(shard or {}), **coordinates})
     answers = invocation.ask(rank, lambda: zeros_for(found))
     if found:

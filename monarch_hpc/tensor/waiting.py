@@ -54,12 +54,10 @@ def run(facts: OpFacts, lane: Lane, args: Any, kwargs: Any) -> Any:
                 f"{op} was given a {type(value).__name__}, which cannot go to the workers. Call it inside a remote() "
                 "function, or inside `with no_mesh.activate():`."
             )
-    if active.block or not lane.engine.backend.has_workers:
-        why = "it draws from the script's generator" if generator or takes_turns else "its shape depends on the data"
-        where = "inside a coalescing or compiled block" if active.block else "with no workers"
+    if not lane.engine.backend.has_workers:
         raise RuntimeError(
-            f"The script must wait for {op}, since {why}, and cannot {where}. Do this inside a remote() function that "
-            "has a propagator, or on what inspect() returns."
+            f"The shape of the result of {op} depends on the data, which a mesh with no workers does not have. Do this "
+            "inside a remote() function that has a propagator, or on what inspect() returns."
         )
     args, kwargs = tree_map(
         lambda one: torch.Generator if one is generator is not None else plans.on_worker(one), (args, kwargs)

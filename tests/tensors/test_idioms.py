@@ -124,9 +124,14 @@ def test_what_needs_the_data_points_to_inspect_if_the_ranks_disagree(mesh, read)
         read(torch.ones(2) * mesh.rank("tp"))
 
 
-def test_a_block_cannot_wait_for_a_shape(mesh):
-    with pytest.raises(RuntimeError, match=r"nonzero.*depends on the data.*remote"), monarch.coalescing():
-        torch.ones(2).nonzero()
+def test_a_compiled_function_that_waits_for_a_shape_runs_at_each_call(mesh):
+    positive = monarch.compile(lambda x: x[x > 0] * 2)
+    assert [positive(torch.arange(3) - step).tolist() for step in range(4)] == [[2, 4], [2], [], []]
+
+
+def test_a_remote_function_keeps_torchs_checks_at_its_first_call(mesh):
+    with pytest.raises(monarch.RemoteException, match="smaller than num_classes"):
+        monarch.remote(lambda labels: torch.nn.functional.one_hot(labels, 2))(torch.arange(3))
 
 
 def test_each_ranks_own_index_gives_a_view(mesh):
