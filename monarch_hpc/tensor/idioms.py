@@ -43,10 +43,6 @@ def _format(tensor: Tensor, format_spec: str) -> str:
     return object.__format__(tensor, format_spec)
 
 
-def _no_memory(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    raise RuntimeError("A distributed tensor has no memory here for DLPack. Fetch one rank's shard with inspect().")
-
-
 def _as_number(kind: type, method: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
     """`torch.tensor([loss, ...])` reads each tensor with dispatch turned off."""
 
@@ -80,7 +76,6 @@ for _name, _method in {
     "numpy": local.as_array,
     "__array__": _as_array,
     "__format__": _format,
-    "__dlpack__": _no_memory,
     "as_subclass": _no_subclass,
 }.items():
     setattr(Tensor, _name, _method)
@@ -110,6 +105,10 @@ def _moving(function: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _converting(function: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+    if active.mesh is not None and torch.is_storage(data):  # This is how safetensors reads a file.
+        with plans.locally():
+            data = function(data, dtype=kwargs.get("dtype"))
+        data = local.upload(data)
     if isinstance(data, torch.Tensor):
         return _moving(function, data, *args, **kwargs)
     tensor = function(data, *args, **kwargs)

@@ -130,10 +130,10 @@ class Tensor(torch.Tensor):
         vars(twin).update(copy.deepcopy({name: value for name, value in vars(self).items() if name != "_shard"}, memo))
         return twin
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def _reduce_in_message(self, protocol: Any) -> Any:
         if active.loan is None:
             raise HoldsShards(
-                "A distributed tensor has no data to pickle or save. Fetch one rank's shard with inspect(tensor)."
+                "A distributed tensor goes to an actor only as an argument. Fetch a shard with inspect(tensor)."
             )
         return active.loan.add(self)
 
