@@ -24,7 +24,7 @@ def _set_data(tensor: Any, value: Any) -> None:
         grad.data = grad.detach().to(value)
     with locally(), torch.inference_mode(tensor.is_inference()):
         hooks = {name: getattr(tensor, name) for name in _HOOKS}
-        other = wrap(value._shard).requires_grad_(tensor.requires_grad)
+        other: Any = wrap(value._shard).requires_grad_(tensor.requires_grad)
         torch._C._swap_tensor_impl(tensor, other)
         tensor._shard, other._shard, tensor.grad = value._shard, tensor._shard, grad
         for name, registered in hooks.items():

@@ -6,6 +6,7 @@ import logging
 import pkgutil
 import sys
 import warnings
+from types import FunctionType
 
 import torch
 import torch._dynamo  # Any optimizer imports it, and it patches torch.
@@ -18,6 +19,8 @@ from torch.utils import _pytree
 import monarch_hpc as monarch
 
 KEYS = ("BackendSelect", "AutogradMeta", "AutogradCUDA", "AutogradCPU", "CPU")
+# The watch on the script's random draws, and the guards that keep tensors of an exited engine from emptying a file.
+STAY = ("BackendSelect", "torch.save", "serialization.save", "ScriptModule.save", "ScriptModule.save_to_buffer")
 
 
 def attributes():
@@ -28,7 +31,8 @@ def attributes():
                 found[f"{name}.{attribute}"] = value
                 if issubclass(type(value), type):
                     found.update({f"{name}.{attribute}.{key}": one for key, one in vars(value).items()})
-    return {name: value for name, value in found.items() if callable(value) or hasattr(type(value), "__get__")}
+    found = {name: value for name, value in found.items() if callable(value) or hasattr(type(value), "__get__")}
+    return {name: value.__code__ if type(value) is FunctionType else value for name, value in found.items()}
 
 
 def behaviour():
@@ -67,7 +71,7 @@ def differences(before, after):
 def changes():
     now = attributes()
     replaced = [name for name, value in plain.items() if now.get(name) is not value]
-    added = [name for name in now.keys() - plain.keys() if "monarch_hpc" in str(getattr(now[name], "__code__", ""))]
+    added = [name for name in now.keys() - plain.keys() if "monarch_hpc" in str(getattr(now[name], "co_filename", ""))]
     return sorted(replaced + added) + differences(plain_settings, settings())
 
 
@@ -87,6 +91,5 @@ if __name__ == "__main__":
             monarch.inspect(torch.randn(2, requires_grad=True).sum())
         steps["running"] = differences(plain_behaviour, behaviour())
     steps["exited"] = changes() + differences(plain_behaviour, behaviour())
-    # The watch on the script's random draws stays in the dispatcher, and passes each op on.
-    steps["exited"] = [name for name in steps["exited"] if name != "BackendSelect"]
+    steps["exited"] = [name for name in steps["exited"] if not name.endswith(STAY)]
     print(json.dumps(steps))
