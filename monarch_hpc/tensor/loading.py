@@ -94,6 +94,22 @@ def _module_loading(load: Callable[..., Any]) -> Callable[..., Any]:
     return load_state_dict
 
 
+def _module_moving(move: Callable[..., Any]) -> Callable[..., Any]:
+    """A module from before the mesh keeps its parameters, so their ties and its optimizer still hold."""
+
+    @functools.wraps(move)
+    def to(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if active.mesh is not None:
+            with no_mesh.activate():
+                grads = [(one, one.grad) for one in self.parameters() if is_local(one) and one.grad is not None]
+            move_to_mesh([*self.parameters(), *self.buffers()])
+            for parameter, grad in grads:
+                parameter.grad = uploaded(grad)
+        return move(self, *args, **kwargs)
+
+    return to
+
+
 def _beside(tensors: list[Any], value: Any, otherwise: Any = None) -> Any:
     """Return a value with its local tensors on the mesh of the first distributed one among some."""
     mesh = next((tensor.mesh for tensor in tensors if isinstance(tensor, Tensor)), otherwise)
@@ -132,6 +148,8 @@ def _scheduler_loading(load: Callable[..., Any]) -> Callable[..., Any]:
 
 while_running.add(lambda: rerouting(torch.serialization.load, _load))
 while_running.wrap(torch.nn.Module, "load_state_dict", _module_loading)
+for _name in ("to", "cuda"):
+    while_running.wrap(torch.nn.Module, _name, _module_moving)
 while_running.wrap(Optimizer, "load_state_dict", _optimizer_loading)
 for _kind in vars(lr_scheduler).values():
     if isinstance(_kind, type) and issubclass(_kind, lr_scheduler.LRScheduler) and "load_state_dict" in vars(_kind):

@@ -165,3 +165,21 @@ def test_a_compiled_function_shares_an_array_too(mesh):
         array += 1
         total = double()
     assert total.item() == array[0] == 30
+
+
+def test_a_module_from_before_the_mesh_moves_there_with_its_ties_and_its_optimizer(engine):
+    def train(mesh):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2))
+        model[2].weight = model[0].weight
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.eye(2)).sum().backward()
+        with mesh.activate():
+            model.to("cpu")(torch.eye(2)).square().sum().backward()
+            optimizer.step()
+            return [one.tolist() for one in model.state_dict().values()], type(model[0].weight) is monarch.Tensor
+
+    expected, _ = train(monarch.no_mesh)
+    weights, is_distributed = train(engine)
+    assert is_distributed
+    torch.testing.assert_close(weights, expected)
