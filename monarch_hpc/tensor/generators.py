@@ -310,10 +310,21 @@ def _following() -> Iterator[None]:
     methods: dict[str, Any] = {"get_state": _get_state, "set_state": _set_state}
     for name in ("manual_seed", "seed"):
         methods[name] = _reseeding(getattr(torch.Generator, name))
+    for name in ("clone_state", "__reduce__"):
+        methods[name] = _copying(getattr(torch.Generator, name))
     with contextlib.ExitStack() as stack:
         for name, method in methods.items():
             stack.enter_context(private.replacing_method(torch.Generator, name, method))
         yield
+
+
+def _copying(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def copy(generator: torch.Generator) -> Any:
+        if generator is _DEFAULT:
+            _script.catch_up()
+        return method(generator)
+
+    return copy
 
 
 def _reseeding(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -149,7 +149,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **sequences.HANDLERS,
 }
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
-_READERS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}
+_READERS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__deepcopy__}
 _MOVERS = {torch.Tensor.to, torch.Tensor.cuda}
 _CONVERTERS = {torch.tensor, torch.as_tensor, torch.asarray}
 _NOTABLE = {*_HANDLERS, *_MOVERS, *_CONVERTERS}

@@ -23,7 +23,6 @@ from monarch_hpc.tensor.commands import Effect, Recipe, Spec, fill_both, leaves
 # Without a GPU here, autograd aborts on a CUDA tensor. So the controller's side of one is on the meta device.
 CUDA = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("meta")
 _RECHECK_BYTES = 64 << 20
-_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 _FILLS = ("fill_", "full", "full_like", "scalar_tensor", "masked_fill_")
 _UNSURE = (fake_tensor.DataDependentOutputException, fake_tensor.UnsupportedOperatorException)
 _VALUE_OPS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
@@ -211,7 +210,8 @@ def _written(facts: OpFacts, args: list[Any], kwargs: dict[str, Any]) -> list[in
     schema = facts.op._schema.arguments
     given = by_name(facts, args, kwargs)
     names = [argument.name for argument in schema if argument.alias_info and argument.alias_info.is_write]
-    if facts.name in _BATCH_NORMS and given["training"]:  # Their schemas keep this quiet.
+    updates = given.get("training", given.get("use_input_stats", facts.name == "batch_norm_update_stats"))
+    if updates and "running_mean" in given and "running_mean" not in names:  # Most norms' schemas keep this quiet.
         names += ["running_mean", "running_var"]
     return [slot for name in names for slot in leaves(given.get(name)) if slot is not None]
 

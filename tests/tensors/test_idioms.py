@@ -35,6 +35,8 @@ a = torch.arange(4.0, requires_grad=True); a[a > 1].pow(2).sum().backward(); r =
 r = torch.arange(3).repeat_interleave(torch.arange(3)), torch.arange(3).bincount(), nn.functional.one_hot(torch.arange(3))
 p = nn.utils.rnn.pack_padded_sequence(x := torch.rand(2, 4, 2).requires_grad_(), [2, 4], True, False); r = nn.utils.rnn.pad_packed_sequence(nn.GRU(2, 3)(p)[0], True, 7); r[0].sum().backward(); r = r, x.grad
 r = torch.ones(1).new_tensor([t := torch.ones(2).sum()]), torch.LongTensor([t.long()]), torch.tensor([t > 1]), torch.inference_mode()(lambda: (torch.ones(2).tolist(), local.tolist()))()
+torch.rand(3); g, h = torch.default_generator.clone_state(), copy.deepcopy(torch.default_generator); r = [torch.rand(1, generator=one) for one in (g, h, None)]
+mean = torch.zeros(()); torch.batch_norm_update_stats(torch.ones(4, 1), mean.view(1), torch.ones(1), 0.5); r = mean.item()
 layer = nn.LazyLinear(2); weight = layer.weight; r = layer(torch.ones(3)), weight is layer.weight, weight
 r = nn.LazyBatchNorm1d()(torch.arange(6.0).view(3, 2))
 layer = nn.utils.skip_init(nn.Linear, 2, 3); layer.reset_parameters(); r = layer(torch.ones(2))
