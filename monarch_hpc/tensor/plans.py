@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 from monarch_hpc.runtime.locks import RLock
 from monarch_hpc.tensor.commands import Effect, Recipe, Spec, fill_both, leaves
@@ -55,7 +57,7 @@ def meta_of(spec: Spec) -> Meta:
 
 @functools.cache
 def fake_mode() -> fake_tensor.FakeTensorMode:
-    logging.getLogger(fake_tensor.__name__).setLevel(logging.CRITICAL)  # It logs each shape error that it raises.
+    logging.getLogger(fake_tensor.__name__).addFilter(lambda _: not is_faking())  # It logs each error that it raises.
     mode = fake_tensor.FakeTensorMode()
     mode.cache_enabled = False
     return mode
@@ -148,6 +150,8 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
         try:
             with fake_mode():
                 result = run(inputs)
+                if facts.name in ("convolution", "convolution_backward") and inputs[0].is_meta:
+                    result = _as_cudnn_lays_out(result, inputs[:2] if facts.name == "convolution" else inputs[1:3])
         except Exception as error:
             is_dynamic = torch.Tag.dynamic_output_shape in op.tags and not isinstance(error, IndexError)
             if is_dynamic or isinstance(error, fake_tensor.DynamicOutputShapeException):
@@ -156,12 +160,25 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
                 raise Unpredictable from None
             if "on the same device" in str(error) or "two different devices" in str(error):
                 raise RuntimeError(str(error).replace("meta", "cuda")) from None
+            if isinstance(error, NotImplementedError) and "Meta" in str(error):  # Only a GPU has a kernel for it.
+                if op._schema.returns:
+                    raise Unpredictable from None
+                return _plan(facts, args, kwargs, metas, inputs, before, None)
             if not _is_cheap(metas, args, kwargs):
                 raise
             inputs = [meta.spec.zeros() for meta in metas]
             before = [tensor.untyped_storage() for tensor in inputs]
             result = _on_zeros(run, inputs)
         return _plan(facts, args, kwargs, metas, inputs, before, result)
+
+
+def _as_cudnn_lays_out(result: Any, operands: list[torch.Tensor]) -> Any:
+    """On the meta device, a convolution forgets that its input or its weight has its channels last."""
+    layouts = set(map(suggest_memory_format, operands)) - {torch.contiguous_format}
+    if not layouts or operands[0].dtype is torch.float64 or not torch.backends.cudnn.enabled:
+        return result
+    layout = layouts.pop()
+    return tree_map_only(torch.Tensor, lambda one: one.to(memory_format=layout) if one.dim() > 3 else one, result)
 
 
 @contextlib.contextmanager
