@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from monarch_hpc.tensor import plans
+from monarch_hpc.tensor import plans, private
 from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.commands import Ref, Spec
 from monarch_hpc.tensor.payload import Packer, unpack
+
+_aten = torch.ops.aten
+_READING = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
 class Outcome(NamedTuple):
@@ -18,6 +23,7 @@ class Outcome(NamedTuple):
     mutated: list[int]
     reshaped: list[int]  # The inputs whose layout has changed. They are the last outputs.
     skeleton: bytes  # The result, with slots for its tensors.
+    reads_data: bool = False  # Values, and not only shapes, may have decided it.
 
     def value(self) -> Any:
         """Return the result, with a text in place of each tensor."""
@@ -33,7 +39,11 @@ class Outcome(NamedTuple):
 
 
 def _shapes(outcome: Outcome) -> list[Any]:
-    return [(spec.size, spec.dtype, spec.device, spec.conj, spec.neg) for spec, _ in outcome.outputs]
+    """A worker lays out a new tensor as the script expects it, but cannot do so for a view."""
+    return [
+        spec._replace(strides=spec.strides if source >= 0 else (), offset=0, storage_bytes=0)
+        for spec, source in outcome.outputs
+    ]
 
 
 def _equal(one: Outcome, other: Outcome) -> bool:
@@ -52,17 +62,34 @@ def agreed(name: str, outcomes: list[Outcome]) -> Outcome:
                 f"The ranks disagree on the result of {name}. On ranks 0 and {rank} of the mesh: {difference}. "
                 "Read one rank's tensor with inspect(), or get each rank's result with remote(function).call()."
             )
-    return outcomes[0]._replace(mutated=sorted({index for one in outcomes for index in one.mutated}))
+    mutated = sorted({index for one in outcomes for index in one.mutated})
+    return outcomes[0]._replace(mutated=mutated, reads_data=any(one.reads_data for one in outcomes))
 
 
-def _version(tensor: torch.Tensor) -> int:
+@functools.cache
+def _watch() -> private.Watch:
+    """It sees the ops that turn values into shapes or Python numbers, and those that bring in data from outside."""
+    ops = {*private.aten_ops_with_kernel("CPU"), *private.aten_ops_with_kernel("CompositeExplicitAutograd")}
+    ops = {op for op in ops if not _READING.isdisjoint(op.tags) or op.overloadpacket in (_aten.set_, _aten.lift_fresh)}
+    return private.Watch(ops)
+
+
+def _reads_data(op: Any, args: Any) -> bool:
+    if op is _aten.index.Tensor:
+        return any(index is not None and index.dtype.itemsize == 1 for index in args[1])
+    return op is not _aten.lift_fresh.default or args[0].dim() > 0
+
+
+def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def observe(payload: bytes, inputs: list[torch.Tensor], groups: Sequence[Any]) -> tuple[list[torch.Tensor], Outcome]:
+def observe(
+    payload: bytes, inputs: list[torch.Tensor], groups: Sequence[Any], watches: bool = False
+) -> tuple[list[torch.Tensor], Outcome]:
     """Run a function, and return the tensors that are anywhere in its result."""
     before = [tensor.detach() for tensor in inputs]
-    versions = list(map(_version, inputs))
+    versions = list(map(version_of, inputs))
     function, args, kwargs = unpack(payload, inputs, groups)
     made: list[torch.Tensor] = []
 
@@ -70,19 +97,34 @@ def observe(payload: bytes, inputs: list[torch.Tensor], groups: Sequence[Any]) -
         made.append(tensor)
         return len(made) - 1
 
-    skeleton = Packer(function(*args, **kwargs), slot_of).data
+    reads: set[bool] = set()
+    with _watch().calling(lambda *call: reads.add(_reads_data(*call))) if watches else contextlib.nullcontext():
+        result = function(*args, **kwargs)
+    skeleton = Packer(result, slot_of).data
     reshaped = [index for index, tensor in enumerate(inputs) if _place(tensor) != _place(before[index])]
-    mutated = [index for index, tensor in enumerate(inputs) if _version(tensor) != versions[index]]
+    mutated = [index for index, tensor in enumerate(inputs) if version_of(tensor) != versions[index]]
     made += [inputs[index] for index in reshaped]
-    return made, Outcome(plans.describe(made, before), mutated, reshaped, skeleton)
+    return made, Outcome(plans.describe(made, before), mutated, reshaped, skeleton, any(reads))
 
 
 def _place(tensor: torch.Tensor) -> Any:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr()
 
 
-def park(payload: bytes, inputs: list[torch.Tensor], groups: Sequence[Any], place: Ref) -> Outcome:
-    active.worker.shards.values[place], outcome = observe(payload, inputs, groups)
+def verified(payload: bytes, inputs: list[torch.Tensor], groups: Sequence[Any], name: str, expected: Outcome) -> Any:
+    """Run a function whose outcome the script has taken from an earlier call."""
+    made, outcome = observe(payload, inputs, groups)
+    difference = outcome.difference(expected)
+    if difference or not set(outcome.mutated) <= set(expected.mutated):
+        raise RuntimeError(
+            f"{name} has another result than at its first call with such arguments, which the script has gone on with: "
+            f"{difference or 'it mutates other arguments'}. Predict it with propagate=, or get it with .call()."
+        )
+    return made
+
+
+def park(payload: bytes, inputs: list[torch.Tensor], groups: Sequence[Any], place: Ref, watches: bool) -> Outcome:
+    active.worker.shards.values[place], outcome = observe(payload, inputs, groups, watches)
     return outcome
 
 

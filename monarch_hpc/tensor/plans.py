@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 from monarch_hpc.runtime.locks import RLock
 from monarch_hpc.tensor.commands import Effect, Recipe, Spec, fill_both, leaves
@@ -23,7 +25,6 @@ from monarch_hpc.tensor.commands import Effect, Recipe, Spec, fill_both, leaves
 # Without a GPU here, autograd aborts on a CUDA tensor. So the controller's side of one is on the meta device.
 CUDA = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("meta")
 _RECHECK_BYTES = 64 << 20
-_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 _FILLS = ("fill_", "full", "full_like", "scalar_tensor", "masked_fill_")
 _UNSURE = (fake_tensor.DataDependentOutputException, fake_tensor.UnsupportedOperatorException)
 _VALUE_OPS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
@@ -56,7 +57,7 @@ def meta_of(spec: Spec) -> Meta:
 
 @functools.cache
 def fake_mode() -> fake_tensor.FakeTensorMode:
-    logging.getLogger(fake_tensor.__name__).setLevel(logging.CRITICAL)  # It logs each shape error that it raises.
+    logging.getLogger(fake_tensor.__name__).addFilter(lambda _: not is_faking())  # It logs each error that it raises.
     mode = fake_tensor.FakeTensorMode()
     mode.cache_enabled = False
     return mode
@@ -103,6 +104,8 @@ def describe(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) ->
 
 class OpFacts:
     def __init__(self, op: Any) -> None:
+        if not hasattr(op, "_schema"):
+            raise NotImplementedError(f"A mesh cannot run the operator {op}. Call it inside a remote() function.")
         self.op, self.name = op, op._schema.name.partition("::")[2]
         # The values of its numbers do not change its result's shape, so they need not be in the key of a plan.
         self.is_loose = torch.Tag.pointwise in op.tags or self.name in _FILLS or self.name.startswith("_foreach_")
@@ -147,6 +150,8 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
         try:
             with fake_mode():
                 result = run(inputs)
+                if facts.name in ("convolution", "convolution_backward") and inputs[0].is_meta:
+                    result = _as_cudnn_lays_out(result, inputs[:2] if facts.name == "convolution" else inputs[1:3])
         except Exception as error:
             is_dynamic = torch.Tag.dynamic_output_shape in op.tags and not isinstance(error, IndexError)
             if is_dynamic or isinstance(error, fake_tensor.DynamicOutputShapeException):
@@ -155,12 +160,25 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
                 raise Unpredictable from None
             if "on the same device" in str(error) or "two different devices" in str(error):
                 raise RuntimeError(str(error).replace("meta", "cuda")) from None
+            if isinstance(error, NotImplementedError) and "Meta" in str(error):  # Only a GPU has a kernel for it.
+                if op._schema.returns:
+                    raise Unpredictable from None
+                return _plan(facts, args, kwargs, metas, inputs, before, None)
             if not _is_cheap(metas, args, kwargs):
                 raise
             inputs = [meta.spec.zeros() for meta in metas]
             before = [tensor.untyped_storage() for tensor in inputs]
             result = _on_zeros(run, inputs)
         return _plan(facts, args, kwargs, metas, inputs, before, result)
+
+
+def _as_cudnn_lays_out(result: Any, operands: list[torch.Tensor]) -> Any:
+    """On the meta device, a convolution forgets that its input or its weight has its channels last."""
+    layouts = set(map(suggest_memory_format, operands)) - {torch.contiguous_format}
+    if not layouts or operands[0].dtype is torch.float64 or not torch.backends.cudnn.enabled:
+        return result
+    layout = layouts.pop()
+    return tree_map_only(torch.Tensor, lambda one: one.to(memory_format=layout) if one.dim() > 3 else one, result)
 
 
 @contextlib.contextmanager
@@ -209,7 +227,8 @@ def _written(facts: OpFacts, args: list[Any], kwargs: dict[str, Any]) -> list[in
     schema = facts.op._schema.arguments
     given = by_name(facts, args, kwargs)
     names = [argument.name for argument in schema if argument.alias_info and argument.alias_info.is_write]
-    if facts.name in _BATCH_NORMS and given["training"]:  # Their schemas keep this quiet.
+    updates = given.get("training", given.get("use_input_stats", facts.name == "batch_norm_update_stats"))
+    if updates and "running_mean" in given and "running_mean" not in names:  # Most norms' schemas keep this quiet.
         names += ["running_mean", "running_var"]
     return [slot for name in names for slot in leaves(given.get(name)) if slot is not None]
 

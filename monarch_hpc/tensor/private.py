@@ -9,15 +9,18 @@ import gc
 import importlib
 import itertools
 import re
+import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 
+from monarch_hpc.tensor.patches import while_active
+
 _VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
-_OLDEST, _NEWEST = (2, 6), (2, 13)
+_OLDEST, _NEWEST = (2, 6), (2, 14)
 _C: Any = torch._C
 
 
@@ -47,10 +50,8 @@ def never_compile(code: CodeType) -> None:
         frames.skip_code(code)
 
 
-def wrap_backward(wrapper: Callable[..., Any]) -> None:
-    """Have each backward pass go through `wrapper(run, *args, **kwargs)`, after the function modes have been popped."""
-    autograd: Any = torch.autograd
-    autograd._engine_run_backward = functools.partial(wrapper, autograd._engine_run_backward)
+if _VERSION == (2, 6):
+    while_active.add(lambda: torch.compiler.set_stance("force_eager"))
 
 
 def hashable(structure: Any) -> Any:
@@ -103,6 +104,15 @@ def _flags() -> dict[str, Flag]:
             else:
                 found[name] = Flag(get, put, default)
 
+    def set_order(order: list[int]) -> None:
+        """Torch's order of attention kernels depends on the GPU, so a worker returns to its own."""
+        own_order[:] = own_order or _C._get_sdp_priority_order()
+        _C._set_sdp_priority_order(own_order if order == first_order else order)
+        if order == first_order:
+            own_order.clear()
+
+    first_order: list[int] = _C._get_sdp_priority_order()
+    own_order: list[int] = []
     found = {
         "default_dtype": Flag(torch.get_default_dtype, torch.set_default_dtype, torch.float32),
         "deterministic": Flag(_C._get_deterministic_algorithms, set_deterministic, False),
@@ -123,7 +133,7 @@ def _flags() -> dict[str, Flag]:
     for kernel in ("flash", "mem_efficient", "cudnn", "math"):
         plain(f"{kernel}_sdp_enabled", True, f"sdp_use_{kernel}")
     plain("math_sdp_allow_fp16_bf16_reduction", False)
-    plain("sdp_priority_order", getattr(_C, "_get_sdp_priority_order", list)())
+    found["sdp_priority_order"] = Flag(_C._get_sdp_priority_order, set_order, first_order)
     return found
 
 
@@ -163,12 +173,46 @@ def call_before_draws(hook: Callable[[], None]) -> torch.library.Library:
     return library
 
 
+class Watch:
+    """Sees some ops of one thread. A dispatch mode would do, but under one torch leaves out checks and fast paths."""
+
+    _NAME = "TESTING_ONLY_GenericMode"  # A dispatch key that torch leaves unused.
+    _KEY = _C._dispatch_key_parse(_NAME)
+
+    def __init__(self, ops: Iterable[Any]) -> None:
+        self._thread = threading.local()
+        self._libraries = others, aten = [torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten")]
+        others.fallback(torch.library.fallthrough_kernel, self._NAME)
+        for op in ops:
+            aten.impl(op, functools.partial(self._kernel, op), self._NAME, with_keyset=True)
+
+    def _kernel(self, op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if hook := getattr(self._thread, "hook", None):  # The threads of a backward pass have none.
+            hook(op, args)
+        return op.redispatch(keys & _C._dispatch_keyset_full_after(self._KEY), *args, **kwargs)
+
+    @contextlib.contextmanager
+    def calling(self, hook: Callable[[Any, Any], Any]) -> Iterator[None]:
+        self._thread.hook = hook
+        with _C._IncludeDispatchKeyGuard(self._KEY):
+            yield
+
+
 def aten_ops_with_kernel(key: str) -> Iterator[Any]:
     for full_name in _C._dispatch_get_registrations_for_dispatch_key(key):
         namespace, name = full_name.split("::")
         if namespace == "aten":
             packet, _, overload = name.partition(".")
             yield getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def is_default(generator: Any) -> bool:
+    """An op gets another Python object for the same generator."""
+    return generator._cdata == _C.default_generator._cdata
+
+
+def skips_subclasses() -> bool:
+    return _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python)
 
 
 def is_dispatching() -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,8 @@ from monarch_hpc.actor import ProcMesh, proc_mesh
 from monarch_hpc.actor.host_mesh import checked_sizes
 from monarch_hpc.actor.procs import mesh_of
 from monarch_hpc.shape import Shape
-from monarch_hpc.tensor import idioms, private, without_gpu  # noqa: F401  (they add patches)
+from monarch_hpc.tensor import dataloader, idioms, loading, private, without_gpu  # noqa: F401  (they add patches)
+from monarch_hpc.tensor.activation import no_mesh
 from monarch_hpc.tensor.client import Backend, Engine
 from monarch_hpc.tensor.connection import Connection, NoWorkers
 from monarch_hpc.tensor.generators import Generators
@@ -22,6 +24,10 @@ from monarch_hpc.tensor.patches import while_running
 
 _shared: dict[str, Engine] = {}  # By group of procs, the engine that `procs.activate()` uses.
 _running: set[Engine] = set()
+_FORKED = (
+    "A forked child cannot use a distributed tensor. Give it the copy from inspect(tensor). The workers of a "
+    "DataLoader get copies of the tensors that its dataset holds, but only of those on which all ranks agree."
+)
 
 
 def start_engine(shape: Shape, backend: Backend) -> DeviceMesh:
@@ -74,6 +80,17 @@ def _finish_work() -> None:
             engine.shutdown()
         except Exception as error:
             print(f"monarch: {type(error).__name__} at exit: {error}", file=sys.stderr)
+
+
+def _disown() -> None:
+    """In a forked child, torch is local, and nothing waits for the parent's workers."""
+    if _running:
+        no_mesh.activate()
+    while _running:
+        _running.pop().abandon(_FORKED)
+
+
+os.register_at_fork(after_in_child=_disown)
 
 
 def python_local_mesh(*, gpus: int | None = None, hosts: int = 1) -> DeviceMesh:

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from datetime import timedelta
+from importlib.metadata import version
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ from monarch_hpc.runtime.network import AddrType, own_ips, reserve_port
 from monarch_hpc.spmd import setup_torch_elastic_env
 
 TIMEOUT = timedelta(seconds=60)
+needs_newer_torch = pytest.mark.skipif(version("torch").startswith("2.6."), reason="torch 2.6 lacks this")
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +54,7 @@ def test_a_group_can_be_made_again_and_again_with_no_port_open_to_the_network():
     assert ask(part, total) == [3, 3]
 
 
+@needs_newer_torch
 def test_a_script_may_choose_another_port_or_make_the_store_itself():
     def exchange():
         from torch.distributed import TCPStore
@@ -135,6 +138,7 @@ def test_the_store_answers_as_torchs_does():
 
 
 @pytest.mark.parametrize("shares_the_store", ["0", "1"])
+@needs_newer_torch
 def test_a_checkpoint_is_saved_from_a_background_process(tmp_path, monkeypatch, shares_the_store):
     monkeypatch.setenv("DCP_USE_PREFIX_STORE", shares_the_store)
 
