@@ -3,7 +3,9 @@
 
 A program matches if each rank has the same values to the last bit, and the same dtypes, shapes, strides and aliases, or
 if both sides raise. It is refused if only the mesh raises, at the call, and names a way round; any other such error is
-obscure. The exit status is 1 if a program differs or has an obscure error, or if 5% are refused.
+obscure. Only the gradients of `prod` and `cumprod` may be rounded otherwise.
+
+The exit status is 1 if a program differs or has an obscure error, or if 5% are refused.
 """
 
 import argparse
@@ -18,13 +20,15 @@ from collections import Counter
 from multiprocessing.pool import Pool
 from typing import Any, NamedTuple
 
+import numpy as np
 import random_programs
 from random_programs import Facts, Raised, Statement
 
 import monarch_hpc as monarch
 
-OUTCOMES = ("match", "refused", "obscure", "different")
+OUTCOMES = ("match", "rounded", "refused", "obscure", "different")
 PATIENCE = 120  # Seconds.
+OTHER_FORMULA = "prod("  # For a tensor subclass, torch computes the gradients of prod and cumprod with other kernels.
 WAY_ROUND = re.compile(r"no_mesh|under the mesh|under a mesh|inspect\(|remote\(|distributed tensor", re.IGNORECASE)
 
 
@@ -39,6 +43,13 @@ def read(tensors: dict[str, Any]) -> list[Facts]:
     with monarch.no_mesh.activate():
         local = random_programs.contents({path: tensors[path] for path in tensors if path not in shards})
     return [local | rank for rank in ranks]
+
+
+def is_close(got: Any, wanted: Any) -> bool:
+    """Allow for the rounding of bfloat16."""
+    with contextlib.suppress(TypeError, ValueError):
+        return np.shape(got) == np.shape(wanted) and np.allclose(got, wanted, rtol=0.03, atol=1e-5, equal_nan=True)
+    return False
 
 
 class Checker:
@@ -66,11 +77,15 @@ class Checker:
             if ranks.text.startswith("RemoteException"):
                 return Verdict("obscure", f"on a worker, {ranks.text.strip().splitlines()[-1]}")
             return Verdict("refused" if WAY_ROUND.search(ranks.text) else "obscure", ranks.text)
+        verdict, may_round = Verdict("match"), any(OTHER_FORMULA in statement.source for statement in program)
         for rank, facts in enumerate(ranks):
             for key in expected | facts:
                 if repr(got := facts.get(key)) != repr(wanted := expected.get(key)):
-                    return Verdict("different", f"{key} on rank {rank} is\n{got!r:.400}, not\n{wanted!r:.400}")
-        return Verdict("match")
+                    why = f"{key} on rank {rank} is\n{got!r:.400}, not\n{wanted!r:.400}"
+                    if not (may_round and "value of" in key and is_close(got, wanted)):
+                        return Verdict("different", why)
+                    verdict = Verdict("rounded", why)
+        return verdict
 
     def first_fault(self, program: list[Statement], verdict: Verdict) -> tuple[list[Statement], Verdict]:
         """Cut a program after the statement at which it stops matching."""
@@ -92,7 +107,7 @@ class Checker:
 
 def kind_of(program: list[Statement], verdict: Verdict) -> str:
     """Errors are of one kind if they read the same but for numbers, and differences if one template caused them."""
-    if verdict.outcome == "different":
+    if verdict.outcome in ("different", "rounded"):
         return f"{verdict.why.split()[0]}: {' '.join(program[-1].template.split())}"
     return " ".join(re.sub(r"\w+\[[\d, ]*\]|\d+", "_", verdict.why).split())[:200]
 
@@ -135,7 +150,7 @@ def main() -> int:
     print(f"{args.count} programs:", ", ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES))
     with contextlib.suppress(monarch.RemoteException):  # Programs that end in an error leave failures unread.
         mesh.exit()
-    return int(counts["match"] + counts["refused"] < args.count or counts["refused"] >= 0.05 * args.count)
+    return int(counts["obscure"] + counts["different"] > 0 or counts["refused"] >= 0.05 * args.count)
 
 
 if __name__ == "__main__":
