@@ -244,7 +244,7 @@ def _describe(names: dict[str, Any]) -> tuple[Facts, dict[str, torch.Tensor]]:
             tensors[path] = value
             strides = [stride for size, stride in zip(value.shape, value.stride(), strict=True) if size > 1]
             facts[f"dtype of {path}"], facts[f"shape of {path}"] = value.dtype, list(value.shape)
-            facts[f"strides of {path}"] = value.numel() and (strides, value.storage_offset())
+            facts[f"strides of {path}"] = value.numel() and strides
             facts[f"requires_grad of {path}"], facts[f"is_leaf of {path}"] = value.requires_grad, _is_leaf(value)
     return facts, tensors
 
