@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -24,8 +24,9 @@ _OPERATORS = [f"__{side}{name}__" for name in _ARITHMETIC + _BITWISE for side in
 _OPERATORS += [f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")]
 _NO_MEMORY = "its data is not allocated yet"
 _OPERANDS = {Tensor, int, float}
-# Each may change the function, the arguments and the keywords of a call to torch, before it runs.
-rewrites: list[Callable[[Any, Any, Any], tuple[Any, Any, Any]]] = []
+Rewrite = Callable[[Any, Any, Any], tuple[Any, Any, Any]]
+_rewrites: list[Rewrite] = []
+_rewritten: set[Any] = set()
 # Each runs when a thread goes from no mesh to one, even for one call, and returns what undoes it.
 per_thread: list[Callable[[], Callable[[], None]]] = []
 
@@ -39,11 +40,23 @@ class _Dispatching(TorchDispatchMode):
         return False
 
 
+def add_rewrite(rewrite: Rewrite, functions: Iterable[Any], is_first: bool = False) -> None:
+    """Have it change the function, arguments and keywords of calls to torch.
+
+    Of the most common calls, those under a mesh that begin with a distributed tensor and have no keywords, it may see
+    only the ones to `functions`.
+    """
+    _rewrites.insert(0 if is_first else len(_rewrites), rewrite)
+    _rewritten.update(functions)
+
+
 def call(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """Run a torch function on the mesh of its first tensor, so that the tensors it makes inside go there too."""
-    for rewrite in rewrites:
-        function, args, kwargs = rewrite(function, args, kwargs)
     first = args[0] if args else None
+    if kwargs or type(first) is not Tensor or function in _rewritten or active.mesh is None:
+        for rewrite in _rewrites:
+            function, args, kwargs = rewrite(function, args, kwargs)
+        first = args[0] if args else None
     if type(first) is not Tensor and types:
         parts = (part for arg in args for part in (arg if isinstance(arg, list | tuple) else [arg]))
         first = next((part for part in parts if type(part) is Tensor), None)

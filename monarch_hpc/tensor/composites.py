@@ -61,4 +61,4 @@ def _in_inference_mode(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any,
 
 
 while_running.add(_registered)
-activation.rewrites.append(_in_inference_mode)
+activation.add_rewrite(_in_inference_mode, [_ATTENTION])

@@ -116,7 +116,7 @@ def _split(random_split: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         return random_split(*args, **kwargs)
 
 
-activation.rewrites.append(_mix)
+activation.add_rewrite(_mix, ())
 os.register_at_fork(after_in_child=_take_copies)
 while_running.wrap(data.DataLoader, "__iter__", _starting)
 while_running.wrap(data.dataloader._BaseDataLoaderIter, "__next__", _advancing)

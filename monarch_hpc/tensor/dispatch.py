@@ -166,10 +166,22 @@ def _note_constant(shard: Shard, facts: OpFacts, args: Any, kwargs: Any) -> None
 
 def _counted(op: Any, tensors: list[Tensor], args: Any, kwargs: Any) -> list[torch.Tensor]:
     """Return the new values of known constants. Adam reads its step count after each `+= 1`, and would wait."""
-    if active.block or not all(one._constant is not None and not one.dim() for one in tensors):
-        return []
-    copies = {one._shard.aliases: one._constant.clone() for one in tensors}  # type: ignore[union-attr]
-    args, kwargs = tree_map_only(Tensor, lambda one: copies[one._shard.aliases], (args, kwargs))
+    copies = {}
+    for tensor in tensors:
+        if active.block or (constant := tensor._constant) is None or tensor._shard.meta.spec.size:
+            return []
+        copies[tensor._shard.aliases] = constant.clone()
+
+    def copy(value: Any) -> Any:
+        return (
+            list(map(copy, value))
+            if type(value) is list
+            else copies[value._shard.aliases]
+            if type(value) is Tensor
+            else value
+        )
+
+    args = copy(list(args))
     result = op(*args, **kwargs)
     return args[0] if result is None else [result]
 

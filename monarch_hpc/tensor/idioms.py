@@ -157,7 +157,7 @@ _NOTABLE = {*_HANDLERS, *_MOVERS, *_CONVERTERS}
 
 def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     first = args[0] if args else None
-    if (type(first) is Tensor and not kwargs and function not in _NOTABLE) or active.stand_in:
+    if active.stand_in:
         return function, args, kwargs
     named = kwargs or {}
     device = named.get("device")
@@ -174,7 +174,7 @@ def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         handler = _in_script
     elif is_meta and "device" in named and device is not None and not _names_meta(device):
         return functools.partial(_off_meta, function, *args, **named), (), None
-    elif is_meta or _names_meta(device) or function in _READERS:
+    elif is_meta or _names_meta(device) or (function in _READERS and type(first) is not Tensor):
         handler = _in_script
     elif function in _MOVERS and type(first) is not Tensor:
         handler = _moving
@@ -223,7 +223,7 @@ def _materialize(original: Any) -> Any:
     return materialize
 
 
-activation.rewrites.insert(0, _rewrite)
+activation.add_rewrite(_rewrite, _NOTABLE, is_first=True)
 while_active.wrap(torch, "from_numpy", lambda original: functools.partial(_converting, original))
 while_active.wrap(nn.Parameter, "__new__", _new_parameter)
 while_active.wrap(vars(nn.parameter)["UninitializedTensorMixin"], "materialize", _materialize)

@@ -296,7 +296,7 @@ def _guarding(export: Callable[..., Any]) -> Callable[..., Any]:
 for _name, _method in {**_METHODS, "__copy__": _copy}.items():
     setattr(Tensor, _name, _method)
 Tensor.__cuda_array_interface__ = property(_refusing("__cuda_array_interface__", AttributeError))  # type: ignore[assignment,method-assign]
-activation.rewrites.append(_rewrite)
+activation.add_rewrite(_rewrite, _REPLACED)
 while_active.wrap(torch, "frombuffer", _lifting)
 for _module in (torch, dlpack):
     while_running.wrap(_module, "to_dlpack", _guarding)

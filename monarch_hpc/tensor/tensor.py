@@ -43,8 +43,11 @@ class Tensor(torch.Tensor):
     def _constant(self) -> torch.Tensor | None:
         """A local copy of its one element, if the script knows that all ranks have it."""
         aliases, spec = self._shard.aliases, self._shard.meta.spec
-        constant = aliases.constant
-        is_whole = constant is not None and spec.dtype is constant.dtype and spec.extent() == (0, constant.nbytes)
+        if (constant := aliases.constant) is None:
+            return None
+        is_whole = spec.dtype is constant.dtype and (
+            spec.extent() == (0, constant.nbytes) if spec.size else not spec.offset
+        )
         return (
             constant
             if is_whole and not (spec.conj or spec.neg or aliases.storage in aliases.lane.engine.mirrors)

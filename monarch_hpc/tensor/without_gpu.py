@@ -110,7 +110,7 @@ def _rewrite_if_needed(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any,
 
 if CUDA.type == "meta":
     Tensor.device = property(_device_of)  # type: ignore[assignment,method-assign]
-    activation.rewrites.append(_rewrite_if_needed)
+    activation.add_rewrite(_rewrite_if_needed, _ABOUT_DEVICES)
     # A backward pass gets here after the function modes have been popped.
     while_running.wrap(torch.autograd, "_engine_run_backward", lambda run: functools.partial(_rewriting_inside, run))
     while_active.wrap(torch._C, "_group_tensors_by_device_and_dtype", lambda group: functools.partial(_grouped, group))

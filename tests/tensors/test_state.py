@@ -192,3 +192,9 @@ def test_ctrl_c_at_any_line_of_sending_repeats_and_loses_nothing(mesh):
             sys.settrace(None)
     assert interrupted > 3
     assert shards(total) == [[18, 18]] * 4
+
+
+def test_a_remote_function_can_name_an_attention_kernel(mesh):
+    from torch.nn.attention import SDPBackend
+
+    assert on_ranks(lambda given: given == SDPBackend.MATH, SDPBackend.MATH) == [True] * 4

@@ -65,6 +65,9 @@ class BasePickler(cloudpickle.Pickler):
             usual = self.as_cloudpickle_would(kind)
             if usual is NotImplemented or len(usual) == 2:  # It goes by name.
                 return usual
+            module = sys.modules.get(kind.__module__)
+            if getattr(module, kind.__name__, None) is kind and not namespaces.is_by_value(kind.__module__):
+                return getattr, (module, kind.__name__)  # Its module has renamed it, as torch has SDPBackend.
             with namespaces.lock:
                 known = namespaces.classes.get(kind) or Class(kind, os.urandom(12).hex(), bool(global_of(kind)))
         return self._reduce_class(kind, known)
