@@ -86,9 +86,9 @@ def check_sample(mesh: Any, op: Any, sample: Any) -> tuple[str, str] | None:
     for got, wanted in itertools.zip_longest(layouts(predicted), layouts(expected)):
         if got != wanted:
             return "wrong", f"predicted {got}, not {wanted}"
-    for outcome, tolerances in [("wrong", {}), ("rounded otherwise", {"rtol": 0, "atol": 0})]:
+    for outcome, tolerance in [("wrong", None), ("rounded otherwise", 0)]:
         try:
-            torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
+            torch.testing.assert_close(actual, expected, equal_nan=True, rtol=tolerance, atol=tolerance)
         except AssertionError as error:
             return outcome, str(error)
     return "match", ""
