@@ -132,6 +132,7 @@ _TORCH_SETTINGS: dict[str, Any] = {
         for kind in ("flash", "mem_efficient", "math", "cudnn")
     },
 }
+_adopted: dict[str, Any] = {}
 _WARN_ONLY = "is_deterministic_algorithms_warn_only_enabled"
 
 
@@ -152,6 +153,18 @@ def torch_settings() -> dict[str, Any]:
 
 
 def adopt_torch_settings(settings: Mapping[str, Any], torch: Any) -> None:
+    _write(settings, torch)
+    _adopted.update(settings)
+
+
+def forget_torch_settings(torch: Any) -> None:
+    """Go back to torch's defaults for the settings that this proc has adopted, and has not changed since."""
+    now = torch_settings()
+    _write({name: _TORCH_SETTINGS[name] for name in _TORCH_SETTINGS if now.get(name, ()) == _adopted.get(name)}, torch)
+    _adopted.clear()
+
+
+def _write(settings: Mapping[str, Any], torch: Any) -> None:
     for setting in filter(settings.__contains__, _TORCH_SETTINGS):
         value, name = settings[setting], setting.split()[-1]
         if _read(torch, setting) == value:  # An earlier setting has implied it.

@@ -205,7 +205,7 @@ class Engine:
         self.generators: Any = None  # Those of the ranks, if they are other processes.
         self.mirrors: Any = {}
         self.default_dtype = flags.DEFAULTS[0]  # The workers', as are the flags.
-        self._flags = flags.DEFAULTS
+        self._flags: flags.Flags | None = None
         self._outgoing: tuple[int, list[Command]] = (0, [])  # How many commands have been sent, and those being sent.
         self._flush_lock = RLock()
         self._armed = False
@@ -271,7 +271,8 @@ class Engine:
     def send_flags(self, lane: Lane, now: flags.Flags) -> None:
         if self.generators and now != self._flags:
             with setting("block", None):
-                self.between_streams(lane, flags.apply, flags.changes(self._flags, now))
+                change = flags.apply if self._flags else flags.start
+                self.between_streams(lane, change, flags.changes(self._flags or flags.DEFAULTS, now))
             self._flags, self.default_dtype = now, now[0]
 
     def between_streams(self, lane: Lane, function: Callable[..., Any], *args: Any) -> None:

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from monarch_hpc.runtime import inheritance
 from monarch_hpc.tensor.private import FLAGS
 
 Flags = list[Any]  # The value of each of `FLAGS`.
 DEFAULTS: Flags = [flag.default for flag in FLAGS.values()]
+_applied: set[str] = set()
 _GETTERS = [flag.get for flag in FLAGS.values()]
 
 
@@ -23,8 +25,15 @@ def changes(before: Flags, after: Flags) -> dict[str, Any]:
     return {name: new for name, old, new in zip(FLAGS, before, after, strict=True) if old != new}
 
 
+def start(values: dict[str, Any]) -> None:
+    """Apply an engine's first changes, in place of what the script had set when it spawned the proc or since."""
+    inheritance.forget_torch_settings(torch)
+    apply({**{name: FLAGS[name].default for name in _applied}, **values})
+
+
 def apply(values: dict[str, Any]) -> None:
     for name, value in values.items():
         FLAGS[name].set(value)
+        _applied.add(name)
     if torch.are_deterministic_algorithms_enabled():
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Without it, cuBLAS refuses to run in this mode.

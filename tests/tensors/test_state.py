@@ -11,7 +11,7 @@ from tensors.tools import on_ranks, shards
 from torch.backends import cuda, cudnn
 
 import monarch_hpc as monarch
-from monarch_hpc.actor import local_proc_mesh
+from monarch_hpc.actor import local_proc_mesh, this_host
 from monarch_hpc.builtins.random import set_manual_seed_remote
 
 
@@ -198,3 +198,21 @@ def test_a_remote_function_can_name_an_attention_kernel(mesh):
     from torch.nn.attention import SDPBackend
 
     assert on_ranks(lambda given: given == SDPBackend.MATH, SDPBackend.MATH) == [True] * 4
+
+
+def test_an_engine_forgets_the_flags_of_its_procs_spawn_and_of_an_earlier_engine():
+    before = read_flags()
+    changed = ("high", True, False, False, False, False, True, True, torch.float64)
+    try:
+        write_flags(*changed)
+        procs = this_host().spawn_procs({"gpus": 1}, lambda: setattr(torch.backends.cudnn, "benchmark", True))
+        procs.initialized.get(60)
+        for flags in (before, changed, before):
+            write_flags(*flags)
+            mesh = monarch.spawn_tensor_engine(procs)
+            with mesh.activate():
+                assert on_ranks(read_flags) == [(*flags[:3], True, *flags[4:])]
+            mesh.exit()
+    finally:
+        write_flags(*before)
+    procs.stop().get(60)
