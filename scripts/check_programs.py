@@ -16,8 +16,9 @@ import os
 import re
 import sys
 import textwrap
+import threading
 from collections import Counter
-from multiprocessing.pool import Pool
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,9 +53,28 @@ def is_close(got: Any, wanted: Any) -> bool:
     return False
 
 
+def plain_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start_plain)
+
+
+def start_plain() -> None:
+    """It must not outlive a check that has crashed."""
+    parent: Any = multiprocessing.parent_process()
+    threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()
+    random_programs.prepare()
+
+
 class Checker:
-    def __init__(self, mesh: Any, plain: Pool) -> None:
-        self.mesh, self.plain = mesh, plain
+    def __init__(self, mesh: Any) -> None:
+        self.mesh, self._plain = mesh, plain_process()
+
+    def plainly(self, function: Any, argument: Any) -> Any:
+        """Call a function in the process with plain torch. Return None if that crashes, as a few programs make it."""
+        try:
+            return self._plain.submit(function, argument).result(PATIENCE)
+        except BrokenProcessPool:
+            self._plain = plain_process()
+            return None
 
     def _run(self, program: list[Statement]) -> list[Facts] | Raised:
         with self.mesh.activate(), random_programs.namespace(monarch.no_mesh) as names:
@@ -64,10 +84,12 @@ class Checker:
                 return Raised(len(program), f"{type(error).__name__}: {error}")
 
     def judge(self, program: list[Statement]) -> Verdict:
-        expected = self.plain.apply_async(random_programs.run_locally, [program]).get(PATIENCE)
+        expected = self.plainly(random_programs.run_locally, program)
+        if expected is None:
+            return Verdict("invalid")
         if isinstance(expected, Raised):
             if expected.at < len(program) - 1 or expected.text.startswith("NameError"):
-                return Verdict("invalid")  # Only shrinking makes these.
+                return Verdict("invalid")  # Shrinking makes these.
             if (before := self.judge(program[:-1])).outcome != "match":
                 return before
             is_raised = isinstance(self._run(program), Raised)
@@ -132,22 +154,23 @@ def main() -> int:
     mesh = monarch.python_local_mesh(gpus=2)
     with mesh.activate():
         monarch.remote(random_programs.prepare).call().get(PATIENCE)
-    with multiprocessing.get_context("spawn").Pool(1, random_programs.prepare) as plain:
-        checker = Checker(mesh, plain)
-        for seed in range(args.first, args.first + args.count):
-            program = plain.apply_async(random_programs.generate, [seed]).get(PATIENCE)
-            verdict = checker.judge(program)
-            if args.whole:
-                show(seed, program, verdict)
-            if verdict.outcome != "match":
-                program, verdict = checker.first_fault(program, verdict)
-                kinds[kind := (verdict.outcome, kind_of(program, verdict))] += 1
-                if kinds[kind] == 1 and not args.whole:
-                    show(seed, *checker.shrunk(program, verdict))
-            counts[verdict.outcome] += 1
+    checker = Checker(mesh)
+    for seed in range(args.first, args.first + args.count):
+        program = checker.plainly(random_programs.generate, seed)
+        if program is None or (verdict := checker.judge(program)).outcome == "invalid":
+            print(f"# Seed {seed} is left out, for it crashes plain torch.\n")
+            continue
+        if args.whole:
+            show(seed, program, verdict)
+        if verdict.outcome != "match":
+            program, verdict = checker.first_fault(program, verdict)
+            kinds[kind := (verdict.outcome, kind_of(program, verdict))] += 1
+            if kinds[kind] == 1 and not args.whole:
+                show(seed, *checker.shrunk(program, verdict))
+        counts[verdict.outcome] += 1
     for (outcome, text), count in sorted(kinds.items(), key=lambda item: (item[0][0], -item[1])):
         print(f"{count:5} {outcome}: {text}")
-    print(f"{args.count} programs:", ", ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES))
+    print(f"{counts.total()} programs:", ", ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES))
     with contextlib.suppress(monarch.RemoteException):  # Programs that end in an error leave failures unread.
         mesh.exit()
     return int(counts["obscure"] + counts["different"] > 0 or counts["refused"] >= 0.05 * args.count)
