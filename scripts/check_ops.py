@@ -50,6 +50,7 @@ def run(op: Any, template: Any) -> list[Any]:
         result.detach().zero_()
     inputs = tensors_in((args, kwargs))
     roots, leaves = ([one for one in tensors_in(tree) if one.requires_grad] for tree in (result, inputs))
+    roots = [root.abs() if root.is_complex() else root for root in roots]  # An eigenvector's phase has no gradient.
     grads = roots and leaves and torch.autograd.grad(roots, leaves, [*map(weights_like, roots)], allow_unused=True)
     return [*(leaf for leaf in tree_leaves(result) if leaf is not NotImplemented), *inputs, *grads]
 
