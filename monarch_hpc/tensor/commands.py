@@ -109,6 +109,7 @@ class Recipe(NamedTuple):
     reshaped: tuple[int, ...]  # The inputs whose layout the op changes. They are the last outputs.
     specs: tuple[Spec, ...]  # Of the outputs.
     default_dtype: torch.dtype | None  # The controller's, for the simulator. Workers have it among their flags.
+    no_grad: bool = False  # Whether its kernel must see that grad mode is off.
 
 
 class Raw(bytearray):
@@ -199,6 +200,8 @@ def prepare(data: bytes) -> tuple[Recipe, Callable[..., Any]]:
     """Return a recipe, and a function that runs it on the values for its slots."""
     recipe = load_recipe(data)
     op = _find_op(recipe)._op
+    if recipe.no_grad:
+        op = torch.no_grad()(op)
     if any(spec.device == "cuda" for spec in recipe.specs):
         torch.cuda.init()  # A bare op would start CUDA behind torch's back, and so on GPU 0.
     if not recipe.kwargs and recipe.args == [(index,) for index in range(len(recipe.args))]:

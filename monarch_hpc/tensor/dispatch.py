@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.overrides import enable_reentrant_dispatch
 from torch.utils._pytree import tree_map_only
 
 from monarch_hpc.tensor import local, plans, private, sites, waiting
@@ -17,6 +19,7 @@ from monarch_hpc.tensor.tensor import Tensor, rebind, view, wrap
 
 _MOST_PLANS = 16384
 _PLAIN = {bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+_COPIES = torch.ops.aten.copy_.default, torch.ops.aten.fill_.Tensor
 _default_dtype, _here = torch.get_default_dtype, sites.here
 _facts: dict[int, OpFacts] = {}
 _plans: dict[tuple[Any, ...], Plan] = {}
@@ -93,6 +96,8 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
     tensors: list[Any] = []
     numbers: list[Any] = []
     _scan(args, key, tensors, numbers, facts.is_loose)
+    if facts.reads_grad_mode:
+        key.append(torch.is_grad_enabled())
     if kwargs:
         key += kwargs
         _scan(kwargs.values(), key, tensors, numbers, facts.is_loose)
@@ -106,6 +111,8 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
                 is_fine = False
     except AttributeError:
         is_fine = False
+    if facts.composite and (result := _split(facts, mode, tensors, is_fine, args, kwargs or {})) is not NotImplemented:
+        return result
     if not is_fine:
         return _mixed(op, tensors, args, kwargs or {})
 
@@ -127,6 +134,8 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
     for shard in mutated:
         if shard.aliases.no_write:
             lane_for(op, tensors, args, kwargs, plan.mutated)
+    if plan.reshaped or facts.counts_writes:
+        _check_targets(facts, plan, tensors)
     constants = _counted(op, tensors, args, kwargs or {}) if facts.may_count else ()
     outputs = new_shards(plan.outputs, lane, inputs)
     engine.issue(OP, lane, site, inputs, outputs, mutated, (plan.recipe, tuple(numbers)), effect)
@@ -149,6 +158,34 @@ def _dispatch_on_tensor(kind: Any, op: Any, types: Any, args: Any = (), kwargs: 
 
 
 Tensor.__torch_dispatch__ = classmethod(_dispatch_on_tensor)  # type: ignore[assignment]
+
+
+def _check_targets(facts: OpFacts, plan: Plan, tensors: list[Tensor]) -> None:
+    """Make two checks that torch leaves to its kernels, which on the workers see other tensors."""
+    for index in plan.mutated:
+        target = tensors[index]
+        if index in plan.reshaped and facts.is_loose and sum(target is other for other in tensors) > 1:
+            raise RuntimeError(
+                f"output with shape {list(target.shape)} doesn't match the broadcast shape of {facts.op}"
+            )
+        if target.is_inference() and not torch.is_inference_mode_enabled():
+            raise RuntimeError(
+                "Inplace update to inference tensor outside InferenceMode is not allowed. Clone it first."
+            )
+
+
+def _split(facts: OpFacts, mode: Any, tensors: list[Any], is_fine: bool, args: Any, kwargs: Any) -> Any:
+    """In inference mode, ops such as einsum arrive whole. Split views, and those with local tensors or autocast."""
+    specs = (tensor._shard.meta.spec for tensor in tensors if type(tensor) is Tensor)
+    device = next((spec.device for spec in specs if spec.dtype.is_floating_point), None)
+    # This brings back the caller's autocast and tracking of views, unless they have acted on the op itself.
+    is_handled = private.is_handled_above(facts.op, device)
+    with nullcontext() if is_handled else enable_reentrant_dispatch():
+        is_cast = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
+        if is_fine and not is_cast and (is_handled or not facts.op.is_view):
+            return NotImplemented
+        with mode or nullcontext(), private.skipping_autograd():
+            return facts.composite(*args, **kwargs)  # type: ignore[misc]
 
 
 def _unplanned(facts: OpFacts, lane: Lane, args: Any, kwargs: Any) -> Any:
@@ -188,7 +225,7 @@ def _counted(op: Any, tensors: list[Tensor], args: Any, kwargs: Any) -> list[tor
 
 def _mixed(op: Any, tensors: list[Any], args: Any, kwargs: Any) -> Any:
     """Run an op whose tensors are not all on the active lane, or raise the misuse."""
-    if op is torch.ops.aten.copy_.default and (type(args[0]) is Tensor) != (type(args[1]) is Tensor):
+    if op in _COPIES and (type(args[0]) is Tensor) != (type(args[1]) is Tensor):
         target, source = args[:2]
         if not (source.requires_grad and torch.is_grad_enabled()):  # Its gradient would be on the wrong side.
             lane = lane_for(op, [target if type(target) is Tensor else source])
@@ -213,7 +250,8 @@ def _mixed(op: Any, tensors: list[Any], args: Any, kwargs: Any) -> Any:
 def _special(facts: OpFacts, site: int, args: Any, kwargs: Any) -> Any:
     op = facts.op
     if facts.name == "detach" and type(args[0]) is Tensor:
-        return view(args[0]._shard, args[0])
+        # Outside inference mode, torch lets a detached inference tensor be written.
+        return view(args[0]._shard, args[0]) if torch.is_inference_mode_enabled() else wrap(args[0]._shard)
     tensors: list[Any] = []
     _scan(args, [], tensors, [], False)
     if not any(type(tensor) is Tensor for tensor in tensors):

@@ -29,7 +29,7 @@ from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.tensor import Tensor, wrap
 
 _DEFAULT = torch.default_generator
-_get, _set = torch.Generator.get_state, torch.Generator.set_state
+_get, _set, _seed_of = torch.Generator.get_state, torch.Generator.set_state, torch.Generator.initial_seed
 _CUDA_STATE = "_monarch_cuda_state"
 _REWINDERS = ("torch.random", "torch.utils.checkpoint")
 _MOST_CHOSEN = 1 << 40  # Torch starts with a seed of 64 random bits, and people choose small ones.
@@ -131,7 +131,7 @@ def _is_the_programs() -> bool:
 
 
 def is_seeded() -> bool:
-    return _script.is_seeded or _DEFAULT.initial_seed() < _MOST_CHOSEN or private.has_seeded_cuda()
+    return _script.is_seeded or _seed_of(_DEFAULT) < _MOST_CHOSEN or private.has_seeded_cuda()
 
 
 @functools.cache
@@ -147,7 +147,7 @@ class Generators:
         self._state: bytes | None = None  # The script's, when it was last the ranks' too.
         self._stream = None  # Of the latest random op.
         self.is_due = is_seeded()  # Whether all ranks get the script's state, or only those that keep step with it.
-        self.cuda_call: tuple[Any, ...] = ("manual_seed_all", _DEFAULT.initial_seed()) if self.is_due else ()
+        self.cuda_call: tuple[Any, ...] = ("manual_seed_all", _seed_of(_DEFAULT)) if self.is_due else ()
         _script.engines[self._engine] = self
 
     def send(self, lane: Lane) -> None:
@@ -259,6 +259,12 @@ def _set_state(generator: torch.Generator, state: torch.Tensor) -> torch.Generat
     return generator
 
 
+def _initial_seed(generator: torch.Generator) -> int:
+    if generator is _DEFAULT:  # A state that was restored on the ranks has its own.
+        _script.catch_up()
+    return _seed_of(generator)
+
+
 def _reseed(method: Callable[..., Any], generator: torch.Generator, *args: Any) -> Any:
     """Under a mesh, a seed goes to its ranks. Outside of one, it goes to all."""
     if generator is not _DEFAULT or not _is_the_programs():
@@ -307,7 +313,7 @@ def _get_cuda_state(original: Callable[..., torch.Tensor], *args: Any, **kwargs:
 @contextlib.contextmanager
 def _following() -> Iterator[None]:
     """All of torch's functions for the CPU's generator end in these methods, whatever name they were imported by."""
-    methods: dict[str, Any] = {"get_state": _get_state, "set_state": _set_state}
+    methods: dict[str, Any] = {"get_state": _get_state, "set_state": _set_state, "initial_seed": _initial_seed}
     for name in ("manual_seed", "seed"):
         methods[name] = _reseeding(getattr(torch.Generator, name))
     for name in ("clone_state", "__reduce__"):

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils import _device
 
-from monarch_hpc.tensor import activation, indexing, local, plans, private, sequences, sites
+from monarch_hpc.tensor import activation, indexing, local, plans, private, sequences, sites, unsplit
 from monarch_hpc.tensor.checks import lane_for
 from monarch_hpc.tensor.client import active, lane_of
 from monarch_hpc.tensor.dispatch import dispatch
@@ -81,12 +81,6 @@ for _name, _method in {
     setattr(Tensor, _name, _method)
 
 
-def _one_hot(function: Any, tensor: Tensor, num_classes: int = -1) -> Any:
-    """For a subclass torch leaves out the check of the labels, so the workers run the whole op."""
-    with plans.locally():
-        return dispatch(None, torch.ops.aten.one_hot.default, (Tensor,), (tensor, num_classes))
-
-
 def _is_plain(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and type(value) is not Tensor and not value.is_meta
 
@@ -145,7 +139,7 @@ def _names_meta(device: Any) -> bool:
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     torch.Tensor.__getitem__: indexing.get,
     torch.Tensor.__setitem__: indexing.put,
-    nn.functional.one_hot: _one_hot,
+    **unsplit.HANDLERS,
     **sequences.HANDLERS,
 }
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
@@ -160,6 +154,8 @@ def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     if active.stand_in:
         return function, args, kwargs
     named = kwargs or {}
+    if args and nn.parameter.is_lazy(args[0]):  # It has no data either.
+        return functools.partial(_in_script, function, *args, **named), (), None
     device = named.get("device")
     if device is None and _device.CURRENT_DEVICE and function in _device._device_constructors():
         device = _device.CURRENT_DEVICE
@@ -202,7 +198,8 @@ def _new_parameter(new: Any) -> Any:
             and private.is_dispatching()
             and sites.here() not in sites.in_codec
         ):
-            data = local.upload(data)
+            with torch.no_grad():
+                data = _moving(torch.Tensor.detach, data)
         return new(kind, data, requires_grad)
 
     return staticmethod(wrapper)

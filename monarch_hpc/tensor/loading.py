@@ -102,7 +102,7 @@ def _module_moving(move: Callable[..., Any]) -> Callable[..., Any]:
         if active.mesh is not None:
             with no_mesh.activate():
                 grads = [(one, one.grad) for one in self.parameters() if is_local(one) and one.grad is not None]
-            move_to_mesh([*self.parameters(), *self.buffers()])
+            move_to_mesh([one for one in (*self.parameters(), *self.buffers()) if not torch.nn.parameter.is_lazy(one)])
             for parameter, grad in grads:
                 parameter.grad = uploaded(grad)
         return move(self, *args, **kwargs)

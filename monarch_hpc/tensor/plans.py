@@ -7,6 +7,7 @@ import functools
 import logging
 import math
 import pickle
+import re
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from monarch_hpc.runtime.locks import RLock
+from monarch_hpc.tensor import private
 from monarch_hpc.tensor.commands import Effect, Recipe, Spec, fill_both, leaves
 
 # Without a GPU here, autograd aborts on a CUDA tensor. So the controller's side of one is on the meta device.
@@ -27,6 +29,7 @@ CUDA = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("m
 _RECHECK_BYTES = 64 << 20
 _FILLS = ("fill_", "full", "full_like", "scalar_tensor", "masked_fill_")
 _UNSURE = (fake_tensor.DataDependentOutputException, fake_tensor.UnsupportedOperatorException)
+_SLOW = re.compile("mm_?$|matmul|linear|einsum|conv|attention|rnn|linalg")
 _VALUE_OPS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
 
 _fake_lock = RLock()
@@ -113,6 +116,8 @@ class OpFacts:
         self.draws = torch.Tag.nondeterministic_seeded in op.tags or op.namespace not in ("aten", "prims")
         self.may_count = self.name in ("add_", "_foreach_add_")
         self.counts_writes = self.name.startswith("_foreach_")  # Their kernels do, where others leave it to autograd.
+        self.composite = private.composite_kernel(op)
+        self.reads_grad_mode = self.name in ("mkldnn_rnn_layer", "lstm")  # It picks their kernel.
         self.is_special = (
             self.gives_value
             or self.name in ("detach", "lift_fresh", "lift_fresh_copy", "_linalg_check_errors")
@@ -169,7 +174,21 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
             inputs = [meta.spec.zeros() for meta in metas]
             before = [tensor.untyped_storage() for tensor in inputs]
             result = _on_zeros(run, inputs)
+        else:
+            if _may_order_otherwise(facts, inputs, result) and _is_cheap(metas, args, kwargs):
+                with contextlib.suppress(Exception):  # Zeros do not suit every op.
+                    zeros = [meta.spec.zeros() for meta in metas]
+                    storages = [tensor.untyped_storage() for tensor in zeros]
+                    result, inputs, before = _on_zeros(run, zeros), zeros, storages
         return _plan(facts, args, kwargs, metas, inputs, before, result)
+
+
+def _may_order_otherwise(facts: OpFacts, inputs: list[torch.Tensor], result: Any) -> bool:
+    """Given transposed inputs, many fake kernels lay a result out otherwise than the real ones do."""
+    if facts.op.namespace != "aten" or facts.op.is_view or _SLOW.search(facts.name):
+        return False
+    is_dense = all(tensor.is_contiguous() for tensor in inputs) and facts.name != "ormqr"
+    return not is_dense and any(isinstance(leaf, torch.Tensor) and leaf.dim() > 1 for leaf in leaves(result))
 
 
 def _as_cudnn_lays_out(result: Any, operands: list[torch.Tensor]) -> Any:
@@ -195,7 +214,8 @@ def _without_trace() -> Iterator[None]:
 
 def _check_dtypes(run: Any, metas: list[Meta], outs: list[Any]) -> None:
     """Fake kernels accept dtypes that the real ones refuse, so run the real one on one element."""
-    one = [1] * max((len(meta.spec.size) for meta in metas), default=0)
+    has_elements = all(0 not in meta.spec.size for index, meta in enumerate(metas) if index not in outs)
+    one = [int(has_elements)] * max((len(meta.spec.size) for meta in metas), default=0)
     sizes = [[0] if index in outs else one if meta.spec.size else [] for index, meta in enumerate(metas)]
     samples = [torch.ones(size, dtype=meta.spec.dtype, device="cpu") for size, meta in zip(sizes, metas, strict=True)]
     with _without_trace():
@@ -246,6 +266,8 @@ def _plan(
     changing = [0] if torch.Tag.inplace_view in facts.op.tags or facts.name == "set_" else []
     changing = changing or [i for i in mutated if Spec.of(inputs[i])[:3] != metas[i].spec[:3]]
     slots = {id(inputs[index]): index for index in (*mutated, *changing)}
+    if facts.composite:  # As `contiguous` does, it may return an input itself.
+        slots = {id(tensor): index for index, tensor in enumerate(inputs)} | slots
     picks = []
     made: list[torch.Tensor] = []
     for index, leaf in enumerate(leaves(result)):
@@ -273,9 +295,10 @@ def _plan(
     default = torch.get_default_dtype() if promotes else None
     args = list(map(on_worker, args))
     recipe = Recipe(str(facts.op), _module_of(facts.op), args, kwargs, tuple(picks), tuple(changing), specs, default)
+    recipe = recipe._replace(no_grad=facts.reads_grad_mode and not torch.is_grad_enabled())
     outputs = [Output(meta_of(spec), source) for spec, source in found]
     effect = _effect(facts, by_name(facts, args, kwargs), metas, outputs, bool(mutated))
-    is_simple = isinstance(result, torch.Tensor) and not mutated and not changing
+    is_simple = isinstance(result, torch.Tensor) and bool(made) and not mutated and not changing
     return Plan(pickle.dumps(recipe, 5), outputs, mutated, tuple(changing), [template(result)], is_simple, effect)
 
 

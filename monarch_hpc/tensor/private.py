@@ -222,3 +222,27 @@ def is_dispatching() -> bool:
 def has_seeded_cuda() -> bool:
     """Tell whether `torch.manual_seed` has run in this process, where CUDA has not started."""
     return any(torch.cuda._lazy_seed_tracker.get_calls())
+
+
+def skipping_autograd() -> contextlib.AbstractContextManager[Any]:
+    """Torch splits a composite op at autograd's step, so without that step it stays whole."""
+    return _C._AutoDispatchBelowAutograd()
+
+
+def composite_kernel(op: Any) -> Callable[..., Any] | None:
+    """Return an op's kernel if that only calls other ops, on which autocast may act."""
+    if op.namespace != "aten" or not _C._dispatch_has_kernel(name := op.name()):
+        return None
+    keys = ["CompositeImplicitAutograd"]
+    if name in ("aten::linalg_pinv.atol_rtol_tensor", "aten::_trilinear"):
+        keys = ["CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"]
+    key = next((key for key in ("CPU", *keys) if _C._dispatch_has_kernel_for_dispatch_key(name, key)), "CPU")
+    return None if key == "CPU" else functools.partial(op._op_dk, getattr(_C.DispatchKey, key))
+
+
+@functools.cache
+def is_handled_above(op: Any, device: str | None) -> bool:
+    """Tell whether autocast, or the tracking of views and writes, has a kernel for an op."""
+    name = "aten::bilinear" if op.name() == "aten::_trilinear" else op.name()
+    keys = "ADInplaceOrView", "AutocastCUDA" if device == "cuda" else "AutocastCPU"
+    return any(_C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)

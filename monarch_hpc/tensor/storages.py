@@ -190,6 +190,8 @@ def _is_set_to(self: Tensor, tensor: torch.Tensor) -> bool:
 
 
 def _set_(self: Tensor, source: Any = None, storage_offset: int = 0, size: Any = None, stride: Any = None) -> Tensor:
+    if type(source) is Tensor and source.dtype is not self.dtype:
+        raise RuntimeError(f"Could not set tensor of type {source.dtype} to a tensor of type {self.dtype}")
     if source is not None and not isinstance(source, Tensor | Storage):
         raise TypeError(
             "set_() cannot make a distributed tensor share the memory of the script. Use copy_(), or do this inside "

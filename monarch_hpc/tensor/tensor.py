@@ -121,14 +121,17 @@ class Tensor(torch.Tensor):
         return f"Tensor(shape={spec.size}, dtype={spec.dtype}, {where}{flags})"
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
+        if isinstance(self, torch.nn.Parameter):  # Torch copies only its values.
+            return memo.setdefault(id(self), torch.nn.Parameter(self.data.clone(), self.requires_grad))
         if not self.is_leaf:
             raise RuntimeError("Only tensors that are leaves of the autograd graph support deepcopy. Detach it first.")
         shard, spec = self._shard, self._shard.meta.spec
-        key = (id(shard.aliases), spec.dtype)  # Copies of views share a storage too.
+        key = (id(shard.aliases), spec.dtype, spec.conj, spec.neg)  # Copies of views share a storage too.
         with torch.no_grad():
             if key not in memo:
                 memo[key] = self.as_strided([spec.storage_bytes // spec.dtype.itemsize], [1], 0).clone()
-            twin = memo[id(self)] = memo[key].as_strided(spec.size, spec.strides, spec.offset).detach()
+            twin = memo[key].as_strided(spec.size, spec.strides, spec.offset).detach()
+        memo[id(self)] = twin = twin.clone() if spec.conj or spec.neg else twin
         twin.requires_grad_(self.requires_grad).grad = copy.deepcopy(self.grad, memo)
         vars(twin).update(copy.deepcopy({name: value for name, value in vars(self).items() if name != "_shard"}, memo))
         return twin
@@ -154,7 +157,7 @@ def wrap(shard: Shard) -> Tensor:
 
 def view(shard: Shard, base: Tensor) -> Tensor:
     """A view is an inference tensor only if its base is one."""
-    if not torch.is_inference_mode_enabled():
+    if not (torch.is_inference_mode_enabled() or base.is_inference()):
         return wrap(shard)
     with locally(), torch.inference_mode(base.is_inference()):
         return wrap(shard)

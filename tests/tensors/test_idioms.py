@@ -38,6 +38,18 @@ r = torch.ones(1).new_tensor([t := torch.ones(2).sum()]), torch.LongTensor([t.lo
 torch.rand(3); g, h = torch.default_generator.clone_state(), copy.deepcopy(torch.default_generator); r = [torch.rand(1, generator=one) for one in (g, h, None)]
 mean = torch.zeros(()); torch.batch_norm_update_stats(torch.ones(4, 1), mean.view(1), torch.ones(1), 0.5); r = mean.item()
 layer = nn.LazyLinear(2); weight = layer.weight; r = layer(torch.ones(3)), weight is layer.weight, weight
+r = copy.deepcopy(nn.LazyLinear(2).to("cpu").double())(torch.ones(3).double())
+layer = nn.Linear(2, 2); layer(torch.ones(2)).sum().backward(); r = copy.deepcopy(layer).weight.grad is None
+z = torch.tensor([1j]); r = copy.deepcopy([z, z.conj()])
+nn.Parameter(local).data.add_(1); r = local.tolist()
+t = torch.zeros(2); t[...] = outside(torch.tensor, 2.0); local[...] = t.sum(); r = t, local.tolist()
+x = torch.rand(400, requires_grad=True); r = torch.autograd.grad(x.sgn().sum(), x)[0]; r = r if hasattr(r, "mesh") else r.clone()
+s = torch.get_rng_state(); torch.manual_seed(4); torch.set_rng_state(s); r = torch.initial_seed()
+x = torch.rand(5, 5); r = torch.linalg.eigvalsh(x), torch.linalg.svdvals(x), x.norm("nuc")
+x = torch.rand(3, 4); r = torch.inference_mode()(torch.autocast("cpu")(torch.einsum))("ij,kj->ik", x, x)
+x = torch.rand(3, 4); r = torch.autocast("cpu")(torch.linalg.pinv)(x), torch.no_grad()(nn.LSTM(4, 4))(x)
+x = torch.rand(4, 3).t(); r = (2**x).stride(), (x // x.contiguous()).stride(), x.sin().stride()
+r = torch.ones(0).take_along_dim(torch.ones(0).long(), 0)
 r = nn.LazyBatchNorm1d()(torch.arange(6.0).view(3, 2))
 layer = nn.utils.skip_init(nn.Linear, 2, 3); layer.reset_parameters(); r = layer(torch.ones(2))
 r = (torch.ones(2, device="meta") + 1).is_meta, torch.ones(2).to("meta").is_meta
@@ -64,6 +76,10 @@ nn.functional.one_hot(torch.tensor([-1]))
 w = torch.ones(2, requires_grad=True); loss = (w * w).sum(); torch._foreach_mul_([w.detach()], 2); loss.backward()
 torch.ones(2, requires_grad=True).numpy()
 torch.arange(3)[torch.tensor(3)]
+torch.ones(3).quantile(torch.tensor([-0.01])).tolist()
+t = torch.zeros(()); torch.add(torch.ones(2), t, out=t)
+torch._foreach_neg_([torch.inference_mode()(torch.ones)(2)])
+torch.ones(3).set_(torch.arange(3))
 torch.use_deterministic_algorithms(True); torch.zeros(3).put_(torch.tensor([0, 0]), torch.ones(2)).tolist()
 """.strip().splitlines()
 

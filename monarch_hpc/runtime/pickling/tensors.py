@@ -47,7 +47,8 @@ def _reduce_plain(torch: Any, tensor: Any) -> tuple[Any, ...]:
     """Its dimensions keep their order in memory."""
     check_size(size := tensor.nbytes)
     dense, strides = tensor, None
-    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+    has_memory = tensor.is_cpu and tensor.data_ptr()  # Autograd makes tensors of zeros that have none.
+    if not (has_memory and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         with torch._C._DisableTorchDispatch():
             dense = torch.empty_like(tensor, device="cpu", requires_grad=False).copy_(tensor.detach())
         strides = dense.stride()

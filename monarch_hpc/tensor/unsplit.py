@@ -1,0 +1,33 @@
+"""Functions that torch builds from other ops, in another way if it sees a tensor subclass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import linalg, nn
+from torch.utils._pytree import tree_any_only
+
+from monarch_hpc.tensor import private
+from monarch_hpc.tensor.tensor import Tensor
+
+
+def _whole(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Have the workers run an op that autograd would split here. With gradients, torch splits it as it does locally."""
+    if tree_any_only(torch.Tensor, _is_tracked, (args, kwargs)):
+        return function(*args, **kwargs)
+    with private.skipping_autograd():
+        return function(*args, **kwargs)
+
+
+def _is_tracked(tensor: torch.Tensor) -> bool:
+    has_tangent = torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    return type(tensor) is not Tensor or has_tangent or (tensor.requires_grad and torch.is_grad_enabled())
+
+
+# For a subclass, these skip their checks of the values, or compute singular vectors and so round differently.
+_WHOLE = [nn.functional.one_hot, torch.quantile, torch.nanquantile, torch.Tensor.quantile, torch.Tensor.nanquantile]
+_WHOLE += [linalg.eigvals, linalg.eigvalsh, linalg.svdvals, linalg.cond, linalg.matrix_norm, linalg.matrix_rank]
+_WHOLE += [linalg.norm, torch.norm, torch.Tensor.norm]
+HANDLERS: dict[Any, Callable[..., Any]] = dict.fromkeys(_WHOLE, _whole)
