@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from monarch_hpc.tensor import private
 from monarch_hpc.tensor.executor import own_rank
 from monarch_hpc.tensor.remote import remote
 
@@ -17,7 +18,7 @@ _MOST_EVENTS = 100_000
 @remote
 def _record() -> bool:
     if torch.cuda.is_available():
-        torch.cuda.memory._record_memory_history(max_entries=_MOST_EVENTS)
+        private.record_memory_history(max_entries=_MOST_EVENTS)
     return torch.cuda.is_available()
 
 
@@ -25,7 +26,7 @@ def _record() -> bool:
 def _dump(folder: Path) -> bool:
     if torch.cuda.is_available():
         folder.mkdir(parents=True, exist_ok=True)
-        torch.cuda.memory._dump_snapshot(str(folder / f"snapshot_{own_rank()}.pickle"))
+        private.dump_memory_snapshot(str(folder / f"snapshot_{own_rank()}.pickle"))
     return torch.cuda.is_available()
 
 

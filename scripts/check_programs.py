@@ -46,10 +46,10 @@ def read(tensors: dict[str, Any]) -> list[Facts]:
     return [local | rank for rank in ranks]
 
 
-def is_close(got: Any, wanted: Any) -> bool:
-    """Allow for the rounding of bfloat16."""
+def is_close(got: Any, wanted: Any, program: list[Statement]) -> bool:
+    rtol = 0.03 if any(re.search("float16|half|autocast", statement.source) for statement in program) else 1e-4
     with contextlib.suppress(TypeError, ValueError):
-        return np.shape(got) == np.shape(wanted) and np.allclose(got, wanted, rtol=0.03, atol=1e-5, equal_nan=True)
+        return np.shape(got) == np.shape(wanted) and np.allclose(got, wanted, rtol=rtol, atol=1e-5, equal_nan=True)
     return False
 
 
@@ -104,7 +104,7 @@ class Checker:
             for key in expected | facts:
                 if repr(got := facts.get(key)) != repr(wanted := expected.get(key)):
                     why = f"{key} on rank {rank} is\n{got!r:.400}, not\n{wanted!r:.400}"
-                    if not (may_round and "value of" in key and is_close(got, wanted)):
+                    if not (may_round and "value of" in key and is_close(got, wanted, program)):
                         return Verdict("different", why)
                     verdict = Verdict("rounded", why)
         return verdict

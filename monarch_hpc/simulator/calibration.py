@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from monarch_hpc import timer
 from monarch_hpc.runtime.calls import tracebacks
@@ -22,6 +21,7 @@ from monarch_hpc.simulator.measuring import bind, timed
 from monarch_hpc.simulator.messages import CallFunction, Reduce, SendTensor, TensorRef, Work
 from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.mesh import DeviceMesh
+from monarch_hpc.tensor.private import tree_leaves
 from monarch_hpc.tensor.remote import remote
 
 _FORMAT, _VERSION = "monarch-hpc calibration", 1

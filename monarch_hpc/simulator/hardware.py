@@ -6,12 +6,12 @@ import math
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 from monarch_hpc.simulator.communication_model import NetworkConfig, estimate_collective_time_us, estimate_send_time_us
 from monarch_hpc.simulator.messages import CallFunction, Reduce, RemoteFunction, SendTensor, TensorRef, Work
 from monarch_hpc.tensor.commands import layout_of, op_named, peers
+from monarch_hpc.tensor.private import tree_leaves, tree_map_only
 
 
 @dataclass(frozen=True)

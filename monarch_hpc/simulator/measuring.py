@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from monarch_hpc.simulator.messages import CallFunction, RemoteFunction, TensorRef
+from monarch_hpc.tensor import private
 from monarch_hpc.tensor.commands import Spec, op_named
 from monarch_hpc.tensor.payload import unpack
+from monarch_hpc.tensor.private import tree_map_only
 
 
 def random_tensor(ref: TensorRef) -> torch.Tensor:
@@ -43,7 +44,7 @@ def _callable(function: Any) -> Callable[..., Any]:
     if callable(function):
         return function
     with contextlib.suppress(AttributeError):
-        if isinstance(op := op_named(function), torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        if isinstance(op := op_named(function), private.OP_TYPES):
             return op
     return pkgutil.resolve_name(function)
 

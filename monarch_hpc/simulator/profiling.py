@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from monarch_hpc.simulator.hardware import Hardware
 from monarch_hpc.simulator.measuring import bind, ref_to, timed
 from monarch_hpc.simulator.messages import CallFunction, Reduce, SendTensor, signature
 from monarch_hpc.tensor.activation import no_mesh
+from monarch_hpc.tensor.private import tree_map_only
 
 
 class TimingType(enum.Enum):

@@ -9,15 +9,13 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
 from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.shape import Shape
 from monarch_hpc.simulator import config, messages
 from monarch_hpc.simulator.command_history import Command, Origin
 from monarch_hpc.simulator.messages import TensorRef
 from monarch_hpc.tensor import commands as kinds
-from monarch_hpc.tensor import sites
+from monarch_hpc.tensor import private, sites
 from monarch_hpc.tensor.client import new_number
 from monarch_hpc.tensor.commands import LaneId, Layout, Ref
 from monarch_hpc.tensor.connection import NoWorkers
@@ -56,10 +54,10 @@ class Recorder(NoWorkers):
 
     def _note(self, command: kinds.Command) -> None:
         forward = 0
-        if node := torch._C._current_autograd_node():
-            forward = self._forward_sites.get(node._sequence_nr(), 0)
+        if node := private.running_node():
+            forward = self._forward_sites.get(private.node_number(node), 0)
         elif command[2]:
-            self._forward_sites.setdefault(torch._C._autograd._get_sequence_nr() - 1, command[3])
+            self._forward_sites.setdefault(private.next_node_number() - 1, command[3])
         self._noted.append((command, time.perf_counter_ns(), forward))
 
     def ask(self, command: kinds.Command, guess: Callable[[], Any]) -> Future[list[Any]]:

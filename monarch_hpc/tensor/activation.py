@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from monarch_hpc.tensor import private
 from monarch_hpc.tensor.client import active
@@ -17,7 +16,6 @@ from monarch_hpc.tensor.dispatch import dispatch
 from monarch_hpc.tensor.patches import while_active
 from monarch_hpc.tensor.tensor import Tensor
 
-_C = torch._C
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 _OPERATORS = [f"__{side}{name}__" for name in _ARITHMETIC + _BITWISE for side in ("", "r", "i")]
@@ -31,13 +29,8 @@ _rewritten: set[Any] = set()
 per_thread: list[Callable[[], Callable[[], None]]] = []
 
 
-class _Dispatching(TorchDispatchMode):
+class _Dispatching(private.BareDispatchMode):
     __torch_dispatch__ = dispatch
-    supports_higher_order_operators = True  # So that `dispatch` can refuse them in its own words.
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
 
 def add_rewrite(rewrite: Rewrite, functions: Iterable[Any], is_first: bool = False) -> None:
@@ -61,7 +54,7 @@ def call(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = Non
         parts = (part for arg in args for part in (arg if isinstance(arg, list | tuple) else [arg]))
         first = next((part for part in parts if type(part) is Tensor), None)
     try:
-        with _C.DisableTorchFunctionSubclass():
+        with private.without_subclass_functions():
             if type(first) is not Tensor or (mesh := first._shard.aliases.lane.mesh) is active.mesh or active.stand_in:
                 return function(*args, **kwargs) if kwargs else function(*args)
             with Activation(mesh, inner=True):
@@ -84,9 +77,9 @@ def _reraising(base: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
     def operator(self: Any, other: Any) -> Any:
         active.misuse = None
-        is_plain = type(self) is Tensor and type(other) in _OPERANDS and _C._len_torch_function_stack() == 1
+        is_plain = type(self) is Tensor and type(other) in _OPERANDS and private.count_function_modes() == 1
         if is_plain and self._shard.aliases.lane.mesh is active.mesh:  # `call` would have nothing to do.
-            with _C.DisableTorchFunction():
+            with private.without_functions():
                 result = base(self, other)
         else:
             result = base(self, other)
@@ -125,32 +118,25 @@ class Activation:
         self._undo: list[Callable[[], Any]] = []
         active.mesh = mesh
         _stack.open.append(self)
-        modes = [_C._get_dispatch_stack_at(index) for index in range(_C._len_torch_dispatch_stack())]
-        self._toggle(_DISPATCHING, modes, _C._push_on_torch_dispatch_stack, lambda: _C._pop_torch_dispatch_stack(None))
+        self._toggle(_DISPATCHING, private.DISPATCH_MODES)
         if mesh is not None and self._before is None:
             self._undo += [change() for change in per_thread]
         if inner:
             return
-        modes = [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
-        self._toggle(_CALLING, modes, _C._push_on_torch_function_stack, _C._pop_torch_function_stack)
+        self._toggle(_CALLING, private.FUNCTION_MODES)
         if mesh is not None and self._before is None:
-            # Backward stays on this thread, which knows the active stream, and torch.tensor() stays off the GPU.
-            self._set(_C._is_multithreading_enabled(), _C._set_multithreading_enabled, False)
-            self._set(_C._only_lift_cpu_tensors(), _C._set_only_lift_cpu_tensors, True)
+            self._undo.append(private.keep_work_here())  # This thread knows the active stream.
             while_active.acquire(self)
             self._undo.append(lambda: while_active.release(self))
 
-    def _set(self, before: bool, setter: Callable[[bool], Any], value: bool) -> None:
-        setter(value)
-        self._undo.append(lambda: setter(before))
-
-    def _toggle(self, mode: Any, modes: list[Any], push: Callable[[Any], Any], pop: Callable[[], Any]) -> None:
+    def _toggle(self, mode: Any, stack: private.Stack) -> None:
+        modes = stack.modes()
         if self._mesh is not None and mode not in modes:
-            push(mode)
-            self._undo.append(pop)
+            stack.push(mode)
+            self._undo.append(stack.pop)
         elif self._mesh is None and modes[-1:] == [mode]:
-            pop()
-            self._undo.append(lambda: push(mode))
+            stack.pop()
+            self._undo.append(lambda: stack.push(mode))
 
     def close(self) -> None:
         while self in _stack.open:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
+from monarch_hpc.tensor import private
 from monarch_hpc.tensor.attention_choice import CUDNN, EFFICIENT, FLASH, MATH, choose
 from monarch_hpc.tensor.plans import CUDA
 from monarch_hpc.tensor.tensor import Tensor
 
-_aten = torch.ops.aten
 _ALIGNMENT = 8
 
 
@@ -44,11 +44,11 @@ def attend(
         return _flash(inputs, dropout_p, is_causal, scale)
     if kernel == MATH:
         options = {"scale": scale, "enable_gqa": enable_gqa}
-        return _aten._scaled_dot_product_attention_math(*inputs, mask, dropout_p, is_causal, **options)[0]
+        return private.math_attention(*inputs, mask, dropout_p, is_causal, **options)[0]
     if kernel == EFFICIENT:
-        op, mask = _aten._scaled_dot_product_efficient_attention, None if mask is None else _bias(mask, query, key)
+        op, mask = private.efficient_attention, None if mask is None else _bias(mask, query, key)
     elif kernel == CUDNN:
-        op = _aten._scaled_dot_product_cudnn_attention
+        op = private.cudnn_attention
     else:
         raise RuntimeError(
             "No available kernel: on the workers' GPUs, none that sdpa_kernel allows can run this attention. Allow "
@@ -61,7 +61,7 @@ def _flash(inputs: tuple[Any, ...], dropout_p: float, is_causal: bool, scale: fl
     size = inputs[0].shape[-1]
     extra, scale = -size % _ALIGNMENT, 1 / math.sqrt(size) if scale is None else scale
     padded = [pad(one, (0, extra)) for one in inputs] if extra else inputs
-    out = _aten._scaled_dot_product_flash_attention(*padded, dropout_p, is_causal, scale=scale)[0]
+    out = private.flash_attention(*padded, dropout_p, is_causal, scale=scale)[0]
     return out[..., :size] if extra else out
 
 

@@ -11,11 +11,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from monarch_hpc.tensor import private
 from monarch_hpc.tensor.client import Lane, setting
 from monarch_hpc.tensor.commands import Call, Spec
 from monarch_hpc.tensor.payload import Packer
+from monarch_hpc.tensor.private import TorchDispatchMode
 
 FLASH, EFFICIENT = SDPBackend.FLASH_ATTENTION.value, SDPBackend.EFFICIENT_ATTENTION.value
 MATH, CUDNN = SDPBackend.MATH.value, SDPBackend.CUDNN_ATTENTION.value
@@ -45,7 +46,7 @@ class Question(NamedTuple):
 
 
 def choose(tensors: list[Any], dropout_p: float, is_causal: bool, enable_gqa: bool) -> Choice:
-    order = [kernel for kernel in dict.fromkeys(torch._C._get_sdp_priority_order()) if kernel in _SWITCHES]
+    order = [kernel for kernel in dict.fromkeys(private.attention_order()) if kernel in _SWITCHES]
     allowed = tuple(kernel for kernel in order if _SWITCHES[kernel]())
     inputs = tuple((tensor._shard.meta.spec, tensor.requires_grad) for tensor in tensors)
     flags = (torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled())
@@ -95,10 +96,10 @@ def _answer(question: Question) -> Choice:
     allowed = list(map(SDPBackend, question.allowed))
     with _flags_lock, torch.set_grad_enabled(question.flags[0]):
         with sdpa_kernel(SDPBackend.MATH):  # Torch sets the GPU's own order at its first choice, over any other.
-            torch._fused_sdp_choice(*tensors, **options)
+            private.attention_choice(*tensors, **options)
         with sdpa_kernel(allowed, set_priority=question.is_ordered):
             try:
-                kernel = torch._fused_sdp_choice(*tensors, **options)
+                kernel = private.attention_choice(*tensors, **options)
             except RuntimeError:  # It has printed its reasons.
                 return Choice(None)
             watch = _MaskWatch()

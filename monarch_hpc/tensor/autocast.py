@@ -20,18 +20,15 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.utils._pytree import tree_any_only, tree_map_only
 
 from monarch_hpc.tensor import activation, private
 from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.commands import op_named
 from monarch_hpc.tensor.patches import while_active, while_running
 from monarch_hpc.tensor.plans import CUDA
+from monarch_hpc.tensor.private import tree_any_only, tree_map_only
 from monarch_hpc.tensor.tensor import Tensor
 
-_C: Any = torch._C
-_KEY = _C.DispatchKey.AutocastIPU
-_SPARE = _C.DispatchKeySet(_KEY)
 _RNNS = [f"aten.{kind}.{form}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
 _set_enabled = torch.set_autocast_enabled
 _asked: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # Each context's `enabled`, as its maker gave it.
@@ -52,7 +49,7 @@ class _Probe(torch.Tensor):
 
     @staticmethod
     def of(real: Tensor, dtype: torch.dtype | None = None) -> _Probe:
-        probe = torch.Tensor._make_wrapper_subclass(_Probe, real.shape, dtype=dtype or real.dtype, device=real.device)
+        probe = private.make_wrapper(_Probe, real.shape, dtype=dtype or real.dtype, device=real.device)
         probe.source = real
         return probe
 
@@ -68,7 +65,9 @@ class _Reached(Exception):
 
 
 def _to(tensor: Any, dtype: torch.dtype) -> Any:
-    is_weight = tensor.dtype is torch.float32 and tensor.requires_grad and tensor.is_leaf and not tensor._is_view()
+    is_weight = (
+        tensor.dtype is torch.float32 and tensor.requires_grad and tensor.is_leaf and not private.is_view(tensor)
+    )
     if not (is_weight and torch.is_autocast_cache_enabled() and _state.entered):
         return tensor.to(dtype)
     key = (id(tensor), dtype, torch.is_grad_enabled())
@@ -79,7 +78,7 @@ def _to(tensor: Any, dtype: torch.dtype) -> Any:
 
 def _cast_as_torch(op: Any, args: Any, kwargs: Any) -> Any:
     try:
-        with torch.utils._python_dispatch._disable_current_modes(), torch.inference_mode():
+        with private.without_dispatch_modes(), torch.inference_mode():
             probed = tree_map_only(Tensor, _Probe.of, (args, kwargs))
             op(*probed[0], **probed[1])
     except _Reached as reached:
@@ -94,7 +93,7 @@ def _cast_as_cudnn(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _kernel(cast: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with _C._ExcludeDispatchKeyGuard(_SPARE), _C.DisableTorchFunction():
+    with _key().skipping(), private.without_functions():
         if tree_any_only(Tensor, lambda tensor: tensor.is_cuda, (args, kwargs)):
             if torch.is_autocast_enabled("cuda"):
                 op, args, kwargs = cast(op, args, kwargs)
@@ -108,13 +107,10 @@ def _kernel(cast: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @functools.cache
-def _kernels() -> list[torch.library.Library]:
-    others, aten = (torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten"))
-    others.fallback(torch.library.fallthrough_kernel, _KEY.name)
+def _key() -> private.SpareKey:
     casts = dict.fromkeys(private.aten_ops_with_kernel("AutocastCUDA"), _cast_as_torch)
-    for op, cast in {**casts, **dict.fromkeys(map(op_named, _RNNS), _cast_as_cudnn)}.items():
-        aten.impl(op, functools.partial(_kernel, cast, op), _KEY.name)
-    return [others, aten]
+    casts |= dict.fromkeys(map(op_named, _RNNS), _cast_as_cudnn)
+    return private.SpareKey("AutocastIPU", {op: functools.partial(_kernel, cast, op) for op, cast in casts.items()})
 
 
 def _wanted() -> bool | None:
@@ -129,10 +125,9 @@ def _wanted() -> bool | None:
 
 def _route() -> None:
     """Send this thread's ops through `_kernel`, or past it."""
-    if is_on := _state.activations > 0 and (torch.is_autocast_enabled("cuda") or _wanted() is None):
-        _kernels()
-    _C._dispatch_tls_set_dispatch_key_included(_KEY, is_on)
-    _C._dispatch_tls_set_dispatch_key_excluded(_KEY, not is_on)
+    is_on = _state.activations > 0 and (torch.is_autocast_enabled("cuda") or _wanted() is None)
+    if is_on or _key.cache_info().currsize:
+        _key().turn(is_on)
 
 
 def _switch_on() -> None:

@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
 from monarch_hpc.tensor import sites
 from monarch_hpc.tensor.client import Lane, Shard, active, lane_of
+from monarch_hpc.tensor.private import tree_map
 
 _ADVICE = {
     "LOCAL_TENSOR": "is an ordinary tensor. Bring it to the mesh with tensor.to(device) there, or "
@@ -45,6 +45,14 @@ def misuse(name: Any, args: Any, kwargs: Any, problems: Problems) -> TypeError:
         lines.append(f"{code}: the marked argument {_ADVICE[code]}\n{sites.text(site)}".rstrip())
     active.misuse = "\n".join(lines)
     return TypeError(active.misuse)
+
+
+def refuse_inference_grad(name: Any, tensors: Sequence[torch.Tensor]) -> None:
+    """Whether torch tracks such a tensor through some ops depends on the steps inside their kernels."""
+    if torch.is_grad_enabled() and any(one.is_inference() and one.requires_grad for one in tensors):
+        raise RuntimeError(
+            f"{name} cannot track a distributed tensor that was made in inference mode. Use its clone(), or no_grad()."
+        )
 
 
 def lane_for(

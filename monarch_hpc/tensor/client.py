@@ -104,6 +104,7 @@ class Aliases:
     no_write: tuple[str, int] | None = None
     loans = 0
     is_read_only = False
+    is_fixed = False  # Whether its size is, as after it was shared with NumPy.
     constant: Any = None  # A local copy of a 0-d tensor that is known to be the same on all ranks.
 
     def __init__(self, lane: Lane, storage: Any) -> None:

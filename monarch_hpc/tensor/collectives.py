@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from monarch_hpc.tensor import private
 from monarch_hpc.tensor.commands import Failure, Reduction, Spec
 from monarch_hpc.tensor.groups import Group
 
@@ -73,7 +74,7 @@ def reduce(group: Group, tensor: torch.Tensor, how: Reduction, in_place: bool) -
         if how.scatter:
             _wait(group, backend.alltoall_base(_bytes(result), _bytes(tensor), [], []), tensor)
         else:
-            _wait(group, backend._allgather_base(_bytes(result), _bytes(tensor)), tensor)
+            _wait(group, private.all_gather(backend, _bytes(result), _bytes(tensor)), tensor)
         return result
 
     dtype = tensor.dtype
@@ -89,7 +90,7 @@ def reduce(group: Group, tensor: torch.Tensor, how: Reduction, in_place: bool) -
     flat = _bytes(values).view(real)
     if scatters:
         result = values.new_empty(shape)
-        _wait(group, backend._reduce_scatter_base(_bytes(result).view(real), flat, options), values)
+        _wait(group, private.reduce_scatter(backend, _bytes(result).view(real), flat, options), values)
     else:
         _wait(group, backend.allreduce([flat], options), values)
         result = values[group.index].clone() if how.scatter else values

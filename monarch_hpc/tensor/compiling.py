@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves
 
 from monarch_hpc.tensor import flags, private, sites, surroundings
 from monarch_hpc.tensor.checks import misuse
@@ -24,6 +23,7 @@ from monarch_hpc.tensor.guards import Guards, is_handle, plain_key, shared_gener
 from monarch_hpc.tensor.outcomes import version_of
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.plans import locally
+from monarch_hpc.tensor.private import tree_flatten, tree_leaves
 from monarch_hpc.tensor.propagation import split
 from monarch_hpc.tensor.recording import Program, Recorder, coalescing
 from monarch_hpc.tensor.tensor import Tensor

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from monarch_hpc.tensor import activation
+from monarch_hpc.tensor import activation, private
 from monarch_hpc.tensor.attention import attend
 from monarch_hpc.tensor.patches import while_running
 from monarch_hpc.tensor.plans import CUDA
@@ -28,10 +28,10 @@ def _dropout(tensor: Any, p: float, train: bool) -> Any:
 
 
 def _kernel(op: Any, ours: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with torch._C.DisableTorchFunction():
+    with private.without_functions():
         result = ours(*args, **kwargs) if type(args[0]) is Tensor else NotImplemented
         if result is NotImplemented:
-            return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            return private.decomposed(op, *args, **kwargs)
         return result
 
 
@@ -41,7 +41,7 @@ def _registered() -> Iterator[None]:
     for op, ours in {_aten.scaled_dot_product_attention.default: attend, _aten.dropout.default: _dropout}.items():
         library.impl(op, functools.partial(_kernel, op, ours), key)
     yield
-    library._destroy()
+    private.unregister(library)
 
 
 def _attend_directly(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:

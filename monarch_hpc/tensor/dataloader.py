@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 from torch.utils import data
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from monarch_hpc.tensor import activation
+from monarch_hpc.tensor import activation, private
 from monarch_hpc.tensor.activation import Activation, no_mesh
 from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.holders import Downloads, become, is_distributed, is_local, tensors_in, uploaded, with_replaced
 from monarch_hpc.tensor.local import download
 from monarch_hpc.tensor.patches import while_running
+from monarch_hpc.tensor.private import tree_leaves, tree_map_only
 from monarch_hpc.tensor.rerouting import rerouting
 from monarch_hpc.tensor.saving import pickling_with
 from monarch_hpc.tensor.tensor import Tensor
@@ -66,7 +66,7 @@ def _starting(start: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @functools.wraps(start)
     def __iter__(loader: Any) -> Any:
         fetch, copies = Downloads("a DataLoader with workers"), []
-        if loader.num_workers and loader._iterator is None:
+        if loader.num_workers and not private.has_started(loader):
             held = tensors_in([loader.dataset, loader.collate_fn, loader.worker_init_fn], in_functions=True)
             for tensor in filter(is_distributed, held):
                 with contextlib.suppress(RuntimeError, TypeError):  # A worker that does need it gets an error.
@@ -119,8 +119,8 @@ def _split(random_split: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 activation.add_rewrite(_mix, ())
 os.register_at_fork(after_in_child=_take_copies)
 while_running.wrap(data.DataLoader, "__iter__", _starting)
-while_running.wrap(data.dataloader._BaseDataLoaderIter, "__next__", _advancing)
-while_running.wrap(data.dataloader._MultiProcessingDataLoaderIter, "_next_index", _indexing)
+while_running.wrap(*private.NEXT_BATCH, _advancing)
+while_running.wrap(*private.NEXT_INDEX, _indexing)
 while_running.add(lambda: rerouting(data.dataset.random_split, _split))
 for _kind in (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler):
     while_running.wrap(_kind, "__iter__", _sampling)

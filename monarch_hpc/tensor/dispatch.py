@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch.overrides import enable_reentrant_dispatch
-from torch.utils._pytree import tree_map_only
 
 from monarch_hpc.tensor import local, plans, private, sites, waiting
-from monarch_hpc.tensor.checks import lane_for
+from monarch_hpc.tensor.checks import lane_for, refuse_inference_grad
 from monarch_hpc.tensor.client import Lane, Shard, active, lane_of, new_shards
 from monarch_hpc.tensor.commands import OP, Effect, fill
 from monarch_hpc.tensor.plans import OpFacts, Plan
+from monarch_hpc.tensor.private import tree_map_only
 from monarch_hpc.tensor.tensor import Tensor, rebind, view, wrap
 
 _MOST_PLANS = 16384
@@ -161,7 +161,13 @@ Tensor.__torch_dispatch__ = classmethod(_dispatch_on_tensor)  # type: ignore[ass
 
 
 def _check_targets(facts: OpFacts, plan: Plan, tensors: list[Tensor]) -> None:
-    """Make two checks that torch leaves to its kernels, which on the workers see other tensors."""
+    """Make the checks that torch leaves to its kernels, which on the workers see other tensors."""
+    if facts.counts_writes:
+        refuse_inference_grad(facts.op, tensors)
+    for meta, source in plan.outputs if plan.reshaped else ():
+        shard = tensors[source]._shard if 0 <= source < len(tensors) else None
+        if shard and shard.aliases.is_fixed and meta.spec.storage_bytes > shard.meta.spec.storage_bytes:
+            raise RuntimeError("Trying to resize storage that is not resizable")
     for index in plan.mutated:
         target = tensors[index]
         if index in plan.reshaped and facts.is_loose and sum(target is other for other in tensors) > 1:
@@ -233,7 +239,7 @@ def _mixed(op: Any, tensors: list[Any], args: Any, kwargs: Any) -> Any:
                 return dispatch(None, op, (Tensor,), (target, local.upload(source, lane)))
             return op(target, local.download(source, "the source of copy_()"))
     varying = [one for one in tensors if isinstance(one, Tensor) and one._constant is None]
-    if not varying or torch._C._current_autograd_node() is None:
+    if not varying or private.running_node() is None:
         lane_for(op, tensors, args, kwargs)
 
     def move(tensor: Tensor) -> Tensor:

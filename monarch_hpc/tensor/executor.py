@@ -12,16 +12,16 @@ from queue import SimpleQueue
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from monarch_hpc.runtime.calls import tracebacks
 from monarch_hpc.runtime.execution import context, gpus
-from monarch_hpc.tensor import collectives, payload
+from monarch_hpc.tensor import collectives, payload, private
 from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.commands import Call, Command, Failure, Ref, Spec, leaves, peers, place_in, prepare
 from monarch_hpc.tensor.groups import Group, Hub, PeerLost
 from monarch_hpc.tensor.nccl import Turn
+from monarch_hpc.tensor.private import tree_leaves
 
 _ENGINE = os.path.join(os.path.dirname(__file__), "")
 _MOST_FAILURES = 256
@@ -197,7 +197,7 @@ class Executor:
         else:
             made = [*map(leaves(result).__getitem__, recipe.picks), *map(values.__getitem__, recipe.reshaped)]
         for ref, tensor, spec in zip(outputs, made, recipe.specs, strict=True):
-            if tensor is not None and tensor.stride() != spec.strides and not tensor._is_view():
+            if tensor is not None and tensor.stride() != spec.strides and not private.is_view(tensor):
                 tensor = _laid_out(tensor, spec)
             self.shards.values[ref] = tensor
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from monarch_hpc.tensor import private
 from monarch_hpc.tensor.activation import Activation
 from monarch_hpc.tensor.client import active, setting
 from monarch_hpc.tensor.propagation import split
@@ -102,18 +103,18 @@ class GradientGenerator(Iterator[torch.Tensor | None]):
     def _in_order(self, nodes: set[Any]) -> Iterator[Any]:
         """Of the nodes that are ready, the latest of the forward pass goes first, as in torch."""
         waits = {node: sum(user in nodes for user, _ in self._users[node]) for node in nodes}
-        ready = sorted((-node._sequence_nr(), id(node), node) for node, count in waits.items() if not count)
+        ready = sorted((-private.node_number(node), id(node), node) for node, count in waits.items() if not count)
         while ready:
             yield (node := heapq.heappop(ready)[2])
             for earlier, _ in node.next_functions:
                 if earlier in waits:
                     waits[earlier] -= 1
                     if not waits[earlier]:
-                        heapq.heappush(ready, (-earlier._sequence_nr(), id(earlier), earlier))
+                        heapq.heappush(ready, (-private.node_number(earlier), id(earlier), earlier))
 
     def _run(self, node: Any) -> None:
         self._done.add(node)
-        keys = [(node, index) for index in range(len(node._input_metadata))]
+        keys = [(node, index) for index in range(len(private.node_inputs(node)))]
         grads = [self._grads.get(key) if self._claims[key] else self._grads.pop(key, None) for key in keys]
         if all(grad is None for grad in grads):
             return
@@ -125,7 +126,7 @@ class GradientGenerator(Iterator[torch.Tensor | None]):
                     self._add(earlier, index, grad)
 
     def _add(self, node: Any, index: int, grad: torch.Tensor) -> None:
-        expected = node._input_metadata[index]
+        expected = private.node_inputs(node)[index]
         if grad.is_complex() and not expected.dtype.is_complex:
             grad = grad.real
         grad = grad.sum_to_size(expected.shape).to(expected.dtype)
@@ -139,7 +140,7 @@ def _call_node(node: Any, grads: list[Any]) -> Sequence[Any]:
         results = node(*grads)
         return results if isinstance(results, tuple) else (results,)
     some = next(grad for grad in grads if grad is not None)
-    specs = node._input_metadata
+    specs = private.node_inputs(node)
     grads = [some.new_zeros(s.shape, dtype=s.dtype) if g is None else g for g, s in zip(grads, specs, strict=True)]
     results = node.apply(*grads)
     results = results if isinstance(results, tuple) else (results,)
@@ -159,7 +160,7 @@ def gradient_execution_order(roots: Any, with_respect_to: Edges) -> list[int]:
     def first_use(index: int) -> float:
         edge = edges[index]
         uses = [user for user, slot in users.get(edge.node, ()) if slot == edge.output_nr] if edge else []
-        return min((user._sequence_nr() for user in uses), default=float("inf"))
+        return min((private.node_number(user) for user in uses), default=float("inf"))
 
     return sorted(range(len(edges)), key=first_use, reverse=True)
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
 from monarch_hpc import spmd
 from monarch_hpc.runtime.calls.future import Future, wait_all
@@ -21,8 +20,7 @@ from monarch_hpc.tensor import nccl, private
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _NO_TIMEOUT = timedelta(days=20)  # A peer may be slow. The controller tells us if it is dead.
 _CLOSING_TAG = 0x7FFF0000
-_Gloo: Any = dist.ProcessGroupGloo  # Torch's stubs of these two are out of date.
-_Wrapper: Any = dist.ProcessGroup
+_Wrapper: Any = dist.ProcessGroup  # Torch's stub of it is out of date.
 _TYPES = dist.ProcessGroup.BackendType
 
 
@@ -113,10 +111,7 @@ class Group:
         size = len(self.members)
         if self._gloo is None:
             self._meet("gloo")
-            options = _Gloo._Options()
-            options._devices, options._timeout, options._threads = [_device()], _CONNECT_TIMEOUT, 1
-            self._gloo = dist.ProcessGroupGloo(self._store, self.index, size, options)
-            self._gloo._set_default_timeout(_NO_TIMEOUT)
+            self._gloo = private.new_gloo(self._store, self.index, size, _device(), _CONNECT_TIMEOUT, _NO_TIMEOUT)
             self.check()
         if device == "cuda" and self._nccl is None:
             self._meet("nccl")
@@ -195,27 +190,26 @@ class Hub:
 
     def register(self, backends: dict[str, tuple[Any, Any]], members: tuple[int, ...]) -> dist.ProcessGroup:
         """Wrap backends for torch.distributed's functions, which find ranks through a default group."""
-        world = distributed_c10d._world
+        world = private.world()
         if world.default_pg is None:
             self._default = _Wrapper(self._ranks.index(self.rank), len(self._ranks))
             world.default_pg = self._enter(self._default, "undefined", range(len(self._ranks)))
         group = _Wrapper(members.index(self.rank), len(members))
         for device, (kind, backend) in backends.items():
-            group._set_default_backend(kind)
-            group._register_backend(torch.device(device), kind, backend)
+            private.add_backend(group, device, kind, backend)
         return self._enter(group, "nccl" if "cuda" in backends else "gloo", map(self._ranks.index, members))
 
     def _enter(self, group: dist.ProcessGroup, backend: str, ranks: Any) -> dist.ProcessGroup:
-        world, name = distributed_c10d._world, f"monarch-{id(group)}"
-        world.pg_map[group], world.pg_names[group] = (backend, None), name  # type: ignore[assignment]
+        world, name = private.world(), f"monarch-{id(group)}"
+        world.pg_map[group], world.pg_names[group] = (backend, None), name
         world.pg_backend_config[group] = backend
         world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
         return group
 
     def unregister(self, group: dist.ProcessGroup | None) -> None:
-        world = distributed_c10d._world
+        world = private.world()
         for table in (world.pg_map, world.pg_names, world.pg_backend_config, world.pg_group_ranks):
-            table.pop(group, None)  # type: ignore[arg-type]
+            table.pop(group, None)
         if group is not None and world.default_pg is group:
             world.default_pg = None
 

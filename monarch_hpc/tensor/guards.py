@@ -27,12 +27,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_any_only
 
 from monarch_hpc.runtime.pickling.functions import closed_over, globals_used_by
-from monarch_hpc.tensor import bytecode, generators
+from monarch_hpc.tensor import bytecode, generators, private
 from monarch_hpc.tensor.opaque import OpaqueObject, OpaqueRef
 from monarch_hpc.tensor.plans import locally
+from monarch_hpc.tensor.private import tree_any_only
 from monarch_hpc.tensor.remote import Remote
 from monarch_hpc.tensor.tensor import Tensor
 
@@ -54,7 +54,7 @@ _WRAPPERS: dict[Any, tuple[str, ...]] = {
     property: ("fget", "fset"),
 }
 _OF_FUNCTION = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
-_OF_TENSOR = operator.attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+_OF_TENSOR = operator.attrgetter("requires_grad", *private.HOOKS)
 
 
 def plain_key(value: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from monarch_hpc.tensor import private
 from monarch_hpc.tensor.activation import no_mesh
 from monarch_hpc.tensor.commands import Spec
 from monarch_hpc.tensor.local import download, upload
@@ -78,7 +79,7 @@ def with_replaced(value: T, is_chosen: Callable[[Any], bool], replace: Callable[
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     """Exchange two tensors, wherever they are referred to. `torch.utils.swap_tensors` refuses one that has views."""
-    torch._C._swap_tensor_impl(tensor, other)
+    private.swap_tensors(tensor, other)
     tensor.__class__, other.__class__ = type(other), type(tensor)
     tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
 
@@ -89,7 +90,9 @@ def _dressed(twin: torch.Tensor, tensor: torch.Tensor) -> Any:
         twin = torch.nn.Parameter(twin, tensor.requires_grad)
     elif isinstance(tensor, torch.nn.Buffer):
         twin = torch.nn.Buffer(twin)
-    vars(twin).update({name: value for name, value in vars(tensor).items() if name not in ("_shard", "_is_param")})
+    vars(twin).update(
+        {name: value for name, value in vars(tensor).items() if name not in ("_shard", private.IS_PARAMETER)}
+    )
     return twin.requires_grad_(tensor.requires_grad)
 
 

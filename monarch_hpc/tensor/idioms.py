@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _device
 
 from monarch_hpc.tensor import activation, indexing, local, plans, private, sequences, sites, unsplit
 from monarch_hpc.tensor.checks import lane_for
@@ -50,7 +49,7 @@ def _as_number(kind: type, method: Callable[[Tensor], Any]) -> Callable[[Tensor]
         if not private.skips_subclasses() or tensor.numel() != 1:
             return method(tensor)
         with plans.locally():
-            return kind(dispatch(None, torch.ops.aten._local_scalar_dense.default, (Tensor,), (tensor,)))
+            return kind(dispatch(None, private.item, (Tensor,), (tensor,)))
 
     return convert
 
@@ -92,7 +91,7 @@ def _moving(function: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     if tensor.requires_grad and torch.is_grad_enabled() and function is not torch.tensor:
         lane_for(function.__name__, [tensor])
     with plans.locally():
-        owner = tensor if tensor._base is None else tensor._base
+        owner = tensor if (base := private.base_of(tensor)) is None else base
     shared = local.share(tensor, lane_of(active.mesh, active.stream))
     local.count_references(shared, owner)
     return activation.call(None, function, (Tensor,), (shared, *args), kwargs)
@@ -156,9 +155,8 @@ def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     named = kwargs or {}
     if args and nn.parameter.is_lazy(args[0]):  # It has no data either.
         return functools.partial(_in_script, function, *args, **named), (), None
-    device = named.get("device")
-    if device is None and _device.CURRENT_DEVICE and function in _device._device_constructors():
-        device = _device.CURRENT_DEVICE
+    if (device := named.get("device")) is None:
+        device = private.default_device_for(function)
     if function is torch.Tensor.to and len(args) > 1 and isinstance(args[1], str | torch.device):
         device = args[1]
     subject = first if args else named.get("tensor")
@@ -181,6 +179,8 @@ def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         and (_is_plain(first) or device is None or str(device) == "cpu")
     ):
         handler = _converting
+    elif function is _INDEXING[1] and type(first) is Tensor and _is_plain(args[2]) and not args[2].requires_grad:
+        return _rewrite(function, (*args[:2], local.upload(args[2], lane_for("setitem", [first]))), kwargs)
     elif function in _HANDLERS and type(first) is Tensor and _is_unusual(function, args):
         return functools.partial(_HANDLERS[function], function), args, kwargs
     return (functools.partial(handler, function, *args, **named), (), None) if handler else (function, args, kwargs)

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from monarch_hpc.actor import Future
 from monarch_hpc.tensor.checks import lane_for
 from monarch_hpc.tensor.client import Lane
 from monarch_hpc.tensor.commands import Call, Effect, Layout, layout_of
 from monarch_hpc.tensor.payload import Packer
+from monarch_hpc.tensor.private import tree_leaves
 from monarch_hpc.tensor.tensor import Tensor
 
 

@@ -46,7 +46,8 @@ def share(local: torch.Tensor, lane: Lane) -> Tensor:
         return upload(local, lane)
     data = Raw((ctypes.c_char * size).from_address(local.data_ptr()))
     tensor = _sent(lane, spec._replace(storage_bytes=size), data)
-    Mirror(tensor._shard, 0, local.data_ptr(), size, local)
+    Mirror(tensor._shard, 0, local.data_ptr(), size, local, local.untyped_storage())
+    tensor._shard.aliases.is_fixed = not local.untyped_storage().resizable()
     return tensor
 
 
@@ -93,7 +94,7 @@ def as_array(tensor: Tensor, force: bool = False) -> Any:
     start, stop = spec.extent()
     if spec.device == "cuda" and not force:
         raise TypeError("can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() to copy the tensor first.")
-    needs_grad = tensor.requires_grad
+    needs_grad, shard.aliases.is_fixed = tensor.requires_grad, spec.device == "cpu"
     if spec.device == "cuda" or start == stop or not engine.backend.has_workers:
         with locally():
             return download(tensor, reader).requires_grad_(needs_grad).numpy(force=force)

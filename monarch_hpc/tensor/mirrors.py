@@ -42,7 +42,9 @@ def _write(tensor: torch.Tensor, start: int, data: Raw) -> None:
 class Mirror:
     """Some bytes of one storage, and the memory that stands for them."""
 
-    def __init__(self, shard: Shard, start: int, address: int, size: int, owner: Any) -> None:
+    def __init__(self, shard: Shard, start: int, address: int, size: int, owner: Any, storage: Any = None) -> None:
+        self._storage = storage if storage and storage.resizable() else None  # Of a local tensor, which may move.
+        self._was_at = self._storage and storage.data_ptr()
         self.memory: Any = bulk.memory_at(address, size, owner).obj
         self.start, self.stop = start, start + size
         self.is_counted = False  # Whether the references to the owner tell if the program can reach the memory.
@@ -50,9 +52,9 @@ class Mirror:
         self._known = Raw(self.memory)  # What the ranks have.
         self.are_apart = False  # Whether they have written different values.
         self._aliases = weakref.ref(shard.aliases)
-        mirrors, storage = shard.aliases.lane.engine.mirrors, shard.aliases.storage
-        mirrors.setdefault(storage, []).append(self)
-        weakref.finalize(shard.aliases, mirrors.pop, storage, None)
+        mirrors, name = shard.aliases.lane.engine.mirrors, shard.aliases.storage
+        mirrors.setdefault(name, []).append(self)
+        weakref.finalize(shard.aliases, mirrors.pop, name, None)
 
     @property
     def is_unused(self) -> bool:
@@ -65,6 +67,11 @@ class Mirror:
 
     def send(self, shard: Shard | None, start: int = 0, stop: int = sys.maxsize) -> bool:
         """Give the ranks a range of the storage if the script has changed it, and say if it has."""
+        if self._storage and self._storage.data_ptr() != self._was_at:
+            raise RuntimeError(
+                "The script has resized or moved an ordinary tensor that shares its memory with a distributed tensor. "
+                "Give the mesh a copy, as with tensor.to(device, copy=True)."
+            )
         start, stop = max(start - self.start, 0), max(min(stop, self.stop) - self.start, 0)
         now, via = memoryview(self.memory).cast("B")[start:stop], shard or self._aliases()
         if not now or self._known.startswith(now, start) or via is None or (aliases := _aliases_of(via)).no_read:

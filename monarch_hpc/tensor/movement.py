@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
 from monarch_hpc.shape import Mesh, Shape
 from monarch_hpc.tensor import sites
@@ -14,6 +13,7 @@ from monarch_hpc.tensor.checks import lane_for
 from monarch_hpc.tensor.client import Shard, lane_of
 from monarch_hpc.tensor.commands import REDUCE, SEND, Reduction, Transfer, layout_of
 from monarch_hpc.tensor.plans import locally, meta_of
+from monarch_hpc.tensor.private import tree_map
 
 Dims = str | Sequence[str]
 BITWISE = ("band", "bor", "bxor")

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import register_pytree_node
 
 from monarch_hpc.actor import Future
 from monarch_hpc.tensor.client import active
+from monarch_hpc.tensor.private import register_pytree_node
 from monarch_hpc.tensor.propagation import split
 from monarch_hpc.tensor.remote import Remote, call_on_shard_and_fetch, resolve
 

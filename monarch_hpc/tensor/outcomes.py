@@ -81,7 +81,7 @@ def _reads_data(op: Any, args: Any) -> bool:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else private.version_of(tensor)
 
 
 def observe(

@@ -15,14 +15,11 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
-from torch._prims_common import suggest_memory_format
-from torch._subclasses import fake_tensor
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
 from monarch_hpc.runtime.locks import RLock
 from monarch_hpc.tensor import private
 from monarch_hpc.tensor.commands import Effect, Recipe, Spec, fill_both, leaves
+from monarch_hpc.tensor.private import fake_tensor, schema_of, tree_map_only
 
 # Without a GPU here, autograd aborts on a CUDA tensor. So the controller's side of one is on the meta device.
 CUDA = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("meta")
@@ -59,7 +56,7 @@ def meta_of(spec: Spec) -> Meta:
 
 
 @functools.cache
-def fake_mode() -> fake_tensor.FakeTensorMode:
+def fake_mode() -> Any:
     logging.getLogger(fake_tensor.__name__).addFilter(lambda _: not is_faking())  # It logs each error that it raises.
     mode = fake_tensor.FakeTensorMode()
     mode.cache_enabled = False
@@ -69,7 +66,7 @@ def fake_mode() -> fake_tensor.FakeTensorMode:
 @contextlib.contextmanager
 def locally() -> Iterator[None]:
     """Make torch act as if no mesh were active."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with private.without_dispatch_modes(), private.without_functions():
         yield
 
 
@@ -97,19 +94,19 @@ def describe(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) ->
     """Return the spec and the source, as in `Output`, of each output."""
     first: dict[int, int] = {}
     for index, tensor in enumerate(inputs):
-        first.setdefault(tensor.untyped_storage()._cdata, index)
+        first.setdefault(private.identity_of(tensor.untyped_storage()), index)
     found = []
     for index, tensor in enumerate(outputs, len(inputs)):
-        spec, source = Spec.of(tensor), first.setdefault(tensor.untyped_storage()._cdata, index)
+        spec, source = Spec.of(tensor), first.setdefault(private.identity_of(tensor.untyped_storage()), index)
         found.append((spec, -1 if source == index else source))
     return found
 
 
 class OpFacts:
     def __init__(self, op: Any) -> None:
-        if not hasattr(op, "_schema"):
+        if not isinstance(op, private.OP_TYPES):
             raise NotImplementedError(f"A mesh cannot run the operator {op}. Call it inside a remote() function.")
-        self.op, self.name = op, op._schema.name.partition("::")[2]
+        self.op, self.name = op, schema_of(op).name.partition("::")[2]
         # The values of its numbers do not change its result's shape, so they need not be in the key of a plan.
         self.is_loose = torch.Tag.pointwise in op.tags or self.name in _FILLS or self.name.startswith("_foreach_")
         self.gives_value = self.name in _VALUE_OPS
@@ -166,7 +163,7 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
             if "on the same device" in str(error) or "two different devices" in str(error):
                 raise RuntimeError(str(error).replace("meta", "cuda")) from None
             if isinstance(error, NotImplementedError) and "Meta" in str(error):  # Only a GPU has a kernel for it.
-                if op._schema.returns:
+                if schema_of(op).returns:
                     raise Unpredictable from None
                 return _plan(facts, args, kwargs, metas, inputs, before, None)
             if not _is_cheap(metas, args, kwargs):
@@ -193,7 +190,7 @@ def _may_order_otherwise(facts: OpFacts, inputs: list[torch.Tensor], result: Any
 
 def _as_cudnn_lays_out(result: Any, operands: list[torch.Tensor]) -> Any:
     """On the meta device, a convolution forgets that its input or its weight has its channels last."""
-    layouts = set(map(suggest_memory_format, operands)) - {torch.contiguous_format}
+    layouts = set(map(private.suggest_memory_format, operands)) - {torch.contiguous_format}
     if not layouts or operands[0].dtype is torch.float64 or not torch.backends.cudnn.enabled:
         return result
     layout = layouts.pop()
@@ -238,13 +235,13 @@ def _on_zeros(run: Any, inputs: list[torch.Tensor]) -> Any:
 
 
 def by_name(facts: OpFacts, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {**dict(zip((argument.name for argument in facts.op._schema.arguments), args, strict=False)), **kwargs}
+    return {**dict(zip((argument.name for argument in schema_of(facts.op).arguments), args, strict=False)), **kwargs}
 
 
 def _written(facts: OpFacts, args: list[Any], kwargs: dict[str, Any]) -> list[int]:
     if torch.Tag.inplace_view in facts.op.tags:
         return []
-    schema = facts.op._schema.arguments
+    schema = schema_of(facts.op).arguments
     given = by_name(facts, args, kwargs)
     names = [argument.name for argument in schema if argument.alias_info and argument.alias_info.is_write]
     updates = given.get("training", given.get("use_input_stats", facts.name == "batch_norm_update_stats"))
@@ -277,8 +274,10 @@ def _plan(
             made.append(leaf)
     found = describe(made, inputs)
     for index in changing:
-        storage = inputs[index].untyped_storage()._cdata
-        found.append((Spec.of(inputs[index]), next((i for i, s in enumerate(before) if s._cdata == storage), -1)))
+        storage = private.identity_of(inputs[index].untyped_storage())
+        found.append(
+            (Spec.of(inputs[index]), next((i for i, s in enumerate(before) if private.identity_of(s) == storage), -1))
+        )
     specs = tuple(spec for spec, _ in found)
 
     def template(value: Any) -> Any:
@@ -287,7 +286,7 @@ def _plan(
         return (slots[id(value)],) if isinstance(value, torch.Tensor) else value
 
     kwargs = {name: on_worker(value) for name, value in kwargs.items()}
-    takes_dtype = any(argument.name == "dtype" and argument.kwarg_only for argument in facts.op._schema.arguments)
+    takes_dtype = any(argument.name == "dtype" and argument.kwarg_only for argument in schema_of(facts.op).arguments)
     if takes_dtype and not metas and len(specs) == 1:
         kwargs["dtype"] = specs[0].dtype
     promotes = metas and not any(meta.spec.dtype.is_floating_point for meta in metas)
@@ -317,8 +316,7 @@ def _effect(facts: OpFacts, named: dict[str, Any], metas: list[Meta], made: list
 
 def _module_of(op: Any) -> str:
     """An extension's ops are usually in a namespace with the name of its package."""
-    definition = torch._library.custom_ops.OPDEFS.get(op._schema.name)
-    return definition._init_fn.__module__ if definition else op.namespace
+    return private.module_of(op) or op.namespace
 
 
 def on_worker(value: Any) -> Any:

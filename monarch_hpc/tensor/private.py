@@ -1,4 +1,4 @@
-"""The versions of torch that the engine supports, and those of its private parts that differ among them."""
+"""The versions of torch that the engine supports, and all of torch's private parts that it and the simulator use."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ import functools
 import gc
 import importlib
 import itertools
+import operator
 import re
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -34,6 +36,183 @@ def _check_version() -> None:
 
 
 _check_version()
+
+# What follows may be missing from an older torch, so it comes after the check.
+import torch._prims_common  # noqa: E402
+import torch._subclasses.fake_tensor  # noqa: E402
+import torch.utils._device  # noqa: E402
+import torch.utils._python_dispatch  # noqa: E402
+
+_torch: Any = torch
+_aten, _trees, _device = _torch.ops.aten, torch.utils._pytree, torch.utils._device
+
+# Nested containers.
+tree_any_only, tree_flatten, tree_leaves = _trees.tree_any_only, _trees.tree_flatten, _trees.tree_leaves
+tree_map, tree_map_only, tree_unflatten = _trees.tree_map, _trees.tree_map_only, _trees.tree_unflatten
+register_pytree_node = _trees.register_pytree_node
+
+# Modes, and the guards that switch them off.
+TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+without_dispatch_modes, without_dispatch = torch.utils._python_dispatch._disable_current_modes, _C._DisableTorchDispatch
+without_functions, without_subclass_functions = _C.DisableTorchFunction, _C.DisableTorchFunctionSubclass
+count_function_modes = _C._len_torch_function_stack
+
+# Tensors. `DATA` is the descriptor of `Tensor.data`.
+fake_tensor, suggest_memory_format = torch._subclasses.fake_tensor, torch._prims_common.suggest_memory_format
+make_wrapper, swap_tensors, DATA = torch.Tensor._make_wrapper_subclass, _C._swap_tensor_impl, _C.TensorBase.data
+set_conj, set_neg, neg_view, is_view = _C._set_conj, _C._set_neg, torch._neg_view, torch.Tensor._is_view
+can_swap_data = torch._has_compatible_shallow_copy_type
+version_of, base_of, identity_of = map(operator.attrgetter, ("_version", "_base", "_cdata"))
+HOOKS, IS_PARAMETER = ("_backward_hooks", "_post_accumulate_grad_hooks"), "_is_param"  # Attributes of a tensor.
+
+# Ops. `bare` skips the Python wrapper of one.
+OP_TYPES: Any = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+schema_of, bare = operator.attrgetter("_schema"), operator.attrgetter("_op")
+item, pack_padded, pad_packed = (
+    _aten._local_scalar_dense.default,
+    torch._pack_padded_sequence,
+    torch._pad_packed_sequence,
+)
+attention_choice, attention_order = torch._fused_sdp_choice, _C._get_sdp_priority_order
+math_attention, flash_attention = _aten._scaled_dot_product_attention_math, _aten._scaled_dot_product_flash_attention
+efficient_attention = _aten._scaled_dot_product_efficient_attention
+cudnn_attention = _aten._scaled_dot_product_cudnn_attention
+
+# Autograd's graph.
+running_node, next_node_number = _C._current_autograd_node, _C._autograd._get_sequence_nr
+node_number, node_inputs = operator.methodcaller("_sequence_nr"), operator.attrgetter("_input_metadata")
+
+# CUDA's history of allocations.
+record_memory_history, dump_memory_snapshot = torch.cuda.memory._record_memory_history, torch.cuda.memory._dump_snapshot
+
+# Places to patch, as an owner and a name. A backward pass gets to the first after the function modes have been popped.
+BACKWARD, GROUP_BY_DEVICE = (torch.autograd, "_engine_run_backward"), (_C, "_group_tensors_by_device_and_dtype")
+NEXT_BATCH = torch.utils.data.dataloader._BaseDataLoaderIter, "__next__"
+NEXT_INDEX = torch.utils.data.dataloader._MultiProcessingDataLoaderIter, "_next_index"
+
+
+class Stack(NamedTuple):
+    """One thread's modes of one kind."""
+
+    size: Callable[[], int]
+    at: Callable[[int], Any]
+    push: Callable[[Any], Any]
+    pop: Callable[[], Any]
+
+    def modes(self) -> list[Any]:
+        return list(map(self.at, range(self.size())))
+
+
+DISPATCH_MODES = Stack(
+    _C._len_torch_dispatch_stack,
+    _C._get_dispatch_stack_at,
+    _C._push_on_torch_dispatch_stack,
+    functools.partial(_C._pop_torch_dispatch_stack, None),
+)
+FUNCTION_MODES = Stack(
+    count_function_modes, _C._get_function_stack_at, _C._push_on_torch_function_stack, _C._pop_torch_function_stack
+)
+
+
+class BareDispatchMode(TorchDispatchMode):
+    """Torch leaves its `__torch_dispatch__` as it is, and gives it operators such as `torch.cond` too."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def keep_work_here() -> Callable[[], None]:
+    """Keep backward passes on this thread, and `torch.tensor` off the GPU. Return what undoes it."""
+    before = _C._is_multithreading_enabled(), _C._only_lift_cpu_tensors()
+
+    def put(is_threaded: bool, lifts_on_cpu: bool) -> None:
+        _C._set_multithreading_enabled(is_threaded)
+        _C._set_only_lift_cpu_tensors(lifts_on_cpu)
+
+    put(False, True)
+    return functools.partial(put, *before)
+
+
+def default_device_for(function: Any) -> torch.device | None:
+    """Return the default device, if one is set and the function makes tensors there."""
+    device = _device.CURRENT_DEVICE
+    return device if device and function in _device._device_constructors() else None
+
+
+def default_device() -> torch.device | None:
+    modes = reversed(FUNCTION_MODES.modes())
+    return next((mode.device for mode in modes if isinstance(mode, _device.DeviceContext)), None)
+
+
+def untyped(storage: Any) -> Any:
+    """The public way gives a warning."""
+    return getattr(storage, "_untyped_storage", storage)
+
+
+def has_started(loader: Any) -> bool:
+    """Say whether a DataLoader has persistent workers that run."""
+    return loader._iterator is not None
+
+
+def module_of(op: Any) -> str | None:
+    """Return the module that has defined an op in Python."""
+    definition = torch._library.custom_ops.OPDEFS.get(op._schema.name)
+    return definition._init_fn.__module__ if definition else None
+
+
+def decomposed(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+class SpareKey:
+    """A dispatch key that torch leaves unused here, with kernels for some ops. It is off until a thread turns it on."""
+
+    def __init__(self, name: str, kernels: dict[Any, Callable[..., Any]], with_keyset: bool = False) -> None:
+        self.key = _C._dispatch_key_parse(name)
+        self._libraries = others, aten = [torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten")]
+        others.fallback(torch.library.fallthrough_kernel, name)
+        for op, kernel in kernels.items():
+            aten.impl(op, kernel, name, with_keyset=with_keyset)
+
+    def turn(self, is_on: bool) -> None:
+        _C._dispatch_tls_set_dispatch_key_included(self.key, is_on)
+        _C._dispatch_tls_set_dispatch_key_excluded(self.key, not is_on)
+
+    def skipping(self) -> contextlib.AbstractContextManager[Any]:
+        return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(self.key))
+
+
+def new_gloo(store: Any, rank: int, size: int, device: Any, to_connect: timedelta, timeout: timedelta) -> Any:
+    options = _torch.distributed.ProcessGroupGloo._Options()
+    options._devices, options._timeout, options._threads = [device], to_connect, 1
+    backend = _torch.distributed.ProcessGroupGloo(store, rank, size, options)
+    backend._set_default_timeout(timeout)
+    return backend
+
+
+def all_gather(backend: Any, *args: Any) -> Any:
+    return backend._allgather_base(*args)
+
+
+def reduce_scatter(backend: Any, *args: Any) -> Any:
+    return backend._reduce_scatter_base(*args)
+
+
+def add_backend(group: Any, device: str, kind: Any, backend: Any) -> None:
+    group._set_default_backend(kind)
+    group._register_backend(torch.device(device), kind, backend)
+
+
+def world() -> Any:
+    """Return torch's tables of this process's groups."""
+    return _torch.distributed.distributed_c10d._world
 
 
 def load_dynamo() -> None:
@@ -176,25 +355,20 @@ def call_before_draws(hook: Callable[[], None]) -> torch.library.Library:
 class Watch:
     """Sees some ops of one thread. A dispatch mode would do, but under one torch leaves out checks and fast paths."""
 
-    _NAME = "TESTING_ONLY_GenericMode"  # A dispatch key that torch leaves unused.
-    _KEY = _C._dispatch_key_parse(_NAME)
-
     def __init__(self, ops: Iterable[Any]) -> None:
         self._thread = threading.local()
-        self._libraries = others, aten = [torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten")]
-        others.fallback(torch.library.fallthrough_kernel, self._NAME)
-        for op in ops:
-            aten.impl(op, functools.partial(self._kernel, op), self._NAME, with_keyset=True)
+        kernels: Any = {op: functools.partial(self._kernel, op) for op in ops}
+        self._spare = SpareKey("TESTING_ONLY_GenericMode", kernels, with_keyset=True)
 
     def _kernel(self, op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         if hook := getattr(self._thread, "hook", None):  # The threads of a backward pass have none.
             hook(op, args)
-        return op.redispatch(keys & _C._dispatch_keyset_full_after(self._KEY), *args, **kwargs)
+        return op.redispatch(keys & _C._dispatch_keyset_full_after(self._spare.key), *args, **kwargs)
 
     @contextlib.contextmanager
     def calling(self, hook: Callable[[Any, Any], Any]) -> Iterator[None]:
         self._thread.hook = hook
-        with _C._IncludeDispatchKeyGuard(self._KEY):
+        with _C._IncludeDispatchKeyGuard(self._spare.key):
             yield
 
 

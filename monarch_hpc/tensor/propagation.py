@@ -7,10 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from monarch_hpc.tensor import outcomes, plans, sites
+from monarch_hpc.tensor import outcomes, plans, private, sites
 from monarch_hpc.tensor.checks import lane_for
 from monarch_hpc.tensor.client import Lane, Shard, active, new_number, new_shards, setting
 from monarch_hpc.tensor.commands import CALL, FREE, Call, Spec, peers
@@ -19,6 +17,7 @@ from monarch_hpc.tensor.invocation import Invocation
 from monarch_hpc.tensor.outcomes import Outcome
 from monarch_hpc.tensor.payload import Packer, unpack
 from monarch_hpc.tensor.plans import Output, meta_of
+from monarch_hpc.tensor.private import TorchDispatchMode, tree_flatten, tree_map_only, tree_unflatten
 from monarch_hpc.tensor.tensor import Tensor, rebind, wrap
 
 
@@ -95,7 +94,7 @@ def predict(propagate: Any, tensors: list[Tensor], args: Any, kwargs: Any) -> Pr
         return Prediction(None, [], lambda _: None)
     with plans.faking(), torch.inference_mode(False):
         fakes = {id(tensor): tensor._shard.meta.fake() for tensor in tensors}
-        versions = [fake._version for fake in fakes.values()]
+        versions = [private.version_of(fake) for fake in fakes.values()]
 
         def stand_in(tensor: Tensor) -> torch.Tensor:
             if id(tensor) not in fakes:
@@ -108,7 +107,7 @@ def predict(propagate: Any, tensors: list[Tensor], args: Any, kwargs: Any) -> Pr
             made, build = split(propagate(*args, **kwargs), torch.Tensor)
         made = [stand_in(tensor) if isinstance(tensor, Tensor) else tensor for tensor in made]
         inputs = list(fakes.values())[: len(tensors)]
-        mutated = [index for index, fake in enumerate(inputs) if fake._version != versions[index]]
+        mutated = [index for index, fake in enumerate(inputs) if private.version_of(fake) != versions[index]]
         return Prediction(_outputs(plans.describe(made, inputs)), mutated, build)
 
 

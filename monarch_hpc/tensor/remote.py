@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
-from torch.utils._pytree import tree_leaves
 
 from monarch_hpc.actor import Future, ValueMesh
 from monarch_hpc.runtime.pickling.functions import is_importable
@@ -22,6 +21,7 @@ from monarch_hpc.tensor.commands import Effect
 from monarch_hpc.tensor.connection import following
 from monarch_hpc.tensor.invocation import Invocation
 from monarch_hpc.tensor.plans import locally
+from monarch_hpc.tensor.private import tree_leaves
 from monarch_hpc.tensor.propagation import Prediction
 from monarch_hpc.tensor.tensor import Tensor, zeros_for
 

@@ -8,11 +8,11 @@ from typing import Any
 from weakref import WeakSet
 
 from torch.amp import GradScaler
-from torch.utils._pytree import tree_any_only
 
 from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.patches import while_running
 from monarch_hpc.tensor.plans import CUDA
+from monarch_hpc.tensor.private import tree_any_only
 from monarch_hpc.tensor.tensor import Tensor
 
 _off_by_choice: WeakSet[GradScaler] = WeakSet()

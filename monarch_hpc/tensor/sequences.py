@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from monarch_hpc.tensor import local, plans
+from monarch_hpc.tensor import local, plans, private
+from monarch_hpc.tensor.checks import refuse_inference_grad
 from monarch_hpc.tensor.tensor import Tensor
 
 
@@ -23,6 +24,7 @@ def _reading_second(function: Any, first: Tensor, *args: Any, **kwargs: Any) -> 
 
 def _pack(function: Any, padded: Tensor, lengths: Any, batch_first: bool) -> Any:
     """Torch packs the numbers of the rows, and those pick the rows."""
+    refuse_inference_grad("pack_padded_sequence", [padded])
     lane, lengths = padded._shard.aliases.lane, _fetched(lengths, "pack_padded_sequence")
     with plans.locally():
         rows, batch_sizes = function(
@@ -40,8 +42,8 @@ def _pad(function: Any, data: Tensor, batch_sizes: Any, batch_first: bool, paddi
 
 
 HANDLERS: dict[Any, Callable[..., Any]] = {
-    torch._pack_padded_sequence: _pack,
-    torch._pad_packed_sequence: _pad,
+    private.pack_padded: _pack,
+    private.pad_packed: _pad,
     **dict.fromkeys(
         (torch.tensor_split, torch.Tensor.tensor_split, torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
         _reading_second,

@@ -14,11 +14,11 @@ from typing import Any, NoReturn
 import torch
 from torch.utils import dlpack
 
-from monarch_hpc.tensor import activation
+from monarch_hpc.tensor import activation, private
 from monarch_hpc.tensor.commands import Spec
 from monarch_hpc.tensor.local import as_array, count_references, download, upload
 from monarch_hpc.tensor.patches import while_active, while_running
-from monarch_hpc.tensor.tensor import Tensor
+from monarch_hpc.tensor.tensor import Tensor, wrap
 
 _SPACING = 1 << 48  # Between the addresses of storages. It is more than any is long.
 _storages: weakref.WeakValueDictionary[Any, Storage] = weakref.WeakValueDictionary()
@@ -75,7 +75,7 @@ def view_of_bytes(flat: Any, dtype: torch.dtype, offset: int, size: Sequence[int
 def with_signs(tensor: torch.Tensor, spec: Spec) -> torch.Tensor:
     """Return a view that is lazily conjugated or negated, if the spec is. Doing so again undoes it."""
     tensor = tensor.conj() if spec.conj else tensor
-    return torch._neg_view(tensor) if spec.neg else tensor
+    return private.neg_view(tensor) if spec.neg else tensor
 
 
 def local_bytes(storage: Any) -> torch.Tensor:
@@ -172,7 +172,7 @@ def _bytes_in(storage: Any) -> torch.Tensor:
 
 
 def upload_storage(storage: Any, device_of: Callable[[Any], Any]) -> Storage:
-    untyped = getattr(storage, "_untyped_storage", storage)  # The public way gives a warning.
+    untyped = private.untyped(storage)
     flat: Any = upload(local_bytes(untyped)).to(device_of(untyped))
     return _storage_of(flat, getattr(storage, "dtype", torch.uint8))
 
@@ -239,7 +239,7 @@ def _pin_memory(self: Tensor, device: Any = None) -> torch.Tensor:
 
 
 def _copy(self: Tensor) -> Tensor:
-    twin: Any = self.data.requires_grad_(self.requires_grad)
+    twin: Any = wrap(self._shard).requires_grad_(self.requires_grad)
     vars(twin).update({**vars(self), **vars(twin)})
     return twin
 

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.utils._device import DeviceContext
 
-from monarch_hpc.tensor import bytecode
+from monarch_hpc.tensor import bytecode, private
 
 _PLAIN = (bool, int, float, str, type(None))
 _first_seen: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
@@ -23,8 +22,7 @@ def autocasts() -> tuple[tuple[str, torch.dtype], ...]:
 
 def default_device() -> str | None:
     """Any GPU is the worker's own."""
-    modes = reversed(torch.overrides._get_current_function_mode_stack())
-    return next((mode.device.type for mode in modes if isinstance(mode, DeviceContext)), None)
+    return device.type if (device := private.default_device()) else None
 
 
 def changed_globals(function: Any) -> tuple[tuple[str, str, Any], ...]:

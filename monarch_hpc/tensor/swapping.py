@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from monarch_hpc.tensor import private
 from monarch_hpc.tensor.plans import CUDA, locally
 from monarch_hpc.tensor.tensor import Tensor, wrap
 
 _DATA = vars(Tensor)["data"]
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def _set_data(tensor: Any, value: Any) -> None:
@@ -23,9 +23,9 @@ def _set_data(tensor: Any, value: Any) -> None:
     if (grad := tensor.grad) is not None:  # Torch takes no gradient of another kind than its tensor.
         grad.data = grad.detach().to(value)
     with locally(), torch.inference_mode(tensor.is_inference()):
-        hooks = {name: getattr(tensor, name) for name in _HOOKS}
+        hooks = {name: getattr(tensor, name) for name in private.HOOKS}
         other: Any = wrap(value._shard).requires_grad_(tensor.requires_grad)
-        torch._C._swap_tensor_impl(tensor, other)
+        private.swap_tensors(tensor, other)
         tensor._shard, other._shard, tensor.grad = value._shard, tensor._shard, grad
         for name, registered in hooks.items():
             if registered is not None:

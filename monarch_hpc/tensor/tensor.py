@@ -7,19 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
 from monarch_hpc.actor.tensors import HoldsShards
-from monarch_hpc.tensor import sites
+from monarch_hpc.tensor import private, sites
 from monarch_hpc.tensor.checks import misuse
 from monarch_hpc.tensor.client import Lane, Shard, active
 from monarch_hpc.tensor.commands import CALL, Call, Effect, Raw
 from monarch_hpc.tensor.movement import Dims, MeshSlice, issue_reduce, issue_transfer
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.plans import locally
-
-_make_wrapper = torch.Tensor._make_wrapper_subclass
-_DATA: Any = torch._C.TensorBase.data
+from monarch_hpc.tensor.private import tree_map
 
 
 class Tensor(torch.Tensor):
@@ -95,7 +92,7 @@ class Tensor(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
-        return _DATA.__get__(self)
+        return private.DATA.__get__(self)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -147,11 +144,11 @@ class Tensor(torch.Tensor):
 def wrap(shard: Shard) -> Tensor:
     meta = shard.meta
     size, strides, offset, dtype, _, _, conj, neg = meta.spec
-    tensor: Any = _make_wrapper(Tensor, size, strides, offset, None, dtype, torch.strided, meta.device)
+    tensor: Any = private.make_wrapper(Tensor, size, strides, offset, None, dtype, torch.strided, meta.device)
     tensor._shard = shard
     if conj or neg:
-        torch._C._set_conj(tensor, conj)
-        torch._C._set_neg(tensor, neg)
+        private.set_conj(tensor, conj)
+        private.set_neg(tensor, neg)
     return tensor
 
 
@@ -164,8 +161,8 @@ def view(shard: Shard, base: Tensor) -> Tensor:
 
 
 def rebind(tensor: Tensor, shard: Shard) -> None:
-    with locally(), torch.inference_mode(tensor.is_inference()), torch._C._DisableTorchDispatch():
-        _DATA.__set__(tensor, wrap(shard))
+    with locally(), torch.inference_mode(tensor.is_inference()), private.without_dispatch():
+        private.DATA.__set__(tensor, wrap(shard))
     tensor._shard = shard
 
 

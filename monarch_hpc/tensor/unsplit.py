@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import linalg, nn
-from torch.utils._pytree import tree_any_only
 
 from monarch_hpc.tensor import private
+from monarch_hpc.tensor.private import tree_any_only
 from monarch_hpc.tensor.tensor import Tensor
 
 

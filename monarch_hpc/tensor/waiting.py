@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
 from monarch_hpc.tensor import generators, plans, propagation
 from monarch_hpc.tensor.client import Lane, active
@@ -16,6 +15,7 @@ from monarch_hpc.tensor.commands import CALL, Call, Effect, op_named
 from monarch_hpc.tensor.local import Disagreement
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.plans import OpFacts
+from monarch_hpc.tensor.private import tree_map
 from monarch_hpc.tensor.tensor import zeros_for
 
 _turn = threading.Lock()

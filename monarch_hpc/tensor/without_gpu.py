@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _device
 
-from monarch_hpc.tensor import activation, autocast, composites, cuda_calls, encoders, scaling, swapping  # noqa: F401
+from monarch_hpc.tensor import activation, autocast, composites, cuda_calls, encoders, private, scaling, swapping  # noqa: F401
 from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.patches import while_active, while_running
 from monarch_hpc.tensor.plans import CUDA
@@ -21,7 +20,7 @@ _DEVICE = vars(Tensor)["device"]
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 _INDICES = (torch.Tensor.get_device, torch.get_device)
 _ABOUT_DEVICES = {torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.type, torch.Tensor.new_tensor, *_INDEXING, *_INDICES}
-_ABOUT_DEVICES.add(torch._has_compatible_shallow_copy_type)
+_ABOUT_DEVICES.add(private.can_swap_data)
 
 
 def _stand_in(device: Any) -> Any:
@@ -35,13 +34,13 @@ def rewrite(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any,
     """Rewrite a call that would make torch look for a GPU in this process."""
     if active.mesh is None and not (args and type(args[0]) is Tensor):
         return function, args, kwargs
-    if _device.CURRENT_DEVICE and kwargs.get("device") is None and function in _device._device_constructors():
-        kwargs["device"] = _device.CURRENT_DEVICE
+    if kwargs.get("device") is None and (device := private.default_device_for(function)):
+        kwargs["device"] = device
     if "device" in kwargs:
         kwargs["device"] = _stand_in(kwargs["device"])
     if function is torch.Tensor.cuda:
         return torch.Tensor.to, (args[0], CUDA), {"memory_format": kwargs.get("memory_format")}
-    if function is torch._has_compatible_shallow_copy_type and all(type(one) is Tensor for one in args):
+    if function is private.can_swap_data and all(type(one) is Tensor for one in args):
         return bool, (True,), {}  # `swapping` makes it so.
     if function is torch.Tensor.type:
         return _type, args, kwargs
@@ -103,7 +102,7 @@ def _device_of(tensor: Any) -> torch.device:
 
 
 def _rewrite_if_needed(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-    if kwargs or function in _ABOUT_DEVICES or _device.CURRENT_DEVICE:
+    if kwargs or function in _ABOUT_DEVICES or private.default_device_for(function):
         return rewrite(function, args, dict(kwargs or {}))
     return function, args, kwargs
 
@@ -111,6 +110,5 @@ def _rewrite_if_needed(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any,
 if CUDA.type == "meta":
     Tensor.device = property(_device_of)  # type: ignore[assignment,method-assign]
     activation.add_rewrite(_rewrite_if_needed, _ABOUT_DEVICES)
-    # A backward pass gets here after the function modes have been popped.
-    while_running.wrap(torch.autograd, "_engine_run_backward", lambda run: functools.partial(_rewriting_inside, run))
-    while_active.wrap(torch._C, "_group_tensors_by_device_and_dtype", lambda group: functools.partial(_grouped, group))
+    while_running.wrap(*private.BACKWARD, lambda run: functools.partial(_rewriting_inside, run))
+    while_active.wrap(*private.GROUP_BY_DEVICE, lambda group: functools.partial(_grouped, group))

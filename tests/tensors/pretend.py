@@ -3,7 +3,7 @@
 import torch
 from torch.nn.attention import SDPBackend
 
-from monarch_hpc.tensor import commands
+from monarch_hpc.tensor import commands, private
 
 questions = []  # The shape of the query, each time that torch is asked for an attention kernel.
 kernels = []  # The fused ones that have run.
@@ -51,4 +51,4 @@ def to_have_kernels(*names):
             raise RuntimeError("No available kernel.")
         return found[0]
 
-    torch._fused_sdp_choice, questions[:], kernels[:] = choice, [], []
+    private.attention_choice, questions[:], kernels[:] = choice, [], []

@@ -37,6 +37,7 @@ p = nn.utils.rnn.pack_padded_sequence(x := torch.rand(2, 4, 2).requires_grad_(),
 r = torch.ones(1).new_tensor([t := torch.ones(2).sum()]), torch.LongTensor([t.long()]), torch.tensor([t > 1]), torch.inference_mode()(lambda: (torch.ones(2).tolist(), local.tolist()))()
 torch.rand(3); g, h = torch.default_generator.clone_state(), copy.deepcopy(torch.default_generator); r = [torch.rand(1, generator=one) for one in (g, h, None)]
 mean = torch.zeros(()); torch.batch_norm_update_stats(torch.ones(4, 1), mean.view(1), torch.ones(1), 0.5); r = mean.item()
+t = torch.zeros(2, 2); t[0] = local; t[1, None] = local; r = t
 layer = nn.LazyLinear(2); weight = layer.weight; r = layer(torch.ones(3)), weight is layer.weight, weight
 r = copy.deepcopy(nn.LazyLinear(2).to("cpu").double())(torch.ones(3).double())
 layer = nn.Linear(2, 2); layer(torch.ones(2)).sum().backward(); r = copy.deepcopy(layer).weight.grad is None
@@ -76,6 +77,7 @@ nn.functional.one_hot(torch.tensor([-1]))
 w = torch.ones(2, requires_grad=True); loss = (w * w).sum(); torch._foreach_mul_([w.detach()], 2); loss.backward()
 torch.ones(2, requires_grad=True).numpy()
 torch.arange(3)[torch.tensor(3)]
+torch.from_numpy(numpy.zeros(2)).resize_(3)
 torch.ones(3).quantile(torch.tensor([-0.01])).tolist()
 t = torch.zeros(()); torch.add(torch.ones(2), t, out=t)
 torch._foreach_neg_([torch.inference_mode()(torch.ones)(2)])
@@ -173,6 +175,14 @@ def test_an_array_is_shared_until_the_ranks_write_different_values(mesh, rows):
     array[:] = 0
     with pytest.raises(RuntimeError, match=r"NumPy array.*torch\.tensor\(array\)"):
         tensor.sum()
+
+
+def test_a_shared_tensor_that_has_moved_is_not_read(mesh):
+    local = outside(torch.ones, 2)
+    shared = local.to("cpu")
+    outside(local.resize_, 1 << 20)
+    with pytest.raises(RuntimeError, match="resized or moved"):
+        shared + 1
 
 
 def test_a_compiled_function_shares_an_array_too(mesh):
