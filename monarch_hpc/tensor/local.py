@@ -55,7 +55,13 @@ def count_references(tensor: Any, owner: Any) -> None:
     """Have the sharing of a new tensor end when nothing else refers to the owner of its memory."""
     shard = getattr(tensor, "_shard", None)
     for mirror in shard.aliases.lane.engine.mirrors.get(shard.aliases.storage, ()) if shard else ():
-        mirror.memory.owner, mirror.is_counted = owner, True
+        mirror.count_references(owner)
+
+
+def unshare(tensor: Any) -> None:
+    """Stop following the memory behind a new tensor, as when nothing can write to that."""
+    if shard := getattr(tensor, "_shard", None):
+        shard.aliases.lane.engine.mirrors.pop(shard.aliases.storage, None)
 
 
 def _sent(lane: Lane, spec: Spec, data: Raw) -> Tensor:
@@ -106,7 +112,7 @@ def as_array(tensor: Tensor, force: bool = False) -> Any:
             return download(tensor, reader).requires_grad_(needs_grad).numpy(force=force)
     if not mirror:
         mirror = Mirror(shard, start, ctypes.addressof(ctypes.c_char.from_buffer(first)), stop - start, first)
-        mirror.is_counted = True
+        mirror.count_references(first)
     with locally():
         count = (stop - start) // spec.dtype.itemsize
         flat = torch.frombuffer(mirror.memory, dtype=spec.dtype, offset=start - mirror.start, count=count)

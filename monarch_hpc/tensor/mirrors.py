@@ -43,11 +43,11 @@ class Mirror:
     """Some bytes of one storage, and the memory that stands for them."""
 
     def __init__(self, shard: Shard, start: int, address: int, size: int, owner: Any, storage: Any = None) -> None:
-        self._storage = storage if storage and storage.resizable() else None  # Of a local tensor, which may move.
+        self._storage = storage  # If the memory is that of a local tensor, which may move it.
         self._was_at = self._storage and storage.data_ptr()
         self.memory: Any = bulk.memory_at(address, size, owner).obj
         self.start, self.stop = start, start + size
-        self.is_counted = False  # Whether the references to the owner tell if the program can reach the memory.
+        self._is_counted = False  # Whether the references to the owner tell if the program can reach the memory.
         self.is_replayed = False  # Whether a block of commands writes the storage.
         self._known = Raw(self.memory)  # What the ranks have.
         self.are_apart = False  # Whether they have written different values.
@@ -56,9 +56,14 @@ class Mirror:
         mirrors.setdefault(name, []).append(self)
         weakref.finalize(shard.aliases, mirrors.pop, name, None)
 
+    def count_references(self, owner: Any) -> None:
+        self.memory.owner, self._is_counted = owner, True
+        if not isinstance(owner, torch.Tensor):
+            self._storage = None  # It refers to the owner.
+
     @property
     def is_unused(self) -> bool:
-        return self.is_counted and max(sys.getrefcount(self.memory), sys.getrefcount(self.memory.owner)) <= _UNSHARED
+        return self._is_counted and max(sys.getrefcount(self.memory), sys.getrefcount(self.memory.owner)) <= _UNSHARED
 
     def _command(self, kind: int, via: Shard | Aliases, function: Any, *args: Any, raw: Any = ()) -> Any:
         call = Call("a shared array", Packer((function, (_INPUT, *args), {}), lambda _: 0).data, raw=raw)

@@ -1,4 +1,4 @@
-"""Distributed tensors. `dispatch`, `activation` and `idioms` give them their ops."""
+"""Distributed tensors. `dispatch`, `activation`, `conversions` and `storages` give them more methods."""
 
 from __future__ import annotations
 

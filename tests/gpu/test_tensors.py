@@ -94,7 +94,7 @@ def test_calibration_times_cuda_ops(engine, tmp_path):
 
 def test_an_engine_starts_cuda_only_at_its_first_use():
     side = monarch.Stream("side")
-    draw = monarch.remote(lambda: torch.rand(4, device="cuda"))  # Its trial is the first use on one rank.
+    draw = monarch.remote(lambda: torch.rand(4, device="cuda"))
     with monarch.local_mesh(gpus_per_host=2) as mesh, mesh.activate():
         set_manual_seed_remote(0)
         with side.activate():

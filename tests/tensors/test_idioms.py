@@ -22,6 +22,7 @@ a = numpy.zeros(3); t = torch.from_numpy(a); a[0] = 1; r = [t + 0]; t += 2; r +=
 a = numpy.zeros(3); t = torch.from_numpy(a); a[1] = 7; del a; r = t.sum(), t.add_(1)
 a = numpy.zeros((3, 4)); t, u = torch.as_tensor(a[:, 1]), torch.asarray(a.T); t += 1; a[0] = 5; r = t, u, u.stride()
 a = numpy.zeros(2); t = torch.tensor(a); a[0] = 1; t += 2; r = t, a.tolist()
+r = torch.from_numpy(numpy.frombuffer(bytes(range(256)) * 4000, "u1")); junk = [bytes(1024000) for _ in range(9)]; r = r.sum()
 a = numpy.zeros(()); t = torch.from_numpy(a); a += 1; r = t.item()
 t = torch.zeros(4); a, b = t.numpy(), t[2:].numpy(); t += 1; b[0] = 5; r = a.tolist(), t * 1, numpy.asarray(t).tolist()
 t = torch.zeros(4); b, a = t[2:].numpy(), t.numpy(); b[0] = 5; r = t * 1, a.tolist()
