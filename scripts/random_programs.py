@@ -132,7 +132,10 @@ class Holes(dict[str, str]):
         return self._old("t", lambda other: not other.dim() or other.shape == shape[-other.dim() :])
 
     def _old(self, kind: str, suits: Callable[[Any], bool]) -> str:
-        found = [name for name, value in variables(self.names).items() if name[0] == kind and suits(value)]
+        found = []
+        for name, value in variables(self.names).items():
+            with contextlib.suppress(RuntimeError):  # Torch refuses to describe a view whose history it has lost.
+                found += [name] * bool(name[0] == kind and suits(value))
         if not found:
             raise Missing(kind)
         return self.choose.choice(found + found[-2:]) if kind not in "mop" else found[-1]

@@ -57,8 +57,14 @@ def call(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = Non
         with private.without_subclass_functions():
             if type(first) is not Tensor or (mesh := first._shard.aliases.lane.mesh) is active.mesh or active.stand_in:
                 return function(*args, **kwargs) if kwargs else function(*args)
-            with Activation(mesh, inner=True):
-                return function(*args, **(kwargs or {}))
+            depth = len(_stack.open)
+            try:
+                with Activation(mesh, inner=True):
+                    return function(*args, **(kwargs or {}))
+            except KeyboardInterrupt:  # It may have come just before the block, or just after.
+                for activation in _stack.open[depth:]:
+                    activation.close()
+                raise
     except RuntimeError as error:
         if _NO_MEMORY not in str(error):
             raise
@@ -110,40 +116,57 @@ _stack = _Stack()
 _DISPATCHING, _CALLING = _Dispatching(), _Calling()
 
 
+def _switch(mode: Any, stack: private.Stack, is_on: bool) -> None:
+    if (mode in stack.modes()) != is_on:
+        stack.push(mode) if is_on else stack.pop()
+
+
 class Activation:
     """Makes a mesh, or None, the active one from now until `close` or the end of its `with`."""
 
     def __init__(self, mesh: Any, inner: bool = False) -> None:
         self._mesh, self._before = mesh, active.mesh
         self._undo: list[Callable[[], Any]] = []
-        active.mesh = mesh
-        _stack.open.append(self)
+        try:
+            _stack.open.append(self)
+            active.mesh = mesh
+            self._begin(inner)
+        except BaseException:
+            self.close()
+            raise
+
+    def _begin(self, inner: bool) -> None:
+        is_first = self._mesh is not None and self._before is None
         self._toggle(_DISPATCHING, private.DISPATCH_MODES)
-        if mesh is not None and self._before is None:
+        if is_first:
             self._undo += [change() for change in per_thread]
-        if inner:
-            return
-        self._toggle(_CALLING, private.FUNCTION_MODES)
-        if mesh is not None and self._before is None:
-            self._undo.append(private.keep_work_here())  # This thread knows the active stream.
+        if not inner:
+            self._toggle(_CALLING, private.FUNCTION_MODES)
+        if is_first and not inner:
+            self._undo += [private.keep_work_here(), lambda: while_active.release(self)]  # Here the stream is known.
             while_active.acquire(self)
-            self._undo.append(lambda: while_active.release(self))
 
     def _toggle(self, mode: Any, stack: private.Stack) -> None:
-        modes = stack.modes()
-        if self._mesh is not None and mode not in modes:
-            stack.push(mode)
-            self._undo.append(stack.pop)
-        elif self._mesh is None and modes[-1:] == [mode]:
-            stack.pop()
-            self._undo.append(lambda: stack.push(mode))
+        is_on, modes = self._mesh is not None, stack.modes()
+        if mode not in modes if is_on else modes[-1:] == [mode]:
+            self._undo.append(lambda: _switch(mode, stack, not is_on))
+            _switch(mode, stack, is_on)
 
     def close(self) -> None:
+        try:
+            self._unwind()
+        except KeyboardInterrupt:
+            self._unwind()
+            raise
+
+    def _unwind(self) -> None:
         while self in _stack.open:
-            top = _stack.open.pop()
+            top = _stack.open[-1]
             while top._undo:
-                top._undo.pop()()
+                top._undo[-1]()
+                top._undo.pop()
             active.mesh = top._before
+            _stack.open.pop()
 
     def __enter__(self) -> Any:
         return self._mesh

@@ -137,12 +137,12 @@ def _switch_on() -> None:
 
 
 def _under_a_mesh() -> Callable[[], None]:
-    was_on = torch.is_autocast_enabled("cuda")
+    was_on, count = torch.is_autocast_enabled("cuda"), _state.activations
     _state.activations += 1
     _switch_on()
 
     def leave() -> None:
-        _state.activations -= 1
+        _state.activations = count
         if _wanted():
             _set_enabled("cuda", was_on)
         _route()

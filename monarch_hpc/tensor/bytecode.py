@@ -20,7 +20,8 @@ _CONSTANT = r"LOAD_(?:CONST|SMALL_INT) .*\n"
 # What follows the load of `name` in `name.append(...)`, `name += 1` and `name[0] += 1`.
 _TALLY = (
     rf"LOAD_(?:METHOD|ATTR) append\n|{_CONSTANT}(?:INPLACE_ADD .*|BINARY_OP 13)\nSTORE_(?:DEREF|GLOBAL) \1\n"
-    rf"|{_CONSTANT}(?:DUP_TOP_TWO .*|COPY 2)\n"
+    rf"|{_CONSTANT}(?:DUP_TOP_TWO .*|COPY 2\nCOPY 2)\n(?:BINARY_SUBSCR .*|BINARY_OP 26)\n"
+    r"LOAD_(?:CONST|SMALL_INT) 1\n(?:INPLACE_ADD .*|BINARY_OP 13)\n"
 )
 _LOAD = re.compile(rf"^LOAD_(?:DEREF|GLOBAL) (\w+)\n(?=({_TALLY})?)", re.MULTILINE)
 
@@ -60,8 +61,9 @@ def facts_of(code: CodeType) -> Facts:
     named = [one for one in every if type(one.argval) is str and (one.opcode in dis.hasname or "CONST" in one.opname)]
     assigned = {one.argval for one in named if one.opname == "STORE_GLOBAL"}
     loads = _LOAD.findall("".join(f"{one.opname} {one.argval}\n" for one in every))
+    tuples = [one.argval for one in every if type(one.argval) is tuple]  # Such as the names in a class pattern.
     return Facts(
-        frozenset(one.argval for one in named),
+        frozenset([*(one.argval for one in named), *(part for parts in tuples for part in parts if type(part) is str)]),
         tuple(name for name in globals_used_by(code) if name not in assigned),
         frozenset(one.argval for one in named if one.opname == "IMPORT_NAME"),
         frozenset({name for name, _ in loads} - {name for name, tally in loads if not tally}),

@@ -20,8 +20,8 @@ _ADVICE = {
     "BORROWED": "is lent to another stream. Drop the borrow first. It is borrowed at:",
     "MUTATING_BORROW": "would be mutated while a borrow shares it. Drop the borrow first, or write through a mutable "
     "one. It is borrowed at:",
-    "NOT_A_VIEW": "would be a view in local torch, but is a copy, since its 0-d index may differ between ranks. Write "
-    "through `tensor[index] = value`, or clone() it. It is indexed at:",
+    "NOT_A_VIEW": "would be a view in local torch, but is a copy, since its 0-d index may differ between ranks. So "
+    "neither may be written while it is in use. Write with `tensor[index] = value`, or clone() it. It is indexed at:",
     "REQUIRES_GRAD": "requires grad, but this records no autograd. Use detach(), torch.no_grad() or @grad_function.",
 }
 Problems = dict[int, tuple[str, int]]  # By the id of each bad tensor: the code, and the site of the cause or 0.
@@ -45,6 +45,14 @@ def misuse(name: Any, args: Any, kwargs: Any, problems: Problems) -> TypeError:
         lines.append(f"{code}: the marked argument {_ADVICE[code]}\n{sites.text(site)}".rstrip())
     active.misuse = "\n".join(lines)
     return TypeError(active.misuse)
+
+
+def check_offset(tensor: Any, reader: str) -> None:
+    if tensor._shard.meta.spec.is_adrift:
+        raise RuntimeError(
+            f"{reader} needs the place of a distributed tensor in its storage, but a 0-d index that may differ between "
+            "ranks has picked this one. Use its clone(), or inspect()."
+        )
 
 
 def refuse_inference_grad(name: Any, tensors: Sequence[torch.Tensor]) -> None:

@@ -104,6 +104,8 @@ class Aliases:
     no_write: tuple[str, int] | None = None
     loans = 0
     is_read_only = False
+    lender: Aliases | None = None  # If these are borrowed, the first owner's.
+    copies: Any = ()  # The aliases of copies that in local torch would be views of these.
     is_fixed = False  # Whether its size is, as after it was shared with NumPy.
     constant: Any = None  # A local copy of a 0-d tensor that is known to be the same on all ranks.
 
@@ -163,14 +165,14 @@ class Block:
         self.commands: deque[Command] = deque()
         self.kept: list[Any] = []  # What its commands need to stay alive.
         self.flags = flags.current()  # The workers have these before and after each of its commands.
+        self.draws: dict[tuple[Lane, Effect], None] = {}  # Where its commands may use the generators, the latest last.
 
     def join(self, engine: Engine) -> None:
         if self.engine is None:
             engine.send_flags(engine.everywhere(active.stream), self.flags)
-            if engine.mirrors:
-                engine.mirrors.before_block()
+            self.engine = engine
             engine.block_lock.acquire()
-            self.engine, engine.sink = engine, self.commands
+            engine.sink = self.commands
         elif self.engine is not engine:
             raise ValueError("A coalescing or compiled block works on one tensor engine. Give each its own block.")
 
@@ -178,15 +180,20 @@ class Block:
         raise NotImplementedError
 
     def release(self, keeps: Callable[[Command], bool] = bool) -> None:
-        """Queue the commands, or some of them."""
+        """Queue the commands, or some of them. If Ctrl-C cuts this short, calling it again finishes it."""
         if engine := self.engine:
             for _ in range(2):  # A finalizer may add a free at any moment.
-                while self.commands:
-                    if keeps(command := self.commands.popleft()):
-                        engine.queue.append(command)
-                engine.sink = engine.queue
+                engine.queue.extend(filter(keeps, _draining(self.commands)))
+                if engine.sink is self.commands:
+                    engine.sink = engine.queue
+            with contextlib.suppress(RuntimeError):  # It is not held.
+                engine.block_lock.release()
             self.engine = None
-            engine.block_lock.release()
+
+
+def _draining(commands: deque[Command]) -> Iterator[Command]:
+    """No Python runs while a list or a deque takes these, so Ctrl-C cannot come in between."""
+    return itertools.islice(iter(commands.popleft, None), len(commands))
 
 
 class Engine:
@@ -198,7 +205,7 @@ class Engine:
         self.trials: dict[Any, Any] = {}  # What cached remote functions have returned.
         self.queue = backend.queue
         self.sink = self.queue  # Where frees go.
-        self.block_lock = threading.Lock()
+        self.block_lock = RLock()
         self.on_exit: list[Callable[[], Any]] = []
         self.is_over = False
         self.room = BATCH  # How much more may be queued before the issuer sends it.
@@ -226,13 +233,17 @@ class Engine:
         reads, makes = tuple(map(_ref_of, inputs)), tuple(map(_ref_of, outputs))
         writes = tuple(map(_ref_of, mutated)) if mutated else ()
         if kind and kind in (CALL, LEND, REPLAY):
-            effect = detail.effect if kind == CALL else Effect.CALLS
+            effect = detail.effect if kind == CALL else Effect.FLAGS
+        if self.mirrors and effect and kind != REPLAY:  # A replay knows better which tensors it uses.
+            self.mirrors.before(inputs, inputs if kind == LEND else mutated)
         if block := active.block:
             block.join(self)
-        undo = self._prepare(kind, lane, effect, inputs, mutated) if effect > _READS or self.mirrors else None
+        undo = self._prepare(lane, effect) if effect > _READS else None
         command = (kind, lane.id, new_number(), site, reads, makes, writes, detail)
         for shard in mutated:
             shard.aliases.constant = None
+            for copy in shard.aliases.copies:
+                copy.no_read = copy.no_read or copy.no_write
         if block:
             block.add(command, lane, inputs, outputs)
             if undo:
@@ -244,16 +255,21 @@ class Engine:
                 self.send()
             elif not self._armed:
                 self._arm()
-        if self.mirrors:
-            self.mirrors.after_block() if kind == REPLAY else self.mirrors.after(inputs if kind == LEND else mutated)
-        if self.is_here and effect > _READS and kind != LEND and not block:
-            self.send()
-            self.backend.catch_up(lane.id)._result()  # Its ranks use this process's own flags and generator.
+        if self.mirrors and kind != LEND:
+            self.mirrors.after(mutated)
+        if self.is_here and effect > _READS and kind != LEND:
+            if block and (effect > Effect.FLAGS or flags.current() != block.flags):
+                block.release()
+            if not (block and block.engine):
+                self.finish(lane)
 
-    def _prepare(self, kind: int, lane: Lane, effect: Effect, inputs: Sequence[Shard], mutated: Any) -> Any:
-        """Bring up to date what a command needs on the workers. In a block, return the flags to set after it."""
-        if self.mirrors and effect:
-            self.mirrors.before_block() if kind == REPLAY else self.mirrors.before(inputs, bool(mutated))
+    def finish(self, lane: Lane) -> None:
+        """Wait for ranks that are threads of this process, since they use its own flags and generator."""
+        self.send()
+        self.backend.catch_up(lane.id)._result()
+
+    def _prepare(self, lane: Lane, effect: Effect) -> Any:
+        """Bring up to date the state that a command needs. In a block, return the flags to set after it."""
         if effect < Effect.FLAGS or not self.generators:
             return None
         if effect > Effect.FLAGS:
@@ -271,9 +287,10 @@ class Engine:
 
     def send_flags(self, lane: Lane, now: flags.Flags) -> None:
         if self.generators and now != self._flags:
+            before, self._flags, self.default_dtype = self._flags, None, None  # In case of Ctrl-C.
             with setting("block", None):
-                change = flags.apply if self._flags else flags.start
-                self.between_streams(lane, change, flags.changes(self._flags or flags.DEFAULTS, now))
+                change = flags.apply if before else flags.start
+                self.between_streams(lane, change, flags.changes(before or flags.DEFAULTS, now))
             self._flags, self.default_dtype = now, now[0]
 
     def between_streams(self, lane: Lane, function: Callable[..., Any], *args: Any) -> None:
@@ -301,8 +318,7 @@ class Engine:
         with self._flush_lock:
             self._armed = False
             first, batch = self._outgoing
-            # Ctrl-C may come between any two of these lines, but not inside the next.
-            batch.extend(itertools.islice(iter(self.queue.popleft, None), len(self.queue)))
+            batch.extend(_draining(self.queue))
             if batch and not self.is_over:
                 self.backend.send(list(batch), first)
             self._outgoing = (first + len(batch), [])
@@ -325,7 +341,9 @@ class Engine:
                 "A fetch or item() cannot be inside a coalescing or compiled block, which has not been sent yet. Read "
                 "the value after it. If an optimizer is reading its step count, give it fused=True."
             )
-        self._prepare(FETCH, lane, call.effect, inputs, ())
+        if self.mirrors:
+            self.mirrors.before(inputs, inputs if call.effect > _READS else ())
+        self._prepare(lane, call.effect)
         self.room -= 8 + len(call.payload) // 256
         self.send()
         command = (FETCH, lane.id, new_number(), sites.here(), [shard.ref for shard in inputs], (), (), call)

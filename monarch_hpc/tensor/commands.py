@@ -46,6 +46,9 @@ FETCH = 11  # A `Call`, whose ranks answer.
 SET = 12  # A function and its arguments, which change the workers' state. It runs after and before all their streams.
 
 
+ADRIFT = 1 << 50  # An offset beyond any real one, which views of views keep.
+
+
 class Effect(enum.IntEnum):
     """How much of the workers' state a command needs. Each includes the ones before it."""
 
@@ -88,6 +91,11 @@ class Spec(NamedTuple):
         private.set_conj(tensor, self.conj)
         private.set_neg(tensor, self.neg)
         return tensor
+
+    @property
+    def is_adrift(self) -> bool:
+        """Whether it is a view whose offset only the ranks know."""
+        return self.offset >= ADRIFT
 
     def extent(self) -> tuple[int, int]:
         """Return the range of the storage's bytes over which the tensor lies."""

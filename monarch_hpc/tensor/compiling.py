@@ -165,17 +165,17 @@ class _Variant:
                 )
                 if is_repeatable:
                     self.program = Program(name, recorder, parameters, [*results, *made])
-        except BaseException:
+            if not is_repeatable:
+                recorder.send()
+                return False, result
+            with locally():
+                self._mutated = [index for index, one in enumerate(tensors) if version_of(one) != versions[index]]
+                for index, _ in changed:
+                    self._leaves[index].grad = grads[index]
             recorder.discard(sites.here())
+        except BaseException:
+            recorder.discard(sites.here())  # Ctrl-C may have cut the one above short.
             raise
-        if not is_repeatable:
-            recorder.send()
-            return False, result
-        with locally():
-            self._mutated = [index for index, one in enumerate(tensors) if version_of(one) != versions[index]]
-            for index, _ in changed:
-                self._leaves[index].grad = grads[index]
-        recorder.discard(sites.here())
         self._count, self._changed = len(results), [(index, grad is not None) for index, grad in changed]
         # The function may have reached these parameters in another way too, so only they can take their places.
         held = {

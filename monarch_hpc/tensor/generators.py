@@ -13,6 +13,8 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -100,7 +102,7 @@ _FETCH = Call("the generator's state", Packer((_shared_state, (), {})).data, eff
 
 def _issue(lane: Lane, function: Callable[..., Any], *args: Any, result: plans.Meta | None = None) -> Any:
     packed, made = Packer((function, args, {})), [Shard(result, lane)] if result else []
-    call = Call("the generator's state", packed.data, specs=(result.spec,) if result else None)
+    call = Call("the generator's state", packed.data, specs=(result.spec,) if result else None, effect=Effect.DRAWS)
     lane.engine.issue(CALL, lane, sites.here(), [tensor._shard for tensor in packed.tensors], made, (), call)
     return wrap(made[0]) if made else None
 
@@ -165,10 +167,15 @@ class Generators:
 
     def before(self, lane: Lane, effect: Effect) -> None:
         """A command that may draw is about to be issued."""
+        block, is_first = active.block, not (active.block and any(one > Effect.CALLS for _, one in active.block.draws))
+        if block:
+            block.draws[lane, effect] = block.draws.pop((lane, effect), None)
+        if effect is Effect.CALLS and self._state is None and not self.is_due:
+            return  # With no seed, a remote function draws from its rank's own generator.
         self.send(lane)
         if effect is not Effect.CALLS:
-            if self._stream not in (None, lane.stream):
-                self._engine.between_streams(lane, tuple)
+            with setting("block", None if is_first else block):  # What came before a block is no part of its replays.
+                self._order(lane)
             self._stream = lane.stream
         if effect is Effect.DRAWS_ON_GPU:
             _script.on_gpu = lane
@@ -176,16 +183,22 @@ class Generators:
             _watch_draws()
             _script.ahead = lane
 
+    def _order(self, lane: Lane) -> None:
+        if self._stream not in (None, lane.stream):
+            self._engine.between_streams(lane, tuple)
+
     def share(self, lane: Lane) -> None:
         """Give the script's new state to the ranks of one lane."""
         self._state = state = _state()
-        self._engine.between_streams(lane, _take, state)
+        with _outside_block():
+            self._engine.between_streams(lane, _take, state)
 
     def fetch(self) -> Callable[[], None]:
         """Ask the ranks that are ahead for their state, and return what waits for it and makes it the script's."""
         if not (lane := _script.ahead) or lane.engine is not self._engine:
             return tuple  # type: ignore[return-value]
-        with setting("block", None):
+        with _outside_block():
+            self._order(_first_of(lane))
             answer = self._engine.ask(_first_of(lane), [], _FETCH, _state)
 
         def adopt() -> None:
@@ -213,6 +226,13 @@ class Generators:
             _script.ahead = None
         if _script.on_gpu and _script.on_gpu.engine is self._engine:
             _script.on_gpu = None
+
+
+def _outside_block() -> AbstractContextManager[None]:
+    """Send what a block holds, if that may draw. A block that is cut short is not replayed."""
+    if active.block and active.block.draws:
+        active.block.release()
+    return setting("block", None)
 
 
 def _first_of(lane: Lane) -> Lane:
@@ -276,6 +296,8 @@ def _reseed(method: Callable[..., Any], generator: torch.Generator, *args: Any) 
     _script.ahead, _script.is_seeded = None, True
     if own:
         own.share(lane)
+        if active.block:
+            active.block.release()  # A replay would not seed the script's own generator.
     for generators in [] if lane else list(_script.engines.values()):
         generators.is_due = True
     return result
@@ -337,7 +359,18 @@ def _reseeding(method: Callable[..., Any]) -> Callable[..., Any]:
     return lambda generator, *args: _reseed(method, generator, *args)
 
 
+def _forking(start: Callable[[BaseProcess], None]) -> Callable[[BaseProcess], None]:
+    """A forked child goes on from the script's generator."""
+
+    def start_caught_up(process: BaseProcess) -> None:
+        _script.catch_up()
+        start(process)
+
+    return start_caught_up
+
+
 while_running.add(_following)
+while_running.wrap(BaseProcess, "start", _forking)
 for _module in (torch.cuda, torch.cuda.random):
     while_running.wrap(_module, "get_rng_state", lambda original: functools.partial(_get_cuda_state, original))
     for _name in ("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state"):

@@ -20,10 +20,11 @@ import os
 import pickle
 import random
 import sys
+import threading
 import types
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
 import torch
@@ -83,6 +84,12 @@ def _is_tally(value: Any) -> bool:
     return isinstance(value, int | list | dict) and not tree_any_only(torch.Tensor, torch.is_tensor, value)
 
 
+def _imported_as(names: Iterable[str], package: str | None) -> set[str]:
+    """Return what some import statements may mean, since they may be relative."""
+    parts = package.split(".") if package else []
+    return {".".join(filter(None, [*parts[:depth], name])) for name in names for depth in range(len(parts) + 1)}
+
+
 def _contents(cell: types.CellType) -> tuple[Any, ...]:
     try:
         return (cell.cell_contents,)
@@ -119,7 +126,7 @@ class Guards:
         self._readers: list[Callable[[], tuple[Any, ...]]] = []
         self._probes: list[Callable[[], Any]] = []  # What these return is compared by value.
         with locally():
-            _Walk(self, function).run([function, *arguments])
+            _Walk(self, function).run([function, *arguments, *private.module_hooks()])
             self._sizes = list(map(len, self._views))
             self._filled = list(itertools.compress(self._views, self._sizes))
             self._values, self._probed = self._read(), [probe() for probe in self._probes]
@@ -236,7 +243,7 @@ class _Walk:
     def _visit_module(self, module: types.ModuleType) -> None:
         paths = [vars(module).get("__file__"), *vars(module).get("__path__", ())]
         if self._is_users(module.__name__, next(filter(None, paths), None)):
-            self._namespaces.append((vars(module), set()))
+            self._watch_namespace(vars(module))
 
     def _visit_function(self, function: types.FunctionType) -> None:
         code, skipped = function.__code__, frozenset[str]()
@@ -246,7 +253,7 @@ class _Walk:
             skipped = frozenset(name for name in facts.tallies if _is_tally(values.get(name)))
             self._names |= facts.names
             self._watch_entries(function.__globals__, [name for name in globals_used_by(code) if name not in skipped])
-            self._follow(map(sys.modules.get, facts.imports))
+            self._watch_entries(sys.modules, _imported_as(facts.imports, function.__globals__.get("__package__")))
             if "globals" in facts.names:
                 self._watch_namespace(function.__globals__)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -275,8 +282,10 @@ class _Walk:
             self._watch_view(kind.keys(value), in_library)
             if kind.__len__(value):
                 self._watch_view(kind.values(value), in_library)
-        elif isinstance(value, list | set | deque):
+        elif isinstance(value, list | set | deque | KeysView | ValuesView):
             self._watch_view(value, in_library)
+        elif isinstance(value, operator.attrgetter | operator.methodcaller):
+            self._names.add("attrgetter")
         elif isinstance(value, tuple | frozenset):
             self._follow(value, in_library)
         elif isinstance(value, Tensor):
@@ -289,8 +298,8 @@ class _Walk:
                 self._watch_probe(_bytes_of, value)
         elif isinstance(value, torch.Generator):
             self._watch_probe(lambda generator: _bytes_of(generator.get_state()), value)
-        elif isinstance(value, random.SystemRandom):
-            guards.is_complete = False
+        elif isinstance(value, random.SystemRandom | ItemsView | threading.local):
+            guards.is_complete &= in_library
         elif isinstance(value, bytearray | array.array | random.Random) or (is_numpy and not callable(value)):
             self._watch_probe(pickle.dumps, value)
         elif isinstance(value, Iterator | memoryview):

@@ -166,6 +166,8 @@ class Downloads:
         """Only its own elements travel, so the ranks may differ in the rest of its storage."""
         aliases, spec = key = tensor._shard.aliases, tensor._shard.meta.spec
         with no_mesh.activate():
+            if spec.is_adrift:
+                return _dressed(download(tensor, self._reader), tensor)
             if key not in self._copies:
                 flat = self._flat.setdefault(aliases, torch.empty(0, dtype=torch.uint8, device="cpu"))
                 if (known := len(flat)) < spec.storage_bytes:

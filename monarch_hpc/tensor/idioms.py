@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from monarch_hpc.tensor import activation, indexing, local, plans, private, sequences, sites, unsplit
-from monarch_hpc.tensor.checks import lane_for
+from monarch_hpc.tensor.checks import lane_for, refuse_inference_grad
 from monarch_hpc.tensor.client import active, lane_of
 from monarch_hpc.tensor.patches import while_active
 from monarch_hpc.tensor.tensor import Tensor
@@ -29,10 +29,7 @@ def _moving(function: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         return function(tensor, *args, **kwargs)
     if tensor.requires_grad and torch.is_grad_enabled() and function is not torch.tensor:
         lane_for(function.__name__, [tensor])
-    with plans.locally():
-        owner = tensor if (base := private.base_of(tensor)) is None else base
     shared = local.share(tensor, lane_of(active.mesh, active.stream))
-    local.count_references(shared, owner)
     return activation.call(None, function, (Tensor,), (shared, *args), kwargs)
 
 
@@ -111,6 +108,8 @@ def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         return functools.partial(_off_meta, function, *args, **named), (), None
     elif is_meta or _names_meta(device) or (function in _READERS and type(first) is not Tensor):
         handler = _in_script
+    elif function in _CONVERTERS and type(first) is Tensor:
+        refuse_inference_grad(function.__name__, [first])
     elif function in _MOVERS and type(first) is not Tensor:
         handler = _moving
     elif (

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from monarch_hpc.tensor import activation, sites
-from monarch_hpc.tensor.client import active
+from monarch_hpc.tensor.client import Shard, active
+from monarch_hpc.tensor.commands import ADRIFT, CALL, Effect
+from monarch_hpc.tensor.invocation import Invocation
 from monarch_hpc.tensor.local import Disagreement
-from monarch_hpc.tensor.remote import Remote
-from monarch_hpc.tensor.tensor import Tensor
+from monarch_hpc.tensor.plans import meta_of
+from monarch_hpc.tensor.tensor import Tensor, view
 
 _NUMBERS = (torch.int64, torch.int32, torch.int16, torch.int8)
 
@@ -56,11 +59,21 @@ def _scalars(tensor: Tensor, parts: list[Any]) -> Iterator[tuple[int, Tensor]]:
         dim += spare if part is Ellipsis else _width(part)
 
 
-def _row(tensor: torch.Tensor, dim: int, index: Any) -> torch.Tensor:
+def _row(tensor: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
     return tensor.select(dim, int(index)).unsqueeze(dim)
 
 
-_view_row = Remote(_row, lambda tensor, dim, index: _row(tensor, dim, 0))
+def _view_row(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
+    """Each rank makes its own view."""
+    invocation, spec = Invocation("indexing", _row, (tensor, dim, index), {}, Effect.READS), tensor._shard.meta.spec
+    if dim >= len(spec.size):
+        raise IndexError(f"too many indices for tensor of dimension {len(spec.size)}")
+    lane, spec = invocation.lane, spec._replace(size=(*spec.size[:dim], 1, *spec.size[dim + 1 :]))
+    if lane.engine.backend.has_workers and not spec.is_adrift:
+        spec = spec._replace(offset=ADRIFT, storage_bytes=2 * ADRIFT * spec.dtype.itemsize)
+    shard, call = Shard(meta_of(spec), lane, tensor._shard.aliases), invocation.call._replace(specs=(spec,))
+    lane.engine.issue(CALL, lane, sites.here(), invocation.shards, [shard], (), call)
+    return view(shard, tensor)
 
 
 def _records(*tensors: Any) -> bool:
@@ -71,8 +84,9 @@ def get(function: Any, tensor: Tensor, index: Any) -> Any:
     parts = _read(index)
     for dim, row in _scalars(tensor, parts):
         if _records(tensor):  # Autograd has no view whose place differs between ranks.
-            tensor = function(tensor, (*[slice(None)] * dim, row[None]))
+            source, tensor = tensor._shard.aliases, function(tensor, (*[slice(None)] * dim, row[None]))
             tensor._shard.aliases.no_write = "NOT_A_VIEW", sites.here()
+            source.copies = weakref.WeakSet([*source.copies, tensor._shard.aliases])
         else:
             tensor = _view_row(tensor, dim, row)
     return activation.call(None, function, (Tensor,), (tensor, tuple(parts)))

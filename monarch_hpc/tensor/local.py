@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from monarch_hpc.tensor import sites
-from monarch_hpc.tensor.checks import lane_for
+from monarch_hpc.tensor.checks import check_offset, lane_for
 from monarch_hpc.tensor.client import Lane, Shard, active, lane_of
 from monarch_hpc.tensor.commands import Call, Effect, Raw, Spec
-from monarch_hpc.tensor.mirrors import Mirror, read
+from monarch_hpc.tensor.mirrors import Mirror
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.plans import CUDA, locally, meta_of
 from monarch_hpc.tensor.tensor import Tensor, issue_call, wrap, zeros_for
@@ -46,22 +46,26 @@ def share(local: torch.Tensor, lane: Lane) -> Tensor:
         return upload(local, lane)
     data = Raw((ctypes.c_char * size).from_address(local.data_ptr()))
     tensor = _sent(lane, spec._replace(storage_bytes=size), data)
-    Mirror(tensor._shard, 0, local.data_ptr(), size, local, local.untyped_storage())
-    tensor._shard.aliases.is_fixed = not local.untyped_storage().resizable()
+    Mirror(tensor._shard, local.data_ptr(), size, local.untyped_storage())
+    tensor._shard.aliases.is_fixed = True
     return tensor
 
 
-def count_references(tensor: Any, owner: Any) -> None:
-    """Have the sharing of a new tensor end when nothing else refers to the owner of its memory."""
+def _mirror_of(tensor: Any) -> Mirror | None:
     shard = getattr(tensor, "_shard", None)
-    for mirror in shard.aliases.lane.engine.mirrors.get(shard.aliases.storage, ()) if shard else ():
-        mirror.count_references(owner)
+    return shard.aliases.lane.engine.mirrors.get(shard.aliases.storage) if shard else None
+
+
+def count_references(tensor: Any, owner: Any) -> None:
+    """Have the sharing of a new tensor end when nothing else refers to the array that owns its memory."""
+    if mirror := _mirror_of(tensor):
+        mirror.memory.owner = owner
 
 
 def unshare(tensor: Any) -> None:
     """Stop following the memory behind a new tensor, as when nothing can write to that."""
-    if shard := getattr(tensor, "_shard", None):
-        shard.aliases.lane.engine.mirrors.pop(shard.aliases.storage, None)
+    if mirror := _mirror_of(tensor):
+        mirror.end()
 
 
 def _sent(lane: Lane, spec: Spec, data: Raw) -> Tensor:
@@ -100,20 +104,22 @@ def as_array(tensor: Tensor, force: bool = False) -> Any:
     start, stop = spec.extent()
     if spec.device == "cuda" and not force:
         raise TypeError("can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() to copy the tensor first.")
-    needs_grad, shard.aliases.is_fixed = tensor.requires_grad, spec.device == "cpu"
-    if spec.device == "cuda" or start == stop or not engine.backend.has_workers:
-        with locally():
-            return download(tensor, reader).requires_grad_(needs_grad).numpy(force=force)
-    first, *others = _ask(reader, tensor, read, start, stop, guess=None)
-    mirrors = engine.mirrors.get(shard.aliases.storage, ())
-    mirror = next((one for one in mirrors if one.start <= start and stop <= one.stop and not one.are_apart), None)
-    if any(other != first for other in others):  # They may differ only in the gaps between its elements.
-        with locally():
-            return download(tensor, reader).requires_grad_(needs_grad).numpy(force=force)
-    if not mirror:
-        mirror = Mirror(shard, start, ctypes.addressof(ctypes.c_char.from_buffer(first)), stop - start, first)
-        mirror.count_references(first)
+    needs_grad, mirror = tensor.requires_grad, None
+    if spec.device == "cpu" and start < stop and engine.backend.has_workers:
+        lane_for(reader, [tensor])
+        check_offset(tensor, reader)
+        shard.aliases.is_fixed = True
+        engine.mirrors.before([shard], ())
+        mirror = _mirror_of(tensor) or _new_mirror(shard, start)
     with locally():
-        count = (stop - start) // spec.dtype.itemsize
-        flat = torch.frombuffer(mirror.memory, dtype=spec.dtype, offset=start - mirror.start, count=count)
-        return spec._replace(offset=0).over(flat).requires_grad_(needs_grad).numpy(force=force)
+        if not (mirror and mirror.receive(shard, start, stop)):  # The ranks may differ only between its elements.
+            return download(tensor, reader).requires_grad_(needs_grad).numpy(force=force)
+        flat = torch.frombuffer(mirror.memory, dtype=spec.dtype, count=stop // spec.dtype.itemsize)
+        return spec.over(flat).requires_grad_(needs_grad).numpy(force=force)
+
+
+def _new_mirror(shard: Shard, start: int) -> Mirror:
+    """Its pages take up memory only once they are used."""
+    with locally():
+        storage = torch.UntypedStorage(shard.meta.spec.storage_bytes)
+    return Mirror(shard, storage.data_ptr(), len(storage), storage, start, start)

@@ -14,12 +14,13 @@ from typing import Any
 import torch
 
 from monarch_hpc.runtime.sockets import bulk
-from monarch_hpc.tensor import sites
-from monarch_hpc.tensor.client import Aliases, Shard, active, new_number
+from monarch_hpc.tensor import private, sites
+from monarch_hpc.tensor.client import Shard, active, new_number
 from monarch_hpc.tensor.commands import CALL, FETCH, Call, Raw
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.plans import locally
 
+_ADVICE = "its memory with a distributed tensor. Give the mesh a copy, as with torch.tensor(array)."
 _UNSHARED = 2  # The references to an object from one attribute, and from the argument of `getrefcount`.
 with locally():
     _INPUT = torch.empty(0, device="cpu")  # Stands for the one input of a call.
@@ -40,107 +41,91 @@ def _write(tensor: torch.Tensor, start: int, data: Raw) -> None:
 
 
 class Mirror:
-    """Some bytes of one storage, and the memory that stands for them."""
+    """Memory for all of one storage, of which a range stands for the ranks' bytes."""
 
-    def __init__(self, shard: Shard, start: int, address: int, size: int, owner: Any, storage: Any = None) -> None:
-        self._storage = storage  # If the memory is that of a local tensor, which may move it.
-        self._was_at = self._storage and storage.data_ptr()
+    def __init__(self, shard: Shard, address: int, size: int, owner: Any, start: int = 0, stop: int | None = None):
         self.memory: Any = bulk.memory_at(address, size, owner).obj
-        self.start, self.stop = start, start + size
-        self._is_counted = False  # Whether the references to the owner tell if the program can reach the memory.
-        self.is_replayed = False  # Whether a block of commands writes the storage.
-        self._known = Raw(self.memory)  # What the ranks have.
-        self.are_apart = False  # Whether they have written different values.
-        self._aliases = weakref.ref(shard.aliases)
-        mirrors, name = shard.aliases.lane.engine.mirrors, shard.aliases.storage
-        mirrors.setdefault(name, []).append(self)
-        weakref.finalize(shard.aliases, mirrors.pop, name, None)
+        self.start, self.stop = start, size if stop is None else stop
+        self.is_behind = False  # Whether the ranks may have written what the script has not seen.
+        self._are_apart = False  # Whether they have written different values.
+        self._known = Raw(self._now())  # What they have.
+        self._was_at = torch.is_storage(owner) and owner.data_ptr()  # A local tensor may move its memory.
+        self._block = active.block  # The latest that has used the storage.
+        aliases = shard.aliases.lender or shard.aliases
+        aliases.constant = None
+        mirrors = aliases.lane.engine.mirrors
+        mirrors[aliases.storage] = self
+        self.end = weakref.finalize(aliases, mirrors.pop, aliases.storage, None)
 
-    def count_references(self, owner: Any) -> None:
-        self.memory.owner, self._is_counted = owner, True
-        if not isinstance(owner, torch.Tensor):
-            self._storage = None  # It refers to the owner.
+    def _now(self) -> memoryview:
+        return memoryview(self.memory).cast("B")[self.start : self.stop]
 
     @property
     def is_unused(self) -> bool:
-        return self._is_counted and max(sys.getrefcount(self.memory), sys.getrefcount(self.memory.owner)) <= _UNSHARED
-
-    def _command(self, kind: int, via: Shard | Aliases, function: Any, *args: Any, raw: Any = ()) -> Any:
-        call = Call("a shared array", Packer((function, (_INPUT, *args), {}), lambda _: 0).data, raw=raw)
-        lane, site = _aliases_of(via).lane, sites.here()
-        return kind, lane.id, new_number(), site, [via.ref if isinstance(via, Shard) else min(via.refs)], (), (), call
-
-    def send(self, shard: Shard | None, start: int = 0, stop: int = sys.maxsize) -> bool:
-        """Give the ranks a range of the storage if the script has changed it, and say if it has."""
-        if self._storage and self._storage.data_ptr() != self._was_at:
-            raise RuntimeError(
-                "The script has resized or moved an ordinary tensor that shares its memory with a distributed tensor. "
-                "Give the mesh a copy, as with tensor.to(device, copy=True)."
-            )
-        start, stop = max(start - self.start, 0), max(min(stop, self.stop) - self.start, 0)
-        now, via = memoryview(self.memory).cast("B")[start:stop], shard or self._aliases()
-        if not now or self._known.startswith(now, start) or via is None or (aliases := _aliases_of(via)).no_read:
+        if max(sys.getrefcount(self.memory), sys.getrefcount(self.memory.owner)) > _UNSHARED:
             return False
-        if self.are_apart or aliases.no_write or (active.block and active.block.engine):
-            why = "the ranks have written different values to" if self.are_apart else "a borrow or a block now uses"
-            raise RuntimeError(
-                "The script has changed a NumPy array or a tensor that shares its memory with a distributed tensor, "
-                f"which {why}. Give the mesh a copy, as with torch.tensor(array)."
-            )
-        engine = aliases.lane.engine
-        engine.queue.append(self._command(CALL, via, _write, self.start + start, raw=(Raw(now),)))
-        engine.room -= len(now) // 4096
-        self._known[start:stop] = now
-        return True
+        return not torch.is_storage(owner := self.memory.owner) or (owner.resizable() and private.users_of(owner) == 1)
 
-    def receive(self, shard: Shard | None) -> None:
-        """Wait for what the ranks have written."""
-        via = shard or self._aliases()
-        if self.are_apart or via is None or (aliases := _aliases_of(via)).no_read:
+    def _command(self, kind: int, shard: Shard, function: Any, *args: Any, raw: Any = ()) -> Any:
+        call = Call("a shared array", Packer((function, (_INPUT, *args), {}), lambda _: 0).data, raw=raw)
+        return kind, shard.aliases.lane.id, new_number(), sites.here(), [shard.ref], (), (), call
+
+    def send(self, shard: Shard, start: int = 0, stop: int = sys.maxsize) -> None:
+        """Give the ranks a range of the storage, if the script has changed it."""
+        if torch.is_storage(owner := self.memory.owner) and owner.data_ptr() != self._was_at:
+            raise RuntimeError(f"The script has resized or moved a tensor that shares {_ADVICE}")
+        if self.is_behind:
+            self.receive(shard)
+        start, stop = max(start - self.start, 0), max(stop - self.start, 0)
+        earlier, self._block = self._block, active.block
+        if not (now := self._now()[start:stop]) or self._known.startswith(now, start):
             return
-        engine = aliases.lane.engine
+        if self._are_apart or shard.aliases.no_write:
+            why = "The ranks have written other values to it" if self._are_apart else "A borrow holds it"
+            raise RuntimeError(f"The script has changed a NumPy array or a tensor that shares {_ADVICE} {why}.")
+        if earlier and earlier is active.block:
+            earlier.release()
+        engine = shard.aliases.lane.engine
+        engine.queue.append(self._command(CALL, shard, _write, self.start + start, raw=(Raw(now),)))
+        engine.room -= len(now) // 4096
+        self._known[start : start + len(now)] = now
+
+    def receive(self, shard: Shard, start: int = sys.maxsize, stop: int = 0) -> bool:
+        """Wait for the ranks' bytes, and for those of a further range. Say if they agree, and so are the memory's."""
+        if self._are_apart and not stop:
+            self.is_behind = False
+            return False
+        start, stop, engine = min(start, self.start), max(stop, self.stop), shard.aliases.lane.engine
+        if active.block:
+            active.block.release()
         engine.send()
-        first, *others = engine.backend.ask(self._command(FETCH, via, read, self.start, self.stop), list)._result()
-        self.are_apart = any(other != first for other in others)
-        if not self.are_apart:
-            self._known[:] = memoryview(self.memory).cast("B")[:] = first
+        first, *others = engine.backend.ask(self._command(FETCH, shard, read, start, stop), list)._result()
+        is_agreed = all(other == first for other in others)
+        if is_agreed and self._known.startswith(self._now()):
+            memoryview(self.memory).cast("B")[start:stop] = first
+            self.start, self.stop, self._known, self._are_apart = start, stop, first, False
+        else:  # Where only the script has written, it will be sent.
+            self._are_apart |= not all(one.startswith(self._known, self.start - start) for one in (first, *others))
+        self.is_behind = False
+        return is_agreed
 
 
-def _aliases_of(via: Shard | Aliases) -> Aliases:
-    return via.aliases if isinstance(via, Shard) else via
-
-
-class Mirrors(dict[Any, list[Mirror]]):
+class Mirrors(dict[Any, Mirror]):
     """An engine's, by storage."""
 
-    def before(self, inputs: Sequence[Shard], writes: bool) -> None:
+    def before(self, inputs: Sequence[Shard], mutated: Sequence[Shard]) -> None:
+        """`mutated` are those that may be."""
         for shard in inputs:
-            for mirror in self.get(shard.aliases.storage, ()):
-                self._send(shard.aliases.storage, mirror, shard, () if writes else shard.meta.spec.extent())
+            if mirror := self.get(shard.aliases.storage):
+                is_last, spec = mirror.is_unused, shard.meta.spec
+                mirror.send(shard, *() if is_last or mutated or spec.is_adrift else spec.extent())
+                if is_last:
+                    mirror.end()
+        for shard in mutated:
+            if mirror := self.get(shard.aliases.storage):
+                mirror.is_behind = True
 
     def after(self, mutated: Sequence[Shard]) -> None:
-        for storage, shard in {shard.aliases.storage: shard for shard in mutated}.items():
-            for mirror in self.get(storage, ()):
-                if active.block:
-                    mirror.is_replayed = True
-                else:
-                    mirror.receive(shard)
-
-    def before_block(self) -> None:
-        for storage, mirrors in list(self.items()):
-            for mirror in mirrors:
-                self._send(storage, mirror, None, ())
-
-    def after_block(self) -> None:
-        for mirror in [mirror for mirrors in list(self.values()) for mirror in mirrors if mirror.is_replayed]:
-            mirror.receive(None)
-
-    def _send(self, storage: Any, mirror: Mirror, shard: Shard | None, extent: Sequence[int]) -> None:
-        is_last = mirror.is_unused
-        others = [other for other in self.get(storage, ()) if other is not mirror]
-        if mirror.send(shard, *() if is_last else extent):
-            for other in others:
-                other.send(shard)
-                other.receive(shard)
-        if is_last:
-            self.update({storage: others}) if others else self.pop(storage, None)
+        for shard in mutated:
+            if (mirror := self.get(shard.aliases.storage)) and mirror.is_behind:
+                mirror.receive(shard)

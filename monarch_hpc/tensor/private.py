@@ -62,7 +62,7 @@ fake_tensor, suggest_memory_format = torch._subclasses.fake_tensor, torch._prims
 make_wrapper, swap_tensors, DATA = torch.Tensor._make_wrapper_subclass, _C._swap_tensor_impl, _C.TensorBase.data
 set_conj, set_neg, neg_view, is_view = _C._set_conj, _C._set_neg, torch._neg_view, torch.Tensor._is_view
 can_swap_data = torch._has_compatible_shallow_copy_type
-version_of, base_of, identity_of = map(operator.attrgetter, ("_version", "_base", "_cdata"))
+version_of, identity_of = operator.attrgetter("_version"), operator.attrgetter("_cdata")
 HOOKS, IS_PARAMETER = ("_backward_hooks", "_post_accumulate_grad_hooks"), "_is_param"  # Attributes of a tensor.
 
 # Ops. `bare` skips the Python wrapper of one.
@@ -87,6 +87,7 @@ record_memory_history, dump_memory_snapshot = torch.cuda.memory._record_memory_h
 
 # Places to patch, as an owner and a name. A backward pass gets to the first after the function modes have been popped.
 BACKWARD, GROUP_BY_DEVICE = (torch.autograd, "_engine_run_backward"), (_C, "_group_tensors_by_device_and_dtype")
+SET_SIGNS = torch._utils, "set_tensor_metadata"
 NEXT_BATCH = torch.utils.data.dataloader._BaseDataLoaderIter, "__next__"
 NEXT_INDEX = torch.utils.data.dataloader._MultiProcessingDataLoaderIter, "_next_index"
 
@@ -145,6 +146,16 @@ def default_device_for(function: Any) -> torch.device | None:
 def default_device() -> torch.device | None:
     modes = reversed(FUNCTION_MODES.modes())
     return next((mode.device for mode in modes if isinstance(mode, _device.DeviceContext)), None)
+
+
+def users_of(storage: Any) -> int:
+    """Count the tensors over a storage, and its Python object."""
+    return _C._storage_Use_Count(storage._cdata)
+
+
+def module_hooks() -> list[Any]:
+    """Return the tables of the hooks that apply to all modules."""
+    return [table for name, table in vars(torch.nn.modules.module).items() if re.match("_global_.*hooks", name)]
 
 
 def untyped(storage: Any) -> Any:

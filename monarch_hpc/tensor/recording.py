@@ -34,18 +34,18 @@ class _Held(Block):
     def release(self, keeps: Callable[[Command], bool] = bool) -> None:
         """A remote function for which the script must wait does this before the end of the block."""
         self.is_whole = False
-        self.made.clear()
         super().release(keeps)
+        self.made.clear()
 
     def send(self) -> None:
         if engine := self.engine:
             engine.room -= len(self.commands)
             self.release()
-            engine.send()
+            engine.finish(engine.everywhere(active.stream)) if engine.is_here else engine.send()
 
     def discard(self, site: int) -> None:
         """Drop what the block has made, and queue only its frees and the ends of its borrows."""
-        for shard in list(self.made):
+        for shard in list(self.made) if any(command[2] for command in self.commands.copy()) else ():
             shard.disown(site)
         self.release(lambda command: not command[2])
 
@@ -60,10 +60,10 @@ def coalescing() -> Iterator[None]:
     try:
         with setting("block", block):
             yield
+        block.send()
     except BaseException:
         block.discard(sites.here())
         raise
-    block.send()
 
 
 class Recorder(_Held):
@@ -99,7 +99,7 @@ class Program:
         self._results = [(one.meta, one.aliases.lane, owners.setdefault(one.aliases, object())) for one in returned]
         given, own = set(self._parameters), recorder.own
         self.captured = [shard for shard in recorder.captured.values() if shard.ref not in given]
-        self._kept, self._lanes = recorder.kept, recorder.lanes
+        self._kept, self._lanes, self._draws = recorder.kept, recorder.lanes, recorder.draws
         body: list[Command] = []
         for command in list(recorder.commands):
             if command[0] == kinds.FREE:
@@ -132,6 +132,7 @@ class Program:
 
     def replay(self, shards: list[Shard]) -> list[Tensor]:
         used = zip([*shards, *self.captured], [*self._parameters, *(s.ref for s in self.captured)], strict=True)
+        read, written = [], []
         for shard, recorded in used:
             if recorded not in self._used:
                 continue
@@ -141,12 +142,19 @@ class Program:
                 problems: Problems = {id(tensor): why}
                 raise misuse(self._name, [tensor], {}, problems)
             aliases.constant = None
+            read.append(shard)
+            if recorded[1] in self._written:
+                written.append(shard)
         lane = next(iter(self._lanes.values()))
         engine: Engine = lane.engine
         if not self._number:
-            self._number = new_number()
-            engine.queue.append((kinds.DEFINE, lane.id, self._number, 0, (), (), (), self.recording))
-            weakref.finalize(self, engine.forget, lane, self._number)
+            engine.queue.append((kinds.DEFINE, lane.id, number := new_number(), 0, (), (), (), self.recording))
+            weakref.finalize(self, engine.forget, lane, number)
+            self._number = number
+        if engine.mirrors:
+            engine.mirrors.before(read, written)
+        for draw in self._draws:
+            engine.generators.before(*draw)
         fresh: dict[Any, Aliases] = {}
         outputs = []
         for meta, where, owner in self._results:
@@ -157,6 +165,8 @@ class Program:
             fresh[owner] = outputs[-1].aliases
         engine.room -= len(self.recording.commands)
         engine.issue(kinds.REPLAY, lane, sites.here(), shards, outputs, (), self._number)
+        if engine.mirrors:
+            engine.mirrors.after(written)
         return list(map(wrap, outputs))
 
 

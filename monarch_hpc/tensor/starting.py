@@ -13,7 +13,7 @@ from monarch_hpc.actor import ProcMesh, proc_mesh
 from monarch_hpc.actor.host_mesh import checked_sizes
 from monarch_hpc.actor.procs import mesh_of
 from monarch_hpc.shape import Shape
-from monarch_hpc.tensor import conversions, dataloader, idioms, loading, private, without_gpu  # noqa: F401  (they add patches)
+from monarch_hpc.tensor import conversions, dataloader, idioms, interrupts, loading, private, without_gpu  # noqa: F401  (they add patches)
 from monarch_hpc.tensor.activation import no_mesh
 from monarch_hpc.tensor.client import Backend, Engine
 from monarch_hpc.tensor.connection import Connection, NoWorkers

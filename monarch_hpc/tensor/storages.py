@@ -15,6 +15,7 @@ import torch
 from torch.utils import dlpack
 
 from monarch_hpc.tensor import activation, private
+from monarch_hpc.tensor.checks import check_offset
 from monarch_hpc.tensor.commands import Spec
 from monarch_hpc.tensor.local import as_array, count_references, download, upload
 from monarch_hpc.tensor.patches import while_active, while_running
@@ -163,6 +164,7 @@ class Storage:
 
 
 def _storage_of(tensor: Tensor, dtype: torch.dtype) -> Storage:
+    check_offset(tensor, "untyped_storage()")
     key = (tensor._shard.aliases, tensor._shard.meta.spec.storage_bytes, dtype)
     return _storages.setdefault(key, Storage(tensor, dtype))
 
@@ -178,15 +180,34 @@ def upload_storage(storage: Any, device_of: Callable[[Any], Any]) -> Storage:
 
 
 def _data_ptr(tensor: Tensor) -> Address | int:
-    shard = tensor._shard
-    spec = shard.meta.spec
+    check_offset(tensor, "data_ptr()")
+    shard, spec = tensor._shard, tensor._shard.meta.spec
     return 0 if 0 in spec.size else Address(shard.aliases.storage * _SPACING + spec.offset * spec.dtype.itemsize)
 
 
 def _is_set_to(self: Tensor, tensor: torch.Tensor) -> bool:
     if not isinstance(tensor, Tensor) or self._shard.aliases.storage != tensor._shard.aliases.storage:
         return False
-    return self._shard.meta.spec[:3] == tensor._shard.meta.spec[:3]
+    one, other = self._shard.meta.spec, tensor._shard.meta.spec
+    check_offset(self, "is_set_to()")
+    return one[:3] == other[:3] and not (one.conj or one.neg or other.conj or other.neg)  # Torch compares copies then.
+
+
+def _storage_offset(self: Tensor) -> int:
+    check_offset(self, "storage_offset()")
+    return self._shard.meta.spec.offset
+
+
+def _signing(set_signs: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    """Unpickling sets a tensor's lazy conjugation, of which the workers must hear."""
+
+    def set_on_ranks(tensor: Any, signs: dict[str, bool]) -> None:
+        if type(tensor) is not Tensor:
+            return set_signs(tensor, signs)
+        spec = tensor._shard.meta.spec._replace(conj=signs.get("conj", False), neg=signs.get("neg", False))
+        tensor.data = with_signs(tensor.detach(), spec)
+
+    return set_on_ranks
 
 
 def _set_(self: Tensor, source: Any = None, storage_offset: int = 0, size: Any = None, stride: Any = None) -> Tensor:
@@ -257,6 +278,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "untyped_storage": lambda self: _storage_of(self, torch.uint8),
     "storage": lambda self: _storage_of(self, self.dtype),
     "is_set_to": _is_set_to,
+    "storage_offset": _storage_offset,
     "set_": _set_,
     "pin_memory": _pin_memory,
     "is_pinned": lambda self, device=None: self._shard.aliases in _pinned,
@@ -299,6 +321,7 @@ for _name, _method in {**_METHODS, "__copy__": _copy}.items():
     setattr(Tensor, _name, _method)
 Tensor.__cuda_array_interface__ = property(_refusing("__cuda_array_interface__", AttributeError))  # type: ignore[assignment,method-assign]
 activation.add_rewrite(_rewrite, _REPLACED)
+while_active.wrap(*private.SET_SIGNS, _signing)
 while_active.wrap(torch, "frombuffer", _lifting)
 for _module in (torch, dlpack):
     while_running.wrap(_module, "to_dlpack", _guarding)

@@ -58,7 +58,7 @@ class Borrow:
         owner, site = lent.aliases, sites.here()
         aliases = Aliases(lane_of(owner.lane.mesh, stream), owner.storage)
         self._lent, self._shard, self._site = lent, Shard(lent.meta, aliases.lane, aliases), site
-        self._owner, self._aliases = owner, aliases
+        self._owner, self._aliases, aliases.lender = owner, aliases, owner.lender or owner
         owner.lane.engine.issue(HANDOVER, owner.lane, site, [lent], [self._shard], (), aliases.lane.id)
         owner.loans += 1
         owner.constant = None

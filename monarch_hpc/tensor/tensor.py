@@ -123,6 +123,8 @@ class Tensor(torch.Tensor):
         if not self.is_leaf:
             raise RuntimeError("Only tensors that are leaves of the autograd graph support deepcopy. Detach it first.")
         shard, spec = self._shard, self._shard.meta.spec
+        if spec.is_adrift:
+            return memo.setdefault(id(self), self.detach().clone().requires_grad_(self.requires_grad))
         key = (id(shard.aliases), spec.dtype, spec.conj, spec.neg)  # Copies of views share a storage too.
         with torch.no_grad():
             if key not in memo:
