@@ -6,7 +6,7 @@ import bisect
 import functools
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from monarch_hpc.runtime.calls.future import Future
@@ -33,6 +33,10 @@ class _Stamping(deque[kinds.Command]):
 
     def append(self, command: kinds.Command) -> None:
         self._take(command)
+
+    def extend(self, commands: Iterable[kinds.Command]) -> None:
+        for command in commands:
+            self.append(command)
 
 
 class Recorder(NoWorkers):

@@ -182,6 +182,7 @@ class Block:
     def release(self, keeps: Callable[[Command], bool] = bool) -> None:
         """Queue the commands, or some of them. If Ctrl-C cuts this short, calling it again finishes it."""
         if engine := self.engine:
+            engine.send_flags(engine.everywhere(active.stream), self.flags)  # Another thread may have sent its own.
             for _ in range(2):  # A finalizer may add a free at any moment.
                 engine.queue.extend(filter(keeps, _draining(self.commands)))
                 if engine.sink is self.commands:
@@ -276,6 +277,7 @@ class Engine:
             self.generators.before(lane, effect)
         now, block = flags.current(), active.block
         if not block:
+            self.default_dtype = now[0]
             return None if now == self._flags else self.send_flags(self.everywhere(lane.stream), now)
         if now != block.flags:
             self.between_streams(self.everywhere(lane.stream), flags.apply, flags.changes(block.flags, now))
@@ -287,7 +289,11 @@ class Engine:
 
     def send_flags(self, lane: Lane, now: flags.Flags) -> None:
         if self.generators and now != self._flags:
-            before, self._flags, self.default_dtype = self._flags, None, None  # In case of Ctrl-C.
+            before = self._flags
+            flags.engines.add(self)
+            for engine in list(flags.engines):  # Others may have the same procs, and this one may get a Ctrl-C.
+                if engine is self or now != engine._flags:
+                    engine._flags = engine.default_dtype = None
             with setting("block", None):
                 change = flags.apply if before else flags.start
                 self.between_streams(lane, change, flags.changes(before or flags.DEFAULTS, now))

@@ -78,6 +78,8 @@ class _Arguments:
         self.identified: list[Any] = []  # Those that the signature knows by their id.
         with locally():
             keys = tuple(map(self._key, self.leaves))
+            first: dict[int, int] = {}
+            keys += tuple(first.setdefault(id(tensor), index) for index, tensor in enumerate(self.tensors))
             self.signature = private.hashable(structure), keys, _layouts(self.tensors), _modes()
 
     def _key(self, leaf: Any) -> Any:

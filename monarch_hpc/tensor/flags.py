@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import os
+import weakref
 from typing import Any
 
 import torch
 
 from monarch_hpc.runtime import inheritance
-from monarch_hpc.tensor.private import FLAGS
+from monarch_hpc.tensor import private
+from monarch_hpc.tensor.patches import while_running
+
+_TINY = 5e-324
+_of_threads: dict[str, bool] = {}  # On a worker, what each stream sets for itself.
+_FLUSH = private.Flag(lambda: _TINY * 1.0 == 0, lambda is_on: _of_threads.update(flushes=is_on), False)
+FLAGS = private.FLAGS | {"flush_denormal": _FLUSH}
+engines: weakref.WeakSet[Any] = weakref.WeakSet()  # Those with workers.
 
 Flags = list[Any]  # The value of each of `FLAGS`.
 DEFAULTS: Flags = [flag.default for flag in FLAGS.values()]
@@ -37,3 +45,22 @@ def apply(values: dict[str, Any]) -> None:
         _applied.add(name)
     if torch.are_deterministic_algorithms_enabled():
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Without it, cuBLAS refuses to run in this mode.
+
+
+def apply_to_thread() -> None:
+    if _of_threads:
+        torch.set_flush_denormal(_of_threads["flushes"])
+
+
+def _noticed(setter: Any) -> Any:
+    """Pointwise ops check only the default dtype, unless the engine does not know that."""
+
+    def set_flush_denormal(mode: bool) -> bool:
+        for engine in list(engines):
+            engine.default_dtype = None
+        return setter(mode)
+
+    return set_flush_denormal
+
+
+while_running.wrap(torch, "set_flush_denormal", _noticed)

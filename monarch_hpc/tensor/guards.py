@@ -104,6 +104,10 @@ def _slot(holder: Any, slot: Any) -> tuple[Any, ...]:
         return (_ABSENT,)
 
 
+def _make_up(reference: Callable[[], Any]) -> tuple[Any, ...]:
+    return type(value := reference()), getattr(value, "__dict__", None)
+
+
 def _bytes_of(tensor: torch.Tensor) -> Any:
     data = bytearray(tensor.nbytes)
     if data:
@@ -179,6 +183,7 @@ class _Walk:
             self._guards._probes.append(os.environ.copy)
 
     def _follow(self, values: Iterable[Any], in_library: bool = False) -> None:
+        values = [type(value) if issubclass(type(value), enum.Enum) else value for value in values]  # For its methods.
         self._todo += [(value, in_library) for value in values if not issubclass(type(value), _PLAIN)]
 
     def _is_users(self, module: Any, file: str | None) -> bool:
@@ -317,6 +322,8 @@ class _Walk:
                     self._watch_reader(_slot, value, slot, in_library=not is_passive)
         with contextlib.suppress(AttributeError):
             attributes = object.__getattribute__(value, "__dict__")
+            if is_passive and kind.__weakrefoffset__:
+                self._guards._readers.append(functools.partial(_make_up, weakref.ref(value)))
             if is_passive and not in_library:
                 self._watch_namespace(attributes)
             else:

@@ -15,6 +15,7 @@ from monarch_hpc.tensor.activation import Activation, no_mesh
 from monarch_hpc.tensor.client import active
 from monarch_hpc.tensor.holders import Downloads, is_local, move_to_mesh, uploaded
 from monarch_hpc.tensor.patches import replacing, while_running
+from monarch_hpc.tensor.private import HOOKS
 from monarch_hpc.tensor.rerouting import patch_library, rerouting
 from monarch_hpc.tensor.storages import upload_storage
 from monarch_hpc.tensor.tensor import Tensor
@@ -102,9 +103,15 @@ def _module_moving(move: Callable[..., Any]) -> Callable[..., Any]:
         if active.mesh is not None:
             with no_mesh.activate():
                 grads = [(one, one.grad) for one in self.parameters() if is_local(one) and one.grad is not None]
+                hooks = [
+                    (one, name, getattr(one, name)) for one in self.parameters() if is_local(one) for name in HOOKS
+                ]
             move_to_mesh([one for one in (*self.parameters(), *self.buffers()) if not torch.nn.parameter.is_lazy(one)])
             for parameter, grad in grads:
                 parameter.grad = uploaded(grad)
+            for parameter, name, registered in hooks:
+                if registered is not None:
+                    setattr(parameter, name, registered)
         return move(self, *args, **kwargs)
 
     return to

@@ -104,11 +104,12 @@ class Remote:
             return (self.propagate if is_predicted else resolve(self.function))(*args, **kwargs)
         if self.propagate == "mocked":
             raise NotImplementedError('propagate="mocked" is not supported. Give a callable, "cached" or "inspect".')
-        if any(isinstance(arg, torch.Generator) for arg in (*args, *kwargs.values())):
-            raise TypeError(
-                f"{self.name} would get a copy of the torch.Generator, and so draw the same numbers at each call. Pass "
-                "it a seed, or keep a generator on the workers in an OpaqueRef."
-            )
+        for arg in (*args, *kwargs.values()):
+            if isinstance(arg, torch.Generator | torch.optim.Optimizer):
+                raise TypeError(
+                    f"{self.name} would get a copy of the {type(arg).__name__}, whose state would not advance. Use "
+                    "it in the script, or keep one on the workers in an OpaqueRef."
+                )
         invocation = self._invocation(args, kwargs)
         if callable(self.propagate) or self.propagate == "inspect":
             prediction = propagation.predict(self.propagate, invocation.tensors, args, kwargs)

@@ -12,6 +12,7 @@ import torch
 from monarch_hpc.tensor import generators, plans, propagation
 from monarch_hpc.tensor.client import Lane, active
 from monarch_hpc.tensor.commands import CALL, Call, Effect, op_named
+from monarch_hpc.tensor.failures import RemoteException
 from monarch_hpc.tensor.local import Disagreement
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.plans import OpFacts
@@ -32,7 +33,12 @@ def value_of(facts: OpFacts, lane: Lane, site: int, args: Any, kwargs: Any) -> A
     shards, call = [tensor._shard for tensor in packed.tensors], Call(str(op), packed.data, effect=Effect.READS)
     if active.block and not facts.gives_value:
         return lane.engine.issue(CALL, lane, site, shards, (), (), call)
-    values = lane.engine.ask(lane, shards, call, lambda: op(*zeros_for(args), **kwargs))._result()
+    try:
+        values = lane.engine.ask(lane, shards, call, lambda: op(*zeros_for(args), **kwargs))._result()
+    except RemoteException as error:
+        if "LinAlgError: " not in error.worker_error_string:
+            raise
+        raise torch.linalg.LinAlgError(error.worker_error_string.rpartition("LinAlgError: ")[2].strip()) from error
     if any(value != values[0] and (value == value or values[0] == values[0]) for value in values):
         raise Disagreement(str(op), f": the first have {values[:8]}")
     return values[0]

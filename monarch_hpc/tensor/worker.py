@@ -14,7 +14,7 @@ from monarch_hpc.actor import Actor, Port, current_rank, endpoint
 from monarch_hpc.runtime.execution import gpus
 from monarch_hpc.shape import Shape
 from monarch_hpc.tensor import commands as kinds
-from monarch_hpc.tensor import nccl
+from monarch_hpc.tensor import flags, nccl
 from monarch_hpc.tensor.commands import Command, Failure, LaneId, Recording, place_in
 from monarch_hpc.tensor.executor import Executor, Handoff, Inherited, Shards
 from monarch_hpc.tensor.groups import Hub
@@ -47,6 +47,7 @@ class Meeting:
     def wait(self, executor: Executor) -> None:
         while not self._over.wait(_STOP_PATIENCE / 10) and not executor.is_stopped:
             pass
+        flags.apply_to_thread()
 
 
 _slots: dict[tuple[str, int, int], Slot] = {}

@@ -116,3 +116,11 @@ def test_a_stopped_actor_does_not_hold_up_the_stream(mesh, keepers):
     with pytest.raises(monarch.RemoteException, match="stopped"):
         monarch.fetch_shard(keepers.scale.rref(x, 2)).result(30)
     assert shards(x) == [[1]] * 4
+
+
+def test_an_endpoint_takes_a_tensor_that_shares_an_array(mesh, keepers):
+    array = torch.ones(2).numpy()
+    tensor = torch.from_numpy(array)
+    assert keepers.run.choose(lambda x: x.sum().item(), tensor).get(60) == 2
+    keepers.run.call(lambda x: x.add_(1).shape, tensor).get(60)
+    assert (tensor.sum().item(), array.tolist()) == (4, [2, 2])

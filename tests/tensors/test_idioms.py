@@ -39,6 +39,12 @@ r = torch.ones(1).new_tensor([t := torch.ones(2).sum()]), torch.LongTensor([t.lo
 torch.rand(3); g, h = torch.default_generator.clone_state(), copy.deepcopy(torch.default_generator); r = [torch.rand(1, generator=one) for one in (g, h, None)]
 mean = torch.zeros(()); torch.batch_norm_update_stats(torch.ones(4, 1), mean.view(1), torch.ones(1), 0.5); r = mean.item()
 t = torch.zeros(2, 2); t[0] = local; t[1, None] = local; r = t
+torch.set_flush_denormal(True); r = torch.tensor([1e-30]) * 1e-10; torch.set_flush_denormal(False); r = r, torch.tensor([1e-30]) * 1e-10
+import pickle; r = pickle.loads(pickle.dumps(torch.tensor([1j]).conj())) + 0
+import contextlib; r = 0; exec("with contextlib.suppress(torch.linalg.LinAlgError): r = torch.linalg.cholesky(-torch.eye(2))")
+t = torch.tensor(3.0); t.numpy()[...] = 5; r = t.item(), t.item()
+t = torch.zeros(4); a = t[:2].numpy(); b = t.numpy(); b += 1; a += 1; r = t + 0, b.tolist()
+t = outside(local.detach).to("cpu"); t += 1; r = local.tolist()
 layer = nn.LazyLinear(2); weight = layer.weight; r = layer(torch.ones(3)), weight is layer.weight, weight
 r = copy.deepcopy(nn.LazyLinear(2).to("cpu").double())(torch.ones(3).double())
 layer = nn.Linear(2, 2); layer(torch.ones(2)).sum().backward(); r = copy.deepcopy(layer).weight.grad is None
@@ -203,6 +209,7 @@ def test_a_module_from_before_the_mesh_moves_there_with_its_ties_and_its_optimiz
         model[2].weight = model[0].weight
         optimizer = torch.optim.Adam(model.parameters())
         model(torch.eye(2)).sum().backward()
+        model[2].bias.register_hook(lambda grad: grad * -9)
         with mesh.activate():
             model.to("cpu")(torch.eye(2)).square().sum().backward()
             optimizer.step()
@@ -212,3 +219,33 @@ def test_a_module_from_before_the_mesh_moves_there_with_its_ties_and_its_optimiz
     weights, is_distributed = train(engine)
     assert is_distributed
     torch.testing.assert_close(weights, expected)
+
+
+def test_blocks_write_to_a_shared_array(mesh):
+    tensor = torch.zeros(1)
+    add = monarch.compile(lambda: tensor.add_(1))
+    for _ in range(3):
+        add()
+    array = tensor.numpy()
+    add()
+    assert array[0] == 4
+    with monarch.coalescing():
+        before = tensor + 0
+        array += 1
+        tensor *= 2
+    assert (before.item(), array[0]) == (4, 10)
+
+
+def test_each_ranks_own_row_follows_a_shared_array_and_can_be_copied(mesh):
+    array = numpy.zeros((2, 1))
+    row = torch.from_numpy(array)[mesh.rank("tp")]
+    array[:, 0] = 4, 5
+    assert shards(copy.deepcopy(row)) == [[4], [5]] * 2
+    with pytest.raises(RuntimeError, match="0-d index"):
+        row.storage_offset()
+
+
+def test_a_remote_function_refuses_state_that_it_would_not_advance(mesh):
+    for state in (torch.Generator(), torch.optim.SGD([torch.ones(1)])):
+        with pytest.raises(TypeError, match="would not advance"):
+            monarch.remote(repr)(state)

@@ -1,8 +1,12 @@
 """Torch's generators and flags follow the program to the workers."""
 
+import contextlib
+import itertools
+import os
 import random
 import signal
 import sys
+import time
 
 import pytest
 import torch
@@ -216,3 +220,68 @@ def test_an_engine_forgets_the_flags_of_its_procs_spawn_and_of_an_earlier_engine
     finally:
         write_flags(*before)
     procs.stop().get(60)
+
+
+def test_seeds_states_and_the_scripts_draws_keep_their_order_in_blocks_and_on_streams(mesh):
+    side, draw = monarch.Stream("side"), monarch.compile(lambda: torch.rand(1))
+    with pytest.raises(KeyError), monarch.coalescing():
+        torch.manual_seed(5)
+        raise KeyError
+    with monarch.coalescing():
+        made = [torch.rand(1)]
+        with monarch.no_mesh.activate():
+            made.append(torch.rand(1))
+    for _ in range(3):
+        with side.activate():
+            monarch.remote(time.sleep, propagate="inspect")(0.02)  # It gives a wrong order its chance.
+            torch.rand(1)
+        with torch.random.fork_rng():
+            torch.rand(1)
+        made.append(draw())
+    expected = drawn(5, *[1] * 8)
+    assert [one.tolist() for one in made] == [expected[index] for index in (0, 1, 3, 5, 7)]
+
+
+def test_ctrl_c_at_any_line_of_a_block_leaves_the_engine_usable(engine):
+    """A block runs whole or not at all, and the mesh stays active."""
+    row, package = engine.slice(dp=0), os.path.dirname(monarch.tensor.__file__)
+    with row.activate():
+        other = torch.zeros(1)
+
+    def trace(frame, event, _):
+        nonlocal left
+        is_chosen = frame.f_code.co_name in ("join", "release", "send", "_begin", "_unwind")
+        if not frame.f_code.co_filename.startswith(package) or not is_chosen:
+            return None
+        if event == "line" and not (left := left - 1):
+            raise KeyboardInterrupt
+        return trace
+
+    with engine.activate():
+        for line in itertools.count(1):
+            total, left = torch.zeros(2), line
+            sys.settrace(trace)
+            with contextlib.suppress(KeyboardInterrupt):
+                other + 1
+                with monarch.coalescing():
+                    total.add_(1).add_(1)
+            sys.settrace(None)
+            assert (torch.ones(1).mesh, total.tolist() in ([0, 0], [2, 2])) == (engine, True)
+            if left > 0:
+                break
+    assert line > 20
+
+
+def test_ctrl_c_in_a_finalizer_is_not_lost(mesh, monkeypatch):
+    def interrupt(command):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    def work():
+        tensor = torch.ones(1)
+        monkeypatch.setattr(mesh.client, "post", interrupt)
+        del tensor
+        return "lost"
+
+    with pytest.raises(KeyboardInterrupt):
+        work()
