@@ -322,7 +322,7 @@ class _Walk:
                     self._watch_reader(_slot, value, slot, in_library=not is_passive)
         with contextlib.suppress(AttributeError):
             attributes = object.__getattribute__(value, "__dict__")
-            if is_passive and kind.__weakrefoffset__:
+            if is_passive and kind.__weakrefoffset__ and kind.__eq__ is object.__eq__:  # Others may be copies.
                 self._guards._readers.append(functools.partial(_make_up, weakref.ref(value)))
             if is_passive and not in_library:
                 self._watch_namespace(attributes)
