@@ -68,6 +68,9 @@ class Checker:
     def __init__(self, mesh: Any) -> None:
         self.mesh, self._plain = mesh, plain_process()
 
+    def close(self) -> None:
+        self._plain.shutdown()
+
     def plainly(self, function: Any, argument: Any) -> Any:
         """Call a function in the process with plain torch. Return None if that crashes, as a few programs make it."""
         try:
@@ -168,6 +171,7 @@ def main() -> int:
             if kinds[kind] == 1 and not args.whole:
                 show(seed, *checker.shrunk(program, verdict))
         counts[verdict.outcome] += 1
+    checker.close()
     for (outcome, text), count in sorted(kinds.items(), key=lambda item: (item[0][0], -item[1])):
         print(f"{count:5} {outcome}: {text}")
     print(f"{counts.total()} programs:", ", ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES))

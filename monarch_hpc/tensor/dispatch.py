@@ -134,6 +134,7 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
     for shard in mutated:
         if shard.aliases.no_write:
             lane_for(op, tensors, args, kwargs, plan.mutated)
+    refuse_inference_grad(op, tensors)
     if plan.reshaped or facts.counts_writes:
         _check_targets(facts, plan, tensors)
     constants = _counted(op, tensors, args, kwargs or {}) if facts.may_count else ()
@@ -162,8 +163,6 @@ Tensor.__torch_dispatch__ = classmethod(_dispatch_on_tensor)  # type: ignore[ass
 
 def _check_targets(facts: OpFacts, plan: Plan, tensors: list[Tensor]) -> None:
     """Make the checks that torch leaves to its kernels, which on the workers see other tensors."""
-    if facts.counts_writes:
-        refuse_inference_grad(facts.op, tensors)
     for meta, source in plan.outputs if plan.reshaped else ():
         shard = tensors[source]._shard if 0 <= source < len(tensors) else None
         if shard and shard.aliases.is_fixed and meta.spec.storage_bytes > shard.meta.spec.storage_bytes:
@@ -256,8 +255,12 @@ def _mixed(op: Any, tensors: list[Any], args: Any, kwargs: Any) -> Any:
 def _special(facts: OpFacts, site: int, args: Any, kwargs: Any) -> Any:
     op = facts.op
     if facts.name == "detach" and type(args[0]) is Tensor:
-        # Outside inference mode, torch lets a detached inference tensor be written.
-        return view(args[0]._shard, args[0]) if torch.is_inference_mode_enabled() else wrap(args[0]._shard)
+        if torch.is_inference_mode_enabled() or not args[0].is_inference():
+            return view(args[0]._shard, args[0])
+        with private.without_dispatch():  # Torch then gives an inference tensor that may be written.
+            detached = private.make_subclass(Tensor, args[0])
+        detached._shard = args[0]._shard
+        return detached
     tensors: list[Any] = []
     _scan(args, [], tensors, [], False)
     if not any(type(tensor) is Tensor for tensor in tensors):

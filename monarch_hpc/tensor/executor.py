@@ -197,6 +197,8 @@ class Executor:
         else:
             made = [*map(leaves(result).__getitem__, recipe.picks), *map(values.__getitem__, recipe.reshaped)]
         for ref, tensor, spec in zip(outputs, made, recipe.specs, strict=True):
+            if tensor is not None and tensor.dtype is not spec.dtype and "backward" in recipe.name:
+                tensor = tensor.to(spec.dtype)  # Autograd would, had the prediction not hidden the difference.
             if tensor is not None and tensor.stride() != spec.strides and not private.is_view(tensor):
                 tensor = _laid_out(tensor, spec)
             self.shards.values[ref] = tensor

@@ -312,7 +312,7 @@ class _Walk:
             self._has_iterator = True
 
     def _visit_attributes(self, value: Any, in_library: bool) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         if kind not in self._passive:
             self._visit_class(kind, _CONSTRUCTORS)
         is_passive = self._passive[kind]

@@ -29,7 +29,8 @@ def _moving(function: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         return function(tensor, *args, **kwargs)
     if tensor.requires_grad and torch.is_grad_enabled() and function is not torch.tensor:
         lane_for(function.__name__, [tensor])
-    shared = local.share(tensor, lane_of(active.mesh, active.stream))
+    with torch.inference_mode(tensor.is_inference()):
+        shared = local.share(tensor, lane_of(active.mesh, active.stream))
     return activation.call(None, function, (Tensor,), (shared, *args), kwargs)
 
 
@@ -92,7 +93,7 @@ def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         return function, args, kwargs
     named = kwargs or {}
     if args and nn.parameter.is_lazy(args[0]):  # It has no data either.
-        return functools.partial(_in_script, function, *args, **named), (), None
+        return functools.partial(_in_script, args[0].__torch_function__, function, (), args, named), (), None
     if (device := named.get("device")) is None:
         device = private.default_device_for(function)
     if function is torch.Tensor.to and len(args) > 1 and isinstance(args[1], str | torch.device):

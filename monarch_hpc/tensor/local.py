@@ -122,4 +122,4 @@ def _new_mirror(shard: Shard, start: int) -> Mirror:
     """Its pages take up memory only once they are used."""
     with locally():
         storage = torch.UntypedStorage(shard.meta.spec.storage_bytes)
-    return Mirror(shard, storage.data_ptr(), len(storage), storage, start, start)
+    return Mirror(shard, storage.data_ptr(), len(storage), [storage], start, start)  # No tensor is over it.

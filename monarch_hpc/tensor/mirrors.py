@@ -64,7 +64,7 @@ class Mirror:
     def is_unused(self) -> bool:
         if max(sys.getrefcount(self.memory), sys.getrefcount(self.memory.owner)) > _UNSHARED:
             return False
-        return not torch.is_storage(owner := self.memory.owner) or (owner.resizable() and private.users_of(owner) == 1)
+        return not torch.is_storage(owner := self.memory.owner) or (owner.resizable() and private.is_unused(owner))
 
     def _command(self, kind: int, shard: Shard, function: Any, *args: Any, raw: Any = ()) -> Any:
         call = Call("a shared array", Packer((function, (_INPUT, *args), {}), lambda _: 0).data, raw=raw)

@@ -145,8 +145,9 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
         return op(*positional, **named)
 
     with faking():
+        sample = None
         if torch.Tag.pointwise in op.tags and all(meta.spec.device == "cpu" for meta in metas):
-            _check_dtypes(run, metas, leaves(kwargs.get("out")))
+            sample = _check_dtypes(run, metas, leaves(kwargs.get("out")))
         inputs = [meta.fake() for meta in metas]
         before = [tensor.untyped_storage() for tensor in inputs]
         try:
@@ -172,7 +173,8 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
             before = [tensor.untyped_storage() for tensor in inputs]
             result = _on_zeros(run, inputs)
         else:
-            if _may_order_otherwise(facts, inputs, result) and _is_cheap(metas, args, kwargs):
+            is_mistyped = isinstance(sample, torch.Tensor) and sample.dtype is not result.dtype
+            if (is_mistyped or _may_order_otherwise(facts, inputs, result)) and _is_cheap(metas, args, kwargs):
                 with contextlib.suppress(Exception):  # Zeros do not suit every op.
                     zeros = [meta.spec.zeros() for meta in metas]
                     storages = [tensor.untyped_storage() for tensor in zeros]
@@ -209,14 +211,14 @@ def _without_trace() -> Iterator[None]:
         torch.default_generator.set_state(state)
 
 
-def _check_dtypes(run: Any, metas: list[Meta], outs: list[Any]) -> None:
+def _check_dtypes(run: Any, metas: list[Meta], outs: list[Any]) -> Any:
     """Fake kernels accept dtypes that the real ones refuse, so run the real one on one element."""
     has_elements = all(0 not in meta.spec.size for index, meta in enumerate(metas) if index not in outs)
     one = [int(has_elements)] * max((len(meta.spec.size) for meta in metas), default=0)
     sizes = [[0] if index in outs else one if meta.spec.size else [] for index, meta in enumerate(metas)]
     samples = [torch.ones(size, dtype=meta.spec.dtype, device="cpu") for size, meta in zip(sizes, metas, strict=True)]
     with _without_trace():
-        run(samples)
+        return run(samples)
 
 
 def _is_cheap(metas: list[Meta], args: list[Any], kwargs: dict[str, Any]) -> bool:

@@ -61,7 +61,7 @@ count_function_modes = _C._len_torch_function_stack
 fake_tensor, suggest_memory_format = torch._subclasses.fake_tensor, torch._prims_common.suggest_memory_format
 make_wrapper, swap_tensors, DATA = torch.Tensor._make_wrapper_subclass, _C._swap_tensor_impl, _C.TensorBase.data
 set_conj, set_neg, neg_view, is_view = _C._set_conj, _C._set_neg, torch._neg_view, torch.Tensor._is_view
-can_swap_data = torch._has_compatible_shallow_copy_type
+can_swap_data, make_subclass = torch._has_compatible_shallow_copy_type, _torch.Tensor._make_subclass
 version_of, identity_of = operator.attrgetter("_version"), operator.attrgetter("_cdata")
 HOOKS, IS_PARAMETER = ("_backward_hooks", "_post_accumulate_grad_hooks"), "_is_param"  # Attributes of a tensor.
 
@@ -148,9 +148,9 @@ def default_device() -> torch.device | None:
     return next((mode.device for mode in modes if isinstance(mode, _device.DeviceContext)), None)
 
 
-def users_of(storage: Any) -> int:
-    """Count the tensors over a storage, and its Python object."""
-    return _C._storage_Use_Count(storage._cdata)
+def is_unused(storage: Any) -> bool:
+    """Say whether no tensor is known to be over a storage. The CPU builds of older torch cannot tell."""
+    return hasattr(_C, "_storage_Use_Count") and _C._storage_Use_Count(storage._cdata) == 1
 
 
 def module_hooks() -> list[Any]:
