@@ -365,10 +365,11 @@ class Engine:
         with contextlib.ExitStack() as steps:
             for step in self.on_exit:
                 steps.callback(step)
-            if self.generators:
-                steps.callback(self.generators.fetch())
+            after_close = steps.enter_context(contextlib.ExitStack())
             steps.callback(self.backend.close)
             steps.callback(self.abandon)
+            if self.generators:
+                after_close.callback(self.generators.fetch())
             self.flush()
 
     def abandon(
