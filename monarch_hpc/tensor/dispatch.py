@@ -187,7 +187,8 @@ def _split(facts: OpFacts, mode: Any, tensors: list[Any], is_fine: bool, args: A
     is_handled = private.is_handled_above(facts.op, device)
     with nullcontext() if is_handled else enable_reentrant_dispatch():
         is_cast = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
-        if is_fine and not is_cast and (is_handled or not facts.op.is_view):
+        is_view = facts.op.is_view or (facts.name.endswith("dropout") and not all(args[1:3]))  # It gives its input.
+        if is_fine and not is_cast and (is_handled or not is_view):
             return NotImplemented
         with mode or nullcontext(), private.skipping_autograd():
             return facts.composite(*args, **kwargs)  # type: ignore[misc]

@@ -46,6 +46,7 @@ t = torch.tensor(3.0); t.numpy()[...] = 5; r = t.item(), t.item()
 t = torch.zeros(4); a = t[:2].numpy(); b = t.numpy(); b += 1; a += 1; r = t + 0, b.tolist()
 t = outside(local.detach).to("cpu"); t += 1; r = local.tolist()
 r = (torch.ones(2) > 0) ** True
+r = torch.inference_mode()(lambda: nn.functional.dropout(t := torch.ones(2), training=False) is t)()
 layer = nn.LazyLinear(2); weight = layer.weight; r = layer(torch.ones(3)), weight is layer.weight, weight
 r = copy.deepcopy(nn.LazyLinear(2).to("cpu").double())(torch.ones(3).double())
 layer = nn.Linear(2, 2); layer(torch.ones(2)).sum().backward(); r = copy.deepcopy(layer).weight.grad is None
