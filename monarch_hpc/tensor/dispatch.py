@@ -15,7 +15,7 @@ from monarch_hpc.tensor.client import Lane, Shard, active, lane_of, new_shards
 from monarch_hpc.tensor.commands import OP, Effect, fill
 from monarch_hpc.tensor.plans import OpFacts, Plan
 from monarch_hpc.tensor.private import tree_map_only
-from monarch_hpc.tensor.tensor import Tensor, rebind, view, wrap
+from monarch_hpc.tensor.tensor import Tensor, is_inference, rebind, view, wrap
 
 _MOST_PLANS = 16384
 _PLAIN = {bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -256,8 +256,10 @@ def _mixed(op: Any, tensors: list[Any], args: Any, kwargs: Any) -> Any:
 def _special(facts: OpFacts, site: int, args: Any, kwargs: Any) -> Any:
     op = facts.op
     if facts.name == "detach" and type(args[0]) is Tensor:
-        if torch.is_inference_mode_enabled() or not args[0].is_inference():
+        if torch.is_inference_mode_enabled():
             return view(args[0]._shard, args[0])
+        if not is_inference(args[0]):
+            return wrap(args[0]._shard)
         with private.without_dispatch():  # Torch then gives an inference tensor that may be written.
             detached = private.make_subclass(Tensor, args[0])
         detached._shard = args[0]._shard

@@ -154,9 +154,14 @@ def wrap(shard: Shard) -> Tensor:
     return tensor
 
 
+def is_inference(tensor: Tensor) -> bool:
+    with private.without_functions():  # That is several times as fast.
+        return tensor.is_inference()
+
+
 def view(shard: Shard, base: Tensor) -> Tensor:
     """A view is an inference tensor only if its base is one."""
-    if not (torch.is_inference_mode_enabled() or base.is_inference()):
+    if not (torch.is_inference_mode_enabled() or is_inference(base)):
         return wrap(shard)
     with locally(), torch.inference_mode(base.is_inference()):
         return wrap(shard)
