@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import operator
 import threading
@@ -317,12 +318,23 @@ class Engine:
         self.post((FORGET, lane.id, 0, 0, (), (), (), number))
 
     def _arm(self) -> None:
-        self._armed = True
-        self.backend.send_soon(self.flush)
+        try:
+            self._armed = True
+            self.backend.send_soon(functools.partial(self._flush_if_idle, self._outgoing[0]))
+        except KeyboardInterrupt:
+            self._armed = False
+            raise
+
+    def _flush_if_idle(self, sent: int) -> None:
+        """A busy script sends its own batches, and would only be slowed."""
+        self._armed = False
+        if sent == self._outgoing[0]:
+            self.flush()
+        elif self.queue:
+            self._arm()
 
     def flush(self) -> None:
         with self._flush_lock:
-            self._armed = False
             first, batch = self._outgoing
             batch.extend(_draining(self.queue))
             if batch and not self.is_over:

@@ -40,11 +40,6 @@ def following(source: Future[Any], load: Callable[[], T]) -> Future[T]:
     return future
 
 
-def _flush_at(moment: float, flush: Callable[[], None]) -> None:
-    time.sleep(max(moment - time.monotonic(), 0))
-    flush()
-
-
 class Connection:
     has_workers = True
 
@@ -113,7 +108,8 @@ class Connection:
             view.run.broadcast(commands, first)
 
     def send_soon(self, flush: Callable[[], None]) -> None:
-        self._chores.put(partial(_flush_at, time.monotonic() + _LINGER, flush))
+        self._chores.put(partial(time.sleep, _LINGER))
+        self._chores.put(flush)
 
     def end_loan(self, ticket: int, lane: LaneId) -> None:
         def tell() -> None:

@@ -285,3 +285,9 @@ def test_ctrl_c_in_a_finalizer_is_not_lost(mesh, monkeypatch):
 
     with pytest.raises(KeyboardInterrupt):
         work()
+
+
+def test_many_fetches_leave_no_backlog_for_the_exit(mesh):
+    for _ in range(300):
+        torch.ones(2).sum().item()
+    assert mesh.client.backend._chores.qsize() <= 2
