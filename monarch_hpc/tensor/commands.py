@@ -117,7 +117,7 @@ class Recipe(NamedTuple):
     picks: tuple[int, ...]  # Where the first outputs are among the leaves of the op's result.
     reshaped: tuple[int, ...]  # The inputs whose layout the op changes. They are the last outputs.
     specs: tuple[Spec, ...]  # Of the outputs.
-    default_dtype: torch.dtype | None  # The controller's, for the simulator. Workers have it among their flags.
+    default_dtype: torch.dtype | None  # Unused, since the flags have it. Stored histories need the field.
     no_grad: bool = False  # Whether its kernel must see that grad mode is off.
 
 

@@ -82,14 +82,11 @@ def _from_bytes(spec: Spec, data: Raw) -> torch.Tensor:
     return spec.over(torch.frombuffer(data, dtype=spec.dtype).clone()) if data else spec.zeros("cpu")
 
 
-def _ask(reader: str, tensor: Tensor, function: Any, *args: Any, guess: Any) -> list[Any]:
-    lane, packed = lane_for(reader, [tensor]), Packer((function, (tensor, *args), {}))
-    return lane.engine.ask(lane, [tensor._shard], Call(reader, packed.data, effect=Effect.READS), guess)._result()
-
-
 def download(tensor: Tensor, reader: str) -> torch.Tensor:
     """Wait for a copy on the script's CPU, if all ranks agree. `reader` names what needs it, for the error."""
-    first, *others = _ask(reader, tensor, torch.clone, guess=lambda: zeros_for(tensor))
+    lane = lane_for(reader, [tensor])
+    call = Call(reader, Packer((torch.clone, (tensor,), {})).data, effect=Effect.READS)
+    first, *others = lane.engine.ask(lane, [tensor._shard], call, lambda: zeros_for(tensor))._result()
     with locally():
         bits = [one.contiguous().view(-1).view(torch.uint8) for one in (first, *others)] if others else []
         if not all(torch.equal(bits[0], other) for other in bits[1:]):

@@ -30,7 +30,7 @@ def _bytes(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())[start:stop]
 
 
-def read(tensor: torch.Tensor, start: int, stop: int) -> Raw:
+def _read(tensor: torch.Tensor, start: int, stop: int) -> Raw:
     data = Raw(stop - start)
     torch.frombuffer(data, dtype=torch.uint8).copy_(_bytes(tensor, start, stop))
     return data
@@ -99,7 +99,7 @@ class Mirror:
         if active.block:
             active.block.release()
         engine.send()
-        first, *others = engine.backend.ask(self._command(FETCH, shard, read, start, stop), list)._result()
+        first, *others = engine.backend.ask(self._command(FETCH, shard, _read, start, stop), list)._result()
         is_agreed = all(other == first for other in others)
         if is_agreed and self._known.startswith(self._now()):
             memoryview(self.memory).cast("B")[start:stop] = first

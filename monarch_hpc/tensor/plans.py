@@ -291,11 +291,8 @@ def _plan(
     takes_dtype = any(argument.name == "dtype" and argument.kwarg_only for argument in schema_of(facts.op).arguments)
     if takes_dtype and not metas and len(specs) == 1:
         kwargs["dtype"] = specs[0].dtype
-    promotes = metas and not any(meta.spec.dtype.is_floating_point for meta in metas)
-    promotes = promotes and any(spec.dtype.is_floating_point or spec.dtype.is_complex for spec in specs)
-    default = torch.get_default_dtype() if promotes else None
     args = list(map(on_worker, args))
-    recipe = Recipe(str(facts.op), _module_of(facts.op), args, kwargs, tuple(picks), tuple(changing), specs, default)
+    recipe = Recipe(str(facts.op), _module_of(facts.op), args, kwargs, tuple(picks), tuple(changing), specs, None)
     recipe = recipe._replace(no_grad=facts.reads_grad_mode and not torch.is_grad_enabled())
     outputs = [Output(meta_of(spec), source) for spec, source in found]
     effect = _effect(facts, by_name(facts, args, kwargs), metas, outputs, bool(mutated))
