@@ -51,6 +51,73 @@ def test_a_failure_in_the_last_messages_is_reported(begin):
     assert "ZeroDivisionError" in begin("start().run.broadcast(lambda: time.sleep(0.2) or 1 / 0)").finish(1)
 
 
+LATE = """
+from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.protocol import wire
+
+def hear_late(kind):
+    "As on a busy machine, one kind of message takes longer to reach this process than the others."
+    handlers = NODE.inbox._handlers
+    usual = handlers[getattr(wire, kind)]
+    handlers[getattr(wire, kind)] = lambda message: NODE.later(2, lambda: usual(message))
+
+def own(kind, last):
+    probe = this_host().spawn_procs().spawn("last", Probe)
+    run(probe, int)
+    hear_late(kind)
+    probe.run.broadcast(last)
+"""
+
+
+@pytest.mark.parametrize(
+    ("program", "cause"),
+    [
+        ("own('ActorEnded', lambda: time.sleep(0.3) or 1 / 0)", "ZeroDivisionError"),
+        ("run(start(), lambda: own('ActorEnded', lambda: time.sleep(0.3) or 1 / 0))", "ZeroDivisionError"),
+        ("run(start(), lambda: own('Died', lambda: time.sleep(0.3) or os.kill(os.getpid(), 9)))", "SIGKILL"),
+    ],
+)
+def test_a_last_failure_counts_though_its_owner_hears_of_it_late(begin, program, cause):
+    assert cause in begin(LATE + program).finish(1)
+
+
+def test_a_last_failure_that_its_owner_handles_is_handled_once(begin, tmp_path):
+    program = """
+        class Supervisor(Probe):
+            def __supervise__(self, failure):
+                logger.run.broadcast(lambda: time.sleep(2.5) or note("handled"))
+                return True
+
+        logger = start()
+        run(start(Supervisor), lambda: own("ActorEnded", lambda: time.sleep(0.3) or 1 / 0))
+    """
+    begin(LATE + textwrap.dedent(program)).finish()
+    assert notes(tmp_path / "notes") == ["handled"]
+
+
+def test_a_message_runs_though_its_actor_is_slow_to_see_it(begin, tmp_path):
+    begin("""
+        from monarch_hpc.runtime.execution.runner import BaseRunner
+
+        def dawdle():
+            "As on a busy machine, the actor loses the processor before and after it says that it sleeps."
+            def may_sleep(self):
+                BaseRunner.may_sleep = usual
+                Path("idle").touch()
+                while not self.cell.mailbox.queue:
+                    time.sleep(0.01)
+                return (usual(self), time.sleep(1))[0]
+
+            usual, BaseRunner.may_sleep = BaseRunner.may_sleep, may_sleep
+
+        probe = start()
+        run(probe, dawdle)
+        wait_for("idle")
+        probe.run.broadcast(lambda: note("ran"))
+    """).finish()
+    assert notes(tmp_path / "notes") == ["ran"]
+
+
 @pytest.mark.quick
 def test_endless_loops_are_cancelled_and_other_async_work_finishes(begin, tmp_path):
     output = begin("""

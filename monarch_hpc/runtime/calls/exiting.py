@@ -6,7 +6,9 @@ import math
 import sys
 import threading
 import traceback
+from collections import deque
 from collections.abc import Callable
+from typing import ClassVar
 
 from monarch_hpc import config
 from monarch_hpc.runtime import system
@@ -19,6 +21,7 @@ class Exit:
     stage = wire.DRAINING
     is_patient = False  # All is being stopped, and only the controller limits how long that takes.
     sent = 0  # The messages that other work has sent since the script ended.
+    failures: ClassVar[deque[wire.ActorEnded]] = deque(maxlen=128)  # The latest here. Owners may not have heard yet.
 
 
 # The `daemon` flag that a thread inherits from an actor in the controller. Python would wait for such a thread before

@@ -238,11 +238,14 @@ class Cell(Owner):
     def _end(self, ending: wire.Ending, cancel: bool = True) -> None:
         with self._ending_lock:
             if not self.ending:
-                self.ending = wire.replace(ending, path=ending.path or self.path)
+                ended = wire.ActorEnded(self.mesh, self.rank, wire.replace(ending, path=ending.path or self.path))
+                if not ending.orderly:
+                    Exit.failures.append(ended)  # First, since the script's end does not wait for an ended actor.
+                self.ending = ended.ending
                 if not ending.orderly or not cancel:
                     if printed[0]:
                         NODE.post(NODE.daemon, wire.Drain(NODE.name))
-                    NODE.post(wire.owner_of(self.mesh), wire.ActorEnded(self.mesh, self.rank, self.ending))
+                    NODE.post(wire.owner_of(self.mesh), ended)
                 NODE.soon(self._refuse_queued)
         if self.runner and cancel:
             self.runner.cancel_all()

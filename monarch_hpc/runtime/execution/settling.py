@@ -32,16 +32,19 @@ def _origin() -> int:
 def _on_settle(settle: wire.Settle) -> None:
     Exit.origin, Exit.stage = _origin, settle.stage
     Exit.is_patient |= settle.stage == wire.STOPPING and not Process.exit_reason
+    for failure in settle.failures:
+        remote.on_actor_ended(failure)
     for mesh, route in remote.take_unflushed():
         _flushes.append(PendingEach(mesh, route, mesh.spec.view, wire.FLUSH).start(b""))
         Exit.sent += 1
     _flushes[:] = [flush for flush in _flushes if not flush.done()]
+    groups = [(procs.roster.group, list(procs.roster.ended)) for procs in list(supervision.owned_procs.values())]
     work = [wire.Work("a message on its way", -1)] if _flushes else []
     if Process.held is not None:
         work.append(_in_proc("the bootstrap"))
     work += last_work() if settle.stage == wire.STOPPING else _work()
-    groups = [procs.roster.group for procs in list(supervision.owned_procs.values())]
-    state = wire.Unsettled([wire.replace(one, what=printable(one.what)) for one in work], Exit.sent, groups)
+    failures = [Exit.failures.popleft() for _ in range(len(Exit.failures))]
+    state = wire.Unsettled([wire.replace(one, what=printable(one.what)) for one in work], Exit.sent, groups, failures)
     NODE.post(settle.sender, wire.Answer(settle.port, 0, wire.encode(state)))
 
 
@@ -68,10 +71,13 @@ def _work_of(cell: Cell) -> list[wire.Work]:
     runner: Any = cell.runner
     if cell.ending:
         return []
-    if not runner or not (cell.asleep or cell.current):  # It is starting, or between two messages.
-        return [wire.Work(f"the actor {cell.spec.name if cell.spec else ''}".strip(), _rank_of(cell))]
+    # Its thread moves a message from the queue to `current` meanwhile, so they are read in that order.
     has_queue = any(exiting.counts(call.origin) and call.method[0] != "<" for call in cell.mailbox.queue.copy())
-    return [wire.Work(what, _rank_of(cell), kind) for what, kind in runner.work(has_queue)]
+    has_queue |= bool(cell.failures)
+    if runner and (cell.asleep or cell.current) and ((found := runner.work(has_queue)) or not has_queue):
+        return [wire.Work(what, _rank_of(cell), kind) for what, kind in found]
+    # It is starting, or between two messages.
+    return [wire.Work(f"the actor {cell.spec.name if cell.spec else ''}".strip(), _rank_of(cell))]
 
 
 def last_work() -> list[wire.Work]:

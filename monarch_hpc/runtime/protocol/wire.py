@@ -275,6 +275,7 @@ class Settle(Message):
     sender: str
     port: int
     stage: int
+    failures: list[ActorEnded]  # Of actors that the receiver owns. Their own notices may be slower than this.
 
 
 class Work(Record):
@@ -286,7 +287,8 @@ class Work(Record):
 class Unsettled(Record):
     work: list[Work]
     sent: int
-    groups: list[Group]  # The procs that it owns.
+    groups: list[tuple[Group, list[int]]]  # The procs that it owns, each with the ranks that it knows to have ended.
+    failures: list[ActorEnded]  # Of its actors, since it last answered.
 
 
 class Noticed(Message):

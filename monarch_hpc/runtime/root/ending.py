@@ -2,6 +2,7 @@
 
 The controller asks every process, again and again, what it is still doing and how much it has sent. The program has
 *settled* once two rounds in a row find no work and the same count, since a message on its way would show in either.
+The news of a failure can be slower than those rounds, so the controller also sees to it that each owner has heard.
 """
 
 from __future__ import annotations
@@ -39,6 +40,8 @@ class Ending:
         self._rosters: dict[str, Roster] = {}
         self._questions: dict[str, Question] = {}
         self._sent: dict[str, int] = {}
+        self._failures: defaultdict[str, list[wire.ActorEnded]] = defaultdict(list)  # To pass on, by owner.
+        self._news_due: dict[tuple[str, int], float] = {}
         self._was_quiet, self._stage = False, wire.DRAINING
         self._ended_before: set[tuple[str, int]] = set()
         self.work: list[wire.Work] = []
@@ -59,22 +62,35 @@ class Ending:
                 changed = True  # Its answer will be to an old question.
             else:
                 question = self._questions[address] = Question()
-                NODE.post(address, wire.Settle(NODE.address, question.port, stage))
+                failures = self._failures.pop(address, [])
+                NODE.post(address, wire.Settle(NODE.address, question.port, stage, failures))
+                changed |= bool(failures)
         wait_all([self._questions[address] for address in nodes], _ROUND)
         for address, rank in nodes.items():
             if not self._questions[address].done():
                 work.append(wire.Work(_SILENT, rank))
                 continue
             state = wire.decode_as(self._questions.pop(address)._value(), type=wire.Unsettled)
-            changed |= self._sent.get(address) != state.sent
+            changed |= self._sent.get(address) != state.sent or bool(state.failures)
             self._sent[address] = state.sent
             work += state.work
-            for group in [group for group in state.groups if group.id not in self._rosters]:
-                roster = self._rosters[group.id] = roster_of(group)
-                roster.watch(range(len(group.hosts) * group.per_host))
-                changed = True
+            for failure in state.failures:
+                self._failures[wire.owner_of(failure.mesh)].append(failure)
+            for group, ended in state.groups:
+                if group.id not in self._rosters:
+                    roster = self._rosters[group.id] = roster_of(group)
+                    roster.watch(range(len(group.hosts) * group.per_host))
+                    changed = True
+                work += [wire.Work("the news of a dead proc", lost) for lost in self._unheard(group.id, set(ended))]
         self.work = work
         return changed
+
+    def _unheard(self, group: str, heard: set[int]) -> list[int]:
+        """Return the dead ranks that their owner is about to hear of. It may still reach a host that we cannot."""
+        now = time.monotonic()
+        ranks = [rank for rank, one in list(self._rosters[group].ended.items()) if not (one.orderly or rank in heard)]
+        due = now + config.seconds("host_timeout")
+        return [rank for rank in ranks if now < self._news_due.setdefault((group, rank), due)]
 
     def settle(self, should_stop: Callable[[], object]) -> bool:
         """Wait for all work, and say whether that ended in time."""
