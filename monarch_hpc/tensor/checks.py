@@ -56,10 +56,12 @@ def check_offset(tensor: Any, reader: str) -> None:
 
 
 def refuse_inference_grad(name: Any, tensors: Sequence[torch.Tensor]) -> None:
-    """Whether torch tracks such a tensor through some ops depends on the steps inside their kernels."""
-    if torch.is_grad_enabled() and any(one.is_inference() and one.requires_grad for one in tensors):
+    """Autograd skips an op with only inference tensors, so the steps inside its kernel decide what is tracked."""
+    is_skipped = torch.is_grad_enabled() and all(one.is_inference() for one in tensors)
+    if is_skipped and any(one.requires_grad for one in tensors) and not torch.is_inference_mode_enabled():
         raise RuntimeError(
-            f"{name} cannot track a distributed tensor that was made in inference mode. Use its clone(), or no_grad()."
+            f"{name} cannot track a distributed tensor that was made in inference mode and requires grad. "
+            "Use no_grad(), or its detach().clone()."
         )
 
 

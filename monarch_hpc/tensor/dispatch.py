@@ -20,6 +20,7 @@ from monarch_hpc.tensor.tensor import Tensor, is_inference, rebind, view, wrap
 _MOST_PLANS = 16384
 _PLAIN = {bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 _COPIES = torch.ops.aten.copy_.default, torch.ops.aten.fill_.Tensor
+_VIEW_AS_DTYPE = torch.ops.aten.view.dtype  # Unlike other views, it is an inference tensor as a new one would be.
 _default_dtype, _here = torch.get_default_dtype, sites.here
 _facts: dict[int, OpFacts] = {}
 _plans: dict[tuple[Any, ...], Plan] = {}
@@ -118,6 +119,11 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
 
     plan = _plans.get(whole := tuple(key)) or _new_plan(facts, whole, args, kwargs, tensors, numbers)
     engine, effect = lane.engine, plan.effect
+    if plan.returns_views and facts.composite:
+        if (result := _split(facts, mode, tensors, True, args, kwargs or {}, is_view=True)) is not NotImplemented:
+            return result
+    elif tensors and not plan.returns_views and tensors[0].is_inference():
+        refuse_inference_grad(op, tensors)
     if dtype is not engine.default_dtype and effect:
         effect = max(effect, Effect.FLAGS)
     if plan is _WAITS or (engine.is_here and effect > Effect.CALLS and waiting.needs_turns(lane)):
@@ -128,14 +134,13 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
         engine.issue(OP, lane, site, inputs, (shard,), (), (plan.recipe, tuple(numbers)), effect)
         if not inputs and not meta.spec.size:
             _note_constant(shard, facts, args, kwargs or {})
-        return wrap(shard) if source < 0 else view(shard, tensors[source])
+        return wrap(shard) if source < 0 or op is _VIEW_AS_DTYPE else view(shard, tensors[source])
 
     mutated = [inputs[index] for index in plan.mutated]
     for shard in mutated:
         if shard.aliases.no_write:
             lane_for(op, tensors, args, kwargs, plan.mutated)
-    refuse_inference_grad(op, tensors)
-    if plan.reshaped or facts.counts_writes:
+    if plan.reshaped or facts.counts_writes or facts.composite:
         _check_targets(facts, plan, tensors)
     constants = _counted(op, tensors, args, kwargs or {}) if facts.may_count else ()
     outputs = new_shards(plan.outputs, lane, inputs)
@@ -179,7 +184,9 @@ def _check_targets(facts: OpFacts, plan: Plan, tensors: list[Tensor]) -> None:
             )
 
 
-def _split(facts: OpFacts, mode: Any, tensors: list[Any], is_fine: bool, args: Any, kwargs: Any) -> Any:
+def _split(
+    facts: OpFacts, mode: Any, tensors: Any, is_fine: bool, args: Any, kwargs: Any, is_view: bool = False
+) -> Any:
     """In inference mode, ops such as einsum arrive whole. Split views, and those with local tensors or autocast."""
     specs = (tensor._shard.meta.spec for tensor in tensors if type(tensor) is Tensor)
     device = next((spec.device for spec in specs if spec.dtype.is_floating_point), None)
@@ -187,7 +194,7 @@ def _split(facts: OpFacts, mode: Any, tensors: list[Any], is_fine: bool, args: A
     is_handled = private.is_handled_above(facts.op, device)
     with nullcontext() if is_handled else enable_reentrant_dispatch():
         is_cast = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
-        is_view = facts.op.is_view or (facts.name.endswith("dropout") and not all(args[1:3]))  # It gives its input.
+        is_view |= facts.op.is_view or (facts.name.endswith("dropout") and not all(args[1:3]))  # It gives its input.
         if is_fine and not is_cast and (is_handled or not is_view):
             return NotImplemented
         with mode or nullcontext(), private.skipping_autograd():

@@ -130,6 +130,7 @@ class Plan(NamedTuple):
     result: list[Any]  # A template whose slots are the inputs and then the outputs.
     is_simple: bool  # It returns its one output, and mutates nothing.
     effect: Effect
+    returns_views: bool = False  # It mutates nothing, and returns an input or a view of one.
 
 
 class Unpredictable(Exception):
@@ -297,7 +298,10 @@ def _plan(
     outputs = [Output(meta_of(spec), source) for spec, source in found]
     effect = _effect(facts, by_name(facts, args, kwargs), metas, outputs, bool(mutated))
     is_simple = isinstance(result, torch.Tensor) and bool(made) and not mutated and not changing
-    return Plan(pickle.dumps(recipe, 5), outputs, mutated, tuple(changing), [template(result)], is_simple, effect)
+    sources = [output.source for output in outputs] + [slots.get(id(leaf), -1) for leaf in leaves(result)]
+    returns_views = not (mutated or changing) and any(0 <= source < len(inputs) for source in sources)
+    data = pickle.dumps(recipe, 5)
+    return Plan(data, outputs, mutated, tuple(changing), [template(result)], is_simple, effect, returns_views)
 
 
 def _effect(facts: OpFacts, named: dict[str, Any], metas: list[Meta], made: list[Output], writes: bool) -> Effect:

@@ -22,7 +22,7 @@ def _set_data(tensor: Any, value: Any) -> None:
         return _DATA.__set__(tensor, value)
     if (grad := tensor.grad) is not None:  # Torch takes no gradient of another kind than its tensor.
         grad.data = grad.detach().to(value)
-    with locally(), torch.inference_mode(tensor.is_inference()):
+    with locally(), torch.inference_mode(value.is_inference()):
         hooks = {name: getattr(tensor, name) for name in private.HOOKS}
         other: Any = wrap(value._shard).requires_grad_(tensor.requires_grad)
         private.swap_tensors(tensor, other)

@@ -98,7 +98,7 @@ class Tensor(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         if not isinstance(value, Tensor):
             raise misuse("data=", [value], {}, {id(value): ("LOCAL_TENSOR", 0)})
-        rebind(self, value._shard)
+        rebind(self, value._shard, like=value)
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
@@ -167,8 +167,9 @@ def view(shard: Shard, base: Tensor) -> Tensor:
         return wrap(shard)
 
 
-def rebind(tensor: Tensor, shard: Shard) -> None:
-    with locally(), torch.inference_mode(tensor.is_inference()), private.without_dispatch():
+def rebind(tensor: Tensor, shard: Shard, like: Tensor | None = None) -> None:
+    """Give a tensor another shard. It becomes an inference tensor if `like`, by default itself, is one."""
+    with locally(), torch.inference_mode((tensor if like is None else like).is_inference()), private.without_dispatch():
         private.DATA.__set__(tensor, wrap(shard))
     tensor._shard = shard
 

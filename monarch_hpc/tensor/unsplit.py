@@ -26,8 +26,9 @@ def _is_tracked(tensor: torch.Tensor) -> bool:
     return type(tensor) is not Tensor or has_tangent or (tensor.requires_grad and torch.is_grad_enabled())
 
 
-# For a subclass, these skip their checks of the values, or compute singular vectors and so round differently.
+# For a subclass, these skip their checks of the values, give a view, or compute singular vectors and so
+# round differently.
 _WHOLE = [nn.functional.one_hot, torch.quantile, torch.nanquantile, torch.Tensor.quantile, torch.Tensor.nanquantile]
 _WHOLE += [linalg.eigvals, linalg.eigvalsh, linalg.svdvals, linalg.cond, linalg.matrix_norm, linalg.matrix_rank]
-_WHOLE += [linalg.norm, torch.norm, torch.Tensor.norm]
+_WHOLE += [linalg.norm, torch.norm, torch.Tensor.norm, nn.functional.max_pool1d, torch.max_pool1d]
 HANDLERS: dict[Any, Callable[..., Any]] = dict.fromkeys(_WHOLE, _whole)

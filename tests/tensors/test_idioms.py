@@ -46,6 +46,11 @@ t = torch.tensor(3.0); t.numpy()[...] = 5; r = t.item(), t.item()
 t = torch.zeros(4); a = t[:2].numpy(); b = t.numpy(); b += 1; a += 1; r = t + 0, b.tolist()
 t = outside(local.detach).to("cpu"); t += 1; r = local.tolist()
 r = (torch.ones(2) > 0) ** True
+t = torch.ones(2, requires_grad=True); r = [one.requires_grad for one in torch.inference_mode()(torch.atleast_2d)(t, t.detach())]
+m = nn.Linear(2, 2); torch.inference_mode()(m.double)(); r = m.weight.is_inference(), m.weight.view(-1).requires_grad
+r = torch.inference_mode()(torch.ones(2).view)(torch.int32).is_inference(), torch.inference_mode()(torch.ones)(2).view(torch.int32).is_inference()
+m = torch.inference_mode()(lambda: nn.Linear(2, 2))(); r = m(torch.ones(3, 2)).requires_grad, m.weight.detach().clone()
+r = nn.functional.max_pool1d(torch.arange(8.0).view(2, 4), 2)._base is None
 r = torch.inference_mode()(lambda: nn.functional.dropout(t := torch.ones(2), training=False) is t)()
 layer = nn.LazyLinear(2); weight = layer.weight; r = layer(torch.ones(3)), weight is layer.weight, weight
 r = copy.deepcopy(nn.LazyLinear(2).to("cpu").double())(torch.ones(3).double())
@@ -90,6 +95,7 @@ torch.from_numpy(numpy.zeros(2)).resize_(3)
 torch.ones(3).quantile(torch.tensor([-0.01])).tolist()
 t = torch.zeros(()); torch.add(torch.ones(2), t, out=t)
 torch._foreach_neg_([torch.inference_mode()(torch.ones)(2)])
+nn.functional.dropout(torch.inference_mode()(torch.ones)(2), inplace=True)
 torch.ones(3).set_(torch.arange(3))
 torch.use_deterministic_algorithms(True); torch.zeros(3).put_(torch.tensor([0, 0]), torch.ones(2)).tolist()
 """.strip().splitlines()
@@ -135,6 +141,17 @@ def test_a_mistake_raises_as_in_torch(engine, source):
     with pytest.raises((RuntimeError, IndexError, monarch.RemoteException)) as distributed:
         run(source, engine)
     assert str(local.value)[:25] in str(distributed.value)
+
+
+@pytest.mark.parametrize("use", [torch.clone, torch.cov, torch.Tensor.double, lambda x: torch._foreach_neg([x])])
+def test_an_inference_tensor_that_torch_might_track_is_refused(engine, use):
+    with engine.activate():
+        with torch.inference_mode():
+            weight = torch.ones(2, 2, requires_grad=True)
+        with pytest.raises(RuntimeError, match="made in inference mode and requires grad"):
+            use(weight)
+        use(weight.detach().clone())
+        torch.no_grad()(use)(weight)
 
 
 @pytest.mark.parametrize(
