@@ -3,7 +3,8 @@
 
 A program matches if each rank has the same values to the last bit, and the same dtypes, shapes, strides and aliases, or
 if both sides raise. It is refused if only the mesh raises, at the call, and names a way round; any other such error is
-obscure. Only the gradients of `prod` and `cumprod` may be rounded otherwise.
+obscure. Only the gradients of `prod` and `cumprod` may be rounded otherwise, and only those of `min`, `max` and `median`
+may have zeros of the other sign.
 
 The exit status is 1 if a program differs or has an obscure error, or if 5% are refused.
 """
@@ -29,7 +30,8 @@ import monarch_hpc as monarch
 
 OUTCOMES = ("match", "rounded", "refused", "obscure", "different")
 PATIENCE = 120  # Seconds.
-OTHER_FORMULA = "prod("  # For a tensor subclass, torch computes the gradients of prod and cumprod with other kernels.
+# For a tensor subclass, torch has other formulas for the gradients of these.
+OTHER_ROUNDING, OTHER_ZEROS = re.compile(r"prod\("), re.compile(r"\.(min|max|median)\(\)")
 WAY_ROUND = re.compile(r"no_mesh|under the mesh|under a mesh|inspect\(|remote\(|distributed tensor", re.IGNORECASE)
 
 
@@ -46,10 +48,15 @@ def read(tensors: dict[str, Any]) -> list[Facts]:
     return [local | rank for rank in ranks]
 
 
-def is_close(got: Any, wanted: Any, program: list[Statement]) -> bool:
-    rtol = 0.03 if any(re.search("float16|half|autocast", statement.source) for statement in program) else 1e-4
+def is_rounded(got: Any, wanted: Any, program: list[Statement]) -> bool:
+    source = "\n".join(statement.source for statement in program)
+    if not OTHER_ROUNDING.search(source):
+        return bool(OTHER_ZEROS.search(source)) and got == wanted
     with contextlib.suppress(TypeError, ValueError):
-        return np.shape(got) == np.shape(wanted) and np.allclose(got, wanted, rtol=rtol, atol=1e-5, equal_nan=True)
+        rtol, atol = 1e-4, 1e-5
+        if re.search("float16|half|autocast", source):  # Where large terms cancel, their rounding remains.
+            rtol, atol = 0.03, max(atol, 0.03 * np.abs(wanted).max(initial=0, where=np.isfinite(wanted)))
+        return np.shape(got) == np.shape(wanted) and np.allclose(got, wanted, rtol=rtol, atol=atol, equal_nan=True)
     return False
 
 
@@ -102,12 +109,12 @@ class Checker:
             if ranks.text.startswith("RemoteException"):
                 return Verdict("obscure", f"on a worker, {ranks.text.strip().splitlines()[-1]}")
             return Verdict("refused" if WAY_ROUND.search(ranks.text) else "obscure", ranks.text)
-        verdict, may_round = Verdict("match"), any(OTHER_FORMULA in statement.source for statement in program)
+        verdict = Verdict("match")
         for rank, facts in enumerate(ranks):
             for key in expected | facts:
                 if repr(got := facts.get(key)) != repr(wanted := expected.get(key)):
                     why = f"{key} on rank {rank} is\n{got!r:.400}, not\n{wanted!r:.400}"
-                    if not (may_round and "value of" in key and is_close(got, wanted, program)):
+                    if not ("value of" in key and is_rounded(got, wanted, program)):
                         return Verdict("different", why)
                     verdict = Verdict("rounded", why)
         return verdict
