@@ -3,8 +3,8 @@
 
 A program matches if each rank has the same values to the last bit, and the same dtypes, shapes, strides and aliases, or
 if both sides raise. It is refused if only the mesh raises, at the call, and names a way round; any other such error is
-obscure. Only the gradients of `prod` and `cumprod` may be rounded otherwise, and only those of `min`, `max` and `median`
-may have zeros of the other sign.
+obscure. Only the gradients of `prod` and `cumprod` may be rounded otherwise, and only those of `min`, `max` and
+`median` may have zeros of the other sign.
 
 The exit status is 1 if a program differs or has an obscure error, or if 5% are refused.
 """

@@ -119,10 +119,11 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
 
     plan = _plans.get(whole := tuple(key)) or _new_plan(facts, whole, args, kwargs, tensors, numbers)
     engine, effect = lane.engine, plan.effect
-    if plan.returns_views and facts.composite:
-        if (result := _split(facts, mode, tensors, True, args, kwargs or {}, is_view=True)) is not NotImplemented:
+    if facts.composite and (plan.returns_views or plan.mutated):
+        result = _split(facts, mode, tensors, True, args, kwargs or {}, aliases=True)
+        if result is not NotImplemented:
             return result
-    elif tensors and not plan.returns_views and tensors[0].is_inference():
+    if tensors and not plan.returns_views and tensors[0].is_inference():
         refuse_inference_grad(op, tensors)
     if dtype is not engine.default_dtype and effect:
         effect = max(effect, Effect.FLAGS)
@@ -140,7 +141,7 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
     for shard in mutated:
         if shard.aliases.no_write:
             lane_for(op, tensors, args, kwargs, plan.mutated)
-    if plan.reshaped or facts.counts_writes or facts.composite:
+    if plan.reshaped or facts.counts_writes:
         _check_targets(facts, plan, tensors)
     constants = _counted(op, tensors, args, kwargs or {}) if facts.may_count else ()
     outputs = new_shards(plan.outputs, lane, inputs)
@@ -178,25 +179,30 @@ def _check_targets(facts: OpFacts, plan: Plan, tensors: list[Tensor]) -> None:
             raise RuntimeError(
                 f"output with shape {list(target.shape)} doesn't match the broadcast shape of {facts.op}"
             )
-        if target.is_inference() and not torch.is_inference_mode_enabled():
+        if not (torch.is_inference_mode_enabled() or private.has_version(target)):
             raise RuntimeError(
                 "Inplace update to inference tensor outside InferenceMode is not allowed. Clone it first."
             )
 
 
 def _split(
-    facts: OpFacts, mode: Any, tensors: Any, is_fine: bool, args: Any, kwargs: Any, is_view: bool = False
+    facts: OpFacts, mode: Any, tensors: Any, is_fine: bool, args: Any, kwargs: Any, aliases: bool = False
 ) -> Any:
-    """In inference mode, ops such as einsum arrive whole. Split views, and those with local tensors or autocast."""
+    """In inference mode, ops such as einsum arrive whole.
+
+    Split those that view or write an input, which torch must track, and those with local tensors or autocast.
+    """
     specs = (tensor._shard.meta.spec for tensor in tensors if type(tensor) is Tensor)
     device = next((spec.device for spec in specs if spec.dtype.is_floating_point), None)
     # This brings back the caller's autocast and tracking of views, unless they have acted on the op itself.
     is_handled = private.is_handled_above(facts.op, device)
     with nullcontext() if is_handled else enable_reentrant_dispatch():
         is_cast = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
-        is_view |= facts.op.is_view or (facts.name.endswith("dropout") and not all(args[1:3]))  # It gives its input.
-        if is_fine and not is_cast and (is_handled or not is_view):
+        aliases |= facts.op.is_view or (facts.name.endswith("dropout") and not all(args[1:3]))  # It gives its input.
+        if is_fine and not is_cast and (is_handled or not aliases):
             return NotImplemented
+        if not aliases:
+            refuse_inference_grad(facts.op, tensors)
         with mode or nullcontext(), private.skipping_autograd():
             return facts.composite(*args, **kwargs)  # type: ignore[misc]
 

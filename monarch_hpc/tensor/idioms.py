@@ -152,10 +152,13 @@ def _materialize(original: Any) -> Any:
         if active.mesh is None:
             return original(tensor, shape, device, dtype)
         with plans.locally():
-            device, dtype = device or tensor.data.device, dtype or tensor.data.dtype
-        made = torch.empty(shape, dtype=dtype, device=device)
-        if isinstance(tensor, nn.Parameter):
-            made = nn.Parameter(made, tensor.requires_grad)
+            before = tensor.data
+            device, dtype, is_inference = device or before.device, dtype or before.dtype, before.is_inference()
+        with torch.inference_mode(is_inference):  # Whether it counts its versions stays as it was.
+            made = torch.empty(0, dtype=dtype, device=device)
+            if isinstance(tensor, nn.Parameter):
+                made = nn.Parameter(made, tensor.requires_grad)
+        made.data = torch.empty(shape, dtype=dtype, device=device)
         return torch.utils.swap_tensors(tensor, made)
 
     return materialize

@@ -409,6 +409,21 @@ def has_seeded_cuda() -> bool:
     return any(torch.cuda._lazy_seed_tracker.get_calls())
 
 
+def has_version(tensor: torch.Tensor) -> bool:
+    """A tensor that was made in inference mode has none, whatever has been assigned to its `data` since."""
+    try:
+        version_of(tensor)
+    except RuntimeError:
+        return False
+    return True
+
+
+def skipping_signs() -> contextlib.AbstractContextManager[Any]:
+    """Torch copies a conjugate or negative view before most ops, and so reads its memory."""
+    keys = _C.DispatchKeySet(_C.DispatchKey.Conjugate) | _C.DispatchKeySet(_C.DispatchKey.Negative)
+    return _C._ExcludeDispatchKeyGuard(keys)
+
+
 def skipping_autograd() -> contextlib.AbstractContextManager[Any]:
     """Torch splits a composite op at autograd's step, so without that step it stays whole."""
     return _C._AutoDispatchBelowAutograd()

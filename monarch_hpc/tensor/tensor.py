@@ -169,7 +169,8 @@ def view(shard: Shard, base: Tensor) -> Tensor:
 
 def rebind(tensor: Tensor, shard: Shard, like: Tensor | None = None) -> None:
     """Give a tensor another shard. It becomes an inference tensor if `like`, by default itself, is one."""
-    with locally(), torch.inference_mode((tensor if like is None else like).is_inference()), private.without_dispatch():
+    is_for_inference = is_inference(tensor if like is None else like)
+    with locally(), torch.inference_mode(is_for_inference), private.without_dispatch(), private.skipping_signs():
         private.DATA.__set__(tensor, wrap(shard))
     tensor._shard = shard
 

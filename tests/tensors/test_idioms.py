@@ -50,6 +50,10 @@ t = torch.ones(2, requires_grad=True); r = [one.requires_grad for one in torch.i
 m = nn.Linear(2, 2); torch.inference_mode()(m.double)(); r = m.weight.is_inference(), m.weight.view(-1).requires_grad
 r = torch.inference_mode()(torch.ones(2).view)(torch.int32).is_inference(), torch.inference_mode()(torch.ones)(2).view(torch.int32).is_inference()
 m = torch.inference_mode()(lambda: nn.Linear(2, 2))(); r = m(torch.ones(3, 2)).requires_grad, m.weight.detach().clone()
+t = torch.ones(2); torch.inference_mode()(nn.functional.dropout)(t, inplace=True); r = t, t._version
+m = nn.LazyLinear(2); torch.inference_mode()(m)(torch.ones(3)); m(torch.ones(3)).sum().backward(); torch.optim.SGD(m.parameters(), foreach=True).step(); r = m.weight.data
+r = torch.ones(()).expand(0).numpy().tolist()
+with torch.inference_mode(): r = torch.tensor([1j]).conj().imag; r.data = r.clone()
 r = nn.functional.max_pool1d(torch.arange(8.0).view(2, 4), 2)._base is None
 r = torch.inference_mode()(lambda: nn.functional.dropout(t := torch.ones(2), training=False) is t)()
 layer = nn.LazyLinear(2); weight = layer.weight; r = layer(torch.ones(3)), weight is layer.weight, weight
@@ -143,7 +147,16 @@ def test_a_mistake_raises_as_in_torch(engine, source):
     assert str(local.value)[:25] in str(distributed.value)
 
 
-@pytest.mark.parametrize("use", [torch.clone, torch.cov, torch.Tensor.double, lambda x: torch._foreach_neg([x])])
+@pytest.mark.parametrize(
+    "use",
+    [
+        torch.clone,
+        torch.cov,
+        torch.Tensor.double,
+        lambda x: torch._foreach_neg([x]),
+        torch.autocast("cpu")(lambda x: nn.utils.rnn.pad_sequence([x])),
+    ],
+)
 def test_an_inference_tensor_that_torch_might_track_is_refused(engine, use):
     with engine.activate():
         with torch.inference_mode():
