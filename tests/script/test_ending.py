@@ -51,6 +51,11 @@ def test_a_failure_in_the_last_messages_is_reported(begin):
     assert "ZeroDivisionError" in begin("start().run.broadcast(lambda: time.sleep(0.2) or 1 / 0)").finish(1)
 
 
+def test_an_abort_that_names_an_undecodable_file_is_reported(begin):
+    program = "start().run.broadcast(lambda: context().actor_instance.abort(os.fsdecode(b'no caf\\xe9')))"
+    assert "no caf\\udce9" in begin(program).finish(1)
+
+
 LATE = """
 from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.runtime.protocol import wire

@@ -20,6 +20,7 @@ from monarch_hpc.runtime.execution.flow import post
 from monarch_hpc.runtime.execution.mailbox import Mailbox
 from monarch_hpc.runtime.locks import RLock
 from monarch_hpc.runtime.protocol import tree, wire
+from monarch_hpc.runtime.protocol.sights import printable
 
 logger = logging.getLogger("monarch_hpc")
 Key = tuple[str, int]  # A call's sender and port.
@@ -238,10 +239,11 @@ class Cell(Owner):
     def _end(self, ending: wire.Ending, cancel: bool = True) -> None:
         with self._ending_lock:
             if not self.ending:
-                ended = wire.ActorEnded(self.mesh, self.rank, wire.replace(ending, path=ending.path or self.path))
+                ending = wire.replace(ending, text=printable(ending.text), path=ending.path or self.path)
+                ended = wire.ActorEnded(self.mesh, self.rank, ending)
                 if not ending.orderly:
                     Exit.failures.append(ended)  # First, since the script's end does not wait for an ended actor.
-                self.ending = ended.ending
+                self.ending = ending
                 if not ending.orderly or not cancel:
                     if printed[0]:
                         NODE.post(NODE.daemon, wire.Drain(NODE.name))
