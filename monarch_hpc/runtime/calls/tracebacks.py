@@ -15,6 +15,7 @@ from monarch_hpc.runtime.calls import codec
 from monarch_hpc.runtime.pickling.exceptions import stand_in, summary
 from monarch_hpc.runtime.pickling.namespaces import Process
 from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.protocol.sights import printable
 
 _RUNTIME = (os.path.join(system.PACKAGE, "runtime", ""), os.path.join(system.PACKAGE, "actor", ""))
 _BARE_FRAME = re.compile(r'^([ |]*)File "(.+)", line (\d+), in .*\n(?!\1  )', re.MULTILINE)
@@ -36,7 +37,7 @@ def format_exception(error: BaseException) -> str:
         text += (
             "\nA proc gets a global of the script with the code that uses it, so define it before the spawn or call."
         )
-    return text.encode(errors="backslashreplace").decode()
+    return printable(text)
 
 
 def with_source(text: str) -> str:

@@ -10,6 +10,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from monarch_hpc.runtime.protocol.sights import printable
+
 _GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())
 _LEFT_OUT = ("name", "filename")  # Pickle drops these of some built-in exceptions.
 Link = tuple[
@@ -19,7 +21,7 @@ Link = tuple[
 
 def summary(error: BaseException) -> str:
     line = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0].splitlines()[0]
-    return line[:200].encode(errors="backslashreplace").decode()
+    return printable(line[:200])
 
 
 def stand_in(summary: str) -> RuntimeError:
