@@ -119,7 +119,7 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
 
     plan = _plans.get(whole := tuple(key)) or _new_plan(facts, whole, args, kwargs, tensors, numbers)
     engine, effect = lane.engine, plan.effect
-    if facts.composite and (plan.returns_views or plan.mutated):
+    if facts.composite and (plan.returns_views or plan.mutated) and not op.is_view:  # A view was asked about above.
         result = _split(facts, mode, tensors, True, args, kwargs or {}, aliases=True)
         if result is not NotImplemented:
             return result

@@ -293,8 +293,10 @@ def _plan(
     if takes_dtype and not metas and len(specs) == 1:
         kwargs["dtype"] = specs[0].dtype
     args = list(map(on_worker, args))
-    recipe = Recipe(str(facts.op), _module_of(facts.op), args, kwargs, tuple(picks), tuple(changing), specs, None)
-    recipe = recipe._replace(no_grad=facts.reads_grad_mode and not torch.is_grad_enabled())
+    no_grad = facts.reads_grad_mode and not torch.is_grad_enabled()
+    recipe = Recipe(
+        str(facts.op), _module_of(facts.op), args, kwargs, tuple(picks), tuple(changing), specs, None, no_grad
+    )
     outputs = [Output(meta_of(spec), source) for spec, source in found]
     effect = _effect(facts, by_name(facts, args, kwargs), metas, outputs, bool(mutated))
     is_simple = isinstance(result, torch.Tensor) and bool(made) and not mutated and not changing
