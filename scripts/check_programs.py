@@ -3,8 +3,7 @@
 
 A program matches if each rank has the same values to the last bit, and the same dtypes, shapes, strides and aliases, or
 if both sides raise. It is refused if only the mesh raises, at the call, and names a way round; any other such error is
-obscure. Only the gradients of `prod` and `cumprod` may be rounded otherwise, and only those of `min`, `max` and
-`median` may have zeros of the other sign.
+obscure.
 
 The exit status is 1 if a program differs or has an obscure error, or if 5% are refused.
 """
@@ -22,16 +21,13 @@ from collections import Counter
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from typing import Any, NamedTuple
 
-import numpy as np
 import random_programs
 from random_programs import Facts, Raised, Statement
 
 import monarch_hpc as monarch
 
-OUTCOMES = ("match", "rounded", "refused", "obscure", "different")
+OUTCOMES = ("match", "refused", "obscure", "different")
 PATIENCE = 120  # Seconds.
-# For a tensor subclass, torch has other formulas for the gradients of these.
-OTHER_ROUNDING, OTHER_ZEROS = re.compile(r"prod\("), re.compile(r"\.(min|max|median)\(\)")
 WAY_ROUND = re.compile(r"no_mesh|under the mesh|under a mesh|inspect\(|remote\(|distributed tensor", re.IGNORECASE)
 
 
@@ -46,18 +42,6 @@ def read(tensors: dict[str, Any]) -> list[Facts]:
     with monarch.no_mesh.activate():
         local = random_programs.contents({path: tensors[path] for path in tensors if path not in shards})
     return [local | rank for rank in ranks]
-
-
-def is_rounded(got: Any, wanted: Any, program: list[Statement]) -> bool:
-    source = "\n".join(statement.source for statement in program)
-    if not OTHER_ROUNDING.search(source):
-        return bool(OTHER_ZEROS.search(source)) and got == wanted
-    with contextlib.suppress(TypeError, ValueError):
-        rtol, atol = 1e-4, 1e-5
-        if re.search("float16|half|autocast", source):  # Where large terms cancel, their rounding remains.
-            rtol, atol = 0.03, max(atol, 0.03 * np.abs(wanted).max(initial=0, where=np.isfinite(wanted)))
-        return np.shape(got) == np.shape(wanted) and np.allclose(got, wanted, rtol=rtol, atol=atol, equal_nan=True)
-    return False
 
 
 def plain_process() -> ProcessPoolExecutor:
@@ -109,15 +93,11 @@ class Checker:
             if ranks.text.startswith("RemoteException"):
                 return Verdict("obscure", f"on a worker, {ranks.text.strip().splitlines()[-1]}")
             return Verdict("refused" if WAY_ROUND.search(ranks.text) else "obscure", ranks.text)
-        verdict = Verdict("match")
         for rank, facts in enumerate(ranks):
             for key in expected | facts:
                 if repr(got := facts.get(key)) != repr(wanted := expected.get(key)):
-                    why = f"{key} on rank {rank} is\n{got!r:.400}, not\n{wanted!r:.400}"
-                    if not ("value of" in key and is_rounded(got, wanted, program)):
-                        return Verdict("different", why)
-                    verdict = Verdict("rounded", why)
-        return verdict
+                    return Verdict("different", f"{key} on rank {rank} is\n{got!r:.400}, not\n{wanted!r:.400}")
+        return Verdict("match")
 
     def first_fault(self, program: list[Statement], verdict: Verdict) -> tuple[list[Statement], Verdict]:
         """Cut a program after the statement at which it stops matching."""
@@ -139,7 +119,7 @@ class Checker:
 
 def kind_of(program: list[Statement], verdict: Verdict) -> str:
     """Errors are of one kind if they read the same but for numbers, and differences if one template caused them."""
-    if verdict.outcome in ("different", "rounded"):
+    if verdict.outcome == "different":
         return f"{verdict.why.split()[0]}: {' '.join(program[-1].template.split())}"
     return " ".join(re.sub(r"\w+\[[\d, ]*\]|\d+", "_", verdict.why).split())[:200]
 

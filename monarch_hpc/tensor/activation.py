@@ -21,6 +21,7 @@ _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 _OPERATORS = [f"__{side}{name}__" for name in _ARITHMETIC + _BITWISE for side in ("", "r", "i")]
 _OPERATORS += [f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")]
 _NO_MEMORY = "its data is not allocated yet"
+_NO_HISTORY = "Autograd not support dtype"  # Plain torch would go on with an integer tensor that requires grad.
 _OPERANDS = {Tensor, int, float}
 Rewrite = Callable[[Any, Any, Any], tuple[Any, Any, Any]]
 _rewrites: list[Rewrite] = []
@@ -66,6 +67,8 @@ def call(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = Non
                     activation.close()
                 raise
     except RuntimeError as error:
+        if _NO_HISTORY in str(error):
+            raise RuntimeError(f"{error}. To write to such a distributed tensor, detach() the value.") from None
         if _NO_MEMORY not in str(error):
             raise
     raise RuntimeError(

@@ -27,11 +27,15 @@ def _as_array(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> An
 
 
 def _format(tensor: Tensor, format_spec: str) -> str:
-    if not tensor.dim() and format_spec:
+    is_parameter = isinstance(tensor, torch.nn.Parameter)  # Torch never formats one as a number.
+    if not (tensor.dim() or is_parameter) and format_spec:
         return format(tensor.item(), format_spec)
     if not (tensor.dim() or active.block or tensor.dropped) and tensor.mesh.client.backend.has_workers:
         with contextlib.suppress(local.Disagreement):
-            return format(tensor.item())
+            if not is_parameter:
+                return format(tensor.item())
+            with plans.locally():
+                return format(torch.nn.Parameter(local.download(tensor, "format()"), tensor.requires_grad), format_spec)
     return object.__format__(tensor, format_spec)
 
 

@@ -172,7 +172,10 @@ def _check_targets(facts: OpFacts, plan: Plan, tensors: list[Tensor]) -> None:
     for meta, source in plan.outputs if plan.reshaped else ():
         shard = tensors[source]._shard if 0 <= source < len(tensors) else None
         if shard and shard.aliases.is_fixed and meta.spec.storage_bytes > shard.meta.spec.storage_bytes:
-            raise RuntimeError("Trying to resize storage that is not resizable")
+            raise RuntimeError(
+                "Trying to resize storage that is not resizable: the distributed tensor shares it with an array or an "
+                "ordinary tensor. Resize its clone()."
+            )
     for index in plan.mutated:
         target = tensors[index]
         if index in plan.reshaped and facts.is_loose and sum(target is other for other in tensors) > 1:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from monarch_hpc.tensor import activation, indexing, local, plans, private, sequences, sites, unsplit
+from monarch_hpc.tensor import activation, derivatives, indexing, local, plans, private, sequences, sites, unsplit
 from monarch_hpc.tensor.checks import lane_for, refuse_inference_grad
 from monarch_hpc.tensor.client import active, lane_of
 from monarch_hpc.tensor.patches import while_active
@@ -78,6 +78,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     torch.Tensor.__getitem__: indexing.get,
     torch.Tensor.__setitem__: indexing.put,
     **unsplit.HANDLERS,
+    **derivatives.HANDLERS,
     **sequences.HANDLERS,
 }
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)

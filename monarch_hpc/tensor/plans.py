@@ -27,6 +27,8 @@ _RECHECK_BYTES = 64 << 20
 _FILLS = ("fill_", "full", "full_like", "scalar_tensor", "masked_fill_")
 _UNSURE = (fake_tensor.DataDependentOutputException, fake_tensor.UnsupportedOperatorException)
 _SLOW = re.compile("mm_?$|matmul|linear|einsum|conv|attention|rnn|linalg")
+# Their real kernels give a result whose storage is larger than it needs.
+_ROOMY = re.compile("(mse|smooth_l1|soft_margin)_loss$|binary_cross_entropy$")
 _VALUE_OPS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
 
 _fake_lock = RLock()
@@ -175,7 +177,8 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
             result = _on_zeros(run, inputs)
         else:
             is_mistyped = isinstance(sample, torch.Tensor) and sample.dtype is not result.dtype
-            if (is_mistyped or _may_order_otherwise(facts, inputs, result)) and _is_cheap(metas, args, kwargs):
+            is_unsure = is_mistyped or _ROOMY.match(facts.name) or _may_order_otherwise(facts, inputs, result)
+            if is_unsure and _is_cheap(metas, args, kwargs):
                 with contextlib.suppress(Exception):  # Zeros do not suit every op.
                     zeros = [meta.spec.zeros() for meta in metas]
                     storages = [tensor.untyped_storage() for tensor in zeros]

@@ -81,6 +81,7 @@ cudnn_attention = _aten._scaled_dot_product_cudnn_attention
 # Autograd's graph.
 running_node, next_node_number = _C._current_autograd_node, _C._autograd._get_sequence_nr
 node_number, node_inputs = operator.methodcaller("_sequence_nr"), operator.attrgetter("_input_metadata")
+is_transforming = _C._are_functorch_transforms_active
 
 # CUDA's history of allocations.
 record_memory_history, dump_memory_snapshot = torch.cuda.memory._record_memory_history, torch.cuda.memory._dump_snapshot

@@ -21,9 +21,13 @@ def _whole(function: Any, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
 
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Say whether `vmap`, `torch.func` or forward-mode differentiation has to see each op on it."""
+    return type(tensor) is not Tensor or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def _is_tracked(tensor: torch.Tensor) -> bool:
-    has_tangent = torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
-    return type(tensor) is not Tensor or has_tangent or (tensor.requires_grad and torch.is_grad_enabled())
+    return is_transformed(tensor) or (tensor.requires_grad and torch.is_grad_enabled())
 
 
 # For a subclass, these skip their checks of the values, give a view, or compute singular vectors and so

@@ -46,6 +46,8 @@ t = torch.tensor(3.0); t.numpy()[...] = 5; r = t.item(), t.item()
 t = torch.zeros(4); a = t[:2].numpy(); b = t.numpy(); b += 1; a += 1; r = t + 0, b.tolist()
 t = outside(local.detach).to("cpu"); t += 1; r = local.tolist()
 r = (torch.ones(2) > 0) ** True
+r = format(nn.Parameter(torch.tensor(1.5))), f"{nn.Parameter(torch.ones(()), False)}"
+r = [loss(torch.rand(3, 4), torch.ones(3, 4)).untyped_storage().nbytes() for loss in (nn.MSELoss(), nn.SmoothL1Loss(), nn.SoftMarginLoss(), nn.BCELoss(), nn.L1Loss())]
 t = torch.ones(2, requires_grad=True); r = [one.requires_grad for one in torch.inference_mode()(torch.atleast_2d)(t, t.detach())]
 m = nn.Linear(2, 2); torch.inference_mode()(m.double)(); r = m.weight.is_inference(), m.weight.view(-1).requires_grad
 r = torch.inference_mode()(torch.ones(2).view)(torch.int32).is_inference(), torch.inference_mode()(torch.ones)(2).view(torch.int32).is_inference()
@@ -181,6 +183,19 @@ def test_an_inference_tensor_that_torch_might_track_is_refused(engine, use):
 def test_what_needs_the_data_points_to_inspect_if_the_ranks_disagree(mesh, read):
     with pytest.raises(RuntimeError, match=r"disagree(.|\n)*inspect"):
         read(torch.ones(2) * mesh.rank("tp"))
+
+
+def test_a_parameter_takes_no_format_for_numbers(mesh):
+    with pytest.raises(TypeError, match="unsupported format string"):
+        f"{nn.Parameter(torch.ones(())):.2f}"
+
+
+def test_a_value_that_would_give_an_integer_tensor_a_gradient_is_refused(mesh):
+    value = torch.tensor(2.5, requires_grad=True)
+    with pytest.raises(RuntimeError, match=r"detach\(\) the value"):
+        torch.arange(3)[1:] = value
+    (counts := torch.arange(3))[1:] = value.detach()
+    assert counts.tolist() == [0, 2, 2]
 
 
 def test_a_compiled_function_that_waits_for_a_shape_runs_at_each_call(mesh):

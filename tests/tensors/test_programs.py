@@ -20,4 +20,4 @@ def test_a_sample_of_torchs_op_database(sh):
 
 def test_random_programs_match_local_torch(sh):
     output = sh.run("python", REPO / "scripts/check_programs.py", 300).stdout
-    assert re.search(r"300 programs: \d+ match, \d+ rounded, \d+ refused, 0 obscure, 0 different", output)
+    assert re.search(r"300 programs: \d+ match, \d+ refused, 0 obscure, 0 different", output)
