@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Run the float32 samples of torch's own OpInfo database on a mesh, and compare with local torch.
+"""Run the samples of torch's own OpInfo database on a mesh, and compare with local torch.
 
 An op matches if all its samples give the same values, gradients, shapes, strides and dtypes, and leave the same inputs,
 or raise on both sides. It is refused if one raises only on the mesh, and wrong if one differs by more than rounding.
@@ -95,10 +95,10 @@ def check_sample(mesh: Any, op: Any, sample: Any) -> tuple[str, str] | None:
     return "match", ""
 
 
-def samples_of(op: Any, most: int | None) -> Iterator[Any]:
-    for requires_grad in {False, op.supports_autograd}:
-        yield from itertools.islice(op.sample_inputs("cpu", torch.float32, requires_grad=requires_grad), most)
-    if op.error_inputs_func:
+def samples_of(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Any]:
+    for requires_grad in {False, op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")}:
+        yield from itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=requires_grad), most)
+    if op.error_inputs_func and dtype is torch.float32:
         yield from (error.sample_input for error in itertools.islice(op.error_inputs("cpu"), most))
 
 
@@ -107,16 +107,18 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help="only these ops")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="only each N-th op")
     parser.add_argument("--samples", type=int, metavar="N", help="at most N samples of each op")
+    parser.add_argument("--dtype", default="float32", help="that of the samples (default: float32)")
     args = parser.parse_args()
+    dtype = getattr(torch, args.dtype)
     warnings.simplefilter("ignore")
-    ops = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu") and op.name in (args.names or [op.name])]
+    ops = [op for op in op_db if dtype in op.supported_dtypes("cpu") and op.name in (args.names or [op.name])]
     found: defaultdict[str, list[str]] = defaultdict(list)
     count = 0
     mesh = monarch.python_local_mesh(gpus=1)
     with mesh.activate():  # Sums depend on the number of threads.
         monarch.remote("torch.set_num_threads").call(torch.get_num_threads()).get(120)
     for op in ops[:: args.every]:
-        samples = list(samples_of(op, args.samples))
+        samples = list(samples_of(op, dtype, args.samples))
         results = [result for sample in samples if (result := check_sample(mesh, op, sample))]
         outcome, why = max(results, key=lambda result: OUTCOMES.index(result[0]), default=("no sample", "none runs"))
         count += len(results)

@@ -209,9 +209,12 @@ def _draw(choose: random.Random, topic: str, names: dict[str, Any], number: int)
 
 
 def _is_leaf(tensor: torch.Tensor) -> bool | None:
-    with contextlib.suppress(RuntimeError):  # Torch cannot tell for some views whose base has changed.
+    try:
         return tensor.is_leaf
-    return None
+    except RuntimeError as error:  # Torch cannot tell for some views whose base has changed.
+        if "distributed tensor" in str(error):
+            raise
+        return None
 
 
 def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:

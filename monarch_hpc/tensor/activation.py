@@ -21,7 +21,7 @@ _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 _OPERATORS = [f"__{side}{name}__" for name in _ARITHMETIC + _BITWISE for side in ("", "r", "i")]
 _OPERATORS += [f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")]
 _NO_MEMORY = "its data is not allocated yet"
-_NO_HISTORY = "Autograd not support dtype"  # Plain torch would go on with an integer tensor that requires grad.
+_NO_HISTORY = "new_fn INTERNAL ASSERT"  # Torch replays a subclass's view to give it a new history.
 _OPERANDS = {Tensor, int, float}
 Rewrite = Callable[[Any, Any, Any], tuple[Any, Any, Any]]
 _rewrites: list[Rewrite] = []
@@ -68,7 +68,9 @@ def call(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = Non
                 raise
     except RuntimeError as error:
         if _NO_HISTORY in str(error):
-            raise RuntimeError(f"{error}. To write to such a distributed tensor, detach() the value.") from None
+            raise RuntimeError(
+                "This view's base, a distributed tensor, no longer requires grad and has changed. Make the view again."
+            ) from None
         if _NO_MEMORY not in str(error):
             raise
     raise RuntimeError(

@@ -91,3 +91,9 @@ def lane_for(
     if problems:
         raise misuse(name, tensors if args is None else args, kwargs or {}, problems)
     return lane_of(mesh, active.stream)
+
+
+def refuse_integer_grad(op: Any, target: torch.Tensor) -> None:
+    """Plain torch would go on with an integer tensor that requires grad, whose views fail on a subclass."""
+    if torch.is_grad_enabled() and not (target.is_floating_point() or target.is_complex()):
+        raise RuntimeError(f"{op} would make a distributed tensor of {target.dtype} require grad. detach() the value.")

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import enable_reentrant_dispatch
 
 from monarch_hpc.tensor import local, plans, private, sites, waiting
-from monarch_hpc.tensor.checks import lane_for, refuse_inference_grad
+from monarch_hpc.tensor.checks import lane_for, refuse_inference_grad, refuse_integer_grad
 from monarch_hpc.tensor.client import Lane, Shard, active, lane_of, new_shards
 from monarch_hpc.tensor.commands import OP, Effect, fill
 from monarch_hpc.tensor.plans import OpFacts, Plan
@@ -143,6 +143,8 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
             lane_for(op, tensors, args, kwargs, plan.mutated)
     if plan.reshaped or facts.counts_writes:
         _check_targets(facts, plan, tensors)
+    if facts.takes_value and tensors[-1].requires_grad:
+        refuse_integer_grad(op, tensors[0])
     constants = _counted(op, tensors, args, kwargs or {}) if facts.may_count else ()
     outputs = new_shards(plan.outputs, lane, inputs)
     engine.issue(OP, lane, site, inputs, outputs, mutated, (plan.recipe, tuple(numbers)), effect)

@@ -43,7 +43,9 @@ def share(local: torch.Tensor, lane: Lane) -> Tensor:
     spec = Spec.of(local)._replace(offset=0)
     size = spec.extent()[1]
     if not size or not local.is_cpu or not lane.engine.backend.has_workers:
-        return upload(local, lane)
+        tensor = upload(local, lane)
+        tensor._shard.aliases.is_fixed = not local.untyped_storage().resizable()
+        return tensor
     data = Raw((ctypes.c_char * size).from_address(local.data_ptr()))
     tensor = _sent(lane, spec._replace(storage_bytes=size), data)
     Mirror(tensor._shard, local.data_ptr(), size, local.untyped_storage())

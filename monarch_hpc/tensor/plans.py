@@ -115,6 +115,7 @@ class OpFacts:
         self.draws = torch.Tag.nondeterministic_seeded in op.tags or op.namespace not in ("aten", "prims")
         self.may_count = self.name in ("add_", "_foreach_add_")
         self.counts_writes = self.name.startswith("_foreach_")  # Their kernels do, where others leave it to autograd.
+        self.takes_value = self.name in ("fill_", "index_put_", "masked_fill_", "index_fill_")
         self.composite = private.composite_kernel(op)
         self.reads_grad_mode = self.name in ("mkldnn_rnn_layer", "lstm")  # It picks their kernel.
         self.is_special = (
@@ -177,6 +178,7 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
             result = _on_zeros(run, inputs)
         else:
             is_mistyped = isinstance(sample, torch.Tensor) and sample.dtype is not result.dtype
+            is_mistyped |= facts.name in ("linspace", "logspace") and any(one.is_complex() for one in inputs)
             is_unsure = is_mistyped or _ROOMY.match(facts.name) or _may_order_otherwise(facts, inputs, result)
             if is_unsure and _is_cheap(metas, args, kwargs):
                 with contextlib.suppress(Exception):  # Zeros do not suit every op.

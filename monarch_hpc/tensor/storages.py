@@ -108,7 +108,8 @@ class Storage:
     __len__ = size
 
     def data_ptr(self) -> Address | int:
-        return Address(self._tensor._shard.aliases.storage * _SPACING) if self.nbytes() else 0
+        aliases = self._tensor._shard.aliases
+        return Address(aliases.storage * _SPACING) if self.nbytes() or aliases.is_fixed else 0
 
     def untyped(self) -> Storage:
         return _storage_of(self._tensor, torch.uint8)

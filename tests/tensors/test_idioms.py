@@ -46,6 +46,8 @@ t = torch.tensor(3.0); t.numpy()[...] = 5; r = t.item(), t.item()
 t = torch.zeros(4); a = t[:2].numpy(); b = t.numpy(); b += 1; a += 1; r = t + 0, b.tolist()
 t = outside(local.detach).to("cpu"); t += 1; r = local.tolist()
 r = (torch.ones(2) > 0) ** True
+r = torch.linspace(torch.tensor(1j), 4, 3), torch.logspace(0, torch.tensor(1j), 2); r = r, [str(one.dtype) for one in r]
+r = [one.untyped_storage().data_ptr() == 0 for one in (torch.from_numpy(numpy.zeros(0)), torch.zeros(0))]
 r = format(nn.Parameter(torch.tensor(1.5))), f"{nn.Parameter(torch.ones(()), False)}"
 r = [loss(torch.rand(3, 4), torch.ones(3, 4)).untyped_storage().nbytes() for loss in (nn.MSELoss(), nn.SmoothL1Loss(), nn.SoftMarginLoss(), nn.BCELoss(), nn.L1Loss())]
 t = torch.ones(2, requires_grad=True); r = [one.requires_grad for one in torch.inference_mode()(torch.atleast_2d)(t, t.detach())]
@@ -192,10 +194,22 @@ def test_a_parameter_takes_no_format_for_numbers(mesh):
 
 def test_a_value_that_would_give_an_integer_tensor_a_gradient_is_refused(mesh):
     value = torch.tensor(2.5, requires_grad=True)
-    with pytest.raises(RuntimeError, match=r"detach\(\) the value"):
-        torch.arange(3)[1:] = value
-    (counts := torch.arange(3))[1:] = value.detach()
+    counts = torch.arange(3)
+    for index in (slice(None), slice(1, None), counts > 0):
+        with pytest.raises(RuntimeError, match=r"detach\(\) the value"):
+            counts[index] = value
+    assert counts.tolist() == [0, 1, 2]
+    counts[1:] = value.detach()
     assert counts.tolist() == [0, 2, 2]
+
+
+def test_a_view_of_a_weight_that_was_frozen_and_changed_says_what_to_do(mesh):
+    weight = torch.ones(3, requires_grad=True)
+    part = weight[:2]
+    weight.requires_grad_(False).add_(1)
+    with pytest.raises(RuntimeError, match="Make the view again"):
+        part.sum()
+    assert weight[:2].sum().item() == 4
 
 
 def test_a_compiled_function_that_waits_for_a_shape_runs_at_each_call(mesh):
