@@ -29,6 +29,7 @@ _UNSURE = (fake_tensor.DataDependentOutputException, fake_tensor.UnsupportedOper
 _SLOW = re.compile("mm_?$|matmul|linear|einsum|conv|attention|rnn|linalg")
 # Their real kernels give a result whose storage is larger than it needs.
 _ROOMY = re.compile("(mse|smooth_l1|soft_margin)_loss$|binary_cross_entropy$")
+_MISTYPED = ("addr", "huber_loss", "linspace", "logspace", "normal")  # Their fake kernels promote dtypes otherwise.
 _VALUE_OPS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
 
 _fake_lock = RLock()
@@ -150,7 +151,8 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
 
     with faking():
         sample = None
-        if torch.Tag.pointwise in op.tags and all(meta.spec.device == "cpu" for meta in metas):
+        is_probed = torch.Tag.pointwise in op.tags or (metas and facts.name in _MISTYPED)
+        if is_probed and all(meta.spec.device == "cpu" for meta in metas):
             sample = _check_dtypes(run, metas, leaves(kwargs.get("out")))
         inputs = [meta.fake() for meta in metas]
         before = [tensor.untyped_storage() for tensor in inputs]
@@ -177,9 +179,10 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
             before = [tensor.untyped_storage() for tensor in inputs]
             result = _on_zeros(run, inputs)
         else:
-            is_mistyped = isinstance(sample, torch.Tensor) and sample.dtype is not result.dtype
-            is_mistyped |= facts.name in ("linspace", "logspace") and any(one.is_complex() for one in inputs)
-            is_unsure = is_mistyped or _ROOMY.match(facts.name) or _may_order_otherwise(facts, inputs, result)
+            if isinstance(sample, torch.Tensor) and sample.dtype is not result.dtype:
+                with fake_mode():
+                    result = result.to(sample.dtype)
+            is_unsure = _ROOMY.match(facts.name) or _may_order_otherwise(facts, inputs, result)
             if is_unsure and _is_cheap(metas, args, kwargs):
                 with contextlib.suppress(Exception):  # Zeros do not suit every op.
                     zeros = [meta.spec.zeros() for meta in metas]
@@ -220,8 +223,7 @@ def _without_trace() -> Iterator[None]:
 def _check_dtypes(run: Any, metas: list[Meta], outs: list[Any]) -> Any:
     """Fake kernels accept dtypes that the real ones refuse, so run the real one on one element."""
     has_elements = all(0 not in meta.spec.size for index, meta in enumerate(metas) if index not in outs)
-    one = [int(has_elements)] * max((len(meta.spec.size) for meta in metas), default=0)
-    sizes = [[0] if index in outs else one if meta.spec.size else [] for index, meta in enumerate(metas)]
+    sizes = [[0] if index in outs else [int(has_elements)] * len(meta.spec.size) for index, meta in enumerate(metas)]
     samples = [torch.ones(size, dtype=meta.spec.dtype, device="cpu") for size, meta in zip(sizes, metas, strict=True)]
     with _without_trace():
         return run(samples)

@@ -46,6 +46,7 @@ t = torch.tensor(3.0); t.numpy()[...] = 5; r = t.item(), t.item()
 t = torch.zeros(4); a = t[:2].numpy(); b = t.numpy(); b += 1; a += 1; r = t + 0, b.tolist()
 t = outside(local.detach).to("cpu"); t += 1; r = local.tolist()
 r = (torch.ones(2) > 0) ** True
+x = torch.rand(3); r = nn.HuberLoss()(x.bfloat16(), x * 2), torch.normal(x.bfloat16(), x), x.outer(x).double().addr(x, x); r = r, [str(one.dtype) for one in r]
 r = torch.linspace(torch.tensor(1j), 4, 3), torch.logspace(0, torch.tensor(1j), 2); r = r, [str(one.dtype) for one in r]
 r = [one.untyped_storage().data_ptr() == 0 for one in (torch.from_numpy(numpy.zeros(0)), torch.zeros(0))]
 r = format(nn.Parameter(torch.tensor(1.5))), f"{nn.Parameter(torch.ones(()), False)}"
