@@ -91,5 +91,21 @@ def _differentiated(function: Any, tensor: Any, *args: Any, **kwargs: Any) -> An
     return OnRanks.apply(name, functools.partial(_forward, name, args, kwargs), [result], source)[0]
 
 
+def _masked_select(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The gradient has the strides of the input."""
+    result = function(tensor, *args, **kwargs)
+    if result.requires_grad and not tensor.is_contiguous() and _is_plain(tensor):
+        size, order = tensor.shape, tensor.dim_order()
+
+        def lay_out(grads: Any, _: Any) -> Any:
+            if grads[0] is None or grads[0].shape != size or not _is_plain(grads[0]):
+                return None
+            return (grads[0].permute(order).contiguous().permute([*map(order.index, range(len(size)))]),)
+
+        result.grad_fn.register_hook(lay_out)
+    return result
+
+
 _FUNCTIONS = [getattr(owner, name) for owner in (torch, torch.Tensor) for name in (*_SELECTIONS, "prod", "cumprod")]
 HANDLERS: dict[Any, Callable[..., Any]] = dict.fromkeys([*_FUNCTIONS, torch.Tensor.cumprod_], _differentiated)
+HANDLERS |= dict.fromkeys([torch.masked_select, torch.Tensor.masked_select], _masked_select)

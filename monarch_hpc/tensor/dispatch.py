@@ -143,7 +143,7 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
             lane_for(op, tensors, args, kwargs, plan.mutated)
     if plan.reshaped or facts.counts_writes:
         _check_targets(facts, plan, tensors)
-    if facts.takes_value and tensors[-1].requires_grad:
+    if facts.passes_grad and tensors[-1].requires_grad:
         refuse_integer_grad(op, tensors[0])
     constants = _counted(op, tensors, args, kwargs or {}) if facts.may_count else ()
     outputs = new_shards(plan.outputs, lane, inputs)

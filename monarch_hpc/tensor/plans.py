@@ -30,6 +30,7 @@ _SLOW = re.compile("mm_?$|matmul|linear|einsum|conv|attention|rnn|linalg")
 # Their real kernels give a result whose storage is larger than it needs.
 _ROOMY = re.compile("(mse|smooth_l1|soft_margin)_loss$|binary_cross_entropy$")
 _MISTYPED = ("addr", "huber_loss", "linspace", "logspace", "normal")  # Their fake kernels promote dtypes otherwise.
+_PASSING_GRAD = re.compile("(.*fill|index_put|eq|ne|[lg][te])_")  # Even to an integer tensor that they write.
 _VALUE_OPS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
 
 _fake_lock = RLock()
@@ -116,7 +117,7 @@ class OpFacts:
         self.draws = torch.Tag.nondeterministic_seeded in op.tags or op.namespace not in ("aten", "prims")
         self.may_count = self.name in ("add_", "_foreach_add_")
         self.counts_writes = self.name.startswith("_foreach_")  # Their kernels do, where others leave it to autograd.
-        self.takes_value = self.name in ("fill_", "index_put_", "masked_fill_", "index_fill_")
+        self.passes_grad = bool(_PASSING_GRAD.fullmatch(self.name))
         self.composite = private.composite_kernel(op)
         self.reads_grad_mode = self.name in ("mkldnn_rnn_layer", "lstm")  # It picks their kernel.
         self.is_special = (

@@ -219,6 +219,10 @@ def _set_(self: Tensor, source: Any = None, storage_offset: int = 0, size: Any =
             "set_() cannot make a distributed tensor share the memory of the script. Use copy_(), or do this inside "
             "`with no_mesh.activate():`."
         )
+    if isinstance(source, Tensor) and source.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(
+            "set_() has no gradient, and would break the views of a distributed tensor. detach() the source."
+        )
     if isinstance(source, Tensor) and size is not None:
         source, storage_offset = source.untyped_storage(), storage_offset + int(source.storage_offset())
     if not isinstance(source, Storage):

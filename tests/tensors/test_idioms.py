@@ -46,6 +46,7 @@ t = torch.tensor(3.0); t.numpy()[...] = 5; r = t.item(), t.item()
 t = torch.zeros(4); a = t[:2].numpy(); b = t.numpy(); b += 1; a += 1; r = t + 0, b.tolist()
 t = outside(local.detach).to("cpu"); t += 1; r = local.tolist()
 r = (torch.ones(2) > 0) ** True
+x = torch.rand(2, 3, 4).permute(2, 0, 1).requires_grad_(); r = torch.autograd.grad(x.masked_select(x > 0.5).sum(), x)[0]; r = r, r.stride()
 x = torch.rand(3); r = nn.HuberLoss()(x.bfloat16(), x * 2), torch.normal(x.bfloat16(), x), x.outer(x).double().addr(x, x); r = r, [str(one.dtype) for one in r]
 r = torch.linspace(torch.tensor(1j), 4, 3), torch.logspace(0, torch.tensor(1j), 2); r = r, [str(one.dtype) for one in r]
 r = [one.untyped_storage().data_ptr() == 0 for one in (torch.from_numpy(numpy.zeros(0)), torch.zeros(0))]
@@ -199,9 +200,17 @@ def test_a_value_that_would_give_an_integer_tensor_a_gradient_is_refused(mesh):
     for index in (slice(None), slice(1, None), counts > 0):
         with pytest.raises(RuntimeError, match=r"detach\(\) the value"):
             counts[index] = value
+    with pytest.raises(RuntimeError, match=r"detach\(\) the value"):
+        counts[1:].eq_(value)
     assert counts.tolist() == [0, 1, 2]
     counts[1:] = value.detach()
     assert counts.tolist() == [0, 2, 2]
+
+
+def test_set_takes_no_source_that_requires_grad(mesh):
+    with pytest.raises(RuntimeError, match=r"detach\(\) the source"):
+        torch.zeros(2).set_(source := torch.ones(3, requires_grad=True))
+    assert torch.no_grad()(torch.zeros(2).set_)(source).tolist() == [1, 1, 1]
 
 
 def test_a_view_of_a_weight_that_was_frozen_and_changed_says_what_to_do(mesh):
