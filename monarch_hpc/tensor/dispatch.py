@@ -215,7 +215,8 @@ def _split(
 def _unplanned(facts: OpFacts, lane: Lane, args: Any, kwargs: Any) -> Any:
     generator = plans.by_name(facts, args, kwargs).get("generator")
     if generator is None or (lane.engine.backend.has_workers and not private.is_default(generator)):
-        return waiting.run(facts, lane, args, kwargs)
+        result = waiting.run(facts, lane, args, kwargs)
+        return args[0] if facts.name.endswith("_") and type(result) is Tensor else result
     args, kwargs = tree_map_only(torch.Generator, lambda _: None, (args, kwargs))
     return dispatch(None, facts.op, (Tensor,), args, kwargs)
 

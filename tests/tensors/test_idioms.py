@@ -46,6 +46,7 @@ t = torch.tensor(3.0); t.numpy()[...] = 5; r = t.item(), t.item()
 t = torch.zeros(4); a = t[:2].numpy(); b = t.numpy(); b += 1; a += 1; r = t + 0, b.tolist()
 t = outside(local.detach).to("cpu"); t += 1; r = local.tolist()
 r = (torch.ones(2) > 0) ** True
+z = torch.tensor([1j, 2j]); z.conj().imag.random_(generator=torch.Generator()); r = z
 x = torch.rand(2, 3, 4).permute(2, 0, 1).requires_grad_(); r = torch.autograd.grad(x.masked_select(x > 0.5).sum(), x)[0]; r = r, r.stride()
 x = torch.rand(3); r = nn.HuberLoss()(x.bfloat16(), x * 2), torch.normal(x.bfloat16(), x), x.outer(x).double().addr(x, x); r = r, [str(one.dtype) for one in r]
 r = torch.linspace(torch.tensor(1j), 4, 3), torch.logspace(0, torch.tensor(1j), 2); r = r, [str(one.dtype) for one in r]
