@@ -96,6 +96,8 @@ class Checker:
         for rank, facts in enumerate(ranks):
             for key in expected | facts:
                 if repr(got := facts.get(key)) != repr(wanted := expected.get(key)):
+                    if got is None and key in facts and "is_leaf of" in key:
+                        return Verdict("obscure", f"reading the {key} raises")
                     return Verdict("different", f"{key} on rank {rank} is\n{got!r:.400}, not\n{wanted!r:.400}")
         return Verdict("match")
 

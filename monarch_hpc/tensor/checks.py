@@ -65,6 +65,13 @@ def refuse_inference_grad(name: Any, tensors: Sequence[torch.Tensor]) -> None:
         )
 
 
+def refuse_integer_grad(op: Any, targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
+    """Plain torch would go on with an integer tensor that requires grad, whose views fail on a subclass."""
+    is_tracked = torch.is_grad_enabled() and any(value.requires_grad for value in values)
+    if is_tracked and not all(one.is_floating_point() or one.is_complex() for one in targets):
+        raise RuntimeError(f"{op} would make a distributed tensor of integers require grad. detach() the value.")
+
+
 def lane_for(
     name: Any,
     tensors: Sequence[Any],
@@ -91,9 +98,3 @@ def lane_for(
     if problems:
         raise misuse(name, tensors if args is None else args, kwargs or {}, problems)
     return lane_of(mesh, active.stream)
-
-
-def refuse_integer_grad(op: Any, target: torch.Tensor) -> None:
-    """Plain torch would go on with an integer tensor that requires grad, whose views fail on a subclass."""
-    if torch.is_grad_enabled() and not (target.is_floating_point() or target.is_complex()):
-        raise RuntimeError(f"{op} would make a distributed tensor of {target.dtype} require grad. detach() the value.")

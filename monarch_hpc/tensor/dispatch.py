@@ -143,8 +143,8 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
             lane_for(op, tensors, args, kwargs, plan.mutated)
     if plan.reshaped or facts.counts_writes:
         _check_targets(facts, plan, tensors)
-    if facts.passes_grad and tensors[-1].requires_grad:
-        refuse_integer_grad(op, tensors[0])
+    if facts.passes_grad:
+        refuse_integer_grad(op, tensors[: len(mutated)], tensors[len(mutated) :])
     constants = _counted(op, tensors, args, kwargs or {}) if facts.may_count else ()
     outputs = new_shards(plan.outputs, lane, inputs)
     engine.issue(OP, lane, site, inputs, outputs, mutated, (plan.recipe, tuple(numbers)), effect)

@@ -30,7 +30,8 @@ _SLOW = re.compile("mm_?$|matmul|linear|einsum|conv|attention|rnn|linalg")
 # Their real kernels give a result whose storage is larger than it needs.
 _ROOMY = re.compile("(mse|smooth_l1|soft_margin)_loss$|binary_cross_entropy$")
 _MISTYPED = ("addr", "huber_loss", "linspace", "logspace", "normal")  # Their fake kernels promote dtypes otherwise.
-_PASSING_GRAD = re.compile("(.*fill|index_put|eq|ne|[lg][te])_")  # Even to an integer tensor that they write.
+# Autograd tracks what these write, even if that is an integer tensor.
+_PASSING_GRAD = re.compile("(.*fill|index_put|eq|ne|[lg][te]|_foreach_copy)_")
 _VALUE_OPS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
 
 _fake_lock = RLock()

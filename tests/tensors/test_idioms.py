@@ -203,6 +203,8 @@ def test_a_value_that_would_give_an_integer_tensor_a_gradient_is_refused(mesh):
             counts[index] = value
     with pytest.raises(RuntimeError, match=r"detach\(\) the value"):
         counts[1:].eq_(value)
+    with pytest.raises(RuntimeError, match=r"detach\(\) the value"):
+        torch._foreach_copy_([counts[1:]], [value])
     assert counts.tolist() == [0, 1, 2]
     counts[1:] = value.detach()
     assert counts.tolist() == [0, 2, 2]
