@@ -108,6 +108,7 @@ class Aliases:
     lender: Aliases | None = None  # If these are borrowed, the first owner's.
     copies: Any = ()  # The aliases of copies that in local torch would be views of these.
     is_fixed = False  # Whether its size is, as after it was shared with NumPy.
+    origin: Any = None  # The `Origin` of the one that a local tensor's `to()` gave.
     constant: Any = None  # A local copy of a 0-d tensor that is known to be the same on all ranks.
 
     def __init__(self, lane: Lane, storage: Any) -> None:

@@ -13,6 +13,7 @@ from monarch_hpc.tensor import local, plans, private, sites, waiting
 from monarch_hpc.tensor.checks import lane_for, refuse_inference_grad, refuse_integer_grad
 from monarch_hpc.tensor.client import Lane, Shard, active, lane_of, new_shards
 from monarch_hpc.tensor.commands import OP, Effect, fill
+from monarch_hpc.tensor.origins import refuse_change
 from monarch_hpc.tensor.plans import OpFacts, Plan
 from monarch_hpc.tensor.private import tree_map_only
 from monarch_hpc.tensor.tensor import Tensor, is_inference, rebind, view, wrap
@@ -141,6 +142,9 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
     for shard in mutated:
         if shard.aliases.no_write:
             lane_for(op, tensors, args, kwargs, plan.mutated)
+        if shard.aliases.origin and torch.is_grad_enabled() and any(one.requires_grad for one in tensors):
+            for index in plan.mutated:
+                refuse_change(op, private.root_of(tensors[index]))
     if plan.reshaped or facts.counts_writes:
         _check_targets(facts, plan, tensors)
     if facts.passes_grad:
@@ -171,6 +175,8 @@ Tensor.__torch_dispatch__ = classmethod(_dispatch_on_tensor)  # type: ignore[ass
 
 def _check_targets(facts: OpFacts, plan: Plan, tensors: list[Tensor]) -> None:
     """Make the checks that torch leaves to its kernels, which on the workers see other tensors."""
+    for index in plan.reshaped:
+        refuse_change(facts.op, tensors[index])
     for meta, source in plan.outputs if plan.reshaped else ():
         shard = tensors[source]._shard if 0 <= source < len(tensors) else None
         if shard and shard.aliases.is_fixed and meta.spec.storage_bytes > shard.meta.spec.storage_bytes:

@@ -10,13 +10,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from monarch_hpc.tensor import activation, derivatives, indexing, local, plans, private, sequences, sites, unsplit
+from monarch_hpc.tensor import (
+    activation,
+    derivatives,
+    indexing,
+    local,
+    origins,
+    plans,
+    private,
+    sequences,
+    sites,
+    unsplit,
+)
 from monarch_hpc.tensor.checks import lane_for, refuse_inference_grad
 from monarch_hpc.tensor.client import active, lane_of
 from monarch_hpc.tensor.patches import while_active
 from monarch_hpc.tensor.tensor import Tensor
 
 _META = torch.device("meta")
+_REQUIRES_GRAD: Any = torch.Tensor.requires_grad  # Its descriptor.
 
 
 def _is_plain(value: Any) -> bool:
@@ -31,7 +43,16 @@ def _moving(function: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         lane_for(function.__name__, [tensor])
     with torch.inference_mode(tensor.is_inference()):
         shared = local.share(tensor, lane_of(active.mesh, active.stream))
-    return activation.call(None, function, (Tensor,), (shared, *args), kwargs)
+    moved = activation.call(None, function, (Tensor,), (shared, *args), kwargs)
+    if moved is shared and type(tensor) is torch.Tensor:
+        shared._shard.aliases.origin = origins.Origin(tensor, shared)
+    return moved
+
+
+def _tracking(function: Any, tensor: Tensor, requires_grad: bool = True) -> Any:
+    if requires_grad:
+        origins.refuse_change("requires_grad", tensor)
+    return function(tensor, requires_grad)
 
 
 def _converting(function: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
@@ -77,6 +98,8 @@ def _names_meta(device: Any) -> bool:
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     torch.Tensor.__getitem__: indexing.get,
     torch.Tensor.__setitem__: indexing.put,
+    torch.Tensor.requires_grad_: _tracking,
+    _REQUIRES_GRAD.__set__: _tracking,
     **unsplit.HANDLERS,
     **derivatives.HANDLERS,
     **sequences.HANDLERS,

@@ -119,6 +119,8 @@ class Mirrors(dict[Any, Mirror]):
             if mirror := self.get(shard.aliases.storage):
                 is_last, spec = mirror.is_unused, shard.meta.spec
                 mirror.send(shard, *() if is_last or mutated or spec.is_adrift else spec.extent())
+                if shard.aliases.origin:
+                    shard.aliases.origin.check_unchanged()
                 if is_last:
                     mirror.end()
         for shard in mutated:

@@ -410,6 +410,11 @@ def has_seeded_cuda() -> bool:
     return any(torch.cuda._lazy_seed_tracker.get_calls())
 
 
+def root_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor that it views, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def has_version(tensor: torch.Tensor) -> bool:
     """A tensor that was made in inference mode has none, whatever has been assigned to its `data` since."""
     try:

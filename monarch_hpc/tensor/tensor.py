@@ -14,6 +14,7 @@ from monarch_hpc.tensor.checks import misuse
 from monarch_hpc.tensor.client import Lane, Shard, active
 from monarch_hpc.tensor.commands import CALL, Call, Effect, Raw
 from monarch_hpc.tensor.movement import Dims, MeshSlice, issue_reduce, issue_transfer
+from monarch_hpc.tensor.origins import refuse_change
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.plans import locally
 from monarch_hpc.tensor.private import tree_map
@@ -98,6 +99,7 @@ class Tensor(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         if not isinstance(value, Tensor):
             raise misuse("data=", [value], {}, {id(value): ("LOCAL_TENSOR", 0)})
+        refuse_change("data=", self)
         rebind(self, value._shard, like=value)
 
     @property

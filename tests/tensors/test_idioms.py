@@ -210,6 +210,32 @@ def test_a_value_that_would_give_an_integer_tensor_a_gradient_is_refused(mesh):
     assert counts.tolist() == [0, 2, 2]
 
 
+CHANGES = [
+    lambda x: x.requires_grad_(),
+    lambda x: setattr(x, "requires_grad", True),
+    lambda x: x.unsqueeze_(0),
+    lambda x: x.set_(x + 1),
+    lambda x: setattr(x, "data", x + 1),
+    lambda x: x[:1].add_(torch.ones(1, requires_grad=True)),
+]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_tensor_that_plain_torch_would_not_have_copied_cannot_part_from_its_origin(mesh, change):
+    local = outside(torch.ones, 2)
+    moved = local.to("cpu")
+    with pytest.raises(RuntimeError, match="copy=True"):
+        change(moved)
+    assert (moved.tolist(), moved.requires_grad) == ([1, 1], False)
+    change(local.to("cpu", copy=True))
+    change(moved.detach())
+    outside(change, local)
+    with pytest.raises(RuntimeError, match="copy=True"):
+        moved + 1
+    del local
+    change(moved)
+
+
 def test_set_takes_no_source_that_requires_grad(mesh):
     with pytest.raises(RuntimeError, match=r"detach\(\) the source"):
         torch.zeros(2).set_(source := torch.ones(3, requires_grad=True))
