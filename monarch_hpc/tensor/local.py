@@ -90,7 +90,7 @@ def download(tensor: Tensor, reader: str) -> torch.Tensor:
     call = Call(reader, Packer((torch.clone, (tensor,), {})).data, effect=Effect.READS)
     first, *others = lane.engine.ask(lane, [tensor._shard], call, lambda: zeros_for(tensor))._result()
     with locally():
-        bits = [one.contiguous().view(-1, 1).view(torch.uint8) for one in (first, *others)] if others else []
+        bits = [one.contiguous().as_strided([one.numel()], [1]).view(torch.uint8) for one in (first, *others) if others]
         if not all(torch.equal(bits[0], other) for other in bits[1:]):
             raise Disagreement(reader)
     return first
