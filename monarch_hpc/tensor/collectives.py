@@ -36,7 +36,7 @@ def dense(tensor: torch.Tensor, copy: bool = False) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format) if copy else tensor.contiguous()
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
@@ -72,9 +72,9 @@ def reduce(group: Group, tensor: torch.Tensor, how: Reduction, in_place: bool) -
             return result.copy_(tensor)
         backend = group.backend(device.type)
         if how.scatter:
-            _wait(group, backend.alltoall_base(_bytes(result), _bytes(tensor), [], []), tensor)
+            _wait(group, backend.alltoall_base(flat_bytes(result), flat_bytes(tensor), [], []), tensor)
         else:
-            _wait(group, private.all_gather(backend, _bytes(result), _bytes(tensor)), tensor)
+            _wait(group, private.all_gather(backend, flat_bytes(result), flat_bytes(tensor)), tensor)
         return result
 
     dtype = tensor.dtype
@@ -87,10 +87,10 @@ def reduce(group: Group, tensor: torch.Tensor, how: Reduction, in_place: bool) -
     options: Any = dist.ReduceScatterOptions() if scatters else dist.AllreduceOptions()
     options.reduceOp = getattr(dist.ReduceOp, _OPS.get(how.kind, how.kind.upper()))
     backend, real = group.backend(values.device.type), wide.to_real()
-    flat = _bytes(values).view(real)
+    flat = flat_bytes(values).view(real)
     if scatters:
         result = values.new_empty(shape)
-        _wait(group, private.reduce_scatter(backend, _bytes(result).view(real), flat, options), values)
+        _wait(group, private.reduce_scatter(backend, flat_bytes(result).view(real), flat, options), values)
     else:
         _wait(group, backend.allreduce([flat], options), values)
         result = values[group.index].clone() if how.scatter else values
@@ -99,7 +99,7 @@ def reduce(group: Group, tensor: torch.Tensor, how: Reduction, in_place: bool) -
 
 def _share(group: Group, tensor: torch.Tensor) -> None:
     if tensor.numel():
-        _wait(group, group.backend(tensor.device.type).broadcast([_bytes(tensor)]), tensor)
+        _wait(group, group.backend(tensor.device.type).broadcast([flat_bytes(tensor)]), tensor)
 
 
 def _share_text(group: Group, text: bytes) -> Any:

@@ -10,6 +10,7 @@ import torch
 from monarch_hpc.tensor import sites
 from monarch_hpc.tensor.checks import check_offset, lane_for
 from monarch_hpc.tensor.client import Lane, Shard, active, lane_of
+from monarch_hpc.tensor.collectives import flat_bytes
 from monarch_hpc.tensor.commands import Call, Effect, Raw, Spec
 from monarch_hpc.tensor.mirrors import Mirror
 from monarch_hpc.tensor.payload import Packer
@@ -90,7 +91,7 @@ def download(tensor: Tensor, reader: str) -> torch.Tensor:
     call = Call(reader, Packer((torch.clone, (tensor,), {})).data, effect=Effect.READS)
     first, *others = lane.engine.ask(lane, [tensor._shard], call, lambda: zeros_for(tensor))._result()
     with locally():
-        bits = [one.contiguous().as_strided([one.numel()], [1]).view(torch.uint8) for one in (first, *others) if others]
+        bits = [flat_bytes(one.contiguous()) for one in (first, *others) if others]
         if not all(torch.equal(bits[0], other) for other in bits[1:]):
             raise Disagreement(reader)
     return first

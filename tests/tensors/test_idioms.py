@@ -59,7 +59,7 @@ r = torch.inference_mode()(torch.ones(2).view)(torch.int32).is_inference(), torc
 m = torch.inference_mode()(lambda: nn.Linear(2, 2))(); r = m(torch.ones(3, 2)).requires_grad, m.weight.detach().clone()
 t = torch.ones(2); torch.inference_mode()(nn.functional.dropout)(t, inplace=True); r = t, t._version
 m = nn.LazyLinear(2); torch.inference_mode()(m)(torch.ones(3)); m(torch.ones(3)).sum().backward(); torch.optim.SGD(m.parameters(), foreach=True).step(); r = m.weight.data
-r = torch.ones(()).expand(0).numpy().tolist(), torch.zeros(2).nonzero().tolist(), torch.ones(3, 5).t()[:1, :1].tolist()
+r = torch.ones(()).expand(0).numpy().tolist(), torch.empty_strided((0, 1), (1, 0)).tolist(), torch.empty_strided((1, 1), (3, 3)).zero_().tolist()
 with torch.inference_mode(): r = torch.tensor([1j]).conj().imag; r.data = r.clone()
 r = nn.functional.max_pool1d(torch.arange(8.0).view(2, 4), 2)._base is None
 r = torch.inference_mode()(lambda: nn.functional.dropout(t := torch.ones(2), training=False) is t)()
