@@ -385,6 +385,18 @@ def test_a_signal_ends_the_wait(begin, signum):
     assert "killing probe.run" in run.finish(128 + signum, 60)
 
 
+def test_a_sigterm_between_the_waits_of_the_end_cuts_no_step_short(begin):
+    output = begin("""
+        import signal
+        from monarch_hpc.runtime.root import faults
+
+        settle = faults.settle
+        faults.settle = lambda: signal.raise_signal(signal.SIGTERM) or settle()
+        run(start(), lambda: print("last words"))
+    """).finish(128 + signal.SIGTERM)
+    assert "last words" in output and "Traceback" not in output
+
+
 def test_a_proc_that_dies_in_its_last_work_is_reported(begin):
     output = begin("""
         last = lambda: (threading.main_thread().join(), os.kill(os.getpid(), 9))

@@ -42,6 +42,7 @@ class Root(Owner):
         super().__init__("root", [("root", "<root>", NO_DIMENSIONS, 0)])
         self._pid = os.getpid()
         self._terminated = self._leaving = self._is_forced = self._has_failed = self._is_stopped = False
+        self._is_stopping = self._is_waiting = False  # While it stops, a SIGTERM interrupts only a wait.
         self._ending: Ending | None = None
         self._folder = system.private_folder()
         url, key_file = self._listening_place()
@@ -103,7 +104,9 @@ class Root(Owner):
             os.kill(os.getpid(), signum)
         elif not self._terminated and not self._is_stopped:  # SLURM sends it twice.
             self._terminated = True
-            raise SystemExit(128 + signum)
+            if self._is_waiting or not self._is_stopping:
+                raise SystemExit(128 + signum)
+            system.set_exit_status(128 + signum)
 
     def _is_hasty(self) -> bool:
         crashed = getattr(sys, "last_value", None) is not None and not faults.is_interactive()
@@ -113,8 +116,12 @@ class Root(Owner):
         """Take a step of the orderly end. If the limit or a signal cuts it short, the rest is hasty."""
         ending = self._ending = self._ending or Ending()
         try:
-            if step(ending):
-                return
+            try:
+                self._is_waiting = True
+                if self._terminated or step(ending):
+                    return
+            finally:
+                self._is_waiting = False
             status, why = 1, f"it has not ended within {config.current['exit_timeout']} (exit_timeout)"
         except KeyboardInterrupt:
             status, why = 128 + signal.SIGINT, "of Ctrl-C"
@@ -134,6 +141,7 @@ class Root(Owner):
         """End all that the controller owns, at exit."""
         if os.getpid() != self._pid or self._leaving:
             return
+        self._is_stopping = True
         self.settle()
         if not faults.exiting.is_set() and (verdict := faults.settle()) and not self._is_hasty():
             faults.say(verdict)
