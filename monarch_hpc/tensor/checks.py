@@ -55,6 +55,11 @@ def check_offset(tensor: Any, reader: str) -> None:
         )
 
 
+def is_recorded(*inputs: Any) -> bool:
+    """Say whether autograd would record an op on these."""
+    return torch.is_grad_enabled() and any(getattr(one, "requires_grad", False) for one in inputs)
+
+
 def refuse_inference_grad(name: Any, tensors: Sequence[torch.Tensor]) -> None:
     """Autograd skips an op with only inference tensors, so the steps inside its kernel decide what is tracked."""
     is_skipped = torch.is_grad_enabled() and all(one.is_inference() for one in tensors)
@@ -67,8 +72,7 @@ def refuse_inference_grad(name: Any, tensors: Sequence[torch.Tensor]) -> None:
 
 def refuse_integer_grad(op: Any, targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
     """Plain torch would go on with an integer tensor that requires grad, whose views fail on a subclass."""
-    is_tracked = torch.is_grad_enabled() and any(value.requires_grad for value in values)
-    if is_tracked and not all(one.is_floating_point() or one.is_complex() for one in targets):
+    if is_recorded(*values) and not all(one.is_floating_point() or one.is_complex() for one in targets):
         raise RuntimeError(f"{op} would make a distributed tensor of integers require grad. detach() the value.")
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from monarch_hpc.tensor import private, propagation
+from monarch_hpc.tensor.checks import is_recorded
 from monarch_hpc.tensor.commands import Effect
 from monarch_hpc.tensor.invocation import Invocation
 from monarch_hpc.tensor.tensor import Tensor
@@ -45,7 +46,7 @@ def _on_ranks(name: str, backward: Function, count: int, tensors: Sequence[torch
     return propagation.predict(propagate, invocation.tensors, tensors, {}).issue(invocation, invocation.call)
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def _can_go_to_ranks(tensor: Tensor) -> bool:
     return not (is_transformed(tensor) or private.is_transforming()) and tensor.mesh.client.backend.has_workers
 
 
@@ -64,14 +65,14 @@ class OnRanks(torch.autograd.Function):
         if ctx.op in _SELECTIONS:  # Their gradient is constant between ties.
             tensors[0] = tensors[0].detach()
         backward = functools.partial(_backward, ctx.function, ctx.count, torch.is_grad_enabled())
-        if not all(map(_is_plain, grads)):
+        if not all(map(_can_go_to_ranks, grads)):
             return None, None, None, *backward(*tensors)
         outputs = _on_ranks(ctx.op, backward, ctx.count, tensors)
         return None, None, None, *OnRanks.apply(ctx.op, backward, outputs, *tensors)
 
 
 def _has_other_formula(name: str, tensor: Tensor, args: Any, kwargs: Any) -> bool:
-    if not (tensor.requires_grad and torch.is_grad_enabled()) or tensor.is_inference() or tensor.numel() < 2:
+    if not is_recorded(tensor) or tensor.is_inference() or tensor.numel() < 2:
         return False
     if name in _SELECTIONS:
         return not (args or kwargs or tensor.is_cuda)
@@ -80,7 +81,7 @@ def _has_other_formula(name: str, tensor: Tensor, args: Any, kwargs: Any) -> boo
 
 def _differentiated(function: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     name = function.__name__.removesuffix("_")
-    if not (_has_other_formula(name, tensor, args, kwargs) and _is_plain(tensor)):
+    if not (_has_other_formula(name, tensor, args, kwargs) and _can_go_to_ranks(tensor)):
         return function(tensor, *args, **kwargs)
     if function is torch.Tensor.cumprod_:
         return tensor.copy_(_differentiated(torch.cumprod, tensor.clone(), *args, **kwargs))
@@ -94,11 +95,11 @@ def _differentiated(function: Any, tensor: Any, *args: Any, **kwargs: Any) -> An
 def _masked_select(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """The gradient has the strides of the input."""
     result = function(tensor, *args, **kwargs)
-    if result.requires_grad and not tensor.is_contiguous() and _is_plain(tensor):
+    if result.requires_grad and not tensor.is_contiguous() and _can_go_to_ranks(tensor):
         size, order = tensor.shape, tensor.dim_order()
 
         def lay_out(grads: Any, _: Any) -> Any:
-            if grads[0] is None or grads[0].shape != size or not _is_plain(grads[0]):
+            if grads[0] is None or grads[0].shape != size or not _can_go_to_ranks(grads[0]):
                 return None
             return (grads[0].permute(order).contiguous().permute([*map(order.index, range(len(size)))]),)
 

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import enable_reentrant_dispatch
 
 from monarch_hpc.tensor import local, plans, private, sites, waiting
-from monarch_hpc.tensor.checks import lane_for, refuse_inference_grad, refuse_integer_grad
+from monarch_hpc.tensor.checks import is_recorded, lane_for, refuse_inference_grad, refuse_integer_grad
 from monarch_hpc.tensor.client import Lane, Shard, active, lane_of, new_shards
 from monarch_hpc.tensor.commands import OP, Effect, fill
 from monarch_hpc.tensor.origins import refuse_change
@@ -139,12 +139,12 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
         return wrap(shard) if source < 0 or op is _VIEW_AS_DTYPE else view(shard, tensors[source])
 
     mutated = [inputs[index] for index in plan.mutated]
-    for shard in mutated:
-        if shard.aliases.no_write:
+    for index in plan.mutated:
+        aliases = inputs[index].aliases
+        if aliases.no_write:
             lane_for(op, tensors, args, kwargs, plan.mutated)
-        if shard.aliases.origin and torch.is_grad_enabled() and any(one.requires_grad for one in tensors):
-            for index in plan.mutated:
-                refuse_change(op, private.root_of(tensors[index]))
+        if aliases.origin and is_recorded(*tensors):
+            refuse_change(op, private.root_of(tensors[index]))
     if plan.reshaped or facts.counts_writes:
         _check_targets(facts, plan, tensors)
     if facts.passes_grad:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from monarch_hpc.tensor import activation, sites
+from monarch_hpc.tensor.checks import is_recorded
 from monarch_hpc.tensor.client import Shard, active
 from monarch_hpc.tensor.commands import ADRIFT, CALL, Effect
 from monarch_hpc.tensor.invocation import Invocation
@@ -76,14 +77,10 @@ def _view_row(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
     return view(shard, tensor)
 
 
-def _records(*tensors: Any) -> bool:
-    return torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
-
-
 def get(function: Any, tensor: Tensor, index: Any) -> Any:
     parts = _read(index)
     for dim, row in _scalars(tensor, parts):
-        if _records(tensor):  # Autograd has no view whose place differs between ranks.
+        if is_recorded(tensor):  # Autograd has no view whose place differs between ranks.
             source, tensor = tensor._shard.aliases, function(tensor, (*[slice(None)] * dim, row[None]))
             tensor._shard.aliases.no_write = "NOT_A_VIEW", sites.here()
             source.copies = weakref.WeakSet([*source.copies, tensor._shard.aliases])
@@ -94,7 +91,7 @@ def get(function: Any, tensor: Tensor, index: Any) -> Any:
 
 def put(function: Any, tensor: Tensor, index: Any, value: Any) -> None:
     parts = _read(index)
-    if has_scalars(tuple(parts)) and _records(tensor, value):
+    if has_scalars(tuple(parts)) and is_recorded(tensor, value):
         if any(isinstance(part, torch.Tensor | list) and not _is_scalar(part) for part in parts):
             raise Disagreement("a 0-d index among other tensors")
         return function(tensor, tuple(parts), value)

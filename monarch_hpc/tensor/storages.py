@@ -15,7 +15,7 @@ import torch
 from torch.utils import dlpack
 
 from monarch_hpc.tensor import activation, private
-from monarch_hpc.tensor.checks import check_offset
+from monarch_hpc.tensor.checks import check_offset, is_recorded
 from monarch_hpc.tensor.commands import Spec
 from monarch_hpc.tensor.local import as_array, count_references, download, upload
 from monarch_hpc.tensor.patches import while_active, while_running
@@ -219,7 +219,7 @@ def _set_(self: Tensor, source: Any = None, storage_offset: int = 0, size: Any =
             "set_() cannot make a distributed tensor share the memory of the script. Use copy_(), or do this inside "
             "`with no_mesh.activate():`."
         )
-    if isinstance(source, Tensor) and source.requires_grad and torch.is_grad_enabled():
+    if isinstance(source, Tensor) and is_recorded(source):
         raise RuntimeError(
             "set_() has no gradient, and would break the views of a distributed tensor. detach() the source."
         )

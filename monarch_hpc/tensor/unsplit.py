@@ -9,6 +9,7 @@ import torch
 from torch import linalg, nn
 
 from monarch_hpc.tensor import private
+from monarch_hpc.tensor.checks import is_recorded
 from monarch_hpc.tensor.private import tree_any_only
 from monarch_hpc.tensor.tensor import Tensor
 
@@ -27,7 +28,7 @@ def is_transformed(tensor: torch.Tensor) -> bool:
 
 
 def _is_tracked(tensor: torch.Tensor) -> bool:
-    return is_transformed(tensor) or (tensor.requires_grad and torch.is_grad_enabled())
+    return is_transformed(tensor) or is_recorded(tensor)
 
 
 # For a subclass, these skip their checks of the values, give a view, or compute singular vectors and so
