@@ -65,7 +65,7 @@ class DebugController(Actor):
 
     def _announce(self) -> None:
         places: dict[tuple[str, str, int], builtins.list[int]] = {}
-        for info in (session.info for session in self._unannounced):
+        for info in (session.info for session in self._unannounced if not session.is_over):
             places.setdefault((info.actor_name, info.function, info.lineno), []).append(info.rank)
         self._unannounced.clear()
         for (name, function, line), ranks in places.items():

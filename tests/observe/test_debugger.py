@@ -206,6 +206,33 @@ def test_code_that_only_the_controller_has_shows_its_source(user):
     assert "['only in the cell', 'only in the cell']" in run.finish()
 
 
+def test_a_pause_that_is_over_before_its_announcement_is_not_announced(user):
+    script = user.script(f"""{STEPPER}
+    import itertools
+    from monarch_hpc.debugger.controller import _GATHER
+
+    debugger = debug_controller()
+    for attempt in itertools.count():
+        procs = this_host().spawn_procs()
+        trainer = procs.spawn(f"t{{attempt}}", Trainer)
+        trainer.crash.call_one(False).exception()
+        began, _ = time.monotonic(), trainer.step.call_one()
+        debugger.wait_pending_session.call_one().get()
+        procs.stop().get()
+        while debugger.list.call_one(False).get():
+            pass
+        if time.monotonic() - began < _GATHER:
+            break
+    print(f"brief: t{{attempt}}", flush=True)
+    this_host().spawn_procs().spawn("last", Trainer).step.call_one().get()
+    """)
+    run = user.start("python", script)
+    run.expect("last rank 0 paused")
+    debug(user, "continue")
+    said = run.finish()
+    assert f"{re.search('brief: (t[0-9]+)', said)[1]} rank 0 paused" not in said
+
+
 def test_only_the_token_opens_the_prompt_and_a_new_client_replaces_the_old(user):
     script = user.script(STEPPER + "    print(this_host().spawn_procs().spawn('t', Trainer).step.call_one().get())")
     run = user.start("python", script)
@@ -346,8 +373,8 @@ def test_breakpoints_in_init_threads_and_last_lines_and_the_script_s_own(user):
 
         odd = this_host().spawn_procs().spawn("odd", Odd)
         calls = [odd.threaded.call_one(), odd.wrapped.call_one(), odd.wrapped.call_one()]
-        print([type(call.exception()).__name__ for call in calls], odd.seen_so_far.call_one().get())
-        print(debug_controller().list.call_one(False).get())
+        outcomes, seen = [type(call.exception()).__name__ for call in calls], odd.seen_so_far.call_one().get()
+        print(f"{outcomes} {seen} {debug_controller().list.call_one(False).get()}")
         breakpoint()
         print("not reached")
     """)
@@ -358,5 +385,5 @@ def test_breakpoints_in_init_threads_and_last_lines_and_the_script_s_own(user):
         said = debug(user, "attach odd 0", f"self.seen.append({number})", *leaving)
         assert set(re.findall(r"> /\S*/(\w+).py", said)) == {"script"}, said
     said = run.finish(1)
-    assert "['NoneType', 'NoneType', 'ActorError'] [0, 1, 2, 3]\n[]\n" in said
+    assert "['NoneType', 'NoneType', 'ActorError'] [0, 1, 2, 3] []" in said
     assert re.search(r"> .*script.py\(\d+\)<module>\(\)\n.*\n\(Pdb\) ", said)
