@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ class Patches:
         self._users: set[object] = set()
         self._undo = contextlib.ExitStack()
         self._lock = threading.Lock()
+        atexit.register(self._undo.close)  # Or a patch would run after Python has emptied its module.
 
     def add(self, change: Callable[[], AbstractContextManager[Any]]) -> None:
         with self._lock:
