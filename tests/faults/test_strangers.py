@@ -106,7 +106,12 @@ def test_no_key_travels_in_a_pickle_or_a_command_line(workers):
     hosts = workers.attach(1)
     place = hosts.spawn_procs()
     parcel = pickle.dumps([hosts, place, place.spawn("probe", Probe).get()])
-    seen = parcel + str([process.cmdline() for process in psutil.Process().children(recursive=True)]).encode()
+    commands = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):  # A proc of the last test may only now be reaped.
+            commands += process.cmdline()
+    assert workers.PROGRAM in commands
+    seen = parcel + str(commands).encode()
     with open(f"{os.environ['MONARCH_HOME']}/key") as file:
         key = bytes.fromhex(file.read())
     assert not any(form in seen for form in (key, key.hex().encode(), zmq.utils.z85.encode(key)))
