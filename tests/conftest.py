@@ -22,6 +22,8 @@ settings.load_profile("seeded")
 # belongs in another folder, with the scope of a module.
 CHECKED_FOLDERS = ("actors", "faults", "bulk")
 
+SET_BY_LIBRARIES = {"TORCHINDUCTOR_CACHE_DIR"}
+
 collect_ignore = ["libraries"]  # They run when they are named, as `scripts/test --full` does.
 
 
@@ -117,6 +119,15 @@ def nothing_leaks(request):
     actor.unhandled_fault_hook = default
     assert not unexpected
     settled(lambda: holdings() - before)
+
+
+@pytest.fixture(autouse=True)
+def same_environment():
+    """Blame the test that changes a variable, and not a later one whose commands inherit it."""
+    before = dict(os.environ)
+    yield
+    changed = {name for name, _ in before.items() ^ dict(os.environ).items()}
+    assert not changed - {"PYTEST_CURRENT_TEST"} - SET_BY_LIBRARIES
 
 
 @pytest.fixture

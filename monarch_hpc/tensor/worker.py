@@ -11,7 +11,9 @@ from functools import partial
 from typing import Any
 
 from monarch_hpc.actor import Actor, Port, current_rank, endpoint
+from monarch_hpc.runtime.calls.node import NODE
 from monarch_hpc.runtime.execution import gpus
+from monarch_hpc.runtime.protocol.wire import CONTROLLER
 from monarch_hpc.shape import Shape
 from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor import flags, nccl
@@ -80,7 +82,8 @@ class Worker(Actor):
             here = [other for other in ranks if hostnames[other // per_host] == hostnames[rank // per_host]]
             local_rank, local_size = here.index(rank), len(here)
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-        if not shares_process:  # Or every rank would read the last one's, and the script's later procs too.
+        # Ranks in one process would all read the last one's, and all that the controller starts would inherit its own.
+        if not shares_process and NODE.name != CONTROLLER:
             os.environ.update(zip(names, map(str, (point.rank, len(ranks), local_rank, local_size)), strict=True))
         self._rank, self._hub = rank, Hub(rank, ranks, self._actor_at)
         self._shards = Shards(self._hub, local_rank if shares_process else gpus.own_place(), ranks.index)

@@ -169,11 +169,13 @@ def test_proc_meshes_share_one_engine_with_their_views_and_actors():
     procs.stop().get()
 
 
-def test_an_engine_runs_on_threads_of_this_process():
-    procs, before = local_proc_mesh(gpus=2), dict(os.environ)
+@pytest.mark.parametrize(("ranks", "sums"), [(1, [1]), (2, [3, 3])])
+def test_an_engine_runs_on_threads_of_this_process(ranks, sums, monkeypatch):
+    monkeypatch.setenv("RANK", "the script's")
+    procs = local_proc_mesh(gpus=ranks)
     with procs.activate() as mesh:
-        assert shards((mesh.rank("gpus") + 1).reduce("gpus")) == [3, 3]
-    assert os.environ.get("RANK") == before.get("RANK")  # Later procs and jobs would inherit it.
+        assert shards((mesh.rank("gpus") + 1).reduce("gpus")) == sums
+    assert os.environ["RANK"] == "the script's"  # Later procs and jobs would inherit another.
     mesh.exit()
     procs.stop().get()
 
@@ -219,3 +221,17 @@ def test_a_script_that_never_calls_exit_still_finishes_its_work(sh):
     )
     assert "ZeroDivisionError" in sh.run("python", "script.py").stderr
     assert (sh.folder / "done").exists()
+
+
+def test_a_script_may_end_with_a_mock_mesh_still_active(sh):
+    sh.write(
+        "script.py",
+        """
+        import sys
+        from monarch_hpc._testing import mock_mesh
+
+        mock_mesh(1, 2).activate()
+        sys.kept = list(sys.modules.values())  # Python empties the modules that are still in use at the very end.
+        """,
+    )
+    assert sh.run("python", "script.py").stderr == ""
