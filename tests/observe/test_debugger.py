@@ -223,6 +223,7 @@ def test_a_pause_that_is_over_before_its_announcement_is_not_announced(user):
             pass
         if time.monotonic() - began < _GATHER:
             break
+        time.sleep(_GATHER)  # Or this attempt's timer could announce the next one early.
     print(f"brief: t{{attempt}}", flush=True)
     this_host().spawn_procs().spawn("last", Trainer).step.call_one().get()
     """)
