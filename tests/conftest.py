@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 import threading
 import time
@@ -47,6 +48,12 @@ def private_home(tmp_path_factory):
     if "monarch-io" in {thread.name for thread in threading.enumerate()}:
         actor.shutdown_context().get(60)
     settled(processes)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_works():
+    """A run in the background of a shell starts with SIGINT ignored, and its children would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def processes():
