@@ -6,9 +6,11 @@ Every host pays for what this imports, so it loads neither TorchX nor submitit.
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
 import json
 import os
+import signal
 import socket
 import sys
 from pathlib import Path
@@ -19,7 +21,7 @@ from monarch_hpc.launch import lifecycle, slurm
 from monarch_hpc.launch.options import parse_time
 from monarch_hpc.launch.plan import ENV_VARIABLE
 from monarch_hpc.launch.store import LOCAL, SLURM, End, Record, Server
-from monarch_hpc.runtime import discovery
+from monarch_hpc.runtime import discovery, system
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -91,8 +93,12 @@ def _begin(args: argparse.Namespace, server: Server) -> int:
 
 
 def _serve(args: argparse.Namespace, server: Server) -> int:
-    # MPI takes longest to load, so it starts before the daemon's own imports.
-    exchange = discovery.MpiExchange() if server.job_id else None
+    exchange, early_signals = None, []
+    if server.job_id:
+        for number in system.WARNINGS:  # They wait for the daemon, which cleans up before it ends.
+            signal.signal(number, lambda number, _: early_signals.append(number))
+        exchange = discovery.MpiExchange()  # MPI takes longest to load, so it starts before the daemon's own imports.
+        atexit.register(exchange.close)
     from monarch_hpc.launch.worker import Worker
 
     if args.replica:
@@ -108,7 +114,7 @@ def _serve(args: argparse.Namespace, server: Server) -> int:
         raise UsageError(f"Cannot see {server.path}. Set MONARCH_HOME to a folder that all the nodes share.")
     if not server.has("server"):
         server.register(record)
-    return Worker(server, record, rank, size, args.env, exchange).serve(args.interface, args.ports)
+    return Worker(server, record, rank, size, args.env, exchange, early_signals).serve(args.interface, args.ports)
 
 
 def _script(args: argparse.Namespace, server: Server) -> int:

@@ -46,7 +46,14 @@ def _own_ip(interface: str) -> str:
 
 class Worker:
     def __init__(
-        self, server: Server, record: Record, rank: int, size: int, env: Variables, exchange: MpiExchange | None
+        self,
+        server: Server,
+        record: Record,
+        rank: int,
+        size: int,
+        env: Variables,
+        exchange: MpiExchange | None,
+        early_signals: list[int],
     ) -> None:
         places = [mesh.name for mesh in record.layout() for _ in range(mesh.hosts)]
         if len(places) != size:
@@ -55,6 +62,7 @@ class Worker:
         self.restarts = slurm.restart_count() if server.owns_job else 0
         self.run = server.run(self.restarts)
         self._exchange = exchange
+        self._early_signals = early_signals  # Those that have come while there was no daemon.
         self._daemon: Daemon
         self._signals: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._had_controller = False
@@ -110,6 +118,8 @@ class Worker:
             for number in system.WARNINGS:
                 self._daemon.on_signal(number, partial(self._on_warning, number))
             self._daemon.on_signal(lifecycle.LEAVE, self._leave)
+            while self._early_signals:
+                signal.raise_signal(self._early_signals.pop(0))
         else:
             self._daemon.on_signal(signal.SIGTERM, lambda: self._daemon.stop("terminated"))
             self._daemon.on_signal(signal.SIGUSR2, lambda: self._daemon.stop("terminated"))

@@ -6,12 +6,14 @@ fork. So it runs in a short-lived child, this file, and its answer counts only i
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from typing import Any
 
 from monarch_hpc.runtime import system
@@ -39,34 +41,50 @@ class MpiExchange:
                 stderr=subprocess.PIPE,
                 text=True,
                 errors="replace",
+                env={**os.environ, "MPIR_CVAR_NOLOCAL": "1"},  # No other task will look for this one's shared memory.
                 pass_fds=[int(os.environ["PMI_FD"])] if "PMI_FD" in os.environ else [],
             )
 
     def gather(self, mine: Any, timeout: float) -> list[Any]:
         """Return every task's JSON value, in rank order."""
-        if self._child is None:
+        if (child := self._child) is None:
             raise MpiFailed("srun ran with no MPI plugin")
-        try:
-            output, errors = self._child.communicate(json.dumps(mine), timeout)
-        except subprocess.TimeoutExpired:
+        printed: list[str] = []
+        reader = threading.Thread(
+            target=lambda: printed.extend(child.communicate(json.dumps(mine))), name="monarch-mpi", daemon=True
+        )
+        reader.start()
+        deadline = time.monotonic() + timeout
+        while reader.is_alive() and time.monotonic() < deadline:
+            system.unlink_shared_memory(child.pid, system.MPICH_MEMORY)  # MPI may abort while it waits for a host.
+            reader.join(0.01)
+        if not printed:
             if "PMIX_RANK" in os.environ:  # SLURM ends the whole step if it loses a client. So let this one linger.
-                os.setpriority(os.PRIO_PROCESS, self._child.pid, 19)
+                with contextlib.suppress(ProcessLookupError):
+                    os.setpriority(os.PRIO_PROCESS, child.pid, 19)
             else:
-                self._child.kill()
-            threading.Thread(target=self._child.communicate, name="monarch-mpi", daemon=True).start()
-            raise MpiFailed(f"MPI gave no answer in {timeout:.0f} s") from None
+                self.close()
+            raise MpiFailed(f"MPI gave no answer in {timeout:.0f} s")
+        output, errors = printed
         try:
             rank, values = json.loads(output.splitlines()[-1])
         except (ValueError, IndexError, TypeError):
-            last_words = errors.strip().splitlines() or [f"exit status {self._child.returncode}"]
+            last_words = errors.strip().splitlines() or [f"exit status {child.returncode}"]
             raise MpiFailed(f"MPI did not start: {last_words[-1]}") from None
         if (rank, len(values)) != slurm_rank():
             raise MpiFailed("MPI says rank {} of {}, but SLURM says {} of {}".format(rank, len(values), *slurm_rank()))
         return values
 
+    def close(self) -> None:
+        """End MPI if it is still running. SLURM would kill it once the task has ended, and its files would stay."""
+        if self._child and self._child.poll() is None:
+            self._child.send_signal(signal.SIGSTOP)  # So that it makes no more.
+            system.unlink_shared_memory(self._child.pid, system.MPICH_MEMORY, "ucx_shm_posix_")
+            self._child.kill()
+
 
 def main() -> None:
-    for signum in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):  # A job's warnings reach all its processes.
+    for signum in system.WARNINGS:
         signal.signal(signum, signal.SIG_IGN)
     try:
         from mpi4py import MPI

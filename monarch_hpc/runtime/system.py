@@ -34,6 +34,7 @@ WARNINGS = [
     signal.SIGQUIT,
     signal.SIGXCPU,
 ]
+MPICH_MEMORY = "mpich_shm_"  # MPICH makes this file as it starts, and removes it only when it is finalized.
 libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -86,6 +87,20 @@ def memory_file(name: str) -> int:
     if (fd := libc.memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
         raise OSError(number := ctypes.get_errno(), os.strerror(number))
     return fd
+
+
+def unlink_shared_memory(pid: int, *prefixes: str) -> None:
+    """Remove the names of the files in /dev/shm that a process has open or mapped, so that they go when it does."""
+    held = []
+    for link in glob.glob(f"/proc/{pid}/fd/*"):
+        with contextlib.suppress(OSError):
+            held.append(os.readlink(link))
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", errors="replace") as maps:
+        held += [line.split(maxsplit=5)[-1].rstrip() for line in maps if "/dev/shm/" in line]
+    for path in held:
+        if path.startswith(tuple(f"/dev/shm/{prefix}" for prefix in prefixes)):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
 
 
 def stacks_file(folder: str, name: str) -> str:

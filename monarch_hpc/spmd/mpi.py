@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 import socket
 import sys
 import threading
-from pathlib import Path
 
 from monarch_hpc.actor import ActorError, ProcMesh, current_rank
 from monarch_hpc.actor.procs import run_on
+from monarch_hpc.runtime import system
 from monarch_hpc.runtime.host import libraries
 from monarch_hpc.spmd import hosting
 
@@ -66,14 +65,7 @@ def _start_alone() -> None:
     with _lock, libraries.letting_mpi_start():
         if (module := sys.modules.get("mpi4py.MPI")) and not module.Is_initialized():
             module.Init_thread()
-            _unlink_memory()
-
-
-def _unlink_memory() -> None:
-    """MPICH removes its files only when it is finalized. Once all ranks have mapped them, they need no names."""
-    with open("/proc/self/maps", errors="replace") as maps:
-        for path in set(re.findall(r" (/dev/shm/mpich_shm_\w+)$", maps.read(), re.MULTILINE)):
-            Path(path).unlink(missing_ok=True)
+            system.unlink_shared_memory(os.getpid(), system.MPICH_MEMORY)
 
 
 def _start() -> None:
@@ -96,6 +88,6 @@ def _start() -> None:
     for communicator in (MPI.COMM_WORLD, MPI.COMM_SELF):
         communicator.Set_errhandler(MPI.ERRORS_RETURN)
     MPI.COMM_WORLD.Barrier()
-    _unlink_memory()
+    system.unlink_shared_memory(os.getpid(), system.MPICH_MEMORY)  # All ranks have mapped it by now.
     if (size := MPI.COMM_WORLD.size) != point.extent.nelements:
         raise RuntimeError(f"MPI made a world of {size} in a mesh of {point.extent}. Use `pip install mpich`.")

@@ -33,6 +33,19 @@ def test_a_world_of_one_is_an_error_unless_it_is_meant():
     assert ask(procs(), place_and_sum) == [(0, 1)]
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_procs_that_die_after_importing_mpi_leave_no_memory_behind(size, faults):
+    def load():
+        importlib.import_module("mpi4py.MPI")
+        return re.findall(r"/dev/shm/mpich\w+", Path("/proc/self/maps").read_text())[0]
+
+    place = procs(gpus=size)
+    files = ask(place, load)
+    with pytest.raises(SupervisionError):
+        ask(place, os._exit, 1)
+    assert not [file for file in files if os.path.exists(file)]
+
+
 def test_programs_that_a_proc_starts_are_no_silent_worlds_of_one():
     native = f"import ctypes; print(ctypes.CDLL('{sys.prefix}/lib/libmpi.so.12').MPI_Init(None, None))"
     python = "from mpi4py import MPI; print('imported', flush=True); print(MPI.COMM_WORLD.size)"

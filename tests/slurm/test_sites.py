@@ -79,6 +79,38 @@ def test_ranks_come_from_slurm_where_mpi_is_missing_wrong_or_stuck(lab):
     assert user.monarch("exec", handles[-1], "--mesh", "b", "--", "hostname").endswith("\nnode2")
 
 
+def test_a_job_that_ends_while_mpi_waits_for_a_host_leaves_no_memory_behind(lab):
+    user = lab.up(2)
+    # The second host's MPI never starts, and one daemon stands still before it has handlers for signals.
+    user.write("late/sitecustomize.py", """
+        import os, sys, time
+
+        def wait(event, args):
+            if event == "import" and args[0] == "mpi4py" and os.environ["SLURM_PROCID"] == "1":
+                time.sleep(1000)
+            if event == "import" and args[0] == os.environ.get("SLOW_IMPORT") and os.environ["SLURM_PROCID"] == "0":
+                while not os.path.exists("go"):
+                    time.sleep(0.05)
+
+        sys.addaudithook(wait)
+    """)  # fmt: skip
+
+    def mapped():
+        return lab("on", "node1", "sh", "-c", "grep -hs mpich_shm /proc/[0-9]*/maps; true")
+
+    user.monarch("create", "--mesh", "m:2", PYTHONPATH="late")
+    eventually(lambda: mapped().endswith("(deleted)"))  # So it goes even with a step that SLURM kills outright.
+    user.run("scancel", "--me")
+    lab.assert_clean()
+
+    user.monarch("create", "--mesh", "m:2", PYTHONPATH="late", SLOW_IMPORT="monarch_hpc.launch.worker")
+    eventually(mapped)
+    user.run("scancel", "--me")
+    eventually(lambda: "CANCELLED AT" in max(lab.state.glob("home/*/.monarch/slurm/*/*.log")).read_text())
+    user.write("go", "")
+    lab.assert_clean()
+
+
 def test_a_failed_query_is_not_a_dead_job(lab):
     user = lab.up(1)
     handle = user.monarch("create", "--sbatch=--hold")

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from monarch_hpc.runtime import imports, snapshots
+from monarch_hpc.runtime import imports, snapshots, system
 
 _MPI = "mpi4py.MPI"
 # MPICH and its relatives start as a world of one unless they are told of a launcher. They fail on this one, and print
@@ -24,6 +24,8 @@ def guard(mesh_size: int) -> None:
     if mesh_size > 1:
         os.environ.update(snapshots.startup_path(os.environ), PMI_PORT=_NO_LAUNCHER)
         imports.when_imported(_MPI, _hide_world, letting_mpi_start)
+    else:
+        imports.when_imported(_MPI, _unlink_memory)
     _skip_lightnings_probe()
     for package in ("lightning.fabric", "lightning_fabric", "lightning.pytorch", "pytorch_lightning"):
         imports.when_imported(f"{package}.strategies.launchers.subprocess_script", _refuse_lightnings_ranks)
@@ -67,8 +69,15 @@ def reveal_mpi_world() -> None:
         vars(sys.modules[_MPI])["COMM_WORLD"] = _worlds[0]
 
 
+def _unlink_memory(mpi: Any) -> None:
+    """A proc that is killed would leave it on the host. In a world of one, no other rank needs its name."""
+    if mpi.Is_initialized() and mpi.COMM_WORLD.size == 1:
+        system.unlink_shared_memory(os.getpid(), system.MPICH_MEMORY)
+
+
 def _hide_world(mpi: Any) -> None:
     """MPI would make each proc rank 0 of 1. Only a use of that is an error, since many modules merely import it."""
+    _unlink_memory(mpi)
     if _is_mpi_allowed:
         return
     world = mpi.COMM_WORLD
