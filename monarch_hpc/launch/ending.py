@@ -16,7 +16,7 @@ from types import FrameType
 
 from monarch_hpc.launch import connect, lifecycle, slurm, status
 from monarch_hpc.launch.store import Server
-from monarch_hpc.runtime import exits
+from monarch_hpc.runtime.root import controller
 
 DEFAULT_NOTICE = 120.0
 _LAST_MINUTES = 15 * 60
@@ -103,7 +103,7 @@ class _Watcher:
             elif callable(before):
                 before(number, frame)
             elif before == signal.SIG_DFL:
-                raise exits.abrupt(SystemExit(128 + number))
+                controller.on_sigterm(number, frame)
 
         signal.signal(signal.SIGTERM, handle)
 

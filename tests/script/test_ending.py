@@ -397,6 +397,28 @@ def test_a_sigterm_between_the_waits_of_the_end_cuts_no_step_short(begin):
     assert "last words" in output and "Traceback" not in output
 
 
+@pytest.mark.parametrize(
+    "late", ["atexit.register(work)", "threading.Thread(target=lambda: (main.join(), work())).start()"]
+)
+def test_a_sigterm_after_the_script_has_ended_spares_what_is_brief_and_ends_what_is_stuck(begin, late):
+    script = """
+        import signal
+
+        def work():
+            for _ in range({signals}):  # Python misses one that comes just as the main thread begins to wait.
+                signal.pthread_kill(main.ident, signal.SIGTERM)
+                time.sleep(0.01)
+            print("work is done")
+
+        main = threading.main_thread()
+        run(start(), int)
+        {late}
+    """
+    output = begin(script.format(late=late, signals=2)).finish(128 + signal.SIGTERM)
+    assert "work is done" in output and "Traceback" not in output
+    assert "work is done" not in begin(script.format(late=late, signals=10**5)).finish(128 + signal.SIGTERM, 60)
+
+
 def test_a_proc_that_dies_in_its_last_work_is_reported(begin):
     output = begin("""
         last = lambda: (threading.main_thread().join(), os.kill(os.getpid(), 9))

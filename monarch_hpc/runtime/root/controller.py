@@ -30,6 +30,7 @@ from monarch_hpc.runtime.root.ending import Ending
 _EXITING = "the controller is exiting"
 _HASTE = 0.5  # How long a running endpoint may hold up an exit that is due to an error or a signal.
 _SCREEN_HASTE = 5  # And how long a stuck terminal may.
+_HOOK_HASTE = 2  # And the script's threads and exit hooks, if a SIGTERM comes after its last line.
 
 
 def _has_unhandled_failure() -> bool:
@@ -43,6 +44,7 @@ class Root(Owner):
         self._pid = os.getpid()
         self._terminated = self._leaving = self._is_forced = self._has_failed = self._is_stopped = False
         self._is_stopping = self._is_waiting = False  # While it stops, a SIGTERM interrupts only a wait.
+        self._is_overdue = False  # The next SIGTERM is this process's own, to interrupt a thread's join or a hook.
         self._ending: Ending | None = None
         self._folder = system.private_folder()
         url, key_file = self._listening_place()
@@ -70,7 +72,7 @@ class Root(Owner):
         NODE.is_daemon_alive = lambda: self._daemon.poll() is None
         NODE.soon(lambda: NODE.timers.every(0.25, self._check_daemon))
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, self._on_sigterm)
+            signal.signal(signal.SIGTERM, self.on_sigterm)
 
     def _listening_place(self) -> tuple[str, str]:
         """Return the daemon's URL and key. The empty key is the user's, which other hosts can read too."""
@@ -98,15 +100,24 @@ class Root(Owner):
             os.close(self._lifeline)
             self._lifeline = -1
 
-    def _on_sigterm(self, signum: int, frame: Any) -> None:
+    def on_sigterm(self, signum: int, frame: Any) -> None:
         if os.getpid() != self._pid:
             signal.signal(signum, signal.SIG_DFL)
             os.kill(os.getpid(), signum)
         elif not self._terminated and not self._is_stopped:  # SLURM sends it twice.
             self._terminated = True
-            if self._is_waiting or not self._is_stopping:
+            if self._is_waiting or not (self._is_stopping or threading._SHUTTING_DOWN):  # type: ignore[attr-defined]
                 raise SystemExit(128 + signum)
             system.set_exit_status(128 + signum)
+            NODE.later(_HOOK_HASTE, self._interrupt_hook)
+        elif self._is_overdue and not self._is_stopping:
+            self._is_overdue = False
+            raise SystemExit(128 + signum)
+
+    def _interrupt_hook(self) -> None:
+        if not self._is_stopping:
+            self._is_overdue = True
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     def _is_hasty(self) -> bool:
         crashed = getattr(sys, "last_value", None) is not None and not faults.is_interactive()
@@ -193,6 +204,13 @@ def stop_all() -> None:
     """For an exit hook that is about to end the hosts."""
     for root in _root:
         root.stop_all()
+
+
+def on_sigterm(signum: int, frame: Any) -> None:
+    """End the script, for a handler that was there before the controller could install its own."""
+    if not _root:
+        raise exits.abrupt(SystemExit(128 + signum))
+    _root[0].on_sigterm(signum, frame)
 
 
 @functools.cache
