@@ -30,6 +30,8 @@ _SLOW = re.compile("mm_?$|matmul|linear|einsum|conv|attention|rnn|linalg")
 # Their real kernels give a result whose storage is larger than it needs.
 _ROOMY = re.compile("(mse|smooth_l1|soft_margin)_loss$|binary_cross_entropy$")
 _MISTYPED = ("addr", "huber_loss", "linspace", "logspace", "normal")  # Their fake kernels promote dtypes otherwise.
+# On the CPU, their statistics have the dtype of their parameters. Their fake kernels give them that of the input.
+_NORMS = re.compile("_?native_(batch|group|layer)_norm(_legit|_legit_no_training)?")
 # Autograd tracks what these write, even if that is an integer tensor.
 _PASSING_GRAD = re.compile("(.*fill|index_put|eq|ne|[lg][te]|_foreach_copy)_")
 _VALUE_OPS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
@@ -163,6 +165,8 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
                 result = run(inputs)
                 if facts.name in ("convolution", "convolution_backward") and inputs[0].is_meta:
                     result = _as_cudnn_lays_out(result, inputs[:2] if facts.name == "convolution" else inputs[1:3])
+                elif _NORMS.fullmatch(facts.name) and metas[0].spec.device == "cpu":
+                    result = (result[0], *(statistic.to(inputs[-1].dtype) for statistic in result[1:]))
         except Exception as error:
             is_dynamic = torch.Tag.dynamic_output_shape in op.tags and not isinstance(error, IndexError)
             if is_dynamic or isinstance(error, fake_tensor.DynamicOutputShapeException):

@@ -31,9 +31,21 @@ def _is_tracked(tensor: torch.Tensor) -> bool:
     return is_transformed(tensor) or is_recorded(tensor)
 
 
+def _linear(function: Any, tensor: Tensor, weight: Any, bias: Any = None, **kwargs: Any) -> Any:
+    """Where plain torch adds the bias after the product, it does so in place. So a wider bias widens nothing."""
+    result = function(tensor, weight, bias, **kwargs)
+    if bias is None or bias.dtype is weight.dtype or is_transformed(bias):
+        return result
+    if result.dtype is weight.dtype or result.dtype is not torch.promote_types(weight.dtype, bias.dtype):
+        return result
+    narrow = function(tensor, weight).add_(bias)
+    narrow.detach().copy_(result.detach())  # Where torch fuses the two, it refuses the bias. This keeps that error.
+    return narrow
+
+
 # For a subclass, these skip their checks of the values, give a view, or compute singular vectors and so
 # round differently.
 _WHOLE = [nn.functional.one_hot, torch.quantile, torch.nanquantile, torch.Tensor.quantile, torch.Tensor.nanquantile]
 _WHOLE += [linalg.eigvals, linalg.eigvalsh, linalg.svdvals, linalg.cond, linalg.matrix_norm, linalg.matrix_rank]
 _WHOLE += [linalg.norm, torch.norm, torch.Tensor.norm, nn.functional.max_pool1d, torch.max_pool1d]
-HANDLERS: dict[Any, Callable[..., Any]] = dict.fromkeys(_WHOLE, _whole)
+HANDLERS: dict[Any, Callable[..., Any]] = {**dict.fromkeys(_WHOLE, _whole), nn.functional.linear: _linear}

@@ -9,6 +9,7 @@ import torch
 from kit import wait_for
 from tensors import tools
 from tensors.tools import assert_close, on_ranks, shards
+from torch.nn.functional import linear
 
 import monarch_hpc as monarch
 
@@ -50,6 +51,16 @@ PROGRAMS = {
     "deepcopy": lambda x: [(pair := copy.deepcopy([x, x[1]]))[0].zero_(), pair[1], x],
     "empty": lambda x: (x[:0], torch.tensor([]), x[:0].sum(), torch.cat([x[:0], x])),
     "batch norm": lambda x: (torch.batch_norm(x, None, None, m := x[0] * 0, x[0] + 1, True, 0.5, 1e-5, False), m),
+    "norms with wider parameters": lambda x: (
+        torch.native_layer_norm(x.bfloat16(), [3], x[0], x[1], 1e-5),
+        torch.native_group_norm(x.half(), x[0], x[1], 2, 3, 1, 1, 1e-5),
+        torch.native_batch_norm(x.bfloat16(), None, None, x[0] * 0, x[0] + 1, True, 0.5, 1e-5),
+    ),
+    "linear with a wider bias": lambda x: (
+        linear(rows := x.expand(2, 2, 3).bfloat16().transpose(0, 1), x.bfloat16(), x[:, 0]),
+        linear(rows, weight=x.bfloat16(), bias=x[:, 0]),
+        torch.autocast("cpu")(linear)(rows.float(), x, x[:, 0].double()),
+    ),
 }
 
 
@@ -67,6 +78,11 @@ def test_layouts_and_values_follow_local_torch(engine, name):
         actual = run()
     assert layouts(actual) == layouts(expected)
     assert_close(actual, expected)
+
+
+def test_a_wider_bias_is_an_error_where_torch_fuses_it_with_the_product(mesh):
+    with pytest.raises((RuntimeError, monarch.RemoteException), match="must have the same dtype"):
+        linear(torch.ones(2, 3), torch.ones(4, 3), torch.ones(4).double()).tolist()
 
 
 def test_the_controllers_default_dtype_and_autocast_apply(mesh):
