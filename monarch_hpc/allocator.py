@@ -15,14 +15,14 @@ from datetime import timedelta
 from typing import Any
 
 from monarch_hpc.actor import ChannelTransport, Future, ProcMesh, default_bootstrap_cmd
-from monarch_hpc.actor.bootstrap import BootstrapCommand, Commands, describe_spawn
-from monarch_hpc.actor.host_mesh import Wishes, checked_sizes, local_hosts, reach
-from monarch_hpc.actor.hosts import Host
-from monarch_hpc.actor.local import start_in_process
-from monarch_hpc.actor.procs import Procs, new_group, start_procs
-from monarch_hpc.actor.workers import serve
+from monarch_hpc.actor.procs.bootstrap import BootstrapCommand, Commands, describe_spawn
+from monarch_hpc.actor.procs.host_mesh import Wishes, checked_sizes, local_hosts, reach
+from monarch_hpc.actor.procs.hosts import Host
+from monarch_hpc.actor.procs.local import start_in_process
+from monarch_hpc.actor.procs.proc_mesh import Procs, new_group, start_procs
+from monarch_hpc.actor.procs.workers import serve
 from monarch_hpc.errors import UsageError
-from monarch_hpc.runtime import network, system
+from monarch_hpc.runtime.base import network, system
 from monarch_hpc.runtime.calls.future import Background, finished
 from monarch_hpc.runtime.calls.supervision import OwnedProcs
 from monarch_hpc.runtime.execution import context
@@ -203,7 +203,8 @@ class TorchXRemoteAllocInitializer(RemoteAllocInitializer):
         self.server_handle, self.transport, self.port = server_handle, transport, port
 
     async def initialize_alloc(self, match_labels: dict[str, str]) -> list[str]:
-        from monarch_hpc.launch import commands, status  # TorchX is slow to import.
+        from monarch_hpc.launch import commands  # TorchX is slow to import.
+        from monarch_hpc.launch.store import status  # TorchX is slow to import.
 
         server = await commands.server_ready(self.server_handle)
         if server is None or not server.is_running:

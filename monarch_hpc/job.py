@@ -1,9 +1,9 @@
 """Where a script's hosts come from: `job.connect()` on any machine, or a job that the script describes itself."""
 
-from monarch_hpc.launch.connect import JobState, connect
-from monarch_hpc.launch.ending import Notice, on_ending, restart_count, time_left
-from monarch_hpc.launch.jobs import JobTrait, LocalJob, ProcessJob, SlurmJob, job_load, job_loads
-from monarch_hpc.launch.remote import exec_command
+from monarch_hpc.launch.client.connect import JobState, connect
+from monarch_hpc.launch.client.jobs import JobTrait, LocalJob, ProcessJob, SlurmJob, job_load, job_loads
+from monarch_hpc.launch.client.preemption import Notice, on_ending, restart_count, time_left
+from monarch_hpc.launch.client.remote_exec import exec_command
 
 __all__ = [
     "JobState",

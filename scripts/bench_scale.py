@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from monarch_hpc.actor import Actor, attach_to_workers, endpoint
-from monarch_hpc.runtime.network import reserve_port
+from monarch_hpc.runtime.base.network import reserve_port
 
 
 class Worker(Actor):

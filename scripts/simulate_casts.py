@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 
 from monarch_hpc.runtime.calls import codec
-from monarch_hpc.runtime.host.relay import Relay
+from monarch_hpc.runtime.daemon.relay import Relay
 from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.shape import Shape
 

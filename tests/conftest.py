@@ -122,7 +122,7 @@ def nothing_leaks(request):
     yield
     config.clear_runtime_config()
     actor.shutdown_context().get(60)
-    sys.modules["monarch_hpc.runtime.root.faults"].settle()
+    sys.modules["monarch_hpc.runtime.controller.faults"].settle()
     actor.unhandled_fault_hook = default
     assert not unexpected
     settled(lambda: holdings() - before)

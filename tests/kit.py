@@ -14,7 +14,7 @@ import zmq
 from zmq.utils import z85
 
 from monarch_hpc.actor import Actor, attach_to_workers, endpoint, shutdown_context, this_host
-from monarch_hpc.runtime.network import reserve_port
+from monarch_hpc.runtime.base.network import reserve_port
 
 TRUST = "trust_all_connections"
 

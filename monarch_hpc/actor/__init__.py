@@ -1,11 +1,10 @@
 """The actor API: meshes of hosts, procs and actors, and the ways to call them."""
 
-from monarch_hpc.actor.actor_mesh import ActorMesh
-from monarch_hpc.actor.bootstrap import BootstrapCommand, default_bootstrap_cmd
-from monarch_hpc.actor.declaration import Actor, concurrent_endpoint, endpoint
-from monarch_hpc.actor.endpoints import Accumulator, Endpoint, as_endpoint, send
+from monarch_hpc.actor.calls.actor_mesh import ActorMesh
+from monarch_hpc.actor.calls.declaration import Actor, concurrent_endpoint, endpoint
+from monarch_hpc.actor.calls.endpoints import Accumulator, Endpoint, as_endpoint, send
+from monarch_hpc.actor.calls.value_mesh import ValueMesh
 from monarch_hpc.actor.features import config, debug_controller
-from monarch_hpc.actor.host_mesh import HostMesh, this_host
 from monarch_hpc.actor.instance import (
     Context,
     context,
@@ -15,13 +14,12 @@ from monarch_hpc.actor.instance import (
     shutdown_context,
     this_proc,
 )
-from monarch_hpc.actor.local import local_proc_mesh, proc_mesh
-from monarch_hpc.actor.monitor import ProcEvent
-from monarch_hpc.actor.procs import ProcMesh
-from monarch_hpc.actor.singletons import get_or_spawn_controller
-from monarch_hpc.actor.telemetry import get_meter, span, traced
-from monarch_hpc.actor.value_mesh import ValueMesh
-from monarch_hpc.actor.workers import (
+from monarch_hpc.actor.procs.bootstrap import BootstrapCommand, default_bootstrap_cmd
+from monarch_hpc.actor.procs.host_mesh import HostMesh, this_host
+from monarch_hpc.actor.procs.local import local_proc_mesh, proc_mesh
+from monarch_hpc.actor.procs.monitor import ProcEvent
+from monarch_hpc.actor.procs.proc_mesh import ProcMesh
+from monarch_hpc.actor.procs.workers import (
     ChannelTransport,
     attach_to_workers,
     enable_transport,
@@ -29,11 +27,13 @@ from monarch_hpc.actor.workers import (
     run_worker_loop_until_shutdown,
     start_worker_loop_forever,
 )
+from monarch_hpc.actor.singletons import get_or_spawn_controller
+from monarch_hpc.actor.telemetry import get_meter, span, traced
 from monarch_hpc.errors import ActorError, CallCancelled, DeadlockError, SupervisionError
 from monarch_hpc.runtime.calls.future import Future, returns_future
 from monarch_hpc.runtime.calls.reports import MeshFailure
+from monarch_hpc.runtime.controller.faults import default_hook as unhandled_fault_hook
 from monarch_hpc.runtime.execution.channel import Channel, Port, PortReceiver
-from monarch_hpc.runtime.root.faults import default_hook as unhandled_fault_hook
 from monarch_hpc.shape import Extent, Point, Shape, Slice
 
 NDSlice = Slice

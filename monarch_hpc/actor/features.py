@@ -9,7 +9,7 @@ import threading
 from typing import Any
 
 from monarch_hpc import config as settings
-from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.messenger import NODE
 
 _LISTING_DELAY = 0.5  # A script that is over by then never touches the store.
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from monarch_hpc.actor.procs import ProcMesh, mesh_of
-from monarch_hpc.runtime.calls import roster
+from monarch_hpc.actor.procs.proc_mesh import ProcMesh, mesh_of
+from monarch_hpc.runtime.calls import membership
 from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.calls.supervision import Lineage, Owner
 from monarch_hpc.runtime.execution import context as running_context
 from monarch_hpc.runtime.execution import deadlock, settling  # noqa: F401  (their handlers)
@@ -120,7 +120,7 @@ def current_actor_name() -> str:
 def this_proc() -> ProcMesh:
     """Return this process, as a mesh with no dimensions."""
     running_context.current()
-    return mesh_of(roster.group_of_node(NODE.address), Shape.of({}))
+    return mesh_of(membership.group_of_node(NODE.address), Shape.of({}))
 
 
 def shutdown_context() -> Future[None]:

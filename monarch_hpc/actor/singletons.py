@@ -6,12 +6,12 @@ import functools
 import threading
 from typing import Any, TypeVar
 
-from monarch_hpc.actor.actor_mesh import ActorMesh, spawn_actors
+from monarch_hpc.actor.calls.actor_mesh import ActorMesh, spawn_actors
 from monarch_hpc.actor.instance import this_proc
-from monarch_hpc.actor.procs import ProcMesh, mesh_of, run_on
-from monarch_hpc.runtime.calls import roster
+from monarch_hpc.actor.procs.proc_mesh import ProcMesh, mesh_of, run_on
+from monarch_hpc.runtime.calls import membership
 from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.calls.pending import Pending
 from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.protocol import wire
@@ -32,7 +32,7 @@ def get_or_spawn_controller(name: str, Class: type[A], /, *args: Any, **kwargs: 
 
 @functools.cache
 def _controller() -> ProcMesh:
-    return mesh_of(roster.group_of_node(NODE.controller), Shape.of({}))
+    return mesh_of(membership.group_of_node(NODE.controller), Shape.of({}))
 
 
 def _get_or_spawn_controller(name: str, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

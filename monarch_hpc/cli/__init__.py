@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 from monarch_hpc import __version__
 from monarch_hpc.cli import completion, looking, servers, starting
 from monarch_hpc.errors import ActorError, UsageError
-from monarch_hpc.runtime import exits
+from monarch_hpc.runtime.base import exits
 
 
 class Command(NamedTuple):

@@ -23,14 +23,14 @@ def stacks_arguments(parser: argparse.ArgumentParser) -> None:
 def stacks(args: argparse.Namespace) -> None:
     """Show where every proc is, with the odd ranks first."""
     from monarch_hpc.observe import stacks, survey
-    from monarch_hpc.runtime.protocol import sights
+    from monarch_hpc.runtime.protocol import stats
 
     current = survey.find(args.handle, or_latest=True)
     if args.saved or current.over:
         picture = survey.saved(current)
     else:
         with contextlib.closing(survey.Survey(current)) as links:
-            picture = links.look(sights.STACKS)
+            picture = links.look(stats.STACKS)
     width = shutil.get_terminal_size().columns
     print(json.dumps(stacks.to_json(picture), indent=2) if args.json else stacks.render(picture, width))
 
@@ -67,12 +67,12 @@ def trace(args: argparse.Namespace) -> None:
     """Write the latest spans of all procs on one timeline, for Perfetto."""
     import msgspec
 
-    from monarch_hpc.launch import status
+    from monarch_hpc.launch.store import status
     from monarch_hpc.observe import survey, trace
-    from monarch_hpc.runtime.protocol import sights
+    from monarch_hpc.runtime.protocol import stats
 
     with contextlib.closing(survey.Survey(survey.find(args.handle))) as links:
-        picture = links.look(sights.SPANS)
+        picture = links.look(stats.SPANS)
     events = trace.events(picture)
     try:
         Path(args.output).write_bytes(msgspec.json.encode({"traceEvents": events, "displayTimeUnit": "ms"}))

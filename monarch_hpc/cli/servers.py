@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from monarch_hpc.errors import UsageError
 
 if TYPE_CHECKING:
-    from monarch_hpc.launch.status import Status
+    from monarch_hpc.launch.store.status import Status
 
 
 def handle_argument(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def _json_argument(parser: argparse.ArgumentParser, meaning: str = "print JSON")
 
 
 def _find(args: argparse.Namespace) -> Status:
-    from monarch_hpc.launch import status
+    from monarch_hpc.launch.store import status
 
     return status.find(args.handle)
 
@@ -45,7 +45,7 @@ def _span(seconds: float | None) -> str:
 
 def list_servers(args: argparse.Namespace) -> None:
     """List your servers."""
-    from monarch_hpc.launch import status
+    from monarch_hpc.launch.store import status
 
     rows: list[dict[str, Any]] = [
         {
@@ -93,7 +93,7 @@ def info_arguments(parser: argparse.ArgumentParser) -> None:
 
 def info(args: argparse.Namespace) -> None:
     """Describe a server, its meshes and their hosts."""
-    from monarch_hpc.launch import specs, status
+    from monarch_hpc.launch.store import specs, status
 
     current = _find(args)
     spec = specs.server_spec(status.wait_until_ready(current) if args.wait else current)
@@ -110,7 +110,7 @@ def logs_arguments(parser: argparse.ArgumentParser) -> None:
 
 def logs(args: argparse.Namespace) -> None:
     """Print the output of the job, its daemons and its ranks, also after it has ended."""
-    from monarch_hpc.launch import logs, status
+    from monarch_hpc.launch.store import logs, status
 
     # Logs matter most just after the end, when there is no live server to default to.
     past = status.everything(ended_too=True) if args.handle is None else []
@@ -155,33 +155,34 @@ def execute(args: argparse.Namespace) -> int:
     """Run a command once on each host. Each reads all of stdin, and equal outputs are printed once."""
     if not args.command:
         raise UsageError("Give the command after --, as in `monarch exec -- hostname`.")
-    from monarch_hpc.launch import remote
+    from monarch_hpc.launch.client import remote_exec
 
-    meshes = remote.meshes_of(_find(args), args.mesh)
-    outcomes = remote.run_on(meshes, remote.Order(args.command, stdin=0 if sys.stdin else None)).get()
+    meshes = remote_exec.meshes_of(_find(args), args.mesh)
+    outcomes = remote_exec.run_on(meshes, remote_exec.Order(args.command, stdin=0 if sys.stdin else None)).get()
     if not args.json:
-        return remote.show(outcomes)
+        return remote_exec.show(outcomes)
     print(json.dumps([outcome._asdict() for outcome in outcomes], indent=2))
     return max(outcome.status for outcome in outcomes)
 
 
 def stop(args: argparse.Namespace) -> None:
     """End every proc on a server, and keep its nodes."""
-    from monarch_hpc.launch import remote
+    from monarch_hpc.launch.client import remote_exec
 
-    remote.command(_find(args), "stop_procs")
+    remote_exec.command(_find(args), "stop_procs")
 
 
 def bounce(args: argparse.Namespace) -> None:
     """Restart a server's daemons, and keep its nodes."""
-    from monarch_hpc.launch import remote
+    from monarch_hpc.launch.client import remote_exec
 
-    remote.command(_find(args), "bounce")
+    remote_exec.command(_find(args), "bounce")
 
 
 def kill(args: argparse.Namespace) -> None:
     """End a server and release its nodes."""
-    from monarch_hpc.launch import lifecycle, status, store
+    from monarch_hpc.launch.servers import lifecycle
+    from monarch_hpc.launch.store import status, store
 
     current = None
     if args.handle is None and (cached := store.read_json(Path(store.JOB_CACHE))):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def _scheduler_arguments(parser: argparse.ArgumentParser, default: str) -> None:
-    from monarch_hpc.launch.options import KEYS
+    from monarch_hpc.components.options import KEYS
 
     parser.add_argument("-s", "--scheduler", help=f"slurm or local_cwd; by default {default}")
     parser.add_argument(
@@ -51,8 +51,10 @@ def _server_arguments(parser: argparse.ArgumentParser, default_scheduler: str) -
 
 
 def _request(args: argparse.Namespace, name: str) -> Request:
+    from monarch_hpc.components import options
     from monarch_hpc.components.meshes import parse_count, parse_meshes
-    from monarch_hpc.launch import options, run, status
+    from monarch_hpc.launch import run
+    from monarch_hpc.launch.store import status
 
     return run.Request(
         name=name if args.name is None else args.name,
@@ -75,8 +77,10 @@ def run_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Run a script on this machine, on new SLURM nodes, or on a server."""
-    from monarch_hpc.launch import direct, options, run
-    from monarch_hpc.launch.store import SLURM
+    from monarch_hpc.components import options
+    from monarch_hpc.launch import run
+    from monarch_hpc.launch.servers import direct
+    from monarch_hpc.launch.store.store import SLURM
 
     command = args.command[args.command[:1] == ["--"] :]
     if not command:
@@ -121,8 +125,9 @@ def create_arguments(parser: argparse.ArgumentParser) -> None:
 
 def create(args: argparse.Namespace) -> None:
     """Start a server that outlives its controllers, and print its handle."""
+    from monarch_hpc.components import loading
     from monarch_hpc.components.meshes import parse_meshes
-    from monarch_hpc.launch import commands, loading, plan
+    from monarch_hpc.launch import commands, plan
 
     request = _request(args, plan.default_name())
     component = loading.load_component(args.component)

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator
 
 from monarch_hpc.debugger import address
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch import processes, status
+from monarch_hpc.launch.store import processes, status
 from monarch_hpc.observe import listing
 from monarch_hpc.observe.listing import DebugAddress
-from monarch_hpc.runtime import network
+from monarch_hpc.runtime.base import network
 
 _NETCATS = ("ncat", "nc", "netcat")
 _NONE = "A script starts its debugger at its first breakpoint(), and prints the command that attaches."

@@ -9,9 +9,9 @@ import linecache
 from monarch_hpc.actor import Actor, Port, concurrent_endpoint, endpoint, get_or_spawn_controller
 from monarch_hpc.debugger.board import Board, Session, SessionInfo, table
 from monarch_hpc.debugger.server import DebugServer
-from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.calls.reports import spans
-from monarch_hpc.runtime.root import console
+from monarch_hpc.runtime.controller import console
 
 _GATHER = 0.3  # Ranks that stop at one place within this time share a line of output.
 

@@ -13,7 +13,7 @@ from monarch_hpc.debugger.board import Board
 from monarch_hpc.debugger.prompt import Prompt
 from monarch_hpc.errors import UsageError
 from monarch_hpc.observe import listing
-from monarch_hpc.runtime import network
+from monarch_hpc.runtime.base import network
 
 _TOKEN_TIME = 60
 _MOST_STRANGERS = 64  # The oldest gives way, so that idle connections can neither use up files nor shut the user out.

@@ -21,14 +21,14 @@ from monarch_hpc.debugger.board import SessionInfo
 from monarch_hpc.debugger.controller import DebugController, debug_controller
 from monarch_hpc.debugger.prompt import RESUME
 from monarch_hpc.errors import SupervisionError
-from monarch_hpc.runtime import system
+from monarch_hpc.runtime.base import system
 from monarch_hpc.runtime.calls import tracebacks
 from monarch_hpc.runtime.calls.future import wait_all
-from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.calls.supervision import Owner
-from monarch_hpc.runtime.execution import breakpoints, context, residents
+from monarch_hpc.runtime.execution import breakpoints, context, registry
 from monarch_hpc.runtime.execution.cell import Cell
-from monarch_hpc.runtime.execution.residents import Process
+from monarch_hpc.runtime.execution.registry import Process
 from monarch_hpc.runtime.protocol import tree, wire
 
 _PACKAGE = os.path.join(system.PACKAGE, "")
@@ -49,7 +49,7 @@ def _owner() -> Owner:
     """Return the actor that a session goes by. A thread that an actor has started knows of none."""
     if now := context.running.get():
         return now[0]
-    cells = [cell for cell in [Process.main_actor, *list(residents.live.values())] if cell and cell.runner]
+    cells = [cell for cell in [Process.main_actor, *list(registry.live.values())] if cell and cell.runner]
     if threading.current_thread().name.startswith("monarch-stream"):
         cells = [cell for cell in cells if cell.spec and cell.spec.kind.startswith("monarch_hpc.tensor.")]
     return cells[0] if cells else context.process()

@@ -1,4 +1,4 @@
-"""What a server's script runs, with `-m` or as `components.meshes.WORKER` says. See `node.py`."""
+"""What a server's script runs, with `-m` or as `components.meshes.WORKER` says. See `node/verbs.py`."""
 
 import os
 import sys
@@ -8,6 +8,6 @@ if __name__ == "__main__" and sys.path[0] == os.getcwd():
     del sys.path[0]
 sys.path[:] = filter(None, sys.path)
 
-from monarch_hpc.launch.node import main  # noqa: E402
+from monarch_hpc.launch.node.verbs import main  # noqa: E402
 
 sys.exit(main())

@@ -11,13 +11,15 @@ from typing import Any
 
 from torchx.specs import AppDef, AppDryRunInfo
 
+from monarch_hpc.components import options
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch import copies, lifecycle, options, status
 from monarch_hpc.launch.plan import default_name
 from monarch_hpc.launch.scheduler import scheduler_for
-from monarch_hpc.launch.specs import ServerSpec, server_spec
-from monarch_hpc.launch.store import Server
-from monarch_hpc.runtime import keys
+from monarch_hpc.launch.servers import copies, lifecycle
+from monarch_hpc.launch.store import status
+from monarch_hpc.launch.store.specs import ServerSpec, server_spec
+from monarch_hpc.launch.store.store import Server
+from monarch_hpc.runtime.base import keys
 from monarch_hpc.workspace import Workspace
 from monarch_hpc.workspace.staging import Staging
 
@@ -62,23 +64,23 @@ def info(server_handle: str) -> ServerSpec | None:
 def kill(server_handle: str) -> None:
     """End the server and release its nodes. That is no fault for this controller."""
     current = status.find(server_handle)
-    if connect := sys.modules.get("monarch_hpc.launch.connect"):  # If it is not loaded, nothing is attached.
+    if connect := sys.modules.get("monarch_hpc.launch.client.connect"):  # If it is not loaded, nothing is attached.
         connect.release(current.server)
     lifecycle.kill_unless_over(current)
 
 
 def stop(server_handle: str) -> None:
     """End every proc on the server, and keep its nodes."""
-    from monarch_hpc.launch import remote
+    from monarch_hpc.launch.client import remote_exec
 
-    remote.command(status.find(server_handle), "stop_procs")
+    remote_exec.command(status.find(server_handle), "stop_procs")
 
 
 def bounce(server_handle: str) -> None:
     """Restart the server's daemons, and keep its nodes."""
-    from monarch_hpc.launch import remote
+    from monarch_hpc.launch.client import remote_exec
 
-    remote.command(status.find(server_handle), "bounce")
+    remote_exec.command(status.find(server_handle), "bounce")
 
 
 async def server_ready(server_handle: str, check_interval: timedelta = CHECK_INTERVAL) -> ServerSpec | None:

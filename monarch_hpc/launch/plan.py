@@ -13,12 +13,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from monarch_hpc.components.flags import Flags, parse_flags
 from monarch_hpc.components.meshes import CWD_LAST, WORKER, Mesh, format_meshes
+from monarch_hpc.components.options import Options, parse_time
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch.flags import Flags, parse_flags
-from monarch_hpc.launch.options import Options, parse_time
-from monarch_hpc.launch.store import Record
-from monarch_hpc.runtime import system
+from monarch_hpc.launch.store.store import Record
+from monarch_hpc.runtime.base import system
 
 ENV_VARIABLE = "MONARCH_MESH_ENV"
 Variables = Mapping[str, Mapping[str, str]]  # By mesh.
@@ -73,7 +73,7 @@ class Plan:
             self._check_python(program)
 
     def _check_python(self, python: str) -> None:
-        probe = [python, "-c", f"{CWD_LAST}; from monarch_hpc.runtime.system import VERSIONS; print(VERSIONS)"]
+        probe = [python, "-c", f"{CWD_LAST}; from monarch_hpc.runtime.base.system import VERSIONS; print(VERSIONS)"]
         try:
             done = subprocess.run(probe, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
         except OSError:  # It is built for the nodes' processors.
@@ -102,15 +102,15 @@ class Plan:
         )
 
     def variables(self) -> dict[str, str]:
-        """Return what `node.py` gets in its environment, since other users can read its command line."""
+        """Return what `node/verbs.py` gets in its environment, since other users can read its command line."""
         return {ENV_VARIABLE: json.dumps(self.env)} if any(self.env.values()) else {}
 
     def controller(self) -> list[str]:
-        """Return the verb and arguments with which `node.py` runs the script."""
+        """Return the verb and arguments with which `node/verbs.py` runs the script."""
         return ["script", f"--snapshot={self.snapshot}", "--", *self.script]
 
     def command(self) -> list[str]:
-        """Return the command of `node.py`, up to its verb."""
+        """Return the command of `node/verbs.py`, up to its verb."""
         settings = {
             "server": self.handle,
             "name": self.name,

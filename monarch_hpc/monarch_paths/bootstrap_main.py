@@ -1,4 +1,4 @@
-from monarch_hpc.runtime.host.forkserver import main
+from monarch_hpc.runtime.daemon.forkserver import main
 
 if __name__ == "__main__":
     main()

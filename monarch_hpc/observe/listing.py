@@ -14,8 +14,9 @@ from dataclasses import asdict, dataclass
 from functools import partial
 
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch import direct, processes, status
-from monarch_hpc.launch.store import SERVER_VARIABLE, Server
+from monarch_hpc.launch.servers import direct
+from monarch_hpc.launch.store import processes, status
+from monarch_hpc.launch.store.store import SERVER_VARIABLE, Server
 
 _RECORD = "controller-"
 
@@ -71,16 +72,16 @@ def _list_script(log_dir: str) -> Server:
 
 
 def _server() -> Server | None:
-    if "monarch_hpc.launch.connect" not in sys.modules:
+    if "monarch_hpc.launch.client.connect" not in sys.modules:
         return status.server_at(os.environ.get(SERVER_VARIABLE, ""))
-    from monarch_hpc.launch import connect
+    from monarch_hpc.launch.client import connect
 
     return connect.current_server() or connect._own
 
 
 def enlist(debugger: DebugAddress | None = None, only_once: bool = False) -> Server:
     """Record this controller under its server, and return that."""
-    from monarch_hpc.runtime.calls.node import NODE  # The commands that read the records have no use for a node.
+    from monarch_hpc.runtime.calls.messenger import NODE  # The commands that read the records have no use for a node.
 
     with _lock:
         if only_once and _servers:

@@ -6,12 +6,12 @@ import logging
 import math
 import sys
 
-from monarch_hpc.actor.procs import ProcMesh, mesh_of, run_on
-from monarch_hpc.runtime.calls import roster
+from monarch_hpc.actor.procs.proc_mesh import ProcMesh, mesh_of, run_on
+from monarch_hpc.runtime.calls import membership
 from monarch_hpc.runtime.calls.future import Background, Future
-from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.controller import console
 from monarch_hpc.runtime.execution import cell
-from monarch_hpc.runtime.root import console
 from monarch_hpc.shape import Shape
 
 
@@ -37,7 +37,7 @@ def apply(procs: ProcMesh, stream_to_client: bool, window: float | None, level: 
 
     def finish() -> None:
         levels_set._result()
-        controller = mesh_of(roster.group_of_node(NODE.controller), Shape.of({}))
+        controller = mesh_of(membership.group_of_node(NODE.controller), Shape.of({}))
         ranks = procs._shape.ranks()
         run_on(controller, _forward, procs._group.id, ranks, bool(stream_to_client), window or None)._result()
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from monarch_hpc.observe.survey import Picture, Proc
 from monarch_hpc.runtime.calls.reports import spans
-from monarch_hpc.runtime.protocol.sights import Frame
+from monarch_hpc.runtime.protocol.stats import Frame
 
 # By their last parts, since a node may have them in other places than this machine.
 _OURS = tuple(f"/monarch_hpc/{part}" for part in ("runtime/", "actor/", "debugger/", "observe/", "shape.py"))
@@ -23,7 +23,7 @@ _CARRIERS = tuple(_LIBRARY + part for part in ("threading.py", "asyncio/", "sele
 _RUNNERS = (
     "runtime/execution/runner.py",
     "runtime/execution/async_runner.py",
-    "runtime/execution/proc.py",
+    "runtime/proc/main.py",
     "tensor/executor.py",
 )
 _HOSTS_SHOWN = 4

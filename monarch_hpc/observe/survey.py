@@ -14,13 +14,13 @@ from dataclasses import dataclass, field
 import msgspec
 
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch import processes, status
-from monarch_hpc.launch.status import Status
+from monarch_hpc.launch.store import processes, status
+from monarch_hpc.launch.store.status import Status
 from monarch_hpc.observe import listing
-from monarch_hpc.runtime import keys, system
-from monarch_hpc.runtime.host.peers import Peers
+from monarch_hpc.runtime.base import keys, system
+from monarch_hpc.runtime.daemon.peers import Peers
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.protocol.sights import HostSight, ProcSight
+from monarch_hpc.runtime.protocol.stats import HostSight, ProcSight
 from monarch_hpc.runtime.sockets.loop import Loop
 from monarch_hpc.runtime.sockets.transport import Transport
 

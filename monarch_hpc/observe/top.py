@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from monarch_hpc.observe.survey import Picture, Proc, Survey
-from monarch_hpc.runtime.protocol import sights
+from monarch_hpc.runtime.protocol import stats
 
 _FIRST_PAUSE = 0.5
 _PIPE_WIDTH = 200
@@ -84,10 +84,10 @@ def rows(now: Picture, before: Picture) -> list[Row]:
 
 
 def samples(survey: Survey, interval: float, order: str | None) -> Iterator[Sample]:
-    before, pause = survey.look(sights.LOAD), min(_FIRST_PAUSE, interval)
+    before, pause = survey.look(stats.LOAD), min(_FIRST_PAUSE, interval)
     while True:
         survey.idle(pause)
-        now = survey.look(sights.LOAD)
+        now = survey.look(stats.LOAD)
         found = rows(now, before)
         yield sorted(found, key=lambda row: -(getattr(row, _ORDERS[order]) or 0)) if order else found, now.silent
         before, pause = now, interval

@@ -9,7 +9,7 @@ from typing import Any
 
 from monarch_hpc.observe.survey import Picture, Proc
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.protocol.sights import Span
+from monarch_hpc.runtime.protocol.stats import Span
 
 
 def _track_for(tracks: list[list[float]], began: float, ended: float) -> int:

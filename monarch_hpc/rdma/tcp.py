@@ -21,13 +21,13 @@ from typing import Any
 
 from monarch_hpc import config
 from monarch_hpc.actor import Actor, Future, endpoint, this_proc
-from monarch_hpc.actor.actor_mesh import spawn_actors
+from monarch_hpc.actor.calls.actor_mesh import spawn_actors
 from monarch_hpc.rdma.memory import Region
-from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.base.system import libc
+from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import streams
-from monarch_hpc.runtime.system import libc
 
 _STREAMED, _PEEKED = 1 << 20, 64 << 20
 _DONE = b"!"

@@ -7,10 +7,10 @@ import runpy
 import sys
 
 from monarch_hpc.actor import Actor, ProcMesh, context, endpoint, returns_future
-from monarch_hpc.actor.procs import run_on
-from monarch_hpc.runtime import network
-from monarch_hpc.runtime.execution import gpus
-from monarch_hpc.runtime.network import AddrType
+from monarch_hpc.actor.procs.proc_mesh import run_on
+from monarch_hpc.runtime.base import network
+from monarch_hpc.runtime.base.network import AddrType
+from monarch_hpc.runtime.proc import gpus
 from monarch_hpc.spmd import hosting
 from monarch_hpc.spmd.mpi import setup_mpi
 from monarch_hpc.spmd.variables import set_variables

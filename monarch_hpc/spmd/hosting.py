@@ -15,10 +15,10 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from monarch_hpc.actor import ProcMesh
-from monarch_hpc.actor.procs import run_on
-from monarch_hpc.runtime import network, system
-from monarch_hpc.runtime.calls.node import NODE
-from monarch_hpc.runtime.network import AddrType
+from monarch_hpc.actor.procs.proc_mesh import run_on
+from monarch_hpc.runtime.base import network, system
+from monarch_hpc.runtime.base.network import AddrType
+from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import tickets
 from monarch_hpc.spmd import nccl

@@ -8,9 +8,9 @@ import sys
 import threading
 
 from monarch_hpc.actor import ActorError, ProcMesh, current_rank
-from monarch_hpc.actor.procs import run_on
-from monarch_hpc.runtime import system
-from monarch_hpc.runtime.host import libraries
+from monarch_hpc.actor.procs.proc_mesh import run_on
+from monarch_hpc.runtime.base import system
+from monarch_hpc.runtime.daemon import libraries
 from monarch_hpc.spmd import hosting
 
 _SPEAK_PMI = ("MPICH", "Intel MPI", "MVAPICH")

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from monarch_hpc.actor import Point, current_rank
-from monarch_hpc.runtime import imports, network
+from monarch_hpc.runtime.base import imports, network
 from monarch_hpc.spmd import hosting
 
 _RENDEZVOUS = "torch.distributed.rendezvous"

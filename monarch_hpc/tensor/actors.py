@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from monarch_hpc.actor import Endpoint, Future
-from monarch_hpc.actor.declaration import MethodFacts
-from monarch_hpc.actor.endpoints import Stream
+from monarch_hpc.actor.calls.declaration import MethodFacts
+from monarch_hpc.actor.calls.endpoints import Stream
 from monarch_hpc.errors import CallCancelled
 from monarch_hpc.runtime.calls import future
 from monarch_hpc.runtime.calls.pending import PendingEach

@@ -11,7 +11,7 @@ import sysconfig
 from types import CodeType
 from typing import NamedTuple
 
-from monarch_hpc.runtime import system
+from monarch_hpc.runtime.base import system
 from monarch_hpc.runtime.pickling.functions import globals_used_by
 
 _FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), system.PACKAGE)

@@ -11,8 +11,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
+from monarch_hpc.runtime.base.locks import RLock
 from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.locks import RLock
 from monarch_hpc.shape import Shape
 from monarch_hpc.tensor import flags, sites
 from monarch_hpc.tensor.commands import (

@@ -13,11 +13,11 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from monarch_hpc.actor import ProcMesh
-from monarch_hpc.actor.actor_mesh import spawn_actors
+from monarch_hpc.actor.calls.actor_mesh import spawn_actors
 from monarch_hpc.errors import SupervisionError
 from monarch_hpc.runtime.calls import tracebacks
 from monarch_hpc.runtime.calls.future import Future, Promise, finished, wait_all
-from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Shape

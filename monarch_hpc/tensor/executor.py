@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from monarch_hpc.runtime.calls import tracebacks
-from monarch_hpc.runtime.execution import context, gpus
+from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.proc import gpus
 from monarch_hpc.tensor import collectives, payload, private
 from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor.client import active

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from monarch_hpc.runtime import inheritance
+from monarch_hpc.runtime.base import inheritance
 from monarch_hpc.tensor import private
 from monarch_hpc.tensor.patches import while_running
 

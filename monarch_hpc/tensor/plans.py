@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from monarch_hpc.runtime.locks import RLock
+from monarch_hpc.runtime.base.locks import RLock
 from monarch_hpc.tensor import private
 from monarch_hpc.tensor.commands import Effect, Recipe, Spec, fill_both, leaves
 from monarch_hpc.tensor.private import fake_tensor, schema_of, tree_map_only

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from types import FunctionType
 from typing import Any
 
-from monarch_hpc.runtime.imports import when_imported
+from monarch_hpc.runtime.base.imports import when_imported
 from monarch_hpc.tensor.activation import no_mesh
 from monarch_hpc.tensor.patches import replacing, while_running
 

@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 
 import torch
 
-from monarch_hpc.runtime import system
+from monarch_hpc.runtime.base import system
 from monarch_hpc.runtime.calls import codec, future
 
 _DEPTH = range(20)

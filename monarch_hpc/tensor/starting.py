@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from monarch_hpc.actor import ProcMesh, proc_mesh
-from monarch_hpc.actor.host_mesh import checked_sizes
-from monarch_hpc.actor.procs import mesh_of
+from monarch_hpc.actor.procs.host_mesh import checked_sizes
+from monarch_hpc.actor.procs.proc_mesh import mesh_of
 from monarch_hpc.shape import Shape
 from monarch_hpc.tensor import conversions, dataloader, idioms, interrupts, loading, private, without_gpu  # noqa: F401  (they add patches)
 from monarch_hpc.tensor.activation import no_mesh

@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any
 
 from monarch_hpc.actor import Actor, Port, current_rank, endpoint
-from monarch_hpc.runtime.calls.node import NODE
-from monarch_hpc.runtime.execution import gpus
+from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.proc import gpus
 from monarch_hpc.runtime.protocol.wire import CONTROLLER
 from monarch_hpc.shape import Shape
 from monarch_hpc.tensor import commands as kinds

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from monarch_hpc.actor import Actor, endpoint
 from monarch_hpc.errors import UsageError
-from monarch_hpc.runtime import system
-from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.base import system
+from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.workspace.manifest import Entry, Part, Piece
 from monarch_hpc.workspace.mirror import Mirror
 

@@ -9,11 +9,11 @@ import tokenize
 from dataclasses import dataclass
 from types import CodeType, ModuleType
 
-from monarch_hpc.actor.procs import mesh_of, run_on
+from monarch_hpc.actor.procs.proc_mesh import mesh_of, run_on
 from monarch_hpc.errors import SupervisionError
-from monarch_hpc.runtime import system
+from monarch_hpc.runtime.base import system
 from monarch_hpc.runtime.calls import supervision
-from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets.transport import socket_files
 from monarch_hpc.shape import Shape, Slice

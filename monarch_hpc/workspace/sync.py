@@ -15,11 +15,11 @@ from typing import Any
 from urllib.parse import unquote, urlparse
 
 from monarch_hpc.actor import ActorError, HostMesh, ProcMesh
-from monarch_hpc.actor.actor_mesh import spawn_actors
+from monarch_hpc.actor.calls.actor_mesh import spawn_actors
 from monarch_hpc.errors import UsageError
 from monarch_hpc.runtime.calls.future import Background, Future
+from monarch_hpc.runtime.controller import console
 from monarch_hpc.runtime.execution import context
-from monarch_hpc.runtime.root import console
 from monarch_hpc.shape import Shape, Slice
 from monarch_hpc.workspace import manifest, reloading
 from monarch_hpc.workspace.description import Workspace, remote_of

@@ -88,7 +88,7 @@ def test_an_mpi_that_cannot_span_is_named():
     def pretend():
         import mpi4py
 
-        from monarch_hpc.runtime.imports import when_imported
+        from monarch_hpc.runtime.base.imports import when_imported
 
         when_imported(f"{mpi4py.__name__}.MPI", lambda mpi: setattr(mpi, "get_vendor", lambda: ("Open MPI", (5,))))
 

@@ -11,7 +11,7 @@ import pytest
 from kit import Probe, ask, procs
 
 from monarch_hpc import config
-from monarch_hpc.runtime.network import AddrType, own_ips, reserve_port
+from monarch_hpc.runtime.base.network import AddrType, own_ips, reserve_port
 from monarch_hpc.spmd import setup_torch_elastic_env
 
 TIMEOUT = timedelta(seconds=60)

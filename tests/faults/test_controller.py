@@ -163,7 +163,7 @@ def test_try_except_is_enough_to_recover(start):
 def test_a_script_may_end_right_after_its_except(start):
     output = start("""
         import threading
-        from monarch_hpc.runtime.calls.node import NODE
+        from monarch_hpc.runtime.calls.messenger import NODE
 
         def post(address, message, post=NODE.post):  # The controller's socket to itself is slow.
             if address != NODE.address or type(message).__name__ != "Noticed":

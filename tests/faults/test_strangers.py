@@ -30,7 +30,7 @@ def spawn_frames(url, trap):
     """What would make a daemon start a proc that unpickles the trap."""
     host = wire.host_at(url, "")
     group, me = wire.Group("g", [host], ["here"], 1), wire.address("stranger", wire.CONTROLLER)
-    version = sys.modules["monarch_hpc.runtime.system"].VERSIONS
+    version = sys.modules["monarch_hpc.runtime.base.system"].VERSIONS
     inherited = (b"/", [], None, {}, {}, wire.Script("home", me, b"", b"", [], "", None), {})
     spawn = wire.Spawn(
         group, "p", me, me, version, *inherited, {}, [], [0], [], pickle.dumps(trap), {}, wire.Timeouts()

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monarch_hpc import cli
+from monarch_hpc.components import options
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch import options
 
 pytestmark = pytest.mark.quick
 

@@ -13,11 +13,11 @@ from monarch_hpc.tools.mesh_spec import (
 )
 from torchx.specs import AppDef, AppState, Role
 
-from monarch_hpc.components import host_mesh
+from monarch_hpc.components import host_mesh, options
+from monarch_hpc.components.flags import parse_flags
 from monarch_hpc.components.meshes import Needs, needs_of, parse_meshes
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch import options, slurm
-from monarch_hpc.launch.flags import parse_flags
+from monarch_hpc.launch.slurm import slurm
 
 pytestmark = pytest.mark.quick
 

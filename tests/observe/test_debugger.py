@@ -14,7 +14,7 @@ from shell import eventually
 
 from monarch_hpc.debugger import Attach, Cast, Continue, Help, ListCommand, Quit, parse_command
 from monarch_hpc.debugger.commands import selects
-from monarch_hpc.runtime.network import reserve_port
+from monarch_hpc.runtime.base.network import reserve_port
 
 STEPPER = """
     from monarch_hpc import configure

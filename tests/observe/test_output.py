@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from shell import eventually
 
-from monarch_hpc.runtime.redraws import Redraws
-from monarch_hpc.runtime.root.folding import Fold
+from monarch_hpc.runtime.base.redraws import Redraws
+from monarch_hpc.runtime.controller.folding import Fold
 
 HEAD = """
     import logging

@@ -57,7 +57,7 @@ def test_an_abort_that_names_an_undecodable_file_is_reported(begin):
 
 
 LATE = """
-from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.protocol import wire
 
 def hear_late(kind):
@@ -388,7 +388,7 @@ def test_a_signal_ends_the_wait(begin, signum):
 def test_a_sigterm_between_the_waits_of_the_end_cuts_no_step_short(begin):
     output = begin("""
         import signal
-        from monarch_hpc.runtime.root import faults
+        from monarch_hpc.runtime.controller import faults
 
         settle = faults.settle
         faults.settle = lambda: signal.raise_signal(signal.SIGTERM) or settle()

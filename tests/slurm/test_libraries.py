@@ -103,7 +103,7 @@ def test_mpi_spans_hosts_and_procs_see_the_job_but_no_task(lab):
 def test_nccl_keeps_its_own_choice_where_that_can_work(lab):
     user = lab.up(2)
     script = user.script("""
-        from monarch_hpc.runtime.network import faster_interface
+        from monarch_hpc.runtime.base.network import faster_interface
         from monarch_hpc.spmd import setup_torch_elastic_env
 
         def facts():

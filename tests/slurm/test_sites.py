@@ -103,7 +103,7 @@ def test_a_job_that_ends_while_mpi_waits_for_a_host_leaves_no_memory_behind(lab)
     user.run("scancel", "--me")
     lab.assert_clean()
 
-    user.monarch("create", "--mesh", "m:2", PYTHONPATH="late", SLOW_IMPORT="monarch_hpc.launch.worker")
+    user.monarch("create", "--mesh", "m:2", PYTHONPATH="late", SLOW_IMPORT="monarch_hpc.launch.node.agent")
     eventually(mapped)
     user.run("scancel", "--me")
     eventually(lambda: "CANCELLED AT" in max(lab.state.glob("home/*/.monarch/slurm/*/*.log")).read_text())

@@ -9,7 +9,7 @@ import pytest
 from shell import EXAMPLES, eventually
 from training import assert_trained
 
-from monarch_hpc.launch.status import LONGEST_PAUSE
+from monarch_hpc.launch.store.status import LONGEST_PAUSE
 
 pytestmark = pytest.mark.slurm
 MESH = "trainers:2:cpu=2"

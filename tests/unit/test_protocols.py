@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monarch_hpc.runtime.protocol import link, wire
+from monarch_hpc.runtime.protocol.dedup import Twins
 from monarch_hpc.runtime.protocol.ordering import Counters, Reorder, offsets_of
-from monarch_hpc.runtime.protocol.twins import Twins
 
 pytestmark = pytest.mark.quick
 

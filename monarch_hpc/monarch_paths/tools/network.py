@@ -1,3 +1,3 @@
-from monarch_hpc.runtime.network import AddrType, get_sockaddr
+from monarch_hpc.runtime.base.network import AddrType, get_sockaddr
 
 __all__ = ["AddrType", "get_sockaddr"]

@@ -6,7 +6,7 @@ import pickle
 from typing import Any
 
 from monarch_hpc import config
-from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.pickling import pickler
 from monarch_hpc.runtime.pickling.pickler import ANYONE, CONTROLLER, Audience, Pickler, Roots
 from monarch_hpc.runtime.pickling.tensors import check_size

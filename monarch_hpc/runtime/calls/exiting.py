@@ -1,4 +1,4 @@
-"""How far this process is in the program's orderly end. `root/ending.py` leads that."""
+"""How far this process is in the program's orderly end. `controller/ending.py` leads that."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from monarch_hpc import config
-from monarch_hpc.runtime import system
+from monarch_hpc.runtime.base import system
 from monarch_hpc.runtime.protocol import wire
 
 

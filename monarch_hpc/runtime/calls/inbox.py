@@ -20,8 +20,8 @@ from collections.abc import Callable
 from socket import socket
 from typing import Any
 
-from monarch_hpc.runtime import files
-from monarch_hpc.runtime.locks import RLock
+from monarch_hpc.runtime.base import files
+from monarch_hpc.runtime.base.locks import RLock
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import bulk
 from monarch_hpc.runtime.sockets.loop import Action, Timers, guarded

@@ -7,7 +7,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from monarch_hpc.runtime.calls import codec
-from monarch_hpc.runtime.calls.node import NODE, handles
+from monarch_hpc.runtime.calls.messenger import NODE, handles
 from monarch_hpc.runtime.calls.pending import Question
 from monarch_hpc.runtime.pickling import main_module
 from monarch_hpc.runtime.pickling.namespaces import Process

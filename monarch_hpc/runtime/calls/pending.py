@@ -11,8 +11,8 @@ from typing import Any, NoReturn, TypeVar
 from monarch_hpc.errors import CallCancelled
 from monarch_hpc.runtime.calls import codec, reports
 from monarch_hpc.runtime.calls.future import Future, Promise, gather, wait_all
-from monarch_hpc.runtime.calls.node import NODE
-from monarch_hpc.runtime.calls.remote import Remote, Route
+from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.calls.senders import Remote, Route
 from monarch_hpc.runtime.protocol import tree, wire
 
 T = TypeVar("T")

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple, Protocol
 
 from monarch_hpc.runtime.calls.inbox import Inbox
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.protocol.twins import Twins
+from monarch_hpc.runtime.protocol.dedup import Twins
 from monarch_hpc.runtime.sockets import tickets
 from monarch_hpc.runtime.sockets.loop import Action
 from monarch_hpc.runtime.sockets.spool import FRAME_BYTES, Spool

@@ -13,10 +13,10 @@ from monarch_hpc import config
 from monarch_hpc.errors import SupervisionError
 from monarch_hpc.runtime.calls import reports
 from monarch_hpc.runtime.calls.future import Future, Promise, gather
-from monarch_hpc.runtime.calls.node import NODE, handles
+from monarch_hpc.runtime.calls.membership import Roster, roster_of
+from monarch_hpc.runtime.calls.messenger import NODE, handles
 from monarch_hpc.runtime.calls.pending import PendingEach, PendingSpawn
-from monarch_hpc.runtime.calls.remote import Remote, remote_of
-from monarch_hpc.runtime.calls.roster import Roster, roster_of
+from monarch_hpc.runtime.calls.senders import Remote, remote_of
 from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.shape import Shape
 

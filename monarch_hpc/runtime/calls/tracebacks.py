@@ -10,12 +10,12 @@ import socket
 import sys
 import traceback
 
-from monarch_hpc.runtime import system
+from monarch_hpc.runtime.base import system
 from monarch_hpc.runtime.calls import codec
 from monarch_hpc.runtime.pickling.exceptions import stand_in, summary
 from monarch_hpc.runtime.pickling.namespaces import Process
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.protocol.sights import printable
+from monarch_hpc.runtime.protocol.stats import printable
 
 _RUNTIME = (os.path.join(system.PACKAGE, "runtime", ""), os.path.join(system.PACKAGE, "actor", ""))
 _BARE_FRAME = re.compile(r'^([ |]*)File "(.+)", line (\d+), in .*\n(?!\1  )', re.MULTILINE)

@@ -18,8 +18,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from monarch_hpc import config
-from monarch_hpc.runtime import system
-from monarch_hpc.runtime.calls.node import NODE, handles
+from monarch_hpc.runtime.base import system
+from monarch_hpc.runtime.calls.messenger import NODE, handles
 from monarch_hpc.runtime.calls.supervision import Owner
 from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.protocol import wire

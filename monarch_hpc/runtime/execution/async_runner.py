@@ -18,7 +18,7 @@ from monarch_hpc import config
 from monarch_hpc.runtime.calls import exiting
 from monarch_hpc.runtime.calls.exiting import Exit
 from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.calls.reports import MeshFailure
 from monarch_hpc.runtime.execution import activity, breakpoints, context, tasks
 from monarch_hpc.runtime.execution.cell import Cell, Key, answer, logger

@@ -9,8 +9,8 @@ import sys
 from typing import Any
 
 from monarch_hpc import config
-from monarch_hpc.runtime import imports
-from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.base import imports
+from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.protocol import wire
 

@@ -9,18 +9,18 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from monarch_hpc.errors import ActorError, CallCancelled, SupervisionError
+from monarch_hpc.runtime.base.locks import RLock
 from monarch_hpc.runtime.calls import codec, tracebacks
 from monarch_hpc.runtime.calls.exiting import Exit
 from monarch_hpc.runtime.calls.future import Future, Promise
-from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.calls.reports import MeshFailure, actor_path
 from monarch_hpc.runtime.calls.supervision import Owner, stopped
 from monarch_hpc.runtime.execution.channel import Port
 from monarch_hpc.runtime.execution.flow import post
 from monarch_hpc.runtime.execution.mailbox import Mailbox
-from monarch_hpc.runtime.locks import RLock
 from monarch_hpc.runtime.protocol import tree, wire
-from monarch_hpc.runtime.protocol.sights import printable
+from monarch_hpc.runtime.protocol.stats import printable
 
 logger = logging.getLogger("monarch_hpc")
 Key = tuple[str, int]  # A call's sender and port.

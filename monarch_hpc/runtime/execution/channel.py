@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from monarch_hpc.errors import CallCancelled
+from monarch_hpc.runtime.base.locks import RLock
 from monarch_hpc.runtime.calls import codec, reports
 from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.calls.pending import PendingEach
-from monarch_hpc.runtime.calls.remote import MESSAGE_COST, Remote, Route
+from monarch_hpc.runtime.calls.senders import MESSAGE_COST, Remote, Route
 from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.execution.flow import Valve, post, wait_for_room
-from monarch_hpc.runtime.locks import RLock
 from monarch_hpc.runtime.protocol import tree, wire
 
 T = TypeVar("T")

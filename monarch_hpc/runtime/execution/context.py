@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 
 from monarch_hpc.runtime.calls.supervision import Owner
+from monarch_hpc.runtime.controller import controller
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.root import controller
 
 # The call is None outside an endpoint.
 running: ContextVar[tuple[Owner, wire.Call | None] | None] = ContextVar("monarch_running", default=None)

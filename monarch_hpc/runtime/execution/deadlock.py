@@ -12,8 +12,8 @@ from typing import Any
 
 from monarch_hpc.errors import DeadlockError
 from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.calls.node import NODE, handles
-from monarch_hpc.runtime.execution import residents
+from monarch_hpc.runtime.calls.messenger import NODE, handles
+from monarch_hpc.runtime.execution import registry
 from monarch_hpc.runtime.execution.cell import Cell
 from monarch_hpc.runtime.protocol import wire
 
@@ -26,7 +26,7 @@ _passed: deque[tuple[str, tuple[str, int, int]]] = deque(maxlen=256)
 
 def _scan() -> None:
     global _ages
-    waits = [(cell, wait) for cell in list(residents.live.values()) for wait in _waits(cell)]
+    waits = [(cell, wait) for cell in list(registry.live.values()) for wait in _waits(cell)]
     _ages = {wait: _ages.get(wait, 0) + 1 for _, wait in waits}
     for cell, wait in waits:
         if _ages[wait] in _PROBE_AT:
@@ -45,7 +45,7 @@ def _probe(wait: Future[Any], origin: tuple[str, int, int], chain: list[str]) ->
 
 @handles(wire.Probe)
 def _on_probe(probe: wire.Probe) -> None:
-    cell = residents.cells.get((probe.mesh, probe.rank))
+    cell = registry.cells.get((probe.mesh, probe.rank))
     if not cell or not (waits := _waits(cell)) or (cell.id, probe.origin) in _passed:
         return
     call = cell.current

@@ -17,8 +17,8 @@ from monarch_hpc.errors import CallTimeout
 from monarch_hpc.runtime.calls import future
 from monarch_hpc.runtime.calls.exiting import Exit, counts
 from monarch_hpc.runtime.calls.future import Future, Promise
-from monarch_hpc.runtime.calls.node import NODE, handles, on_reply
-from monarch_hpc.runtime.calls.remote import MESSAGE_COST, credit_window, in_turn, is_worth_credit
+from monarch_hpc.runtime.calls.messenger import NODE, handles, on_reply
+from monarch_hpc.runtime.calls.senders import MESSAGE_COST, credit_window, in_turn, is_worth_credit
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.protocol.ordering import Reorder, despite_interrupts
 

@@ -9,17 +9,17 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from monarch_hpc.runtime.execution import activity, residents
+from monarch_hpc.runtime.execution import activity, registry
 from monarch_hpc.runtime.execution.cell import Cell
-from monarch_hpc.runtime.protocol import sights, wire
-from monarch_hpc.runtime.protocol.sights import ActorLoad, Frame, Inside, Thread, printable
+from monarch_hpc.runtime.protocol import stats, wire
+from monarch_hpc.runtime.protocol.stats import ActorLoad, Frame, Inside, Thread, printable
 
 
 def look_inside(what: str) -> Inside:
-    cells = [cell for cell in list(residents.live.values()) if cell.spec]
-    if what == sights.STACKS:
+    cells = [cell for cell in list(registry.live.values()) if cell.spec]
+    if what == stats.STACKS:
         return Inside(threads=_threads(cells))
-    if what == sights.LOAD:
+    if what == stats.LOAD:
         return Inside(actors=[_load(cell) for cell in cells if cell.runner], gpu_bytes=_gpu_bytes())
     return _spans(cells)
 

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from types import CoroutineType
 from typing import Any
 
-from monarch_hpc.runtime import files, system
+from monarch_hpc.runtime.base import files, system
 from monarch_hpc.runtime.calls import codec, exiting, future, tracebacks
 from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.calls.node import NODE
+from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.execution import activity, breakpoints, context, exporting
 from monarch_hpc.runtime.execution.cell import Cell, Key, ResponsePort, answer, logger
 from monarch_hpc.runtime.pickling.functions import closed_over

@@ -5,16 +5,16 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from monarch_hpc.runtime.calls import exiting, remote, supervision
+from monarch_hpc.runtime.calls import exiting, senders, supervision
 from monarch_hpc.runtime.calls.exiting import Exit
 from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.calls.node import NODE, handles
+from monarch_hpc.runtime.calls.messenger import NODE, handles
 from monarch_hpc.runtime.calls.pending import PendingEach
-from monarch_hpc.runtime.execution import context, residents
+from monarch_hpc.runtime.execution import context, registry
 from monarch_hpc.runtime.execution.cell import Cell
-from monarch_hpc.runtime.execution.residents import Process
+from monarch_hpc.runtime.execution.registry import Process
 from monarch_hpc.runtime.protocol import tree, wire
-from monarch_hpc.runtime.protocol.sights import printable
+from monarch_hpc.runtime.protocol.stats import printable
 
 _flushes: list[Future[None]] = []
 
@@ -33,8 +33,8 @@ def _on_settle(settle: wire.Settle) -> None:
     Exit.origin, Exit.stage = _origin, settle.stage
     Exit.is_patient |= settle.stage == wire.STOPPING and not Process.exit_reason
     for failure in settle.failures:
-        remote.on_actor_ended(failure)
-    for mesh, route in remote.take_unflushed():
+        senders.on_actor_ended(failure)
+    for mesh, route in senders.take_unflushed():
         _flushes.append(PendingEach(mesh, route, mesh.spec.view, wire.FLUSH).start(b""))
         Exit.sent += 1
     _flushes[:] = [flush for flush in _flushes if not flush.done()]
@@ -54,7 +54,7 @@ def _rank_of(cell: Cell) -> int:
 
 def _work() -> list[wire.Work]:
     """A thread may still need other actors, unless it is one that a `__cleanup__` or the exit has to end."""
-    cells = list(residents.live.values())
+    cells = list(registry.live.values())
     may_wait = not Process.exit_reason and not any(cell.spec and cell.spec.has_cleanup for cell in cells)
     threads = filter(exiting.is_at_work, exiting.unfinished_threads()) if may_wait else []
     return [
@@ -82,7 +82,7 @@ def _work_of(cell: Cell) -> list[wire.Work]:
 
 def last_work() -> list[wire.Work]:
     """Return what keeps a stopped process from exiting."""
-    if cells := [cell for cell in list(residents.live.values()) if cell.spec and cell.ending]:
+    if cells := [cell for cell in list(registry.live.values()) if cell.spec and cell.ending]:
         calls = [(cell, cell.current) for cell in cells]
         return [
             wire.Work(cell.title(call) if call else f"the cleanup of {cell.lineage[-1][0]}", _rank_of(cell))

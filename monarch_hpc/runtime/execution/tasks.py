@@ -14,7 +14,7 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from monarch_hpc.runtime import system
+from monarch_hpc.runtime.base import system
 from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.runtime.execution.loops import Place, place_of
 

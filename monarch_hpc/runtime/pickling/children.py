@@ -14,7 +14,7 @@ import sys
 import threading
 from typing import Any
 
-from monarch_hpc.runtime import imports
+from monarch_hpc.runtime.base import imports
 from monarch_hpc.runtime.pickling import main_module, pickler
 from monarch_hpc.runtime.pickling.namespaces import MAIN, Process
 from monarch_hpc.runtime.protocol import wire

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from monarch_hpc.runtime.protocol.sights import printable
+from monarch_hpc.runtime.protocol.stats import printable
 
 _GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())
 _LEFT_OUT = ("name", "filename")  # Pickle drops these of some built-in exceptions.

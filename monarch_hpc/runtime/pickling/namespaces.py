@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
 
-from monarch_hpc.runtime.locks import RLock
+from monarch_hpc.runtime.base.locks import RLock
 
 MAIN = "__main__"
 ABSENT = object()

@@ -21,9 +21,9 @@ from typing import Any
 
 import msgspec
 
-from monarch_hpc.runtime import files
+from monarch_hpc.runtime.base import files
+from monarch_hpc.runtime.base.system import libc, memory_file
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.system import libc, memory_file
 
 MAPPED_BYTES = 4 << 20  # A smaller buffer is copied out, so that keeping it does not keep the whole file.
 _ALIGNMENT = 64

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 
-from monarch_hpc.runtime import network
+from monarch_hpc.runtime.base import network
 from monarch_hpc.runtime.protocol import wire
 
 SECRET_BYTES = 32

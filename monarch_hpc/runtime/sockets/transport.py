@@ -22,7 +22,7 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
-from monarch_hpc.runtime import files, network
+from monarch_hpc.runtime.base import files, network
 from monarch_hpc.runtime.protocol.link import CHUNK
 from monarch_hpc.runtime.protocol.wire import Ticket
 

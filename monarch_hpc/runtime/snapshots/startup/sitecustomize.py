@@ -9,7 +9,7 @@ sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
 if sys.version_info >= (3, 10):  # noqa: UP036
     sys.path.append(_here.rsplit(os.sep, 4)[0])  # For an environment that lacks monarch-hpc.
     try:
-        from monarch_hpc.runtime.host import libraries
+        from monarch_hpc.runtime.daemon import libraries
     finally:
         sys.path.pop()
     libraries.at_startup()

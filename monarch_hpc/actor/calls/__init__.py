@@ -1,0 +1,1 @@
+"""Actors: declaring them, and calling their endpoints."""

@@ -1,0 +1,135 @@
+"""Handles to meshes of actors."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Generator
+from typing import Any, Generic, TypeVar
+
+from monarch_hpc.actor import features
+from monarch_hpc.actor.calls.declaration import MethodFacts, inspect_class, named_arguments
+from monarch_hpc.actor.calls.endpoints import Endpoint, PlainMethod
+from monarch_hpc.runtime.calls import codec, supervision
+from monarch_hpc.runtime.calls.future import Future, failed, finished
+from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.calls.senders import Remote, remote_of
+from monarch_hpc.runtime.calls.supervision import OwnedActors, Owner
+from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.pickling.pickler import CONTROLLER, NEW
+from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.shape import Mesh, Shape
+
+T = TypeVar("T")
+M = TypeVar("M", bound="Awaited")
+
+
+class Awaited(Mesh):
+    """A mesh that is usable at once, and can be waited for."""
+
+    @property
+    def initialized(self) -> Future[Any]:
+        raise NotImplementedError
+
+    def __await__(self: M) -> Generator[Any, None, M]:
+        yield from self.initialized.__await__()
+        return self
+
+    def get(self: M, timeout: float | None = None) -> M:
+        """Wait for `initialized`, and return the mesh."""
+        self.initialized.get(timeout)
+        return self
+
+    _repr_html_ = features.as_table
+
+
+class ActorMesh(Awaited, Generic[T]):
+    """Actors, one per proc. Each endpoint of their class is an attribute."""
+
+    def __init__(
+        self, remote: Remote, shape: Shape, methods: dict[str, MethodFacts], ready: Future[None] | None = None
+    ) -> None:
+        self._remote, self._shape, self._methods = remote, shape, methods
+        self._ready = ready or finished(None)
+        self._owned: OwnedActors | None = None
+        self._kind: type | None = None  # Known only to the process that spawned it.
+        if "get" in methods and methods["get"].is_endpoint:
+            self.__getattr__("get")
+
+    def _view(self, shape: Shape) -> ActorMesh[T]:
+        view: ActorMesh[T] = ActorMesh(self._remote, shape, self._methods, self._ready)
+        view._kind = self._kind
+        return view
+
+    def __getattr__(self, name: str) -> Any:
+        facts = vars(self).get("_methods", {}).get(name)
+        if facts is None:
+            if name.startswith("_"):
+                raise AttributeError(name)
+            endpoints = ", ".join(name for name, facts in self._methods.items() if facts.is_endpoint) or "none"
+            raise AttributeError(f"{self._remote.spec.kind} has no endpoint {name!r}. Its endpoints: {endpoints}.")
+        return vars(self).setdefault(name, (Endpoint if facts.is_endpoint else PlainMethod)(self, name, facts))
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *(name for name, facts in self._methods.items() if facts.is_endpoint)})
+
+    @property
+    def initialized(self) -> Future[None]:
+        """Done once the procs have accepted the actors. It does not wait for `__init__`."""
+        return self._ready
+
+    def stop(self, reason: str = "stopped by client") -> Future[None]:
+        """Drop queued messages, let a running sync endpoint finish or cancel async ones, and run `__cleanup__`."""
+        if self._owned is None:
+            return failed(
+                RuntimeError("Only the handle that spawn returned can stop an actor mesh, not a view or copy.")
+            )
+        return self._owned.stop(reason)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        remote = self._remote
+        return _received, (wire.encode((remote.spec, remote.roster.group, self._methods)), self._shape)
+
+    def __repr__(self) -> str:
+        return f"ActorMesh({self._remote.spec.name!r}, {self._remote.spec.kind}, {self.extent})"
+
+
+def _received(encoded: bytes, shape: Shape) -> ActorMesh[Any]:
+    context.current()
+    spec, group, methods = wire.decode_as(encoded, type=tuple[wire.ActorSpec, wire.Group, dict[str, MethodFacts]])
+    return ActorMesh(remote_of(spec, group), shape, methods)
+
+
+def spawn_actors(
+    owner: Owner,
+    group: wire.Group,
+    shape: Shape,
+    name: str,
+    kind: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    internal: bool = False,
+) -> ActorMesh[Any]:
+    """Start an actor of the class `kind` on each of the group's procs that `shape` holds."""
+    if not isinstance(name, str):
+        raise TypeError(
+            f'spawn takes a name and then a class, as in spawn("trainer", Trainer), but got {name!r} first.'
+        )
+    methods, is_async = inspect_class(kind, lambda name: name != "get" and hasattr(ActorMesh, name))
+    try:
+        if kind.__init__ is not object.__init__:
+            inspect.signature(kind.__init__, follow_wrapped=False).bind(None, *args, **kwargs)
+        elif args or kwargs:
+            raise TypeError("takes no arguments")
+    except TypeError as error:
+        raise TypeError(f"{kind.__name__}(): {error}") from None
+
+    def parts() -> dict[str, Any]:
+        bound = inspect.signature(kind.__init__, follow_wrapped=False).bind(None, *args, **kwargs)
+        return named_arguments(kind.__name__, bound)
+
+    is_here = group.address(shape.ndslice.offset) == NODE.controller
+    body = codec.dumps((kind, args, kwargs), CONTROLLER if is_here else NEW, parts)
+    owned = OwnedActors(owner, supervision.new_actor_spec(owner, name, kind, shape, is_async, internal), group, body)
+    mesh: ActorMesh[Any] = ActorMesh(owned.remote, shape, methods, owned.initialized)
+    mesh._owned, mesh._kind = owned, kind
+    return mesh

@@ -1,0 +1,1 @@
+"""Hosts and procs: finding them, starting them, and the handles to their meshes."""

@@ -1,0 +1,232 @@
+"""Handles to meshes of procs."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from monarch_hpc.actor import features
+from monarch_hpc.actor.calls.actor_mesh import Awaited, spawn_actors
+from monarch_hpc.actor.calls.declaration import Actor, endpoint
+from monarch_hpc.actor.calls.value_mesh import ValueMesh
+from monarch_hpc.actor.procs import gpus
+from monarch_hpc.actor.procs.hosts import Host
+from monarch_hpc.actor.procs.monitor import ProcMonitor
+from monarch_hpc.actor.tensors import engine, takes_shards
+from monarch_hpc.runtime.calls import membership, reports
+from monarch_hpc.runtime.calls.future import Background, Future, failed, finished, flatten
+from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.calls.supervision import OwnedProcs, Owner
+from monarch_hpc.runtime.controller import console
+from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.shape import Shape
+
+if TYPE_CHECKING:
+    from monarch_hpc.actor.procs.host_mesh import HostMesh
+
+A = TypeVar("A")
+_MOST_PER_HOST = 4096
+_RESPAWN_PATIENCE = 0.1  # Survivors may be stuck in a collective with the dead.
+
+
+@dataclass
+class Procs:
+    """What all views of a proc mesh share. Only the process that spawned it knows more than the group."""
+
+    group: wire.Group
+    owned: OwnedProcs | None = None
+    hosts: list[Host] = field(default_factory=list)
+    siblings: list[OwnedProcs] = field(default_factory=list)  # All that the same host mesh has spawned.
+
+
+def start_procs(owner: Owner, spawn: wire.Spawn, shape: Shape, hosts: list[Host], siblings: list[OwnedProcs]) -> Procs:
+    if NODE.name == wire.CONTROLLER:
+        console.remember_streams(spawn.group.id)
+        features.enlist_soon()
+    owned = OwnedProcs(owner, spawn, shape, {index: host.lost for index, host in enumerate(hosts) if host.lost})
+    gpus.warn_of_sharing(spawn, shape.extent, hosts)
+    siblings.append(owned)
+    owned.over._when_done(lambda: console.forget_streams(spawn.group.id))
+    owned.over._when_done(lambda: siblings.remove(owned))
+    return Procs(spawn.group, owned, hosts, siblings)
+
+
+class ProcMesh(Awaited):
+    """Processes to spawn actors on."""
+
+    def __init__(self, shape: Shape, procs: Future[Procs], original: bool = False) -> None:
+        self._shape, self._procs, self._original = shape, procs, original
+
+    @staticmethod
+    def from_alloc(alloc: Any, setup: Callable[[], Any] | None = None) -> ProcMesh:
+        """Start the procs of what an allocator's `allocate` returned. `setup` is their `bootstrap`."""
+        return alloc._start(setup)
+
+    def _view(self, shape: Shape) -> ProcMesh:
+        return ProcMesh(shape, self._procs)
+
+    @property
+    def _group(self) -> wire.Group:
+        return self._procs._result().group
+
+    @property
+    def initialized(self) -> Future[bool]:
+        """Done once every proc has run `bootstrap`."""
+        return flatten(self._procs._then(lambda procs: procs.owned.initialized if procs.owned else finished(True)))
+
+    @takes_shards
+    def spawn(self, name: str, Class: type[A], /, *args: Any, **kwargs: Any) -> A:
+        """Start an actor `Class(*args, **kwargs)` on each proc, and return their mesh at once."""
+        procs = self._procs._result()
+        mesh: Any = spawn_actors(context.current(), procs.group, self._shape, name, Class, args, kwargs)
+        if procs.owned and procs.owned.roster.stopping:
+            mesh._ready = failed(RuntimeError("`ProcMesh` has already been stopped. Spawn new procs for new actors."))
+        return mesh
+
+    def activate(self) -> Any:
+        """Run torch ops on these procs. The first use starts a tensor engine, which all views share."""
+        return engine().mesh_on(self._group, self._shape).activate()
+
+    def rank_tensor(self, dims: str | Sequence[str]) -> Any:
+        """Return a distributed tensor of each proc's coordinate, or its row-major index over several dimensions."""
+        return engine().mesh_on(self._group, self._shape).rank(dims)
+
+    def rank_tensors(self) -> dict[str, Any]:
+        return {name: self.rank_tensor(name) for name in self.extent}
+
+    def to_table(self) -> str:
+        """Return a grid of where the procs are, with a row for each line along the last dimension."""
+        return engine().table(self._shape, self._group)
+
+    def logging_option(
+        self, stream_to_client: bool = False, aggregate_window_sec: float | None = None, level: int = logging.INFO
+    ) -> Future[None]:
+        """Set these procs' log level, and how their output reaches the controller. Their log files get all of it.
+
+        Args:
+            stream_to_client: Show their lines, tagged with the rank. Without it, only procs on this host show any.
+            aggregate_window_sec: Hold lines for so long, and show equal ones once.
+        """
+        return features.load("observe.log_options").apply(self, stream_to_client, aggregate_window_sec, level)
+
+    def sync_workspace(self, workspace: Any, conda: bool = False, auto_reload: bool = False) -> Future[None]:
+        """Like `HostMesh.sync_workspace`, with these procs' own `$WORKSPACE_DIR` and `$CONDA_PREFIX`."""
+        return features.load("workspace.sync").start(self, workspace, conda, auto_reload)
+
+    def _owned(self, verb: str) -> OwnedProcs:
+        owned = self._procs._result().owned
+        if not (owned and self._original):
+            raise ValueError(f"Only the handle that spawn_procs returned can {verb} a proc mesh, not a view or a copy.")
+        return owned
+
+    def stop(self, reason: str = "stopped by client") -> Future[None]:
+        """Stop the actors, and then the procs. Done when the processes are gone."""
+        try:
+            return self._owned("stop").stop(reason)
+        except ValueError as error:
+            return failed(error)
+
+    def respawn(self, *, keep_live: bool = False, spares: HostMesh | None = None) -> Future[ProcMesh]:
+        """Replace the procs with a new mesh of the same shape, on which you spawn actors again.
+
+        Args:
+            keep_live: Replace only the dead.
+            spares: Hosts to take the place of dead ones.
+        """
+        old, procs = self._owned("respawn"), self._procs._result()
+
+        def replace() -> ProcMesh:
+            _hosts_for(procs.hosts, spares)  # If the spares are too few, fail before anything is lost.
+            if not keep_live:
+                old.stop("it is being respawned", _RESPAWN_PATIENCE)._result()
+            hosts, ended = _hosts_for(procs.hosts, spares), dict(old.roster.ended)
+            kept = {rank: procs.group.name(rank) for rank in self._shape.ndslice if rank not in ended}
+            group = new_group(hosts, procs.group.per_host, kept)
+            new = start_procs(old.owner, wire.replace(old.spawn, group=group), self._shape, hosts, procs.siblings)
+            NODE.soon(old.hand_over)
+            reports.excuse([*ended.values(), *old.actor_endings])
+            return ProcMesh(self._shape, finished(new), original=True).get()
+
+        return Background(f"the procs of {old.spawn.name} to be replaced.", replace)
+
+    def monitor(self) -> Future[ProcMonitor]:
+        """Return a future of an async iterator of `ProcEvent`. From now on, failures here count as handled."""
+        owned = self._owned("monitor")
+        if owned.monitor:
+            raise RuntimeError("user already registered a monitor for this proc mesh")
+        return finished(ProcMonitor(owned))
+
+    @property
+    def host_mesh(self) -> HostMesh:
+        """The host of a mesh of one proc."""
+        if len(self) != 1:
+            raise ValueError(f"host_mesh needs a mesh of one proc, but this has {self.extent}. Slice it first.")
+        index = self._shape.ndslice.offset // self._group.per_host
+        host = Host(self._group.hosts[index], self._group.hostnames[index])
+        return features.load("actor.procs.host_mesh").mesh_over(Shape.of({}), finished([host]))
+
+    async def __aenter__(self) -> ProcMesh:
+        owned = self._procs._result().owned
+        if owned and owned.roster.stopping:
+            raise RuntimeError("`ProcMesh` has already been stopped.")
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.stop()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (wire.encode(self._group), self._shape)
+
+    def __repr__(self) -> str:
+        return f"ProcMesh({self.extent})"
+
+
+def mesh_of(group: wire.Group, shape: Shape) -> ProcMesh:
+    """Return a handle to procs that somebody else owns."""
+    return ProcMesh(shape, finished(Procs(group)))
+
+
+def _received(group: bytes, shape: Shape) -> ProcMesh:
+    return mesh_of(wire.decode_as(group, type=wire.Group), shape)
+
+
+def new_group(hosts: list[Host], per_host: int, kept: dict[int, str] | None = None) -> wire.Group:
+    if per_host > _MOST_PER_HOST:
+        raise ValueError(f"{per_host:,} procs per host is over the limit of {_MOST_PER_HOST:,}.")
+    ids, names = [host.id for host in hosts], [host.hostname for host in hosts]
+    return wire.Group(membership.new_group_id(), ids, names, per_host, kept or {})
+
+
+def _hosts_for(hosts: list[Host], spares: HostMesh | None) -> list[Host]:
+    used = {host.id for host in hosts}
+    free = [host for host in (spares._hosts() if spares is not None else []) if not host.lost and host.id not in used]
+    dead = [host for host in hosts if host.lost]
+    if len(dead) > len(free):
+        names = ", ".join(host.hostname for host in dead)
+        raise RuntimeError(
+            f"Cannot respawn: {names} died, and {len(free)} spare hosts are free. "
+            "Pass enough as respawn(spares=...), or spawn a smaller mesh on hosts.alive()."
+        )
+    return [free.pop(0) if host in dead else host for host in hosts]
+
+
+class _Errand(Actor):
+    @endpoint(instrument=False)
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        return function(*args)
+
+
+def run_on(procs: ProcMesh, function: Callable[..., A], *args: Any) -> Future[ValueMesh[A]]:
+    """Call a function once in each proc, whatever its actors are doing. `current_rank()` works in it."""
+    name = function.__name__.strip("_")
+    errand = spawn_actors(context.current(), procs._group, procs._shape, name, _Errand, (), {}, internal=True)
+    try:
+        result = errand.run.call(function, args)
+    except BaseException:
+        errand.stop()
+        raise
+    result._when_done(errand.stop)
+    return result

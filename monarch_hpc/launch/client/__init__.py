@@ -1,0 +1,1 @@
+"""What a controller does with a server: it connects, runs commands, and hears of the job's end."""

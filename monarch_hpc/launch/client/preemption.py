@@ -1,0 +1,216 @@
+"""Telling the controller, in time to save, that its job is about to end."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import shutil
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+
+from monarch_hpc.launch.client import connect
+from monarch_hpc.launch.servers import lifecycle
+from monarch_hpc.launch.slurm import slurm
+from monarch_hpc.launch.store import status
+from monarch_hpc.launch.store.store import Server
+from monarch_hpc.runtime.controller import controller
+
+DEFAULT_NOTICE = 120.0
+_LAST_MINUTES = 15 * 60
+_NO_COMMANDS = "SLURM's commands are not on the path here. Mount them, their configuration and munge in the wrapper"
+
+
+@dataclass(frozen=True)
+class Notice:
+    reason: str  # "time_limit" or "preempted"
+    seconds_left: float
+
+
+def _job_id() -> str | None:
+    server = connect.current_server()
+    return server.job_id if server else os.environ.get("SLURM_JOB_ID")
+
+
+def _in_the_job() -> bool:
+    return "SLURM_JOB_ID" in os.environ and os.environ["SLURM_JOB_ID"] == _job_id()
+
+
+def restart_count() -> int:
+    """Return how many times this batch job has been started again."""
+    return slurm.restart_count()
+
+
+def time_left() -> float | None:
+    """Return the seconds until the job's time limit, or None if it has none. Asks SLURM about every 10 s at most."""
+    if not (job_id := _job_id()):
+        return None
+    job, due = _last_known.get(job_id, (slurm.surrounding_job() if _in_the_job() else None, 0))
+    if time.monotonic() >= due:
+        try:
+            job, pause = slurm.job(job_id), 10
+        except slurm.SlurmError:  # Each try may take a minute, and a training loop asks at every step.
+            pause = 300 if job else 10
+        _last_known[job_id] = job, time.monotonic() + pause
+    return job.time_left() if job else None
+
+
+def _next_signals(timeout: float) -> set[str]:
+    """Wait for a signal. Every daemon reports it, and one question to SLURM must do for them all."""
+    heard = set()
+    with contextlib.suppress(queue.Empty):
+        heard.add(connect.signals.get(timeout=timeout))
+        time.sleep(0.5)
+        while True:
+            heard.add(connect.signals.get_nowait())
+    return heard
+
+
+def _notice_period(server: Server | None, job: slurm.Job) -> float:
+    record = server and server.record()
+    if record and record.notice is not None:
+        return record.notice
+    # A short job must still get some work done before it saves.
+    return min(DEFAULT_NOTICE, ((job.end_time or 0) - (job.start_time or 0)) / 4)
+
+
+class _Watcher:
+    """Asks SLURM about the job now and then, and at once when a signal comes."""
+
+    def __init__(self) -> None:
+        self.hooks: list[Callable[[Notice], object]] = []
+        self.requeue = False
+        self._holding = True  # Whether a SIGTERM to this process waits for a verdict and the hooks.
+        self._terminated = False
+
+    def start(self) -> None:
+        if _in_the_job() and threading.current_thread() is threading.main_thread():
+            self._hold_sigterm()
+            if signal.getsignal(signal.SIGUSR2) == signal.SIG_DFL:
+                signal.signal(signal.SIGUSR2, lambda *_: connect.signals.put("USR2"))
+        threading.Thread(target=self._watch, name="monarch-watch-job", daemon=True).start()
+
+    def _hold_sigterm(self) -> None:
+        """Some sites signal every process of a preempted job, which would end this one before it could save."""
+        before = signal.getsignal(signal.SIGTERM)
+
+        def handle(number: int, frame: FrameType | None) -> None:
+            if self._holding:
+                self._terminated = True
+                connect.signals.put("own TERM")
+            elif callable(before):
+                before(number, frame)
+            elif before == signal.SIG_DFL:
+                controller.on_sigterm(number, frame)
+
+        signal.signal(signal.SIGTERM, handle)
+
+    def _let_sigterm_through(self) -> None:
+        self._holding = False
+        if self._terminated and threading.main_thread().is_alive():
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    def _watch(self) -> None:
+        notice = None
+        try:
+            notice = self._wait_for_ending()
+        finally:
+            if notice is None:
+                self._let_sigterm_through()
+        if notice and threading.main_thread().is_alive():
+            # Not a daemon thread: a script that returns because of the notice waits for the save and the requeue.
+            threading.Thread(target=self._end, args=(notice,), name="monarch-ending", daemon=False).start()
+
+    def _wait_for_ending(self) -> Notice | None:
+        """Return once the end is near; None if the job or this process is being ended on purpose."""
+        began, deadline, period = time.monotonic(), None, DEFAULT_NOTICE
+        heard: set[str] = set()
+        while True:
+            reason, server = None, connect.current_server()
+            if server and server.job_id and not server.last_run().has("hook"):
+                server.last_run().note("hook")  # While this stands, the last SIGTERM stops no daemon.
+            try:
+                if (job_id := _job_id()) and (job := slurm.job(job_id)):
+                    left, period = job.time_left(), _notice_period(server, job)
+                    deadline = None if left is None else time.monotonic() + left
+                    reason = job.ending(restart_count() if _in_the_job() else job.restarts)
+                    if reason and job.state != "RUNNING":
+                        deadline = time.monotonic() + slurm.kill_wait()
+            except slurm.SlurmError:
+                reason = "preempted" if heard & {"TERM", "own TERM"} else None
+                if deadline is None and _in_the_job() and (left := slurm.surrounding_job().time_left()) is not None:
+                    deadline, period = time.monotonic() + left, _notice_period(server, slurm.surrounding_job())
+            left = None if deadline is None else max(0.0, deadline - time.monotonic())
+            # sbatch's --signal reaches the daemons. With `B:` it does not, and looks like anybody's `kill`.
+            warned = heard & {"TERM", "USR2"} or ("own TERM" in heard and left is not None and left < _LAST_MINUTES)
+            if reason == "cancelled" or (server and server.has("killed")):
+                return None
+            if "own TERM" in heard and not (reason or warned):
+                return None
+            if reason or warned or (left is not None and left <= period):
+                return Notice(reason or "time_limit", left or 0.0)
+            pause = min(status.LONGEST_PAUSE, max(2.0, time.monotonic() - began))  # The limit can be changed.
+            heard = _next_signals(pause if left is None else min(pause, left - period))
+
+    def _end(self, notice: Notice) -> None:
+        server, saved = connect.current_server(), True
+        for hook in list(self.hooks):
+            try:
+                hook(notice)
+            except SystemExit:
+                self._terminated = True
+            except Exception:
+                traceback.print_exc()
+                saved = False
+        try:
+            if server:
+                server.last_run().remove("hook")
+            if self.requeue and (why_not := _requeue(server, saved)):
+                status.say(f"the job is not requeued, because {why_not}.")
+        finally:
+            self._let_sigterm_through()
+
+
+def _requeue(server: Server | None, saved: bool) -> str | None:
+    """Start the job again, or return why not."""
+    if not (server and server.job_id and _in_the_job()):
+        return "this script does not run inside it, as it would with `monarch run --batch`"
+    if not saved:
+        server.remove("requeue")
+        return "its on_ending function raised"
+    try:
+        lifecycle.requeue(server, server.job_id, restart_count())
+    except slurm.SlurmMissing:
+        return _NO_COMMANDS
+    except slurm.SlurmError as error:
+        return str(error)
+    return None
+
+
+_last_known: dict[str, tuple[slurm.Job | None, float]] = {}  # With when to ask again.
+_watcher = _Watcher()
+
+
+def on_ending(fn: Callable[[Notice], object], *, requeue: bool = False) -> None:
+    """Call `fn(notice)` once, on another thread, when the time limit is near or the job is preempted.
+
+    The actors still answer, so `fn` can save. Away from SLURM it is never called.
+
+    Args:
+        requeue: After `fn` returns, start the batch job again from the top.
+    """
+    if not callable(fn):
+        raise TypeError(f"on_ending takes a function of one notice, not {fn!r}.")
+    if requeue and _in_the_job() and not shutil.which("scontrol"):
+        status.say(f"this job can save, but will not be requeued, because {_NO_COMMANDS}.")
+    _watcher.hooks.append(fn)
+    _watcher.requeue |= requeue
+    if requeue and _in_the_job() and (server := connect.current_server()):
+        server.write("requeue")
+    if len(_watcher.hooks) == 1:
+        _watcher.start()

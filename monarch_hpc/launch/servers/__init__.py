@@ -1,0 +1,1 @@
+"""Starting a server, with its copy of the code, and ending it."""

@@ -1,0 +1,1 @@
+"""SLURM itself: its commands, the text of a batch script, and the ranks of one `srun`."""

@@ -1,0 +1,1 @@
+"""The user's private folder of servers, and what can be read from it."""

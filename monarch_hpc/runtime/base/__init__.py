@@ -1,0 +1,1 @@
+"""What the rest of the runtime stands on: the operating system, keys, addresses and imports."""

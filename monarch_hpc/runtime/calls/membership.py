@@ -1,0 +1,72 @@
+"""What this node knows of a group of procs: which are gone, and who wants to hear of it."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Callable, Iterable
+from functools import partial
+from weakref import WeakValueDictionary
+
+from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.protocol import wire
+
+Listener = Callable[[int, wire.Ending], None]
+
+
+class Roster:
+    """One per group in a process; get it from `roster_of`."""
+
+    def __init__(self, group: wire.Group) -> None:
+        self.group = group
+        self.ended: dict[int, wire.Ending] = {}
+        self.listeners: list[Listener] = []
+        self.stopping = False  # Its owner, in this process, has asked it to.
+        self._watched: set[int] = set()
+        self._defined = False
+
+    def watch(self, ranks: Iterable[int], limits: wire.Timeouts | None = None) -> None:
+        new = {self.group.address(rank): rank for rank in ranks if rank not in self._watched and rank not in self.ended}
+        if new:
+            NODE.watch(new, lambda address: partial(self.end, new[address]), limits)
+            self._watched.update(new.values())
+
+    def define(self) -> None:
+        """Make the group known to this node's daemon, which relays casts to it."""
+        if not self._defined:
+            NODE.post(NODE.daemon, wire.Define(NODE.name, self.group.id, self.group))
+            self._defined = True
+
+    def end(self, rank: int, ending: wire.Ending, whole_host: bool) -> None:
+        if rank in self.ended:
+            return
+        hostname = ending.hostname or self.group.hostname(rank)
+        subject = f"Its host {hostname}" if whole_host else f"Its proc (rank {rank}, on {hostname})"
+        ending = self.ended[rank] = wire.replace(ending, text=f"{subject} {ending.text}", hostname=hostname)
+        for listener in list(self.listeners):
+            listener(rank, ending)
+        if self._defined and self.is_over():
+            NODE.post(NODE.daemon, wire.Define(NODE.name, self.group.id, None))
+
+    def is_over(self) -> bool:
+        return len(self.ended) == len(self.group.hosts) * self.group.per_host
+
+
+_rosters: WeakValueDictionary[str, Roster] = WeakValueDictionary()
+
+
+def roster_of(group: wire.Group) -> Roster:
+    with NODE.lock:
+        return _rosters.setdefault(group.id, Roster(group))
+
+
+def new_group_id() -> str:
+    return os.urandom(6).hex()
+
+
+def group_of_node(address: str, size: int = 1, hostname: str | None = None) -> wire.Group:
+    """Return a new group whose ranks are all one node that is already running."""
+    host, name = wire.host_and_name(address)
+    return wire.Group(
+        new_group_id(), [host], [hostname or socket.gethostname()], size, dict.fromkeys(range(size), name)
+    )

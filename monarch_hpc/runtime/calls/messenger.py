@@ -1,0 +1,239 @@
+"""This process as a node: its address, its sockets, and its watch on other nodes.
+
+Any thread sends, with no hop. Everything else belongs to the I/O thread, or to a guest in its place (see `inbox`):
+handlers and timers run there, must never block, and other threads reach them through `soon`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, TypeVar
+
+from monarch_hpc import config
+from monarch_hpc.runtime.base import files, system
+from monarch_hpc.runtime.base.locks import RLock
+from monarch_hpc.runtime.calls import future
+from monarch_hpc.runtime.calls.inbox import Inbox
+from monarch_hpc.runtime.calls.shortcuts import Shortcuts
+from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.sockets import bulk
+from monarch_hpc.runtime.sockets.loop import Action, Timers
+from monarch_hpc.runtime.sockets.transport import Outlet, Transport, socket_files
+
+Handler = TypeVar("Handler", bound=Callable[[Any], None])
+OnEnd = Callable[[wire.Ending, bool], None]  # Also told whether the whole host is gone.
+
+_EXITING = "This process is exiting, and its meshes have been stopped."
+_handlers: dict[type, Callable[[Any], None]] = {}
+
+
+class Sink(Protocol):
+    """What a port number stands for: a pending call or a channel."""
+
+    def deliver(self, rank: int, status: int, body: wire.Body) -> None: ...
+
+
+def handles(kind: type[wire.Message]) -> Callable[[Handler], Handler]:
+    """Have the I/O thread call the decorated function for each message of a kind."""
+
+    def register(handler: Handler) -> Handler:
+        _handlers[kind] = handler
+        return handler
+
+    return register
+
+
+def timeouts(connect: str = "message_delivery_timeout") -> wire.Timeouts:
+    return wire.Timeouts(*map(config.seconds, ("host_timeout", "mesh_orphan_timeout", connect, "outage_timeout")))
+
+
+class Node:
+    """Does nothing until `start`."""
+
+    def __init__(self) -> None:
+        self.address = self.host = self.name = self.daemon = self.controller = ""
+        self.lock = RLock()  # Held to use an outlet, and to number a message.
+        self.ports: dict[int, Sink] = {}
+        self.new_port = itertools.count(1).__next__
+        self.timers = Timers()
+        self._outlets: dict[str, Outlet] = {}
+        self._watching: dict[str, dict[str, list[OnEnd]]] = {}
+        self._closed = ""
+        self.is_daemon_alive: Callable[[], bool] = lambda: True  # A proc dies with its daemon.
+        self._orphaned: wire.Ending | None = None
+
+    def start(self, folder: str, host: str, name: str, controller: str) -> None:
+        self._folder, self._transport = folder, Transport()
+        self.host, self.name, self.controller = host, name, controller
+        self.address, self.daemon = wire.address(host, name), wire.address(host)
+        entrance = self._transport.one_way(sends=False)
+        self.inbox = Inbox(*self._transport.inbox(folder, name), entrance, _handlers, self.timers)
+        self._shortcuts = Shortcuts(self, self._transport, folder, entrance)
+        _handlers.update(self._shortcuts.handlers)
+        self._connect(self.daemon)
+        future.runtime_locks += [self.lock, self.inbox.turn]
+        self.timers.every(2, self._restore_files)
+        self.inbox.start()
+        self.post(self.daemon, wire.Arrived(name))
+        os.register_at_fork(after_in_child=self._disown)
+
+    def post(self, address: str, message: wire.Message) -> None:
+        try:
+            frame = wire.encode(message)
+        except TypeError:  # Its body is no bytes.
+            return self._post_bulk(address, message)
+        may_overtake = type(message) in wire.OVERTAKING
+        with self.lock:
+            outlet = self._outlets.get(address)
+            if outlet is None:
+                if self._closed:
+                    raise self._refusal()
+                if address.startswith(self.daemon):
+                    outlet = self._connect(address)
+                    self.watch([address], lambda _: lambda *_: self._disconnect(address))
+                elif may_overtake and self._shortcuts.send(address, frame):
+                    return None
+                else:
+                    outlet, frame = self._outlets[self.daemon], wire.encode(wire.Routed(address, frame))
+            try:
+                outlet.send(frame, may_overtake)
+            except OSError:  # It has no descriptors for a new connection.
+                self._post_by_daemon(address, wire.encode(message))
+
+    def _refusal(self) -> BaseException:
+        """At exit a daemon thread ends without a word, as Python is about to make it."""
+        is_exiting = self._closed == _EXITING and threading.current_thread().daemon
+        return (SystemExit if is_exiting else RuntimeError)(self._closed)
+
+    def _post_by_daemon(self, address: str, frame: bytes) -> None:
+        frame = frame if address == self.daemon else wire.encode(wire.Routed(address, frame))
+        files.despite_shortage(lambda: self._outlets[self.daemon].send(frame, False))
+
+    def _restore_files(self) -> None:
+        """The daemon makes its folder anew if a site's cleaner has removed it."""
+        if not all(map(os.path.exists, socket_files(self._folder, self.name)[::2])) and system.make_private(
+            self._folder
+        ):
+            self.inbox.restore_files(self._folder, self.name)
+
+    def _post_bulk(self, address: str, message: wire.Message) -> None:
+        if self._closed:
+            raise self._refusal()
+
+        def send() -> None:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+                bulk.send(sender, socket_files(self._folder, "")[2], address, *bulk.detach(message))
+
+        while self.is_daemon_alive():
+            try:
+                files.despite_shortage(send)
+                return files.fill_reserve()
+            except (FileNotFoundError, ConnectionError):  # The daemon is starting, or puts its socket back.
+                time.sleep(0.005)
+
+    def may_be_dialled(self, address: str) -> bool:
+        """A controller's host is often a login node, which admits no connections."""
+        host, name = wire.host_and_name(address)
+        return name != wire.CONTROLLER and host != wire.host_and_name(self.controller)[0]
+
+    def soon(self, action: Action) -> None:
+        """Run an action on the I/O thread. This takes no lock, so finalizers may call it."""
+        self.inbox.soon(action)
+
+    def later(self, delay: float, action: Action) -> None:
+        self.soon(lambda: self.timers.later(delay, action))
+
+    def watch(
+        self, addresses: Iterable[str], on_end: Callable[[str], OnEnd], limits: wire.Timeouts | None = None
+    ) -> None:
+        """Call `on_end(address)(...)` once on the I/O thread when a node or daemon is gone, or if it is already."""
+        callbacks = {address: on_end(address) for address in addresses if address != self.address}
+        limits = limits or timeouts()
+
+        def subscribe() -> None:
+            new: dict[str, list[str]] = {}
+            for address, callback in callbacks.items():
+                host, name = wire.host_and_name(address)
+                self._watching.setdefault(host, {}).setdefault(name, []).append(callback)
+                new.setdefault(host, []).append(name)
+            if self._orphaned:
+                self.lose_daemon(self._orphaned)
+            elif new:
+                self.post(self.daemon, wire.Watch(self.address, new, limits))
+
+        self.soon(subscribe)
+
+    def on_died(self, died: wire.Died) -> None:
+        host, name = wire.host_and_name(died.address)
+        for callback in self._watching.get(host, {}).pop(name, ()):
+            callback(died.ending, False)
+
+    def on_host_lost(self, lost: wire.HostLost) -> None:
+        for callbacks in self._watching.pop(lost.host, {}).values():
+            for callback in callbacks:
+                callback(lost.ending, True)
+
+    def lose_daemon(self, ending: wire.Ending) -> None:
+        """Without its own daemon a node can reach nobody, now or later."""
+        self._orphaned = ending
+        for host in list(self._watching):
+            self.on_host_lost(wire.HostLost(host, ending))
+
+    def _connect(self, address: str) -> Outlet:
+        outlet = self._outlets[address] = self._transport.outlet(self._folder, wire.host_and_name(address)[1])
+        return outlet
+
+    def _disconnect(self, address: str) -> None:
+        with self.lock:
+            self._outlets.pop(address).close()
+
+    def close(self) -> None:
+        """Send what is queued, and stop."""
+        if self._closed:
+            return
+        is_shut = self.inbox.close()
+        self.post(self.daemon, wire.Leaving(self.name))
+        with self.lock:
+            self._closed = _EXITING
+            outlets, self._outlets = self._outlets, {}
+            self._shortcuts.close()
+            for address, outlet in outlets.items():
+                outlet.close(flush=self.name != wire.CONTROLLER and address != self.address)
+        if is_shut:
+            self._transport.close()
+
+    def _disown(self) -> None:
+        self.lock = RLock()
+        self._inherited, self._outlets = self._outlets, {}
+        self._closed = "A forked child cannot use its parent's meshes. Start it with multiprocessing's `spawn` method."
+
+
+NODE = Node()
+handles(wire.Arrived)(lambda _: None)
+handles(wire.Died)(NODE.on_died)
+handles(wire.HostLost)(NODE.on_host_lost)
+
+
+@handles(wire.Reply)
+def on_reply(reply: wire.Reply) -> None:
+    if sink := NODE.ports.get(reply.port):
+        sink.deliver(reply.rank, reply.status, reply.body)
+
+
+@handles(wire.Answer)
+def _on_answer(answer: wire.Answer) -> None:
+    if sink := NODE.ports.get(answer.port):
+        sink.deliver(answer.rank, wire.OK, answer.body)
+
+
+@handles(wire.Merged)
+def _on_merged(merged: wire.Merged) -> None:
+    if sink := NODE.ports.get(merged.port):
+        for ranks, status, body in merged.parts:
+            for rank in ranks if status != wire.ELSEWHERE else ():
+                sink.deliver(rank, status, body)

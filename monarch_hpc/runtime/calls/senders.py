@@ -1,0 +1,275 @@
+"""The sending side of an actor mesh: numbering, the choice of a route, and credit."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from monarch_hpc import config
+from monarch_hpc.runtime.calls.exiting import Exit, counts
+from monarch_hpc.runtime.calls.future import Future
+from monarch_hpc.runtime.calls.membership import Listener, Roster, roster_of
+from monarch_hpc.runtime.calls.messenger import NODE, handles
+from monarch_hpc.runtime.calls.reports import actor_path
+from monarch_hpc.runtime.pickling.pickler import Audience
+from monarch_hpc.runtime.protocol import tree, wire
+from monarch_hpc.runtime.protocol.ordering import Counters, Runs, despite_interrupts
+
+MESSAGE_COST = 1024  # What a queued message takes beyond its body.
+_WINDOW = 8 << 20
+_NO_RUNS: Runs = []
+ByRank = dict[int, int]
+_LAST_REPLIES = 0.5  # The news of an orderly exit can overtake the replies sent before it.
+
+
+def credit_window() -> int:
+    """Return the bytes that a sender may have on their way to one actor, or to the channels of one node."""
+    return min(_WINDOW, config.current["mailbox_bytes"])
+
+
+def is_worth_credit(size: int) -> bool:
+    """Credit is asked for a quarter of the window at a time."""
+    return size * 4 >= _WINDOW or size * 4 >= config.current["mailbox_bytes"]
+
+
+class Route:
+    """The way to some ranks. Those on this host, or a lone one, get a message each; other hosts get one cast."""
+
+    def __init__(self, remote: Remote, ranks: list[int]) -> None:
+        group = remote.roster.group
+        self.ranks = ranks
+        self.members = frozenset(ranks)
+        self.whole = len(ranks) == remote.size
+        self.direct = {
+            rank: group.address(rank)
+            for rank in ranks
+            if len(ranks) == 1 or group.hosts[rank // group.per_host] == NODE.host
+        }
+        self.far = sorted({rank // group.per_host for rank in ranks if rank not in self.direct})
+        self.uncredited = 0
+        self.audience = Audience(is_controller=set(self.direct.values()) == {NODE.controller} and not self.far, has={})
+        remote.roster.watch(ranks)
+        if self.far:
+            remote.roster.define()
+
+
+class _CreditWait(Future[None]):
+    __slots__ = ("_rank", "_remote")
+
+    def __init__(self, remote: Remote, rank: int) -> None:
+        super().__init__()
+        self._remote, self._rank = remote, rank
+
+    def _needs(self) -> list[tuple[str, str, int, int]]:
+        return [(self._remote.roster.group.address(self._rank), self._remote.spec.id, self._rank, 0)]
+
+    def _describe(self) -> str:
+        return f"room in the mailbox of {actor_path(self._remote.spec, self._rank)}, which is over mailbox_bytes."
+
+
+class Remote:
+    """One per actor mesh in a process, so that all its handles share one order; get it from `remote_of`.
+
+    It lives while a handle does, and while an actor that it has sent to does, since that expects its next number.
+    """
+
+    def __init__(self, spec: wire.ActorSpec, roster: Roster) -> None:
+        self.spec, self.roster = spec, roster
+        self.shape = tree.decode_view(spec.view)
+        self.size = len(self.shape)
+        self.ended: dict[int, wire.Ending] = {}
+        self.on_end: Listener | None = None  # The owner's, if that is in this process.
+        self.asked: defaultdict[int, int] = defaultdict(int)  # Calls per rank, less those that went to all.
+        self.answered: defaultdict[int, int] = defaultdict(int)
+        self._counters = Counters()
+        self._routes: dict[bytes | int, Route] = {}
+        self._owed: dict[int, int] = {}
+        self._is_short = False  # Whether some rank may owe a whole window.
+        self._credit_waits: list[_CreditWait] = []
+        self.unflushed: set[Route] = set()  # Those that may have work on its way.
+
+    def route(self, view: bytes) -> Route:
+        if view not in self._routes:
+            self._routes[view] = Route(self, tree.decode_view(view).ranks())
+        return self._routes[view]
+
+    def route_to(self, rank: int) -> Route:
+        if rank not in self._routes:
+            self._routes[rank] = Route(self, [rank])
+        return self._routes[rank]
+
+    def least_busy(self, route: Route) -> int:
+        """Pick the live rank with the fewest unanswered calls; of equals, the least used."""
+        asked, answered = self.asked, self.answered
+        ranks = [rank for rank in route.ranks if rank not in self.ended] or route.ranks
+        return min(ranks, key=lambda rank: (asked[rank] - answered[rank], self._counters.offsets.get(rank, 0)))
+
+    def send(self, route: Route, call: wire.Call, merge: bool = False) -> Sequence[int]:
+        """Send a call to the ranks that are not known to have ended, and return the others."""
+        if Exit.origin and call.method[0] != "<":
+            call.origin = Exit.origin()
+        if self.ended and (gone := [rank for rank in list(self.ended) if rank in route.members]):
+            for rank in route.members.difference(gone):
+                self._enqueue(self.route_to(rank), wire.replace(call), False)
+            return gone
+        self._enqueue(route, call, merge)
+        return ()
+
+    def _enqueue(self, route: Route, call: wire.Call, merge: bool) -> None:
+        if self._is_short and call.method[0] != "<":
+            self._wait_for_credit(route)
+        with NODE.lock:
+            in_turn(self._number, route, call, merge)
+
+    def _number(self, route: Route, call: wire.Call, merge: bool) -> None:
+        counters, owed = self._counters, None
+        if route not in self.unflushed:
+            _expected.add(self)
+            if counts(call.origin) and call.method != wire.FLUSH:
+                self.unflushed.add(route)
+        route.uncredited = size = route.uncredited + len(call.body) + MESSAGE_COST
+        if is_worth_credit(size):
+            call.credit, route.uncredited = size, 0
+            owed = {rank: self._owed.get(rank, 0) + size for rank in route.ranks}
+        before = counters.offsets if route.whole else counters.of(route.ranks)
+        whole, runs = counters.whole, counters.runs() if route.far else _NO_RUNS
+        try:
+            self._post(route, call, merge, whole, before, runs, owed)
+        except (KeyboardInterrupt, SystemExit):
+            despite_interrupts(partial(self._post, route, call, merge, whole, before, runs, owed))
+            raise
+
+    def _post(
+        self, route: Route, call: wire.Call, merge: bool, whole: int, before: ByRank, runs: Runs, owed: ByRank | None
+    ) -> None:
+        """Advance the counts from what they were before, and send. Doing so twice is harmless."""
+        if route.whole:
+            self._counters.whole = whole + 1
+        else:
+            self._counters.advance(before)
+        if owed:
+            self._owed.update(owed)
+            self._is_short = True
+        if route.far:
+            call.seq = whole
+            NODE.post(NODE.daemon, wire.Cast(self.roster.group.id, -1, route.far, call, runs, merge))
+        for rank, address in route.direct.items():
+            call.rank, call.seq = rank, whole + before.get(rank, 0)
+            NODE.post(address, call)
+
+    def _wait_for_credit(self, route: Route) -> None:
+        while True:
+            with NODE.lock:
+                if not (full := self._full_ranks(route)):
+                    return
+                wait = _CreditWait(self, full[0])
+                self._credit_waits.append(wait)
+            wait._result()
+
+    def _full_ranks(self, route: Route) -> list[int]:
+        window = credit_window()
+        full = [rank for rank, owed in self._owed.items() if owed >= window and rank not in self.ended]
+        self._is_short = bool(full)
+        return [rank for rank in full if rank in route.members]
+
+    def on_credit(self, rank: int, size: int) -> None:
+        with NODE.lock:
+            if (owed := self._owed.pop(rank, 0) - size) > 0:
+                self._owed[rank] = owed
+            while self._credit_waits:
+                self._credit_waits.pop()._set(None)
+
+    def end(self, rank: int, ending: wire.Ending) -> None:
+        """Record that an actor is gone. Its owner hears of it before any call fails."""
+        if rank not in self.ended:
+            ending = wire.replace(ending, path=ending.path or actor_path(self.spec, rank))
+            if self.on_end:
+                self.on_end(rank, ending)
+            self.ended[rank] = ending
+            self.on_credit(rank, sys.maxsize)
+            with NODE.lock:
+                if self._has_no_live_receiver():
+                    _expected.discard(self)
+
+    def _has_no_live_receiver(self) -> bool:
+        sent_to = self._counters.offsets
+        if self._counters.whole or len(self.ended) < len(sent_to):
+            return len(self.ended) >= self.size
+        return sent_to.keys() <= self.ended.keys()
+
+    def on_proc_ended(self, rank: int, ending: wire.Ending) -> None:
+        if rank in self.shape.ndslice:
+            self.end(rank, ending)
+            NODE.timers.later(_LAST_REPLIES * ending.orderly, partial(self._fail_pending, rank))
+
+    def _fail_pending(self, rank: int) -> None:
+        for sink in list(NODE.ports.values()):
+            if getattr(sink, "remote", None) is self:
+                sink.deliver(rank, wire.DEAD, b"")
+
+
+_remotes: weakref.WeakValueDictionary[str, Remote] = weakref.WeakValueDictionary()
+_expected: set[Remote] = set()
+_numbering = False
+_cut_in: deque[tuple[Any, ...]] = deque()
+
+
+def in_turn(send: Callable[..., None], *args: Any) -> None:
+    """Number a message and send it. Hold the node's lock.
+
+    A finalizer or signal handler may cut in on the thread that is doing so. Its message then goes right after.
+    """
+    global _numbering
+    if _numbering:
+        return _cut_in.append((send, *args))
+    try:
+        _numbering = True
+        send(*args)
+    finally:
+        _numbering = False
+        while _cut_in:
+            in_turn(*_cut_in.popleft())
+
+
+def take_unflushed() -> list[tuple[Remote, Route]]:
+    """Return the routes that have carried work since they were last returned."""
+    with NODE.lock:
+        found = [(remote, route) for remote in list(_expected) for route in list(remote.unflushed)]
+        for remote, route in found:
+            remote.unflushed.discard(route)
+    return found
+
+
+def _tell_of_proc(reference: weakref.ref[Remote], rank: int, ending: wire.Ending) -> None:
+    if remote := reference():
+        remote.on_proc_ended(rank, ending)
+
+
+def remote_of(spec: wire.ActorSpec, group: wire.Group, prepare: Callable[[Remote], None] | None = None) -> Remote:
+    with NODE.lock:
+        remote = _remotes.get(spec.id)
+        if remote is None:
+            remote = _remotes[spec.id] = Remote(spec, roster_of(group))
+            if prepare:
+                prepare(remote)
+            remote.roster.listeners.append(listener := partial(_tell_of_proc, weakref.ref(remote)))
+            weakref.finalize(remote, NODE.soon, partial(remote.roster.listeners.remove, listener)).atexit = False
+            for rank, ending in list(remote.roster.ended.items()):
+                NODE.soon(partial(remote.on_proc_ended, rank, ending))
+    return remote
+
+
+@handles(wire.Credit)
+def _on_credit(credit: wire.Credit) -> None:
+    if remote := _remotes.get(credit.mesh):
+        remote.on_credit(credit.rank, credit.size)
+
+
+@handles(wire.ActorEnded)
+def on_actor_ended(ended: wire.ActorEnded) -> None:
+    if remote := _remotes.get(ended.mesh):
+        remote.end(ended.rank, ended.ending)

@@ -1,0 +1,172 @@
+"""A daemon's answer to a `Look`: it asks each of its processes, and adds what the operating system knows.
+
+A process that holds the GIL cannot answer. Its stacks then come from `faulthandler`, on a signal. That is the second
+choice, because it reads other threads' frames with no lock, which is safe only while they stand still.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import socket
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from monarch_hpc.runtime.base import system
+from monarch_hpc.runtime.daemon.proc_manager import Nursery
+from monarch_hpc.runtime.protocol import stats, wire
+from monarch_hpc.runtime.protocol.stats import HostSight, Inside, ProcSight, Thread
+from monarch_hpc.runtime.sockets.loop import Loop
+
+_PATIENCE = {stats.STACKS: 0.5, stats.LOAD: 0.5, stats.SPANS: 2.0}
+_DUMP_TIME = 0.2
+_SAME_EVENT = 60  # Saved stacks are not replaced so soon by those of the teardown.
+_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+
+
+@dataclass
+class _Round:
+    look: wire.Look
+    procs: dict[str, ProcSight]
+    awaited: set[str]
+    dump_starts: dict[str, int] = field(default_factory=dict)
+
+
+def parse_dump(text: str) -> list[Thread]:
+    """Read what `faulthandler` writes for all threads."""
+    parts = re.split(r"^(?:Current thread|Thread) 0x.*$", text, flags=re.MULTILINE)[1:]
+    return [
+        Thread("", [(file, int(line), name) for file, line, name in _DUMPED_FRAME.findall(part)][::-1])
+        for part in parts
+    ]
+
+
+class Lookout:
+    """Serves the looks at one daemon.
+
+    Args:
+        write: Runs an action that may wait for the file system.
+        tell: Sends a frame to a node of this host.
+        neighbours: Returns the hosts that a look may go on to.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        folder: str,
+        nursery: Nursery,
+        write: Callable[[Callable[[], None]], None],
+        post: Callable[[str, wire.Message], None],
+        tell: Callable[[str, bytes], None],
+        neighbours: Callable[[], list[str]],
+    ) -> None:
+        self._loop, self._folder, self._nursery = loop, folder, nursery
+        self.has_controller = False  # Whether the daemon's parent is a node too.
+        self._write, self._post, self._tell, self._neighbours = write, post, tell, neighbours
+        self._rounds: dict[int, _Round] = {}
+        self._numbers = itertools.count()
+        self._saved: dict[str, float] = {}
+
+    def on_look(self, look: wire.Look) -> None:
+        procs = {
+            name: ProcSight(name, stats.printable(proc.launch.spawn.name), proc.launch.rank, proc.pid)
+            for name, proc in self._nursery.procs.items()
+        }
+        if not look.sender:
+            now = time.monotonic()
+            self._saved = {name: when for name, when in self._saved.items() if when > now - _SAME_EVENT}
+            procs = {name: proc for name, proc in procs.items() if name not in self._saved}
+            if not (procs and self._nursery._keeps_logs):
+                return
+            self._saved.update(dict.fromkeys(procs, now))
+        elif self.has_controller:
+            procs[wire.CONTROLLER] = ProcSight(wire.CONTROLLER, "", 0, os.getppid())
+        for name, proc in procs.items():
+            known = self._nursery.procs.get(name)
+            proc.trouble = "starting" if not proc.pid else "stopped" if known and known.stopped_for is not None else ""
+        number = next(self._numbers)
+        self._rounds[number] = round = _Round(look, procs, {name for name, proc in procs.items() if not proc.trouble})
+        for name in round.awaited:
+            self._tell(name, wire.encode(wire.Look(look.what, port=number)))
+        self._loop.later(_PATIENCE[look.what] * bool(round.awaited), partial(self._on_late, number))
+
+    def on_seen(self, seen: wire.Seen) -> None:
+        if round := self._rounds.get(seen.port):
+            round.procs[seen.name].inside = wire.decode_as(seen.body, type=Inside)
+            self._count(seen.port, seen.name)
+
+    def forget(self, name: str) -> None:
+        """A process has ended."""
+        for number, round in list(self._rounds.items()):
+            if name in round.awaited:
+                round.procs[name].trouble = "ended"
+                self._count(number, name)
+
+    def _count(self, number: int, name: str) -> None:
+        awaited = self._rounds[number].awaited
+        awaited.discard(name)
+        if not awaited:
+            self._finish(number)
+
+    def _on_late(self, number: int) -> None:
+        if round := self._rounds.get(number):
+            for name in round.awaited if round.look.what == stats.STACKS else ():
+                with contextlib.suppress(OSError, ValueError):  # It is just starting, or has just ended.
+                    round.dump_starts[name] = self._ask_for_dump(name)
+            self._loop.later(_DUMP_TIME * bool(round.dump_starts), partial(self._finish, number))
+
+    def _ask_for_dump(self, name: str) -> int:
+        with open(system.stacks_file(self._folder, name), "rb") as file:
+            thread, size = int(file.readline()), file.seek(0, os.SEEK_END)
+        caught = re.findall(r"SigCgt:\s*(\w+)", Path(f"/proc/{thread}/status").read_text(errors="replace"))[0]
+        if int(caught, 16) >> (system.STACKS_SIGNAL - 1) & 1:  # After an exec, the signal would kill it.
+            os.kill(thread, system.STACKS_SIGNAL)
+        return size
+
+    def _finish(self, number: int) -> None:
+        if (round := self._rounds.pop(number, None)) is None:
+            return
+        for name in round.awaited:
+            proc = round.procs[name]
+            proc.trouble = "holds the GIL"
+            if name in round.dump_starts:
+                with open(system.stacks_file(self._folder, name), errors="replace") as file:
+                    file.seek(round.dump_starts[name])
+                    proc.inside = Inside(threads=parse_dump(file.read()))
+        look, procs = round.look, list(round.procs.values())
+        if look.what == stats.LOAD:
+            _measure(procs)
+        sight = HostSight(socket.gethostname(), time.time(), procs, self._neighbours())
+        if not look.sender:
+            return self._write(partial(self._save, sight))
+        reply = wire.Reply(look.port, 0, wire.OK, wire.encode(sight))
+        if look.via:
+            return self._post(wire.address(look.via), wire.Routed(look.sender, wire.encode(reply)))
+        self._post(look.sender, reply)
+
+    def _save(self, sight: HostSight) -> None:
+        sight.neighbours = []
+        draft = Path(self._nursery._log_dir, f"stacks-{os.urandom(6).hex()}.draft")
+        try:
+            draft.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            draft.write_bytes(msgspec.json.encode(sight))
+            draft.rename(draft.with_suffix(".json"))
+        except OSError as error:
+            print(f"monarch: cannot save the stacks in {draft.parent}: {error.strerror}.", file=sys.stderr)
+
+
+def _measure(procs: list[ProcSight]) -> None:
+    import psutil
+
+    for proc in [proc for proc in procs if proc.pid]:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(proc.pid)
+            proc.cpu_seconds, proc.memory_bytes = sum(process.cpu_times()[:2]), process.memory_info().rss

@@ -1,0 +1,263 @@
+"""A daemon's procs: starting them through fork servers, ending them, and telling how they died."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from monarch_hpc.runtime.base import inheritance, system
+from monarch_hpc.runtime.daemon import forkserver
+from monarch_hpc.runtime.daemon.output import Capture, Forwarder
+from monarch_hpc.runtime.daemon.preforked import Spare
+from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.sockets.loop import Loop
+
+Process = subprocess.Popen[bytes] | Spare
+
+_TICK = 0.5
+_FORKS_IN_FLIGHT = 32
+_IDLE_SERVERS = 2
+_THREADS, _OUR_THREADS = "OMP_NUM_THREADS", "MONARCH_DEFAULT_THREADS"
+_DEFAULT_COMMAND = wire.Command("", None, [], {}, True)
+
+
+@dataclass
+class Proc:
+    name: str
+    launch: wire.Launch
+    capture: Capture
+    oom_kills: int
+    pid: int = 0
+    stopped_for: float | None = None  # Seconds under SIGSTOP.
+    verdict: tuple[str, bool] | None = None  # Why the daemon ends it, and whether that is in order.
+    doomed: bool = False
+
+
+class _ForkServer:
+    """The daemon's end of one fork server."""
+
+    def __init__(self, process: Process, channel: socket.socket, errors: BinaryIO) -> None:
+        self.process, self.channel, self.errors = process, channel, errors
+        self.procs: dict[str, Proc] = {}
+        self.waiting: deque[Proc] = deque()
+        self.in_flight = 0
+
+    @staticmethod
+    def start(command: wire.Command, env: dict[str, str]) -> _ForkServer:
+        program = command.program or env.get(system.PYTHON_VARIABLE) or sys.executable
+        channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs, contextlib.ExitStack() as undo:
+            undo.enter_context(channel)
+            # What it prints matters only if it fails, and then nothing may be left to read a pipe.
+            errors = undo.enter_context(open(system.memory_file("errors"), "rb"))
+            process = subprocess.Popen(
+                [command.arg0 or program, *(command.args if command.program else system.FORK_SERVER_ARGS)],
+                executable=program,
+                env={**env, forkserver.CHANNEL_VARIABLE: str(theirs.fileno())},
+                stdin=subprocess.DEVNULL,
+                stdout=errors,
+                stderr=errors,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+            undo.pop_all()
+        return _ForkServer(process, channel, errors)
+
+    def send_waiting(self) -> None:
+        """Ask for a few procs at a time, so that neither end ever blocks on the channel."""
+        while self.waiting and self.in_flight < _FORKS_IN_FLIGHT:
+            proc = self.waiting.popleft()
+            self.in_flight += 1
+            with open(system.memory_file("launch"), "wb") as file, contextlib.suppress(ConnectionError):
+                file.write(wire.encode(proc.launch))
+                file.flush()
+                socket.send_fds(self.channel, [proc.name.encode()], [file.fileno(), *proc.capture.ends])
+            _close_ends(proc)
+
+    def close(self) -> None:
+        self.channel.close()
+        self.errors.close()
+
+
+def _close_ends(proc: Proc) -> None:
+    while proc.capture.ends:
+        os.close(proc.capture.ends.pop())
+
+
+def _environment(spawn: wire.Spawn, command: wire.Command, shield: set[int]) -> dict[str, str]:
+    base = inheritance.host_environment(spawn.shell, spawn.env_changes) if spawn.env is None else spawn.env
+    inherited = base if command.inherit_env else {}
+    env = inheritance.without_task({os.fsdecode(name): os.fsdecode(value) for name, value in inherited.items()})
+    env.pop(forkserver.PROC_VARIABLE, None)
+    if env.get(_THREADS) == env.get(_OUR_THREADS):  # Both unset, or ours for the proc that now spawns.
+        env[_THREADS] = env[_OUR_THREADS] = str(max(system.cpu_count() // spawn.group.per_host, 1))
+    env[forkserver.SHIELD_VARIABLE] = " ".join(str(int(signum)) for signum in sorted(shield))
+    return {name: value for name, value in {**env, **command.env}.items() if value is not None}
+
+
+def _describe(status: int) -> str:
+    if os.WIFEXITED(status):
+        return f"exited with status {os.WEXITSTATUS(status)}"
+    signum = os.WTERMSIG(status)
+    names = {int(known): known.name for known in signal.Signals}
+    return f"was killed by {names.get(signum, 'a signal')} (signal {signum})"
+
+
+class Nursery:
+    """Calls `ended` once for each proc that it was asked to start."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        forwarder: Forwarder,
+        log_dir: str,
+        keeps_logs: bool,
+        ended: Callable[[str, wire.Ending], None],
+    ) -> None:
+        self._loop, self._forwarder, self._ended = loop, forwarder, ended
+        self._log_dir, self._keeps_logs = log_dir, keeps_logs
+        self.procs: dict[str, Proc] = {}
+        self.shield: set[int] = set()
+        self._servers: dict[str, _ForkServer] = {}
+        self._retired: list[Process] = []
+        self.spare: Spare | None = None
+        loop.every(_TICK, self._tick)
+
+    def start(self, launches: list[wire.Launch]) -> None:
+        """Start procs of one group."""
+        oom_kills = system.oom_kills()
+        for launch in launches:
+            spawn = launch.spawn
+            name = spawn.group.name(launch.rank)
+            try:
+                self.procs[name] = proc = Proc(name, launch, Capture(self._forwarder, launch, self._log_dir), oom_kills)
+                server = self._server_for(launch)
+            except (OSError, ValueError) as error:
+                self._bury(name, f"could not be started: {error}")
+                continue
+            server.procs[name] = proc
+            server.waiting.append(proc)
+            server.send_waiting()
+
+    def _server_for(self, launch: wire.Launch) -> _ForkServer:
+        """Libraries read the environment when they are imported, so only procs with the same one share a server."""
+        spawn = launch.spawn
+        command = spawn.commands.get(launch.rank) or spawn.commands.get(-1) or _DEFAULT_COMMAND
+        env = _environment(spawn, command, self.shield)
+        # A user's own program may do anything for the proc that it starts, so it runs once for each.
+        key = repr((command, env, spawn.path, spawn.preload, command.program and spawn.group.name(launch.rank)))
+        server = self._servers.pop(key, None)
+        if server is None:
+            spare = self.spare
+            if spare and not command.program and system.PYTHON_VARIABLE not in env and spare.adopt(env):
+                server, self.spare = _ForkServer(spare, spare.channel, spare.errors), None
+            else:
+                server = _ForkServer.start(command, env)
+            self._loop.add_reader(server.channel.fileno(), lambda: self._on_report(key))
+        self._servers[key] = server
+        return server
+
+    def _on_report(self, key: str) -> None:
+        server = self._servers[key]
+        try:
+            frame = server.channel.recv(4096, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            frame = b""
+        if not frame:
+            return self._on_server_lost(key)
+        state = wire.decode(frame)
+        proc = server.procs[state.name]
+        if state.status is None:
+            proc.pid = state.pid
+            server.in_flight -= 1
+            server.send_waiting()
+            if proc.doomed:
+                self.kill(proc)
+        elif os.WIFSTOPPED(state.status) or os.WIFCONTINUED(state.status):
+            proc.stopped_for = 0 if os.WIFSTOPPED(state.status) else None
+        else:
+            del server.procs[state.name]
+            killed = os.WIFSIGNALED(state.status) and os.WTERMSIG(state.status) == signal.SIGKILL
+            memory = ": out of memory" if killed and system.oom_kills() > proc.oom_kills else ""
+            self._bury(proc.name, _describe(state.status) + memory, bool(state.status) and not proc.doomed)
+            for idle in [key for key, server in self._servers.items() if not server.procs][:-_IDLE_SERVERS]:
+                self._retire(idle)
+
+    def _on_server_lost(self, key: str) -> None:
+        server = self._servers[key]
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.process.wait(0.5)
+        code = server.process.returncode
+        how = "hung up" if code is None else _describe(-code if code < 0 else code << 8)
+        size = os.fstat(server.errors.fileno()).st_size
+        said = os.pread(server.errors.fileno(), 2000, max(size - 2000, 0)).decode(errors="replace").strip()
+        self._retire(key)
+        for proc in server.procs.values():
+            self.kill(proc)
+            what = "lost its parent, which" if proc.pid else "could not be started: its program"
+            self._bury(proc.name, f"{what} {how}" + (f". It said:\n{said}\n" if said else ""))
+
+    def _retire(self, key: str) -> None:
+        server = self._servers.pop(key)
+        self._loop.remove_reader(server.channel.fileno())
+        server.close()
+        self._retired.append(server.process)
+
+    def _bury(self, name: str, what: str, is_mishap: bool = False) -> None:
+        proc, mishap = self.procs.pop(name, None), what * is_mishap
+        what, orderly = (proc and proc.verdict) or (what, False)
+        text = what if what.endswith("\n") else what + "."
+        if proc:
+            _close_ends(proc)
+            proc.capture.close()
+            lines = proc.capture.last_lines(proc.launch.spawn.settings.get("tail_log_lines", 0))
+            if lines and not orderly:
+                place = f", of all in {proc.capture.path}" if self._keeps_logs else ""
+                text += f"\nIts last output{place}:\n" + "\n".join(f"  {line}" for line in lines)
+        self._ended(name, wire.Ending(name, text.rstrip(), socket.gethostname(), orderly, mishap=mishap))
+
+    def kill(self, proc: Proc) -> None:
+        proc.doomed = True
+        if proc.pid and self.procs.get(proc.name) is proc:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(proc.pid, signal.SIGKILL)
+
+    def _tick(self) -> None:
+        self._retired = [process for process in self._retired if process.poll() is None]
+        for proc in self.procs.values():
+            if proc.stopped_for is not None:
+                proc.stopped_for += _TICK
+                if proc.stopped_for > (limit := proc.launch.spawn.timeouts.silence):
+                    proc.verdict = (f"was stopped by SIGSTOP for over {limit:g} s (host_timeout), and killed", False)
+                    self.kill(proc)
+        for key, server in list(self._servers.items()):
+            # A server that hangs in an import would otherwise keep its procs from ever being stopped.
+            if server.procs and all(proc.doomed and not proc.pid for proc in server.procs.values()):
+                server.process.kill()
+                self._on_server_lost(key)
+
+    def close(self) -> None:
+        """Return when the fork servers, and with them all procs, are gone."""
+        for key in list(self._servers):
+            self._retire(key)
+        if self.spare:
+            self.spare.kill()
+            self._retired.append(self.spare)
+        for process in self._retired:
+            try:
+                process.wait(6)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+        for name in list(self.procs):
+            self._bury(name, "was killed when its daemon ended")
