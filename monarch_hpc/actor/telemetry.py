@@ -22,12 +22,12 @@ def span(name: str) -> Iterator[None]:
     if not isinstance(name, str):
         raise TypeError(f'A span takes a name, as in span("load"), not {name!r}. To decorate a function, use @traced.')
     with exporting.span(name):
-        if lane := activity.lane():
-            activity.open_spans[id(key := object())] = opened = (activity.SPAN, name, lane, time.monotonic())
+        if thread_key := activity.thread_key():
+            activity.open_spans[id(key := object())] = opened = (activity.SPAN, name, thread_key, time.monotonic())
         try:
             yield
         finally:
-            if lane:
+            if thread_key:
                 del activity.open_spans[id(key)]
                 activity.spans.append((*opened, time.monotonic()))
 

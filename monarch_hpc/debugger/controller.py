@@ -10,7 +10,7 @@ from monarch_hpc.actor import Actor, Port, concurrent_endpoint, endpoint, get_or
 from monarch_hpc.debugger.board import Board, Session, SessionInfo, table
 from monarch_hpc.debugger.server import DebugServer
 from monarch_hpc.runtime.calls.messenger import NODE
-from monarch_hpc.runtime.calls.reports import spans
+from monarch_hpc.runtime.calls.reports import format_ranks
 from monarch_hpc.runtime.controller import console
 
 _GATHER = 0.3  # Ranks that stop at one place within this time share a line of output.
@@ -70,7 +70,7 @@ class DebugController(Actor):
         self._unannounced.clear()
         for (name, function, line), ranks in places.items():
             attach = f"{self._server.command} --attach {name} {min(ranks)}"
-            console.say(f"monarch: {name} {spans(ranks)} paused in {function}, line {line}. To attach: {attach}")
+            console.say(f"monarch: {name} {format_ranks(ranks)} paused in {function}, line {line}. To attach: {attach}")
 
 
 def debug_controller() -> DebugController:

@@ -9,7 +9,7 @@ from collections import deque
 from monarch_hpc.debugger import commands
 from monarch_hpc.debugger.address import END_OF_INPUT, GOODBYE
 from monarch_hpc.debugger.board import Board, table
-from monarch_hpc.runtime.calls.reports import spans
+from monarch_hpc.runtime.calls.reports import format_ranks
 
 PROMPT, PDB_PROMPT = "monarch_dbg> ", "(Pdb) "
 RESUME = "\0resume"  # For a session: clear the breakpoints and continue.
@@ -114,7 +114,7 @@ class Prompt:
         for text, ranks in outputs.items():
             if text and ranks:
                 gap = "\n" if "\n" in text else " "
-                await self._say(f"[{cast.actor_name} {spans(ranks)}]{gap}{text}\n")
+                await self._say(f"[{cast.actor_name} {format_ranks(ranks)}]{gap}{text}\n")
 
     async def _continue(self) -> None:
         sessions = [session for session in self._board.sessions() if not session.is_running]

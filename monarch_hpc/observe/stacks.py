@@ -13,7 +13,7 @@ from itertools import dropwhile
 from typing import Any
 
 from monarch_hpc.observe.survey import Picture, Proc
-from monarch_hpc.runtime.calls.reports import spans
+from monarch_hpc.runtime.calls.reports import format_ranks
 from monarch_hpc.runtime.protocol.stats import Frame
 
 # By their last parts, since a node may have them in other places than this machine.
@@ -98,7 +98,7 @@ def group(procs: list[Proc]) -> list[Group]:
 
 
 def _ranks(procs: list[Proc]) -> str:
-    return spans(proc.sight.rank for proc in procs)
+    return format_ranks(proc.sight.rank for proc in procs)
 
 
 def _hostnames(procs: list[Proc]) -> list[str]:

@@ -20,7 +20,7 @@ from monarch_hpc.observe import listing
 from monarch_hpc.runtime.base import keys, system
 from monarch_hpc.runtime.daemon.peers import Peers
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.protocol.stats import HostSight, ProcSight
+from monarch_hpc.runtime.protocol.stats import HostStats, ProcStats
 from monarch_hpc.runtime.sockets.loop import Loop
 from monarch_hpc.runtime.sockets.transport import Transport
 
@@ -31,8 +31,8 @@ _SAME_EVENT = 60
 
 @dataclass
 class Proc:
-    sight: ProcSight
-    host: HostSight
+    sight: ProcStats
+    host: HostStats
     mesh: str  # The name of its proc mesh, with a number if several have that name.
 
     @property
@@ -46,7 +46,7 @@ class Proc:
 
 @dataclass
 class Picture:
-    hosts: list[HostSight] = field(default_factory=list)
+    hosts: list[HostStats] = field(default_factory=list)
     silent: list[str] = field(default_factory=list)
 
     def procs(self) -> list[Proc]:
@@ -143,13 +143,13 @@ class Survey:
             self._asked.add(host)
             self._ports += 1
             self._awaited[self._ports] = (host, via)
-            look = wire.encode(wire.Look(self._what, self._address, self._ports, "" if host == via else via))
+            look = wire.encode(wire.InspectRequest(self._what, self._address, self._ports, "" if host == via else via))
             self._peers.send(via, "", look if host == via else wire.encode(wire.Routed(wire.address(host), look)))
 
     def _on_frame(self, name: str, frame: bytes) -> None:
         reply = wire.decode(frame)
         if asked := self._awaited.pop(reply.port, None):
-            self._picture.hosts.append(sight := wire.decode_as(reply.body, type=HostSight))
+            self._picture.hosts.append(sight := wire.decode_as(reply.body, type=HostStats))
             self._deadline = time.monotonic() + _PATIENCE
             host, via = asked
             # A server's controllers may have other servers too, which are not this one's business.
@@ -157,7 +157,7 @@ class Survey:
                 self._ask(neighbour, host)
         self._loop.soon(int)
 
-    def _on_lost(self, host: str, ending: wire.Ending) -> None:
+    def _on_lost(self, host: str, ending: wire.ExitReason) -> None:
         for port in [port for port, (_, via) in self._awaited.items() if via == host]:
             self._note_silence(self._awaited.pop(port)[0])
 
@@ -171,7 +171,7 @@ def saved(current: Status) -> Picture:
     hosts = []
     for path in [*current.server.logs.glob("stacks-*.json"), *current.server.logs.glob("*/stacks-*.json")]:
         try:
-            hosts.append(msgspec.json.decode(path.read_bytes(), type=HostSight))
+            hosts.append(msgspec.json.decode(path.read_bytes(), type=HostStats))
         except wire.Malformed:
             status.say(f"{path} is damaged, and is left out.")
     if not hosts:

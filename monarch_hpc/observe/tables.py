@@ -32,7 +32,7 @@ def _columns(mesh: HostMesh | ProcMesh | ActorMesh[Any] | ValueMesh[Any]) -> Col
         return {"value": lambda rank: _short.repr(mesh.get(mesh._shape.ndslice.index(rank)))}
     if isinstance(mesh, ActorMesh):
         remote = mesh._remote
-        return {"host": remote.roster.group.hostname, "state": lambda rank: _state(remote.ended.get(rank))}
+        return {"host": remote.membership.group.hostname, "state": lambda rank: _state(remote.ended.get(rank))}
     if isinstance(mesh, HostMesh):
         hosts = _known(mesh._shared.hosts)
         columns: Columns = {"host": lambda rank: hosts[rank].hostname, "state": lambda rank: _state(hosts[rank].lost)}
@@ -40,7 +40,7 @@ def _columns(mesh: HostMesh | ProcMesh | ActorMesh[Any] | ValueMesh[Any]) -> Col
     if not (procs := _known(mesh._procs)):
         return {}
     columns = {"host": procs.group.hostname}
-    return columns | ({"state": lambda rank: _state(procs.owned.roster.ended.get(rank))} if procs.owned else {})
+    return columns | ({"state": lambda rank: _state(procs.owned.membership.ended.get(rank))} if procs.owned else {})
 
 
 def html(mesh: HostMesh | ProcMesh | ActorMesh[Any] | ValueMesh[Any]) -> str:

@@ -34,18 +34,18 @@ def _events_of(proc: Proc, pid: int, spans: list[Span], origin: float) -> Iterat
     yield metadata("process_sort_index", 0, sort_index=pid)
     tracks: dict[int, list[list[float]]] = {}
     tids: dict[tuple[int, int], int] = {}
-    for kind, name, lane, began, ended in sorted(spans, key=lambda span: (span[3], -(span[4] or math.inf))):
+    for kind, name, thread_key, began, ended in sorted(spans, key=lambda span: (span[3], -(span[4] or math.inf))):
         until = ended or max(proc.host.time, began)
-        track = 0 if kind == "log" else _track_for(tracks.setdefault(lane, []), began, until)
-        if (lane, track) not in tids:
-            tids[lane, track] = len(tids) + 1
-            yield metadata("thread_name", len(tids), name=proc.sight.inside.lanes[lane])
+        track = 0 if kind == "log" else _track_for(tracks.setdefault(thread_key, []), began, until)
+        if (thread_key, track) not in tids:
+            tids[thread_key, track] = len(tids) + 1
+            yield metadata("thread_name", len(tids), name=proc.sight.inside.thread_names[thread_key])
         start = round((began - origin) * 1e6)
-        event = {"name": name, "cat": kind, "pid": pid, "tid": tids[lane, track], "ts": start}
+        event = {"name": name, "cat": kind, "pid": pid, "tid": tids[thread_key, track], "ts": start}
         if kind == "log":
             yield event | {"ph": "i", "s": "t"}
         else:
-            args = {"actor": proc.sight.inside.lanes[lane], **({} if ended else {"unfinished": True})}
+            args = {"actor": proc.sight.inside.thread_names[thread_key], **({} if ended else {"unfinished": True})}
             yield event | {"ph": "X", "dur": round((until - origin) * 1e6) - start, "args": args}
 
 

@@ -76,17 +76,17 @@ class _Keeper(Actor):
             memory[:] = data
 
     @endpoint(instrument=False)
-    def stream(self, number: int, size: int, sending: bool, ticket: wire.Ticket | None, seconds: float) -> Any:
-        """Serve one connection: to the caller's door, or else at one of ours, whose ticket is returned."""
+    def stream(self, number: int, size: int, sending: bool, ticket: wire.DialToken | None, seconds: float) -> Any:
+        """Serve one connection: to the caller's listener, or else at one of ours, whose ticket is returned."""
         region = _region(number)
         if ticket:
-            connect = partial(streams.knock, ticket)
+            connect = partial(streams.dial, ticket)
         else:
             try:
-                door = streams.Door(NODE.host)
+                listener = streams.OneShotListener(NODE.host)
             except OSError:
                 return None
-            connect, ticket = partial(door.accept, 2 * streams.CONNECT_TIMEOUT), door.ticket
+            connect, ticket = partial(listener.accept, 2 * streams.CONNECT_TIMEOUT), listener.ticket
 
         def serve() -> None:
             with contextlib.suppress(OSError), connect() as connection:
@@ -191,8 +191,8 @@ class Exposed:
             ticket = self._keeper.stream.call_one(self._number, size, reading, None, left).get(left)
             if ticket is None:
                 raise ConnectionError
-            return streams.knock(ticket)
-        door = streams.Door(NODE.host)
-        asked = self._keeper.stream.call_one(self._number, size, reading, door.ticket, left)
-        asked._when_done(lambda: door.close() if asked._outcome()[1] else None)
-        return door.accept(min(left, 2 * streams.CONNECT_TIMEOUT))
+            return streams.dial(ticket)
+        listener = streams.OneShotListener(NODE.host)
+        asked = self._keeper.stream.call_one(self._number, size, reading, listener.ticket, left)
+        asked._when_done(lambda: listener.close() if asked._outcome()[1] else None)
+        return listener.accept(min(left, 2 * streams.CONNECT_TIMEOUT))

@@ -21,7 +21,7 @@ from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.tensor import propagation, sites, worker
 from monarch_hpc.tensor.checks import lane_for
-from monarch_hpc.tensor.client import Lane, active, lane_of, new_number, setting
+from monarch_hpc.tensor.client import Lane, active, new_number, setting, thread_key_of
 from monarch_hpc.tensor.commands import LEND, Call, Failure, Loan, layout_of
 from monarch_hpc.tensor.connection import Connection, following
 from monarch_hpc.tensor.mesh import table
@@ -132,8 +132,8 @@ def rref(endpoint: Any, args: Any, kwargs: Any) -> Any:
     if packed.tensors or (active.mesh is not None and active.mesh._shape.ranks() == actors._shape.ranks()):
         lane = lane_for(name, packed.tensors, args, kwargs)
     else:
-        engine_mesh = mesh_on(actors._remote.roster.group, actors._shape) if active.mesh is None else active.mesh
-        lane = lane_of(engine_mesh._sibling(actors), active.stream)
+        engine_mesh = mesh_on(actors._remote.membership.group, actors._shape) if active.mesh is None else active.mesh
+        lane = thread_key_of(engine_mesh._sibling(actors), active.stream)
     ticket.go_on(lane)
     if len(actors) != len(lane.mesh):
         raise ValueError(f"{name}.rref() needs an actor on each rank of {lane.mesh!r}, the mesh of its tensors.")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from monarch_hpc.tensor import sites
-from monarch_hpc.tensor.client import Lane, Shard, active, lane_of
+from monarch_hpc.tensor.client import Lane, Shard, active, thread_key_of
 from monarch_hpc.tensor.private import tree_map
 
 _ADVICE = {
@@ -101,4 +101,4 @@ def lane_for(
             problems[id(tensor)] = "REQUIRES_GRAD", 0
     if problems:
         raise misuse(name, tensors if args is None else args, kwargs or {}, problems)
-    return lane_of(mesh, active.stream)
+    return thread_key_of(mesh, active.stream)

@@ -92,7 +92,7 @@ class Lane:
         self.id: LaneId = (layout_of(mesh._shape), stream._number, stream.name)
 
 
-def lane_of(mesh: Any, stream: Any) -> Lane:
+def thread_key_of(mesh: Any, stream: Any) -> Lane:
     if mesh is None:
         raise TypeError(NO_MESH)
     return mesh._lanes.get(stream) or mesh._lanes.setdefault(stream, Lane(mesh, stream))
@@ -287,7 +287,7 @@ class Engine:
         return None
 
     def everywhere(self, stream: Any) -> Lane:
-        return lane_of(self.meshes[layout_of(self.shape)], stream)
+        return thread_key_of(self.meshes[layout_of(self.shape)], stream)
 
     def send_flags(self, lane: Lane, now: flags.Flags) -> None:
         if self.generators and now != self._flags:

@@ -59,8 +59,8 @@ class Connection:
         self._reported: set[float] = set()
         self._chores: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
         self.on_end: Callable[[], Any] = lambda: None  # For when no worker is left.
-        self._roster = self.workers._remote.roster
-        self._roster.listeners.append(self._on_proc_ended)
+        self._membership = self.workers._remote.membership
+        self._membership.listeners.append(self._on_proc_ended)
         self._note_deaths()
         self.is_here = wire.host_and_name(NODE.address)[1] in group.kept.values()
         shares_process = len(set(group.kept.values())) < len(group.kept)
@@ -76,20 +76,20 @@ class Connection:
             except RuntimeError:  # This process is exiting.
                 return
 
-    def _on_proc_ended(self, rank: int, ending: wire.Ending) -> None:
+    def _on_proc_ended(self, rank: int, ending: wire.ExitReason) -> None:
         self._chores.put(self._announce_deaths)
 
     def _note_deaths(self) -> frozenset[int]:
         """Return the ranks that have ended since the last time."""
         ranks = self._shape.ndslice
-        new = frozenset(rank for rank in list(self._roster.ended) if rank in ranks) - self._lost
+        new = frozenset(rank for rank in list(self._membership.ended) if rank in ranks) - self._lost
         if new:
             self._lost |= new
             self._live = [self.view(((), (), (), rank)) for rank in ranks if rank not in self._lost]
         return new
 
     def _announce_deaths(self) -> None:
-        if self._roster.stopping:
+        if self._membership.stopping:
             self._live = []
         elif self._note_deaths():
             for view in self._live:
@@ -104,7 +104,7 @@ class Connection:
         return self._views[mesh]
 
     def send(self, commands: list[Command], first: int) -> None:
-        for view in [] if self._roster.stopping else self._live:
+        for view in [] if self._membership.stopping else self._live:
             view.run.broadcast(commands, first)
 
     def send_soon(self, flush: Callable[[], None]) -> None:
@@ -113,7 +113,7 @@ class Connection:
 
     def end_loan(self, ticket: int, lane: LaneId) -> None:
         def tell() -> None:
-            for view in [] if self._roster.stopping else self._live:
+            for view in [] if self._membership.stopping else self._live:
                 view.end_loan.broadcast(ticket, lane)
 
         self._chores.put(tell)
@@ -177,12 +177,14 @@ class Connection:
         return RemoteException(rank, tracebacks.with_source(failure.text), sites.frames(failure.site))
 
     def close(self) -> None:
-        answers = [] if self._roster.stopping else [answer for mark in (*self._marks, self._mark()) for answer in mark]
+        answers = (
+            [] if self._membership.stopping else [answer for mark in (*self._marks, self._mark()) for answer in mark]
+        )
         try:
             is_done = wait_all(answers, _EXIT_PATIENCE)
             self._collect([answer for answer in answers if answer.done()])
         finally:
-            self._roster.listeners.remove(self._on_proc_ended)
+            self._membership.listeners.remove(self._on_proc_ended)
             self._chores.put(None)
             self._thread.join()
             self.workers.stop("the tensor engine has exited")._result()

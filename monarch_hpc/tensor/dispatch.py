@@ -11,7 +11,7 @@ from torch.overrides import enable_reentrant_dispatch
 
 from monarch_hpc.tensor import local, plans, private, sites, waiting
 from monarch_hpc.tensor.checks import is_recorded, lane_for, refuse_inference_grad, refuse_integer_grad
-from monarch_hpc.tensor.client import Lane, Shard, active, lane_of, new_shards
+from monarch_hpc.tensor.client import Lane, Shard, active, new_shards, thread_key_of
 from monarch_hpc.tensor.commands import OP, Effect, fill
 from monarch_hpc.tensor.origins import refuse_change
 from monarch_hpc.tensor.plans import OpFacts, Plan
@@ -106,7 +106,7 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
 
     try:
         inputs = [tensor._shard for tensor in tensors]
-        lane = inputs[0].aliases.lane if inputs else lane_of(active.mesh, active.stream)
+        lane = inputs[0].aliases.lane if inputs else thread_key_of(active.mesh, active.stream)
         is_fine = lane.stream is active.stream
         for shard in inputs:
             if shard.aliases.lane is not lane or shard.aliases.no_read:
@@ -294,7 +294,7 @@ def _special(facts: OpFacts, site: int, args: Any, kwargs: Any) -> Any:
     if not any(type(tensor) is Tensor for tensor in tensors):
         if facts.name.startswith("lift_fresh"):
             is_borrowed = facts.name == "lift_fresh" and not args[0].untyped_storage().resizable()
-            return (local.share if is_borrowed else local.upload)(args[0], lane_of(active.mesh, active.stream))
+            return (local.share if is_borrowed else local.upload)(args[0], thread_key_of(active.mesh, active.stream))
         if facts.name in ("_local_scalar_dense", "item", "is_nonzero") or op.namespace == "profiler":
             return op(*args, **kwargs)
     lane = lane_for(op, tensors, args, kwargs)

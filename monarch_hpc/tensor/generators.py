@@ -22,7 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from monarch_hpc.tensor import plans, private, sites
 from monarch_hpc.tensor.checks import lane_for
-from monarch_hpc.tensor.client import Engine, Lane, Shard, active, lane_of, setting
+from monarch_hpc.tensor.client import Engine, Lane, Shard, active, setting, thread_key_of
 from monarch_hpc.tensor.commands import CALL, Call, Effect, Spec
 from monarch_hpc.tensor.failures import DeviceException
 from monarch_hpc.tensor.local import download
@@ -156,7 +156,7 @@ class Generators:
         """Hand the ranks what has happened to the script's generators."""
         if (state := _state()) == self._state and not (self.is_due or self.cuda_call):
             return
-        everywhere = lane_of(self._mesh, lane.stream)
+        everywhere = thread_key_of(self._mesh, lane.stream)
         with setting("block", None):
             if self._state is None and not self.is_due:
                 self._engine.between_streams(_first_of(everywhere), _follow, state, None, ())
@@ -213,7 +213,7 @@ class Generators:
 
     def save(self, with_cuda: bool) -> Tensor:
         with setting("block", None):
-            return _issue(lane_of(self._mesh, active.stream), _save, with_cuda, result=_STATE)
+            return _issue(thread_key_of(self._mesh, active.stream), _save, with_cuda, result=_STATE)
 
     def restore(self, saved: Tensor) -> None:
         self.is_due, self._state = False, _state()
@@ -236,13 +236,13 @@ def _outside_block() -> AbstractContextManager[None]:
 
 
 def _first_of(lane: Lane) -> Lane:
-    return lane_of(lane.mesh.slice(**dict.fromkeys(lane.mesh.names, 0)), lane.stream)
+    return thread_key_of(lane.mesh.slice(**dict.fromkeys(lane.mesh.names, 0)), lane.stream)
 
 
 def _active_lane() -> Lane | None:
     """Return where the program's draws go now, unless that is the script's own generator."""
     if active.mesh is not None and not active.mesh.client.is_here and private.is_dispatching():
-        return lane_of(active.mesh, active.stream)
+        return thread_key_of(active.mesh, active.stream)
     return None
 
 

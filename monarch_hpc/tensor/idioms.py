@@ -23,7 +23,7 @@ from monarch_hpc.tensor import (
     unsplit,
 )
 from monarch_hpc.tensor.checks import lane_for, refuse_inference_grad
-from monarch_hpc.tensor.client import active, lane_of
+from monarch_hpc.tensor.client import active, thread_key_of
 from monarch_hpc.tensor.patches import while_active
 from monarch_hpc.tensor.tensor import Tensor
 
@@ -42,7 +42,7 @@ def _moving(function: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     if tensor.requires_grad and torch.is_grad_enabled() and function is not torch.tensor:
         lane_for(function.__name__, [tensor])
     with torch.inference_mode(tensor.is_inference()):
-        shared = local.share(tensor, lane_of(active.mesh, active.stream))
+        shared = local.share(tensor, thread_key_of(active.mesh, active.stream))
     moved = activation.call(None, function, (Tensor,), (shared, *args), kwargs)
     if moved is shared and type(tensor) is torch.Tensor:
         shared._shard.aliases.origin = origins.Origin(tensor, shared)
@@ -64,7 +64,7 @@ def _converting(function: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
         return _moving(function, data, *args, **kwargs)
     tensor = function(data, *args, **kwargs)
     if active.mesh is not None and _is_plain(tensor):  # Over a buffer.
-        return local.share(tensor, lane_of(active.mesh, active.stream))
+        return local.share(tensor, thread_key_of(active.mesh, active.stream))
     if (numpy := sys.modules.get("numpy")) and isinstance(data, numpy.ndarray):
         is_writable = data.flags.writeable
         while isinstance(data.base, numpy.ndarray):

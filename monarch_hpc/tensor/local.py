@@ -9,7 +9,7 @@ import torch
 
 from monarch_hpc.tensor import sites
 from monarch_hpc.tensor.checks import check_offset, lane_for
-from monarch_hpc.tensor.client import Lane, Shard, active, lane_of
+from monarch_hpc.tensor.client import Lane, Shard, active, thread_key_of
 from monarch_hpc.tensor.collectives import flat_bytes
 from monarch_hpc.tensor.commands import Call, Effect, Raw, Spec
 from monarch_hpc.tensor.mirrors import Mirror
@@ -28,7 +28,7 @@ class Disagreement(RuntimeError):
 
 def upload(local: torch.Tensor, lane: Lane | None = None) -> Any:
     """Return a copy on each rank of a lane, by default the active one. It does not require grad."""
-    lane = lane or lane_of(active.mesh, active.stream)
+    lane = lane or thread_key_of(active.mesh, active.stream)
     with locally():
         spec = Spec.of(torch.empty_like(local, device="meta"))._replace(device="cpu")
         data = Raw(spec.storage_bytes)

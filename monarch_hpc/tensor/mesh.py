@@ -13,7 +13,7 @@ from monarch_hpc.actor import ProcMesh
 from monarch_hpc.shape import Mesh, Shape, Slice
 from monarch_hpc.tensor import sites, streams  # noqa: F401  (streams: the main one)
 from monarch_hpc.tensor.activation import Activation, deactivate
-from monarch_hpc.tensor.client import Engine, Lane, Shard, active, lane_of, new_number
+from monarch_hpc.tensor.client import Engine, Lane, Shard, active, new_number, thread_key_of
 from monarch_hpc.tensor.commands import Layout, Spec, layout_of, peers, place_in, ranks_of
 from monarch_hpc.tensor.movement import Dims, dims_in
 from monarch_hpc.tensor.payload import GroupHandle
@@ -37,7 +37,9 @@ class DeviceMesh(Mesh):
         """Return a mesh of devices, procs or actors as one of this engine."""
         if isinstance(mesh, DeviceMesh) and mesh.client is self.client:
             return mesh
-        group = mesh._group if isinstance(mesh, ProcMesh) else mesh._remote.roster.group if _is_actors(mesh) else None
+        group = (
+            mesh._group if isinstance(mesh, ProcMesh) else mesh._remote.membership.group if _is_actors(mesh) else None
+        )
         own = getattr(self.client.backend, "group", None)
         if group is None or own is None or group.id != own.id or not self.client_mesh._holds(mesh):
             raise ValueError(f"{mesh!r} is not on the tensor engine of {self!r}. Use views of one proc mesh.")
@@ -78,7 +80,7 @@ class DeviceMesh(Mesh):
 
     def rank(self, dims: Dims) -> Tensor:
         """Return each rank's coordinate, or its row-major index over several dimensions, on the active mesh."""
-        names, lane = dims_in(self, dims), lane_of(active.mesh, active.stream)
+        names, lane = dims_in(self, dims), thread_key_of(active.mesh, active.stream)
         if lane.engine is not self.client or not self._holds(lane.mesh):
             raise ValueError(
                 f"The active mesh {lane.mesh!r} has ranks that {self!r} has not. Activate a slice of that."
@@ -161,7 +163,7 @@ class RemoteProcessGroup(GroupHandle):
     def __init__(self, device_mesh: DeviceMesh, dims: tuple[str, ...]) -> None:
         self.device_mesh, self.dims, self._number = device_mesh, dims, new_number()
         self._drop = weakref.finalize(
-            self, device_mesh.client.forget, lane_of(device_mesh, active.stream), self._number
+            self, device_mesh.client.forget, thread_key_of(device_mesh, active.stream), self._number
         )
 
     def size(self) -> int:

@@ -10,7 +10,7 @@ import torch
 from monarch_hpc.shape import Mesh, Shape
 from monarch_hpc.tensor import sites
 from monarch_hpc.tensor.checks import lane_for
-from monarch_hpc.tensor.client import Shard, lane_of
+from monarch_hpc.tensor.client import Shard, thread_key_of
 from monarch_hpc.tensor.commands import REDUCE, SEND, Reduction, Transfer, layout_of
 from monarch_hpc.tensor.plans import locally, meta_of
 from monarch_hpc.tensor.private import tree_map
@@ -65,7 +65,7 @@ def issue_reduce(tensor: Any, dims: Dims, kind: str, scatter: bool, mesh: Any, o
 
 def issue_transfer(tensor: Any, senders: Shape, mesh: Any, stream: Any) -> Shard:
     lane = lane_for("to_mesh", [tensor], no_grad=True)
-    target = lane_of(lane.mesh._sibling(mesh), stream or lane.stream)
+    target = thread_key_of(lane.mesh._sibling(mesh), stream or lane.stream)
     if any(target.mesh.sizes.get(name) != size for name, size in senders.extent.items()):
         raise ValueError(
             f"to_mesh() pairs ranks by name, so the target {target.mesh.extent} needs each dimension of the source "

@@ -7,7 +7,7 @@ from typing import Any
 
 from monarch_hpc.tensor import sites
 from monarch_hpc.tensor.checks import lane_for, misuse
-from monarch_hpc.tensor.client import Active, Aliases, Shard, active, lane_of, new_number, setting
+from monarch_hpc.tensor.client import Active, Aliases, Shard, active, new_number, setting, thread_key_of
 from monarch_hpc.tensor.commands import HANDOVER
 from monarch_hpc.tensor.tensor import Tensor, wrap
 
@@ -56,7 +56,7 @@ class Borrow:
 
     def __init__(self, lent: Shard, stream: Stream, mutable: bool) -> None:
         owner, site = lent.aliases, sites.here()
-        aliases = Aliases(lane_of(owner.lane.mesh, stream), owner.storage)
+        aliases = Aliases(thread_key_of(owner.lane.mesh, stream), owner.storage)
         self._lent, self._shard, self._site = lent, Shard(lent.meta, aliases.lane, aliases), site
         self._owner, self._aliases, aliases.lender = owner, aliases, owner.lender or owner
         owner.lane.engine.issue(HANDOVER, owner.lane, site, [lent], [self._shard], (), aliases.lane.id)

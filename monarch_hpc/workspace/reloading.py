@@ -38,11 +38,11 @@ def refresh_owned(news: News) -> None:
     """Pass the news to this process's live procs on those hosts, and they to theirs."""
     errands = []
     for procs in list(supervision.owned_procs.values()):
-        group, roster = procs.spawn.group, procs.roster
-        if roster.stopping or procs.over.done():
+        group, membership = procs.spawn.group, procs.membership
+        if membership.stopping or procs.over.done():
             continue
         ranks = [
-            rank for rank in procs.shape.ndslice if rank not in roster.ended and group.address(rank) != NODE.address
+            rank for rank in procs.shape.ndslice if rank not in membership.ended and group.address(rank) != NODE.address
         ]
         whole = len(ranks) == len(procs.shape)
         alone = (Shape([], Slice(offset=rank, sizes=[], strides=[])) for rank in ranks)

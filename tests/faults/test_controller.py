@@ -166,7 +166,7 @@ def test_a_script_may_end_right_after_its_except(start):
         from monarch_hpc.runtime.calls.messenger import NODE
 
         def post(address, message, post=NODE.post):  # The controller's socket to itself is slow.
-            if address != NODE.address or type(message).__name__ != "Noticed":
+            if address != NODE.address or type(message).__name__ != "FailureSeen":
                 return post(address, message)
             timer = threading.Timer(60, post, (address, message))
             timer.daemon = True

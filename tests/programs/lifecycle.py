@@ -7,7 +7,7 @@ def prepare():
     os.environ["GREETING"] = "prepared"
 
 
-class Guest(Actor):
+class Waiter(Actor):
     def __init__(self, port):
         self.port = port
 
@@ -22,7 +22,7 @@ class Guest(Actor):
 port, receiver = Channel.open()
 procs = this_host().spawn_procs(bootstrap=prepare)
 print(procs.initialized.get())
-guest = procs.spawn("guest", Guest, port)
+guest = procs.spawn("guest", Waiter, port)
 print(guest.greet.call_one().get())
 guest.stop().get()
 print(receiver.recv().get())

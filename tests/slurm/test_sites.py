@@ -155,7 +155,7 @@ def test_another_python_on_the_nodes_is_named_at_attach(lab):
     # No second interpreter is sure to be installed, so this one claims to be the next.
     other = f"{sys.version_info.major}.{sys.version_info.minor + 1}"
     user.write("other/sitecustomize.py", f"""
-        from monarch_hpc.runtime import system
+        from monarch_hpc.runtime.base import system
         system.PYTHON_VERSION = "{other}"
     """)  # fmt: skip
     cfg = ["-cfg", "setup=export PYTHONPATH=$PWD/other"]

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monarch_hpc.runtime.protocol import link, wire
-from monarch_hpc.runtime.protocol.dedup import Twins
+from monarch_hpc.runtime.protocol.dedup import Dedup
 from monarch_hpc.runtime.protocol.ordering import Counters, Reorder, offsets_of
 
 pytestmark = pytest.mark.quick
@@ -33,7 +33,7 @@ def test_runs_give_each_rank_its_own_count(sends):
 
 @given(st.permutations([(route, n) for route in ("shortcut", "copy") for n in range(8)]), st.sets(st.integers(0, 7)))
 def test_a_frame_and_its_copy_are_taken_once(arrivals, lost):
-    twins = Twins()
+    twins = Dedup()
     is_new = {"shortcut": lambda number: number not in lost and twins.by_shortcut(number), "copy": twins.as_copy}
     assert sorted(number for route, number in arrivals if is_new[route](number)) == [*range(8)]
     assert not twins.ahead

@@ -12,7 +12,7 @@ from monarch_hpc.actor.calls.endpoints import Endpoint, PlainMethod
 from monarch_hpc.runtime.calls import codec, supervision
 from monarch_hpc.runtime.calls.future import Future, failed, finished
 from monarch_hpc.runtime.calls.messenger import NODE
-from monarch_hpc.runtime.calls.senders import Remote, remote_of
+from monarch_hpc.runtime.calls.senders import ActorSender, remote_of
 from monarch_hpc.runtime.calls.supervision import OwnedActors, Owner
 from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.pickling.pickler import CONTROLLER, NEW
@@ -46,7 +46,7 @@ class ActorMesh(Awaited, Generic[T]):
     """Actors, one per proc. Each endpoint of their class is an attribute."""
 
     def __init__(
-        self, remote: Remote, shape: Shape, methods: dict[str, MethodFacts], ready: Future[None] | None = None
+        self, remote: ActorSender, shape: Shape, methods: dict[str, MethodFacts], ready: Future[None] | None = None
     ) -> None:
         self._remote, self._shape, self._methods = remote, shape, methods
         self._ready = ready or finished(None)
@@ -87,7 +87,7 @@ class ActorMesh(Awaited, Generic[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         remote = self._remote
-        return _received, (wire.encode((remote.spec, remote.roster.group, self._methods)), self._shape)
+        return _received, (wire.encode((remote.spec, remote.membership.group, self._methods)), self._shape)
 
     def __repr__(self) -> str:
         return f"ActorMesh({self._remote.spec.name!r}, {self._remote.spec.kind}, {self.extent})"

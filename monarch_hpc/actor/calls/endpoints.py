@@ -16,7 +16,7 @@ from monarch_hpc.runtime.calls import codec
 from monarch_hpc.runtime.calls.future import Background, Future
 from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.calls.pending import Pending, PendingAll, PendingStream
-from monarch_hpc.runtime.calls.senders import Remote, Route
+from monarch_hpc.runtime.calls.senders import ActorSender, Route
 from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.execution.channel import PendingSend, Port
 from monarch_hpc.runtime.execution.registry import on_undeliverable
@@ -50,7 +50,7 @@ class Endpoint(Generic[P, R]):
 
     def __init__(self, mesh: Any, name: str, facts: MethodFacts, adds_port: bool = False) -> None:
         self._mesh, self._name, self._facts, self._adds_port = mesh, name, facts, adds_port
-        self._remote: Remote = mesh._remote
+        self._remote: ActorSender = mesh._remote
         self._shape: Shape = mesh._shape
         self._view = tree.encode_view(self._shape)
         self._route = self._remote.route(self._view)

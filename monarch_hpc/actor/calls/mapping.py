@@ -58,7 +58,7 @@ class _Dealer(Generic[R]):
         self,
         call: Callable[[int, Any], Future[R]],
         ranks: list[int],
-        ended: dict[int, wire.Ending],
+        ended: dict[int, wire.ExitReason],
         items: Iterable[Any],
         ordered: bool,
         retries: int,
@@ -72,14 +72,14 @@ class _Dealer(Generic[R]):
         self._answered: deque[Future[R]] = deque()
         self._outcomes: dict[int, Future[R]] = {}
         self._read = self._given = 0
-        self._bell = finished(None)
+        self._wakeup = finished(None)
         self._is_over = False
         self.has_just_raised = False
 
     def next(self) -> R:
         try:
-            while bell := self._step():
-                bell._result()
+            while wakeup := self._step():
+                wakeup._result()
         except BaseException:
             self._bar.stop(erase=True)
             raise
@@ -87,8 +87,8 @@ class _Dealer(Generic[R]):
 
     async def anext(self) -> R:
         try:
-            while bell := self._step():
-                await bell
+            while wakeup := self._step():
+                await wakeup
         except BaseException:
             self._bar.stop(erase=True)
             raise
@@ -100,7 +100,7 @@ class _Dealer(Generic[R]):
         self._answered.clear()
         while self._running:
             self._running.popitem()[0].cancel()
-        self._bell._set(None)
+        self._wakeup._set(None)
         self._bar.stop()
 
     def _step(self) -> Future[None] | None:
@@ -114,12 +114,12 @@ class _Dealer(Generic[R]):
 
     def _work(self) -> Future[None] | None:
         self._bar.show()
-        if self._bell.done():  # Before the answers are read, so that no later one goes unheard.
-            self._bell = Promise(lambda: next(iter(self._running), Future())._describe())
+        if self._wakeup.done():  # Before the answers are read, so that no later one goes unheard.
+            self._wakeup = Promise(lambda: next(iter(self._running), Future())._describe())
         for _ in range(len(self._answered)):
             self._collect(self._answered.popleft())
         self._deal()
-        return self._bell if self._running and self._given not in self._outcomes else None
+        return self._wakeup if self._running and self._given not in self._outcomes else None
 
     def _give(self, end: type[Exception]) -> R:
         outcome = self._outcomes.pop(self._given, None)
@@ -170,7 +170,7 @@ class _Dealer(Generic[R]):
 
     def _ring(self, future: Future[R]) -> None:
         self._answered.append(future)
-        self._bell._set(None)
+        self._wakeup._set(None)
 
     def _collect(self, future: Future[R]) -> None:
         rank, task = self._running.pop(future)
@@ -242,7 +242,7 @@ class Mapping(_Results[R]):
         title: str,
         call: Callable[[int, Any], Future[R]],
         ranks: list[int],
-        ended: dict[int, wire.Ending],
+        ended: dict[int, wire.ExitReason],
         items: Iterable[Any],
         ordered: bool,
         retries: int,

@@ -24,7 +24,7 @@ class Host:
         context.current()
         self.id, self.url = id, wire.url_and_key(id)[0]
         self.hostname = hostname or (tickets.place_of(id) if self.url.startswith("tcp") else socket.gethostname())
-        self.lost: wire.Ending | None = None
+        self.lost: wire.ExitReason | None = None
         self._questions: set[Question] = set()
         self._facts: Future[wire.HostFacts] | None = None
 
@@ -49,7 +49,7 @@ class Host:
             self._on_lost(self.lost, True)
         return question._then(partial(wire.decode_as, type=wire.HostFacts))
 
-    def _on_lost(self, ending: wire.Ending, whole_host: bool) -> None:
+    def _on_lost(self, ending: wire.ExitReason, whole_host: bool) -> None:
         self.lost = ending
         for question in list(self._questions):
             question.close()

@@ -23,11 +23,13 @@ from monarch_hpc.shape import Shape
 
 class _InProcess(OwnedProcs):
     def stop(self, reason: str, patience: float | None = None) -> Future[None]:
-        group, self.roster.stopping = self.roster.group, True
+        group, self.membership.stopping = self.membership.group, True
 
         def end() -> None:
             for rank in self.shape.ndslice:
-                self.roster.end(rank, wire.Ending("", f"was stopped: {reason}.", socket.gethostname(), True), False)
+                self.membership.end(
+                    rank, wire.ExitReason("", f"was stopped: {reason}.", socket.gethostname(), True), False
+                )
 
         def stop_actors() -> None:
             actors = registry.stop(lambda cell: cell.group is not None and cell.group.id == group.id, reason)

@@ -42,7 +42,7 @@ class ProcMonitor:
         procs.monitor = self._on_end
         procs.over._when_done(lambda: self._put(None))
 
-    def _on_end(self, rank: int, ending: wire.Ending, is_actor: bool) -> None:
+    def _on_end(self, rank: int, ending: wire.ExitReason, is_actor: bool) -> None:
         if is_actor == ending.in_actor:  # A proc's death is one event, however many actors it had.
             self._put((Crashed if is_actor else Stopped)(rank, reports.report(ending)))
 

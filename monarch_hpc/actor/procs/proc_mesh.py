@@ -82,7 +82,7 @@ class ProcMesh(Awaited):
         """Start an actor `Class(*args, **kwargs)` on each proc, and return their mesh at once."""
         procs = self._procs._result()
         mesh: Any = spawn_actors(context.current(), procs.group, self._shape, name, Class, args, kwargs)
-        if procs.owned and procs.owned.roster.stopping:
+        if procs.owned and procs.owned.membership.stopping:
             mesh._ready = failed(RuntimeError("`ProcMesh` has already been stopped. Spawn new procs for new actors."))
         return mesh
 
@@ -142,7 +142,7 @@ class ProcMesh(Awaited):
             _hosts_for(procs.hosts, spares)  # If the spares are too few, fail before anything is lost.
             if not keep_live:
                 old.stop("it is being respawned", _RESPAWN_PATIENCE)._result()
-            hosts, ended = _hosts_for(procs.hosts, spares), dict(old.roster.ended)
+            hosts, ended = _hosts_for(procs.hosts, spares), dict(old.membership.ended)
             kept = {rank: procs.group.name(rank) for rank in self._shape.ndslice if rank not in ended}
             group = new_group(hosts, procs.group.per_host, kept)
             new = start_procs(old.owner, wire.replace(old.spawn, group=group), self._shape, hosts, procs.siblings)
@@ -170,7 +170,7 @@ class ProcMesh(Awaited):
 
     async def __aenter__(self) -> ProcMesh:
         owned = self._procs._result().owned
-        if owned and owned.roster.stopping:
+        if owned and owned.membership.stopping:
             raise RuntimeError("`ProcMesh` has already been stopped.")
         return self
 
@@ -213,7 +213,7 @@ def _hosts_for(hosts: list[Host], spares: HostMesh | None) -> list[Host]:
     return [free.pop(0) if host in dead else host for host in hosts]
 
 
-class _Errand(Actor):
+class FunctionRunner(Actor):
     @endpoint(instrument=False)
     def run(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         return function(*args)
@@ -222,11 +222,11 @@ class _Errand(Actor):
 def run_on(procs: ProcMesh, function: Callable[..., A], *args: Any) -> Future[ValueMesh[A]]:
     """Call a function once in each proc, whatever its actors are doing. `current_rank()` works in it."""
     name = function.__name__.strip("_")
-    errand = spawn_actors(context.current(), procs._group, procs._shape, name, _Errand, (), {}, internal=True)
+    runner = spawn_actors(context.current(), procs._group, procs._shape, name, FunctionRunner, (), {}, internal=True)
     try:
-        result = errand.run.call(function, args)
+        result = runner.run.call(function, args)
     except BaseException:
-        errand.stop()
+        runner.stop()
         raise
-    result._when_done(errand.stop)
+    result._when_done(runner.stop)
     return result

@@ -46,7 +46,7 @@ def _own_ip(interface: str) -> str:
     return network.reachable_ip(interface, toward=name if named_well else os.environ.get("SLURM_SUBMIT_HOST"))
 
 
-class Worker:
+class NodeAgent:
     def __init__(
         self,
         server: Server,

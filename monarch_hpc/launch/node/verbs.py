@@ -100,7 +100,7 @@ def _serve(args: argparse.Namespace, server: Server) -> int:
             signal.signal(number, lambda number, _: early_signals.append(number))
         exchange = discovery.MpiExchange()  # MPI takes longest to load, so it starts before the daemon's own imports.
         atexit.register(exchange.close)
-    from monarch_hpc.launch.node.agent import Worker
+    from monarch_hpc.launch.node.agent import NodeAgent
 
     if args.replica:
         _, name, index = args.replica.rsplit("/", 2)
@@ -115,7 +115,7 @@ def _serve(args: argparse.Namespace, server: Server) -> int:
         raise UsageError(f"Cannot see {server.path}. Set MONARCH_HOME to a folder that all the nodes share.")
     if not server.has("server"):
         server.register(record)
-    return Worker(server, record, rank, size, args.env, exchange, early_signals).serve(args.interface, args.ports)
+    return NodeAgent(server, record, rank, size, args.env, exchange, early_signals).serve(args.interface, args.ports)
 
 
 def _script(args: argparse.Namespace, server: Server) -> int:

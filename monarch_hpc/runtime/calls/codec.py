@@ -12,7 +12,7 @@ from monarch_hpc.runtime.pickling.pickler import ANYONE, CONTROLLER, Audience, P
 from monarch_hpc.runtime.pickling.tensors import check_size
 from monarch_hpc.runtime.sockets import bulk
 
-Body = bytes | bulk.Cargo
+Body = bytes | bulk.SharedBody
 NONE = pickle.dumps(None, 5)
 ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
 
@@ -33,7 +33,7 @@ def dumps(value: Any, audience: Audience = ANYONE, roots: Roots | None = None) -
     if not (buffers := packer.buffers):
         return body
     check_size(len(body) + sum(buffer.raw().nbytes for buffer in buffers))
-    return bulk.Cargo.pack(body, buffers, _pool)
+    return bulk.SharedBody.pack(body, buffers, _pool)
 
 
 def dumps_plain(value: Any) -> bytes:

@@ -1,10 +1,9 @@
-"""Reading a node's inbox.
+"""Reading a process's inbox.
 
 Handing a message from one thread to another costs as much as the socket does. So a thread that has nothing to do but
-wait for a call or answer is a *guest*: the kernel wakes it for the lane in place of the I/O thread, and it takes the
-*turn*, which is the right to run handlers. The I/O thread does all else, and reads the lane when no guest is waiting.
-
-The *entrance*, where shortcuts from other hosts end, is read whenever the lane is.
+wait for a call or answer is a *waiter*: the kernel wakes it for the datagram socket in place of the I/O thread, and it
+takes the dispatch lock, which is the right to run handlers. The I/O thread does all else, and reads that socket when
+there is no waiter. The socket at which shortcuts from other hosts end is read whenever that one is.
 """
 
 from __future__ import annotations
@@ -25,62 +24,62 @@ from monarch_hpc.runtime.base.locks import RLock
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import bulk
 from monarch_hpc.runtime.sockets.loop import Action, Timers, guarded
-from monarch_hpc.runtime.sockets.transport import DONT_WAIT, LANE_BYTES, Empty, Socket, restore_inbox
+from monarch_hpc.runtime.sockets.transport import DATAGRAM_BYTES, DONT_WAIT, Empty, Socket, restore_inbox
 
 _EXCLUSIVE = select.EPOLLIN | 1 << 28  # EPOLLEXCLUSIVE, a name that conda-forge's Python lacks.
 _BATCH = 256
 
 
-class Guest:
-    """One thread's way to sleep until the lane stirs or its bell rings."""
+class Waiter:
+    """One thread's way to sleep until the datagram socket stirs or it is notified."""
 
     def __init__(self) -> None:
         self.epoll, self.thread = select.epoll(), threading.get_ident()
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self.epoll.register(self._bell, select.EPOLLIN | select.EPOLLET)
-        weakref.finalize(self, os.close, self._bell).atexit = False
+        self._wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self.epoll.register(self._wakeup_fd, select.EPOLLIN | select.EPOLLET)
+        weakref.finalize(self, os.close, self._wakeup_fd).atexit = False
 
-    def ring(self) -> None:
-        os.eventfd_write(self._bell, 1)
+    def notify(self) -> None:
+        os.eventfd_write(self._wakeup_fd, 1)
 
     def wake(self) -> None:
         if threading.get_ident() != self.thread:
-            self.ring()
+            self.notify()
 
     def sleep(self, timeout: float = -1) -> bool:
-        """Say whether the lane has stirred. Then it must be read, because no other thread was told."""
+        """Say whether the datagram socket has stirred. Then it must be read, because no other thread was told."""
         events = self.epoll.poll(timeout, 4)
-        return len(events) > 1 or (bool(events) and events[0][0] != self._bell)
+        return len(events) > 1 or (bool(events) and events[0][0] != self._wakeup_fd)
 
 
 class Inbox:
-    """Runs `handlers` on the messages of an inbox and its lane, one at a time."""
+    """Runs `handlers` on the messages of an inbox and its datagram socket, one at a time."""
 
     def __init__(
         self,
         inbox: Socket,
-        lane: socket,
-        dock: socket,
-        entrance: Socket,
+        datagrams: socket,
+        fd_socket: socket,
+        shortcut_socket: Socket,
         handlers: dict[type, Callable[[Any], None]],
         timers: Timers,
     ) -> None:
-        self._inbox, self._lane, self._handlers, self._timers = inbox, lane, handlers, timers
-        self._dock, self._entrance = dock, entrance
-        self._on_taken: Callable[[wire.Express], object] | None = None
-        self.shared = (lane.fileno(), entrance.fileno())
-        self.turn = RLock()
+        self._inbox, self._datagrams, self._handlers, self._timers = inbox, datagrams, handlers, timers
+        self._fd_socket, self._shortcut_socket = fd_socket, shortcut_socket
+        self._on_taken: Callable[[wire.ShortcutFrame], object] | None = None
+        self.shared = (datagrams.fileno(), shortcut_socket.fileno())
+        self.dispatch_lock = RLock()
         self._backlog: deque[bytes] = deque()
         self._posted: deque[Action] = deque()
         self._local = threading.local()
         self._sharing = threading.Lock()
         self._next_timer = timers.heap[:1]
         self._closed = False
-        self._io = Guest()
+        self._io = Waiter()
         for fd in self.shared:
             self._io.epoll.register(fd, _EXCLUSIVE)
         self._io.epoll.register(inbox.fileno(), select.EPOLLIN)
-        self._io.epoll.register(dock.fileno(), select.EPOLLIN)
+        self._io.epoll.register(fd_socket.fileno(), select.EPOLLIN)
         self._thread = threading.Thread(target=self._serve, name="monarch-io", daemon=True)
 
     def start(self) -> None:
@@ -88,7 +87,7 @@ class Inbox:
 
     def soon(self, action: Action) -> None:
         self._posted.append(action)
-        self._io.ring()
+        self._io.notify()
 
     def share(self, epoll: select.epoll) -> None:
         """Have a thread that waits on `epoll` woken before the I/O thread. The kernel wakes the first to register."""
@@ -98,28 +97,28 @@ class Inbox:
                 self._io.epoll.unregister(fd)
                 self._io.epoll.register(fd, _EXCLUSIVE)
 
-    def open_entrance(self, on_taken: Callable[[wire.Express], object]) -> None:
-        """Read the entrance from now on. `on_taken` hears of the frames that `read_answers` takes from it."""
+    def open_shortcut_socket(self, on_taken: Callable[[wire.ShortcutFrame], object]) -> None:
+        """Read the shortcut socket from now on. `on_taken` hears of the frames that `read_answers` takes from it."""
         self._on_taken = on_taken
-        self._io.ring()
+        self._io.notify()
 
-    def guest(self) -> Guest:
+    def waiter(self) -> Waiter:
         try:
-            return self._local.guest
+            return self._local.waiter
         except AttributeError:
-            guest = self._local.guest = Guest()
-            self.share(guest.epoll)
-            return guest
+            waiter = self._local.waiter = Waiter()
+            self.share(waiter.epoll)
+            return waiter
 
     def read(self) -> None:
         """Handle what has come. Not for a thread that Ctrl-C may interrupt."""
-        if self._closed or not self.turn.acquire(False):
-            return self._io.ring()
+        if self._closed or not self.dispatch_lock.acquire(False):
+            return self._io.notify()
         try:
-            if not self._read_lane() or self._timers.heap[:1] != self._next_timer:
-                self._io.ring()
+            if not self._read_datagrams() or self._timers.heap[:1] != self._next_timer:
+                self._io.notify()
         finally:
-            self.turn.release()
+            self.dispatch_lock.release()
 
     def read_answers(self, port: int, take: Callable[[int, bytes], None]) -> bool:
         """Pass a call's good answers to `take`, and say whether there was nothing else, which the I/O thread gets.
@@ -129,25 +128,25 @@ class Inbox:
         """
         finished = False
         try:
-            with self.turn:  # One call, so that the lock is let go: see "Ctrl-C" in CONTRIBUTING.md.
+            with self.dispatch_lock:  # One call, so that the lock is let go: see "Ctrl-C" in CONTRIBUTING.md.
                 finished = self._take_answers(port, take)
         finally:
             if not finished:
-                self._io.ring()
+                self._io.notify()
         return finished
 
     def _take_answers(self, port: int, take: Callable[[int, bytes], None]) -> bool:
-        receive, backlog = self._lane.recv, self._backlog
-        while self._on_taken and not (backlog or self._closed) and self._entrance.readable():
-            backlog.append(self._entrance.recv())  # If Ctrl-C loses this frame, its copy comes.
-            message = wire.decode((express := wire.decode(backlog[0])).frame)
+        receive, backlog = self._datagrams.recv, self._backlog
+        while self._on_taken and not (backlog or self._closed) and self._shortcut_socket.readable():
+            backlog.append(self._shortcut_socket.recv())  # If Ctrl-C loses this frame, its copy comes.
+            message = wire.decode((sent := wire.decode(backlog[0])).frame)
             if type(message) is wire.Answer and message.port == port:
                 take(message.rank, message.body)
-                self._on_taken(express)
+                self._on_taken(sent)
                 backlog.clear()
         try:
             while not (backlog or self._closed):
-                backlog.extend(map(receive, (LANE_BYTES,)))  # No Python runs between these two.
+                backlog.extend(map(receive, (DATAGRAM_BYTES,)))  # No Python runs between these two.
                 message = wire.decode(backlog[0])
                 if type(message) is wire.Answer and message.port == port:
                     take(message.rank, message.body)
@@ -164,22 +163,22 @@ class Inbox:
             if not self._closed:
                 traceback.print_exc()
 
-    def _read_lane(self) -> bool:
-        """Say whether the lane and the entrance are now empty."""
-        receive, backlog = self._lane.recv, self._backlog
-        is_empty = not self._on_taken or self._read_entrance()
+    def _read_datagrams(self) -> bool:
+        """Say whether the datagram socket and the shortcut socket are now empty."""
+        receive, backlog = self._datagrams.recv, self._backlog
+        is_empty = not self._on_taken or self._read_shortcut_socket()
         try:
             for _ in range(_BATCH):
-                self.handle(backlog.popleft() if backlog else receive(LANE_BYTES))
+                self.handle(backlog.popleft() if backlog else receive(DATAGRAM_BYTES))
         except BlockingIOError:
             return is_empty
         return False
 
-    def _read_entrance(self) -> bool:
+    def _read_shortcut_socket(self) -> bool:
         for _ in range(_BATCH):
-            if not self._entrance.readable():
+            if not self._shortcut_socket.readable():
                 return True
-            self.handle(self._entrance.recv())
+            self.handle(self._shortcut_socket.recv())
         return False
 
     def _read_inbox(self) -> bool:
@@ -190,49 +189,51 @@ class Inbox:
         with contextlib.suppress(Empty):
             while left > 0:
                 frames.append(frame := receive(DONT_WAIT))
-                left -= 1 + len(frame) // 512  # Or a flood of output would keep answers waiting in the lane.
+                left -= 1 + len(frame) // 512  # Or a flood of output would keep answers waiting in the datagram socket.
         # Receiving lets go of the GIL. Between frames, an actor would wake, run one call and sleep again each time.
         for frame in frames:
             self.handle(frame)
         return left > 0
 
-    def _read_dock(self) -> None:
-        while freight := bulk.receive(self._dock):
-            self.handle(*freight[1:])
-            del freight
+    def _read_fd_socket(self) -> None:
+        while received := bulk.receive(self._fd_socket):
+            self.handle(*received[1:])
+            del received
             files.fill_reserve()
 
     def restore_files(self, folder: str, name: str) -> None:
-        if dock := restore_inbox(folder, name, self._inbox):
-            self._read_dock()
-            self._io.epoll.unregister(self._dock.fileno())
-            self._dock.close()
-            self._dock = dock
-            self._io.epoll.register(dock.fileno(), select.EPOLLIN)
-        self._io.ring()  # Binding may have taken the inbox's signal.
+        if fd_socket := restore_inbox(folder, name, self._inbox):
+            self._read_fd_socket()
+            self._io.epoll.unregister(self._fd_socket.fileno())
+            self._fd_socket.close()
+            self._fd_socket = fd_socket
+            self._io.epoll.register(fd_socket.fileno(), select.EPOLLIN)
+        self._io.notify()  # Binding may have taken the inbox's signal.
 
     def _serve(self) -> None:
-        only_lane = False  # The usual reason to wake, when a guest that shares a core was too slow to fall asleep.
+        only_datagrams = (
+            False  # The usual reason to wake, when a waiter that shares a core was too slow to fall asleep.
+        )
         while not self._closed:
-            with self.turn:
+            with self.dispatch_lock:
                 while self._posted:
                     guarded(self._posted.popleft())
-                is_empty = self._read_lane()
-                if not only_lane:
+                is_empty = self._read_datagrams()
+                if not only_datagrams:
                     is_empty &= self._read_inbox()
-                    guarded(self._read_dock)
+                    guarded(self._read_fd_socket)
                 wait = self._timers.run_due()
                 self._next_timer = self._timers.heap[:1]
-            only_lane = is_empty and self._io.epoll.poll(wait, 8) == [(self.shared[0], select.EPOLLIN)]
+            only_datagrams = is_empty and self._io.epoll.poll(wait, 8) == [(self.shared[0], select.EPOLLIN)]
 
     def close(self) -> bool:
         """Stop reading, and say whether that worked: a handler may be stuck on a full terminal."""
         self._closed = True
-        self._io.ring()
+        self._io.notify()
         self._thread.join(2)
-        if self._thread.is_alive() or not self.turn.acquire(timeout=2):
+        if self._thread.is_alive() or not self.dispatch_lock.acquire(timeout=2):
             return False
-        for part in (self._inbox, self._lane, self._dock, self._entrance):
+        for part in (self._inbox, self._datagrams, self._fd_socket, self._shortcut_socket):
             part.close()
-        self.turn.release()
+        self.dispatch_lock.release()
         return True

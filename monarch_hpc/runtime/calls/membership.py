@@ -11,15 +11,15 @@ from weakref import WeakValueDictionary
 from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.protocol import wire
 
-Listener = Callable[[int, wire.Ending], None]
+Listener = Callable[[int, wire.ExitReason], None]
 
 
-class Roster:
-    """One per group in a process; get it from `roster_of`."""
+class Membership:
+    """One per group in a process; get it from `membership_of`."""
 
     def __init__(self, group: wire.Group) -> None:
         self.group = group
-        self.ended: dict[int, wire.Ending] = {}
+        self.ended: dict[int, wire.ExitReason] = {}
         self.listeners: list[Listener] = []
         self.stopping = False  # Its owner, in this process, has asked it to.
         self._watched: set[int] = set()
@@ -37,7 +37,7 @@ class Roster:
             NODE.post(NODE.daemon, wire.Define(NODE.name, self.group.id, self.group))
             self._defined = True
 
-    def end(self, rank: int, ending: wire.Ending, whole_host: bool) -> None:
+    def end(self, rank: int, ending: wire.ExitReason, whole_host: bool) -> None:
         if rank in self.ended:
             return
         hostname = ending.hostname or self.group.hostname(rank)
@@ -52,12 +52,12 @@ class Roster:
         return len(self.ended) == len(self.group.hosts) * self.group.per_host
 
 
-_rosters: WeakValueDictionary[str, Roster] = WeakValueDictionary()
+_memberships: WeakValueDictionary[str, Membership] = WeakValueDictionary()
 
 
-def roster_of(group: wire.Group) -> Roster:
+def membership_of(group: wire.Group) -> Membership:
     with NODE.lock:
-        return _rosters.setdefault(group.id, Roster(group))
+        return _memberships.setdefault(group.id, Membership(group))
 
 
 def new_group_id() -> str:

@@ -1,6 +1,6 @@
 """This process as a node: its address, its sockets, and its watch on other nodes.
 
-Any thread sends, with no hop. Everything else belongs to the I/O thread, or to a guest in its place (see `inbox`):
+Any thread sends, with no hop. Everything else belongs to the I/O thread, or to a waiter in its place (see `inbox`):
 handlers and timers run there, must never block, and other threads reach them through `soon`.
 """
 
@@ -23,10 +23,10 @@ from monarch_hpc.runtime.calls.shortcuts import Shortcuts
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import bulk
 from monarch_hpc.runtime.sockets.loop import Action, Timers
-from monarch_hpc.runtime.sockets.transport import Outlet, Transport, socket_files
+from monarch_hpc.runtime.sockets.transport import PeerSocket, Transport, socket_files
 
 Handler = TypeVar("Handler", bound=Callable[[Any], None])
-OnEnd = Callable[[wire.Ending, bool], None]  # Also told whether the whole host is gone.
+OnEnd = Callable[[wire.ExitReason, bool], None]  # Also told whether the whole host is gone.
 
 _EXITING = "This process is exiting, and its meshes have been stopped."
 _handlers: dict[type, Callable[[Any], None]] = {}
@@ -52,31 +52,31 @@ def timeouts(connect: str = "message_delivery_timeout") -> wire.Timeouts:
     return wire.Timeouts(*map(config.seconds, ("host_timeout", "mesh_orphan_timeout", connect, "outage_timeout")))
 
 
-class Node:
+class Messenger:
     """Does nothing until `start`."""
 
     def __init__(self) -> None:
         self.address = self.host = self.name = self.daemon = self.controller = ""
-        self.lock = RLock()  # Held to use an outlet, and to number a message.
+        self.lock = RLock()  # Held to use a peer socket, and to number a message.
         self.ports: dict[int, Sink] = {}
         self.new_port = itertools.count(1).__next__
         self.timers = Timers()
-        self._outlets: dict[str, Outlet] = {}
+        self._peer_sockets: dict[str, PeerSocket] = {}
         self._watching: dict[str, dict[str, list[OnEnd]]] = {}
         self._closed = ""
         self.is_daemon_alive: Callable[[], bool] = lambda: True  # A proc dies with its daemon.
-        self._orphaned: wire.Ending | None = None
+        self._orphaned: wire.ExitReason | None = None
 
     def start(self, folder: str, host: str, name: str, controller: str) -> None:
         self._folder, self._transport = folder, Transport()
         self.host, self.name, self.controller = host, name, controller
         self.address, self.daemon = wire.address(host, name), wire.address(host)
-        entrance = self._transport.one_way(sends=False)
-        self.inbox = Inbox(*self._transport.inbox(folder, name), entrance, _handlers, self.timers)
-        self._shortcuts = Shortcuts(self, self._transport, folder, entrance)
+        shortcut_socket = self._transport.one_way(sends=False)
+        self.inbox = Inbox(*self._transport.inbox(folder, name), shortcut_socket, _handlers, self.timers)
+        self._shortcuts = Shortcuts(self, self._transport, folder, shortcut_socket)
         _handlers.update(self._shortcuts.handlers)
         self._connect(self.daemon)
-        future.runtime_locks += [self.lock, self.inbox.turn]
+        future.runtime_locks += [self.lock, self.inbox.dispatch_lock]
         self.timers.every(2, self._restore_files)
         self.inbox.start()
         self.post(self.daemon, wire.Arrived(name))
@@ -89,19 +89,19 @@ class Node:
             return self._post_bulk(address, message)
         may_overtake = type(message) in wire.OVERTAKING
         with self.lock:
-            outlet = self._outlets.get(address)
-            if outlet is None:
+            peer_socket = self._peer_sockets.get(address)
+            if peer_socket is None:
                 if self._closed:
                     raise self._refusal()
                 if address.startswith(self.daemon):
-                    outlet = self._connect(address)
+                    peer_socket = self._connect(address)
                     self.watch([address], lambda _: lambda *_: self._disconnect(address))
                 elif may_overtake and self._shortcuts.send(address, frame):
                     return None
                 else:
-                    outlet, frame = self._outlets[self.daemon], wire.encode(wire.Routed(address, frame))
+                    peer_socket, frame = self._peer_sockets[self.daemon], wire.encode(wire.Routed(address, frame))
             try:
-                outlet.send(frame, may_overtake)
+                peer_socket.send(frame, may_overtake)
             except OSError:  # It has no descriptors for a new connection.
                 self._post_by_daemon(address, wire.encode(message))
 
@@ -112,7 +112,7 @@ class Node:
 
     def _post_by_daemon(self, address: str, frame: bytes) -> None:
         frame = frame if address == self.daemon else wire.encode(wire.Routed(address, frame))
-        files.despite_shortage(lambda: self._outlets[self.daemon].send(frame, False))
+        files.despite_shortage(lambda: self._peer_sockets[self.daemon].send(frame, False))
 
     def _restore_files(self) -> None:
         """The daemon makes its folder anew if a site's cleaner has removed it."""
@@ -178,19 +178,21 @@ class Node:
             for callback in callbacks:
                 callback(lost.ending, True)
 
-    def lose_daemon(self, ending: wire.Ending) -> None:
+    def lose_daemon(self, ending: wire.ExitReason) -> None:
         """Without its own daemon a node can reach nobody, now or later."""
         self._orphaned = ending
         for host in list(self._watching):
             self.on_host_lost(wire.HostLost(host, ending))
 
-    def _connect(self, address: str) -> Outlet:
-        outlet = self._outlets[address] = self._transport.outlet(self._folder, wire.host_and_name(address)[1])
-        return outlet
+    def _connect(self, address: str) -> PeerSocket:
+        peer_socket = self._peer_sockets[address] = self._transport.peer_socket(
+            self._folder, wire.host_and_name(address)[1]
+        )
+        return peer_socket
 
     def _disconnect(self, address: str) -> None:
         with self.lock:
-            self._outlets.pop(address).close()
+            self._peer_sockets.pop(address).close()
 
     def close(self) -> None:
         """Send what is queued, and stop."""
@@ -200,20 +202,20 @@ class Node:
         self.post(self.daemon, wire.Leaving(self.name))
         with self.lock:
             self._closed = _EXITING
-            outlets, self._outlets = self._outlets, {}
+            peer_sockets, self._peer_sockets = self._peer_sockets, {}
             self._shortcuts.close()
-            for address, outlet in outlets.items():
-                outlet.close(flush=self.name != wire.CONTROLLER and address != self.address)
+            for address, peer_socket in peer_sockets.items():
+                peer_socket.close(flush=self.name != wire.CONTROLLER and address != self.address)
         if is_shut:
             self._transport.close()
 
     def _disown(self) -> None:
         self.lock = RLock()
-        self._inherited, self._outlets = self._outlets, {}
+        self._inherited, self._peer_sockets = self._peer_sockets, {}
         self._closed = "A forked child cannot use its parent's meshes. Start it with multiprocessing's `spawn` method."
 
 
-NODE = Node()
+NODE = Messenger()
 handles(wire.Arrived)(lambda _: None)
 handles(wire.Died)(NODE.on_died)
 handles(wire.HostLost)(NODE.on_host_lost)

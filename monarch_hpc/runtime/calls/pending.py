@@ -12,7 +12,7 @@ from monarch_hpc.errors import CallCancelled
 from monarch_hpc.runtime.calls import codec, reports
 from monarch_hpc.runtime.calls.future import Future, Promise, gather, wait_all
 from monarch_hpc.runtime.calls.messenger import NODE
-from monarch_hpc.runtime.calls.senders import Remote, Route
+from monarch_hpc.runtime.calls.senders import ActorSender, Route
 from monarch_hpc.runtime.protocol import tree, wire
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ def ask_daemon(host: str, verb: str) -> Question:
     return question
 
 
-def _load(remote: Remote, view: bytes, method: str, rank: int, status: int, body: wire.Body) -> Any:
+def _load(remote: ActorSender, view: bytes, method: str, rank: int, status: int, body: wire.Body) -> Any:
     """Return or raise what one rank answered."""
     if status == wire.OK:
         return codec.loads(body)
@@ -59,23 +59,23 @@ def _load(remote: Remote, view: bytes, method: str, rank: int, status: int, body
     raise CallCancelled(f"The call {call} was cancelled.")
 
 
-def _read(blame: reports.Blame, load: Callable[[], T]) -> T:
-    blame.read()
+def _read(unread: reports.UnreadFailures, load: Callable[[], T]) -> T:
+    unread.read()
     return load()
 
 
 class Pending(Future[T]):
     """A call to one actor, and the base of those to several. It stays at its port until every rank has answered."""
 
-    __slots__ = ("_blame", "_left", "_method", "_port", "_route", "_view", "remote")
+    __slots__ = ("_left", "_method", "_port", "_route", "_unread", "_view", "remote")
     _merges = False
     _all_or_none = True
 
-    def __init__(self, remote: Remote, route: Route, view: bytes, method: str) -> None:
+    def __init__(self, remote: ActorSender, route: Route, view: bytes, method: str) -> None:
         self._loaders, self._outcomes, self._callbacks = [], [], []
         self.remote, self._route, self._view, self._method = remote, route, view, method
         self._left = set(route.members)
-        self._blame: reports.Blame | None = None
+        self._unread: reports.UnreadFailures | None = None
         self._port = NODE.new_port()
 
     def start(
@@ -103,14 +103,14 @@ class Pending(Future[T]):
     def _block(self, timeout: float | None) -> bool:
         """Read the answers on this thread, until something else comes."""
         inbox = NODE.inbox
-        if NODE.lock._is_owned() or inbox.turn._is_owned():
+        if NODE.lock._is_owned() or inbox.dispatch_lock._is_owned():
             return super()._block(timeout)
-        guest, deadline = inbox.guest(), None if timeout is None else time.monotonic() + timeout
+        waiter, deadline = inbox.waiter(), None if timeout is None else time.monotonic() + timeout
         try:
-            self._when_done(guest.wake)
+            self._when_done(waiter.wake)
             while not self._loaders:
                 timeout = deadline and max(deadline - time.monotonic(), 0)
-                stirred = guest.sleep(-1 if timeout is None else min(timeout, 3600))
+                stirred = waiter.sleep(-1 if timeout is None else min(timeout, 3600))
                 if (stirred and not inbox.read_answers(self._port, self._take)) or timeout == 0:
                     break
         except BaseException:
@@ -118,7 +118,7 @@ class Pending(Future[T]):
             raise
         finally:
             if self._callbacks:
-                self._abandon(guest.wake)
+                self._abandon(waiter.wake)
         return bool(self._loaders) or super()._block(timeout)
 
     def deliver(self, rank: int, status: int, body: wire.Body) -> None:
@@ -126,7 +126,7 @@ class Pending(Future[T]):
             self._take(rank, body)
         elif self._count(rank):
             if status == wire.DEAD and body:
-                self.remote.end(rank, wire.decode_as(body, type=wire.Ending))
+                self.remote.end(rank, wire.decode_as(body, type=wire.ExitReason))
             self._on_failure(rank, status, body)
             self._settle()
 
@@ -158,9 +158,9 @@ class Pending(Future[T]):
             return reports.Unread(body, load)
         if status != wire.DEAD:
             return load
-        self._blame = self._blame or reports.Blame()
-        self._blame.add(self.remote.ended[rank])
-        return partial(_read, self._blame, load)
+        self._unread = self._unread or reports.UnreadFailures()
+        self._unread.add(self.remote.ended[rank])
+        return partial(_read, self._unread, load)
 
     def cancel(self, *, interrupt: bool = False) -> bool:
         if self.done() or self._method[0] == "<":
@@ -172,7 +172,7 @@ class Pending(Future[T]):
         return True
 
     def _needs(self) -> list[tuple[str, str, int, int]]:
-        group = self.remote.roster.group
+        group = self.remote.membership.group
         return [(group.address(rank), self.remote.spec.id, rank, self._port) for rank in sorted(self._left)]
 
     def _describe(self) -> str:
@@ -182,16 +182,16 @@ class Pending(Future[T]):
             return f"the call {call}, which has been answered since."
         questions = {rank: Question() for _, _, rank, _ in needs[:_INQUIRIES]}
         for address, mesh, rank, port in needs[:_INQUIRIES]:
-            NODE.post(address, wire.Inquiry(mesh, rank, NODE.address, questions[rank].port, port))
+            NODE.post(address, wire.StatusQuery(mesh, rank, NODE.address, questions[rank].port, port))
         wait_all(questions.values(), _INQUIRY_TIME)
         index = tree.decode_view(self._view).ndslice.index
         states: dict[tuple[str, str], list[int]] = {}
         for rank, question in questions.items():
             question.close()
             state = question._value().decode() if question.done() else "its proc is starting, or holds the GIL"
-            states.setdefault((self.remote.roster.group.hostname(rank), state), []).append(index(rank))
-        lines = [f"  {reports.spans(ranks)} on {host}: {state}" for (host, state), ranks in states.items()]
-        late = reports.spans(index(need[2]) for need in needs)
+            states.setdefault((self.remote.membership.group.hostname(rank), state), []).append(index(rank))
+        lines = [f"  {reports.format_ranks(ranks)} on {host}: {state}" for (host, state), ranks in states.items()]
+        late = reports.format_ranks(index(need[2]) for need in needs)
         return "\n".join([f"the call {call}. No answer yet from {late}.", *lines])
 
 
@@ -201,7 +201,9 @@ class PendingAll(Pending[T]):
     __slots__ = ("_bodies", "_errors", "_wrap")
     _merges = True
 
-    def __init__(self, remote: Remote, route: Route, view: bytes, method: str, wrap: Callable[[list[Any]], T]) -> None:
+    def __init__(
+        self, remote: ActorSender, route: Route, view: bytes, method: str, wrap: Callable[[list[Any]], T]
+    ) -> None:
         super().__init__(remote, route, view, method)
         self._wrap = wrap
         self._bodies: dict[int, wire.Body] = {}
@@ -232,7 +234,7 @@ class PendingAll(Pending[T]):
         """A host's death takes longer to be sure of than a proc's. So ask those that have not answered."""
         if self._loaders:
             return
-        group = self.remote.roster.group
+        group = self.remote.membership.group
         hosts = {group.hosts[rank // group.per_host] for rank in self._left} - {NODE.host}
         gather([ask_daemon(host, "facts") for host in hosts])._when_done(self._raise_errors)
 
@@ -284,7 +286,7 @@ class PendingStream(PendingEach):
 
     __slots__ = ("_unfinished", "futures")
 
-    def __init__(self, remote: Remote, route: Route, view: bytes, method: str) -> None:
+    def __init__(self, remote: ActorSender, route: Route, view: bytes, method: str) -> None:
         super().__init__(remote, route, view, method)
         self.futures: list[Future[Any]] = [_Streamed(self) for _ in route.ranks]
         self._unfinished = deque(self.futures)

@@ -19,7 +19,7 @@ E = TypeVar("E", ActorError, SupervisionError)
 _KINDS_SHOWN = 3
 
 
-def spans(ranks: Iterable[int]) -> str:
+def format_ranks(ranks: Iterable[int]) -> str:
     """Return text such as "rank 3" or "ranks 0-2, 5"."""
     runs: list[list[int]] = []
     for rank in sorted(ranks):
@@ -37,7 +37,7 @@ def actor_path(spec: wire.ActorSpec, rank: int) -> str:
     return f"{spec.lineage[-1][1]}.<{spec.kind} {spec.name}{point if point else ''}>"
 
 
-def report(ending: wire.Ending) -> str:
+def report(ending: wire.ExitReason) -> str:
     text = tracebacks.with_source(ending.text)
     return f"The actor {ending.path} and all its descendants have failed:\n{text}" if ending.path else text
 
@@ -59,11 +59,11 @@ def actor_error(raised: Mapping[Point | None, wire.Raised]) -> ActorError:
         hosts = sorted({raised[point].hostname for point in points})
         where = ", ".join(hosts[:4]) + ", ..." * (len(hosts) > 4)
         if ranks := [point.rank for point in points if point is not None]:
-            where = f"{spans(ranks)}{f' {points[0]}' if len(points) == 1 and points[0] else ''} on {where}"
+            where = f"{format_ranks(ranks)}{f' {points[0]}' if len(points) == 1 and points[0] else ''} on {where}"
         text = tracebacks.with_source(one.traceback)
         paragraphs.append(f"{one.summary}\nActor call {one.call} failed on {where}.\n{text}")
     if others := [point.rank for points in list(kinds.values())[_KINDS_SHOWN:] for point in points if point]:
-        paragraphs.append(f"It also failed, in other ways, on {spans(others)}.")
+        paragraphs.append(f"It also failed, in other ways, on {format_ranks(others)}.")
     point, first = next(iter(raised.items()))
     return located(ActorError(tracebacks.restore(first), "\n\n".join(paragraphs)), point, first.hostname)
 
@@ -106,14 +106,14 @@ def show_unread() -> None:
         error.show()
 
 
-def supervision_error(call: str, ending: wire.Ending, point: Point | None) -> SupervisionError:
+def supervision_error(call: str, ending: wire.ExitReason, point: Point | None) -> SupervisionError:
     return located(SupervisionError(f"Endpoint call {call}() failed, {report(ending)}"), point, ending.hostname)
 
 
 class MeshFailure:
     """The failure of one rank of a mesh, as its owner gets it."""
 
-    def __init__(self, mesh_name: str, rank: int, ending: wire.Ending) -> None:
+    def __init__(self, mesh_name: str, rank: int, ending: wire.ExitReason) -> None:
         self.mesh_name, self.crashed_ranks, self._ending = mesh_name, [rank], ending
 
     def report(self) -> str:
@@ -123,32 +123,32 @@ class MeshFailure:
         return f"MeshFailure(mesh_name={self.mesh_name}, crashed_ranks={self.crashed_ranks}, event={self.report()})"
 
 
-def _tell_controller(noticed: wire.Noticed) -> None:
+def _tell_controller(noticed: wire.FailureSeen) -> None:
     if NODE.address == NODE.controller:  # Its exit would overtake a message to itself.
         NODE.soon(partial(NODE.inbox.handle, wire.encode(noticed)))
     else:
         NODE.post(NODE.controller, noticed)
 
 
-def excuse(endings: Iterable[wire.Ending]) -> None:
+def excuse(endings: Iterable[wire.ExitReason]) -> None:
     """Tell the controller that the program knows of these failures, so it need not exit for them."""
     for cause in {ending.cause for ending in endings if not ending.orderly}:
-        _tell_controller(wire.Noticed(cause, 0))
+        _tell_controller(wire.FailureSeen(cause, 0))
 
 
-class Blame:
+class UnreadFailures:
     """The failures that have failed one future. They count as handled once that is read."""
 
     def __init__(self) -> None:
-        self._endings: list[wire.Ending] = []
+        self._endings: list[wire.ExitReason] = []
         self._read = False
 
-    def add(self, ending: wire.Ending) -> None:
+    def add(self, ending: wire.ExitReason) -> None:
         if ending.orderly:
             return
         self._endings.append(ending)
-        _tell_controller(wire.Noticed(ending.cause, 0 if self._read else 1))
-        dropped = partial(_tell_controller, wire.Noticed(ending.cause, -1))
+        _tell_controller(wire.FailureSeen(ending.cause, 0 if self._read else 1))
+        dropped = partial(_tell_controller, wire.FailureSeen(ending.cause, -1))
         weakref.finalize(self, NODE.soon, dropped).atexit = False
 
     def read(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from monarch_hpc import config
 from monarch_hpc.runtime.calls.exiting import Exit, counts
 from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.calls.membership import Listener, Roster, roster_of
+from monarch_hpc.runtime.calls.membership import Listener, Membership, membership_of
 from monarch_hpc.runtime.calls.messenger import NODE, handles
 from monarch_hpc.runtime.calls.reports import actor_path
 from monarch_hpc.runtime.pickling.pickler import Audience
@@ -39,8 +39,8 @@ def is_worth_credit(size: int) -> bool:
 class Route:
     """The way to some ranks. Those on this host, or a lone one, get a message each; other hosts get one cast."""
 
-    def __init__(self, remote: Remote, ranks: list[int]) -> None:
-        group = remote.roster.group
+    def __init__(self, remote: ActorSender, ranks: list[int]) -> None:
+        group = remote.membership.group
         self.ranks = ranks
         self.members = frozenset(ranks)
         self.whole = len(ranks) == remote.size
@@ -52,36 +52,36 @@ class Route:
         self.far = sorted({rank // group.per_host for rank in ranks if rank not in self.direct})
         self.uncredited = 0
         self.audience = Audience(is_controller=set(self.direct.values()) == {NODE.controller} and not self.far, has={})
-        remote.roster.watch(ranks)
+        remote.membership.watch(ranks)
         if self.far:
-            remote.roster.define()
+            remote.membership.define()
 
 
 class _CreditWait(Future[None]):
     __slots__ = ("_rank", "_remote")
 
-    def __init__(self, remote: Remote, rank: int) -> None:
+    def __init__(self, remote: ActorSender, rank: int) -> None:
         super().__init__()
         self._remote, self._rank = remote, rank
 
     def _needs(self) -> list[tuple[str, str, int, int]]:
-        return [(self._remote.roster.group.address(self._rank), self._remote.spec.id, self._rank, 0)]
+        return [(self._remote.membership.group.address(self._rank), self._remote.spec.id, self._rank, 0)]
 
     def _describe(self) -> str:
         return f"room in the mailbox of {actor_path(self._remote.spec, self._rank)}, which is over mailbox_bytes."
 
 
-class Remote:
+class ActorSender:
     """One per actor mesh in a process, so that all its handles share one order; get it from `remote_of`.
 
     It lives while a handle does, and while an actor that it has sent to does, since that expects its next number.
     """
 
-    def __init__(self, spec: wire.ActorSpec, roster: Roster) -> None:
-        self.spec, self.roster = spec, roster
+    def __init__(self, spec: wire.ActorSpec, membership: Membership) -> None:
+        self.spec, self.membership = spec, membership
         self.shape = tree.decode_view(spec.view)
         self.size = len(self.shape)
-        self.ended: dict[int, wire.Ending] = {}
+        self.ended: dict[int, wire.ExitReason] = {}
         self.on_end: Listener | None = None  # The owner's, if that is in this process.
         self.asked: defaultdict[int, int] = defaultdict(int)  # Calls per rank, less those that went to all.
         self.answered: defaultdict[int, int] = defaultdict(int)
@@ -156,7 +156,7 @@ class Remote:
             self._is_short = True
         if route.far:
             call.seq = whole
-            NODE.post(NODE.daemon, wire.Cast(self.roster.group.id, -1, route.far, call, runs, merge))
+            NODE.post(NODE.daemon, wire.Cast(self.membership.group.id, -1, route.far, call, runs, merge))
         for rank, address in route.direct.items():
             call.rank, call.seq = rank, whole + before.get(rank, 0)
             NODE.post(address, call)
@@ -183,7 +183,7 @@ class Remote:
             while self._credit_waits:
                 self._credit_waits.pop()._set(None)
 
-    def end(self, rank: int, ending: wire.Ending) -> None:
+    def end(self, rank: int, ending: wire.ExitReason) -> None:
         """Record that an actor is gone. Its owner hears of it before any call fails."""
         if rank not in self.ended:
             ending = wire.replace(ending, path=ending.path or actor_path(self.spec, rank))
@@ -201,7 +201,7 @@ class Remote:
             return len(self.ended) >= self.size
         return sent_to.keys() <= self.ended.keys()
 
-    def on_proc_ended(self, rank: int, ending: wire.Ending) -> None:
+    def on_proc_ended(self, rank: int, ending: wire.ExitReason) -> None:
         if rank in self.shape.ndslice:
             self.end(rank, ending)
             NODE.timers.later(_LAST_REPLIES * ending.orderly, partial(self._fail_pending, rank))
@@ -212,8 +212,8 @@ class Remote:
                 sink.deliver(rank, wire.DEAD, b"")
 
 
-_remotes: weakref.WeakValueDictionary[str, Remote] = weakref.WeakValueDictionary()
-_expected: set[Remote] = set()
+_remotes: weakref.WeakValueDictionary[str, ActorSender] = weakref.WeakValueDictionary()
+_expected: set[ActorSender] = set()
 _numbering = False
 _cut_in: deque[tuple[Any, ...]] = deque()
 
@@ -235,7 +235,7 @@ def in_turn(send: Callable[..., None], *args: Any) -> None:
             in_turn(*_cut_in.popleft())
 
 
-def take_unflushed() -> list[tuple[Remote, Route]]:
+def take_unflushed() -> list[tuple[ActorSender, Route]]:
     """Return the routes that have carried work since they were last returned."""
     with NODE.lock:
         found = [(remote, route) for remote in list(_expected) for route in list(remote.unflushed)]
@@ -244,21 +244,23 @@ def take_unflushed() -> list[tuple[Remote, Route]]:
     return found
 
 
-def _tell_of_proc(reference: weakref.ref[Remote], rank: int, ending: wire.Ending) -> None:
+def _tell_of_proc(reference: weakref.ref[ActorSender], rank: int, ending: wire.ExitReason) -> None:
     if remote := reference():
         remote.on_proc_ended(rank, ending)
 
 
-def remote_of(spec: wire.ActorSpec, group: wire.Group, prepare: Callable[[Remote], None] | None = None) -> Remote:
+def remote_of(
+    spec: wire.ActorSpec, group: wire.Group, prepare: Callable[[ActorSender], None] | None = None
+) -> ActorSender:
     with NODE.lock:
         remote = _remotes.get(spec.id)
         if remote is None:
-            remote = _remotes[spec.id] = Remote(spec, roster_of(group))
+            remote = _remotes[spec.id] = ActorSender(spec, membership_of(group))
             if prepare:
                 prepare(remote)
-            remote.roster.listeners.append(listener := partial(_tell_of_proc, weakref.ref(remote)))
-            weakref.finalize(remote, NODE.soon, partial(remote.roster.listeners.remove, listener)).atexit = False
-            for rank, ending in list(remote.roster.ended.items()):
+            remote.membership.listeners.append(listener := partial(_tell_of_proc, weakref.ref(remote)))
+            weakref.finalize(remote, NODE.soon, partial(remote.membership.listeners.remove, listener)).atexit = False
+            for rank, ending in list(remote.membership.ended.items()):
                 NODE.soon(partial(remote.on_proc_ended, rank, ending))
     return remote
 

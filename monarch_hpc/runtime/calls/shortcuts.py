@@ -24,7 +24,7 @@ from typing import Any, NamedTuple, Protocol
 
 from monarch_hpc.runtime.calls.inbox import Inbox
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.protocol.dedup import Twins
+from monarch_hpc.runtime.protocol.dedup import Dedup
 from monarch_hpc.runtime.sockets import tickets
 from monarch_hpc.runtime.sockets.loop import Action
 from monarch_hpc.runtime.sockets.spool import FRAME_BYTES, Spool
@@ -56,16 +56,16 @@ class _Exit(NamedTuple):
 
 @dataclass
 class _Arrivals:
-    twins: Twins = field(default_factory=Twins)
-    dialled: wire.Ticket | None = None
+    dedup: Dedup = field(default_factory=Dedup)
+    dialled: wire.DialToken | None = None
     deadline: float | None = None  # For the next frame on the shortcut, once a copy has come first.
 
 
 class Shortcuts:
     """Those from and to one node. `send` and `close` need the node's lock; all else runs as its handlers do."""
 
-    def __init__(self, node: _Node, transport: Transport, folder: str, entrance: OneWay) -> None:
-        self._node, self._transport, self._folder, self._entrance = node, transport, folder, entrance
+    def __init__(self, node: _Node, transport: Transport, folder: str, shortcut_socket: OneWay) -> None:
+        self._node, self._transport, self._folder, self._shortcut_socket = node, transport, folder, shortcut_socket
         self._new_number = itertools.count().__next__
         self._counts: Counter[str] = Counter()
         self._count_until = 0.0
@@ -74,12 +74,12 @@ class Shortcuts:
         self._offered: dict[str, OneWay] = {}
         self._exits: dict[str, _Exit] = {}
         self._arrivals: dict[str, _Arrivals] = {}
-        self._ticket: wire.Ticket | None = None
+        self._ticket: wire.DialToken | None = None
         self.handlers: dict[type, Callable[[Any], None]] = {
             wire.ShortcutAsked: self._on_asked,
             wire.ShortcutGranted: self._on_granted,
             wire.ShortcutRefused: self._on_refused,
-            wire.Express: self._on_express,
+            wire.ShortcutFrame: self._on_frame,
             wire.Copies: self._on_copies,
         }
 
@@ -109,9 +109,9 @@ class Shortcuts:
         if len(frame) > FRAME_BYTES:
             return False
         if way := self._exits.get(address):
-            express = wire.encode(wire.Express(self._node.address, address, self._new_number(), frame))
-            if way.spool.write(express):
-                way.socket.try_send(express)
+            sent = wire.encode(wire.ShortcutFrame(self._node.address, address, self._new_number(), frame))
+            if way.spool.write(sent):
+                way.socket.try_send(sent)
                 return True
         elif address not in self._asked:
             self._count(address)
@@ -170,36 +170,36 @@ class Shortcuts:
             self._watch(sender)
             arrivals = self._arrivals.setdefault(sender, _Arrivals())
             self._hang_up(arrivals)
-            node.inbox.open_entrance(self._is_new)
+            node.inbox.open_shortcut_socket(self._is_new)
             with contextlib.suppress(OSError):
                 if asked.ticket:
-                    self._entrance.dial(asked.ticket)
+                    self._shortcut_socket.dial(asked.ticket)
                 elif not self._ticket:
                     listener, self._ticket = tickets.listen_as(node.host)
-                    self._entrance.serve(listener, self._ticket)
+                    self._shortcut_socket.serve(listener, self._ticket)
                 arrivals.dialled, arrivals.deadline = asked.ticket, None
                 reply = wire.ShortcutGranted(node.address, self._ticket)
         node.post(sender, reply)
 
     def _hang_up(self, arrivals: _Arrivals) -> None:
         if arrivals.dialled:
-            self._entrance.hang_up(arrivals.dialled)
+            self._shortcut_socket.hang_up(arrivals.dialled)
             arrivals.dialled = None
             self._node.soon(int)  # That may have used up the signal for another sender's frame.
 
-    def _is_new(self, express: wire.Express) -> bool:
-        if (arrivals := self._arrivals.get(express.sender)) is None:
+    def _is_new(self, sent: wire.ShortcutFrame) -> bool:
+        if (arrivals := self._arrivals.get(sent.sender)) is None:
             return False
         arrivals.deadline = None
-        return arrivals.twins.by_shortcut(express.number)
+        return arrivals.dedup.by_shortcut(sent.number)
 
-    def _on_express(self, express: wire.Express) -> None:
-        if self._is_new(express):
-            self._node.inbox.handle(express.frame)
+    def _on_frame(self, sent: wire.ShortcutFrame) -> None:
+        if self._is_new(sent):
+            self._node.inbox.handle(sent.frame)
 
     def _on_copies(self, copies: wire.Copies) -> None:
         arrivals = self._arrivals.get(copies.sender) or _Arrivals()  # An ended sender's last copies still count.
-        new = [frame for number, frame in copies.frames if arrivals.twins.as_copy(number)]
+        new = [frame for number, frame in copies.frames if arrivals.dedup.as_copy(number)]
         for frame in new:
             self._node.inbox.handle(frame)
         if new and arrivals.deadline is None:

@@ -13,10 +13,10 @@ from monarch_hpc import config
 from monarch_hpc.errors import SupervisionError
 from monarch_hpc.runtime.calls import reports
 from monarch_hpc.runtime.calls.future import Future, Promise, gather
-from monarch_hpc.runtime.calls.membership import Roster, roster_of
+from monarch_hpc.runtime.calls.membership import Membership, membership_of
 from monarch_hpc.runtime.calls.messenger import NODE, handles
 from monarch_hpc.runtime.calls.pending import PendingEach, PendingSpawn
-from monarch_hpc.runtime.calls.senders import Remote, remote_of
+from monarch_hpc.runtime.calls.senders import ActorSender, remote_of
 from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.shape import Shape
 
@@ -57,8 +57,8 @@ class Owner:
     def stop_children(self, reason: str, patience: float | None = None) -> Future[Any]:
         """Stop all that this owns. Procs stop the actors in them."""
         children = list(self.children)
-        groups = {child.roster for child in children if isinstance(child, OwnedProcs)}
-        alone = [child for child in children if isinstance(child, OwnedProcs) or child.remote.roster not in groups]
+        groups = {child.membership for child in children if isinstance(child, OwnedProcs)}
+        alone = [child for child in children if isinstance(child, OwnedProcs) or child.remote.membership not in groups]
         return gather([child.stop(reason, patience) for child in reversed(alone)] + list(self._work))
 
 
@@ -74,17 +74,17 @@ class OwnedActors:
         call = PendingSpawn(self.remote, self.remote.route(spec.view), spec.view, wire.SPAWN, lambda _: None)
         self.initialized: Future[None] = call.start(body, (spec, wire.encode(group)))
 
-    def _adopt(self, remote: Remote) -> None:
+    def _adopt(self, remote: ActorSender) -> None:
         self.remote, remote.on_end = remote, self._on_end
 
     def is_live_at(self, rank: int) -> bool:
         remote = self.remote
         return not (self._stopped or remote.spec.internal or rank in remote.ended) and rank in remote.shape.ndslice
 
-    def _on_end(self, rank: int, ending: wire.Ending) -> None:
+    def _on_end(self, rank: int, ending: wire.ExitReason) -> None:
         remote = self.remote
-        if self.is_live_at(rank) and not (ending.orderly or remote.roster.stopping):
-            procs = owned_procs.get(remote.roster.group.id)
+        if self.is_live_at(rank) and not (ending.orderly or remote.membership.stopping):
+            procs = owned_procs.get(remote.membership.group.id)
             if procs:
                 procs.actor_endings.append(ending)
             if procs and procs.monitor:
@@ -108,7 +108,7 @@ class OwnedActors:
 
     def _on_stopped(self, reason: str) -> None:
         for rank in self.remote.shape.ndslice:
-            self.remote.end(rank, stopped(reason, self.remote.roster.group.hostname(rank)))
+            self.remote.end(rank, stopped(reason, self.remote.membership.group.hostname(rank)))
 
     def _disown(self) -> None:
         if self in self._owner.children:
@@ -124,8 +124,8 @@ def _give_up(stopping: weakref.ref[Future[None]], left: float) -> None:
             call._set(None)
 
 
-def stopped(reason: str, hostname: str) -> wire.Ending:
-    return wire.Ending("", f"It was stopped: {reason}.", hostname, orderly=True)
+def stopped(reason: str, hostname: str) -> wire.ExitReason:
+    return wire.ExitReason("", f"It was stopped: {reason}.", hostname, orderly=True)
 
 
 def new_actor_spec(owner: Owner, name: str, kind: type, shape: Shape, is_async: bool, internal: bool) -> wire.ActorSpec:
@@ -143,30 +143,30 @@ class OwnedProcs:
         lost: The hosts, by index, that are already known to be gone.
     """
 
-    def __init__(self, owner: Owner, spawn: wire.Spawn, shape: Shape, lost: dict[int, wire.Ending]) -> None:
+    def __init__(self, owner: Owner, spawn: wire.Spawn, shape: Shape, lost: dict[int, wire.ExitReason]) -> None:
         group = spawn.group
         self.owner, self.spawn, self.shape = owner, spawn, shape
-        self.roster: Roster = roster_of(group)
-        self.monitor: Callable[[int, wire.Ending, bool], None] | None = None  # Also told whether an actor crashed.
-        self.actor_endings: list[wire.Ending] = []
+        self.membership: Membership = membership_of(group)
+        self.monitor: Callable[[int, wire.ExitReason, bool], None] | None = None  # Also told whether an actor crashed.
+        self.actor_endings: list[wire.ExitReason] = []
         self._starting = set(shape.ndslice).difference(group.kept)
-        self._blame = reports.Blame()
+        self._unread = reports.UnreadFailures()
         self.initialized: Future[bool] = Promise(lambda: f"the {self._name_ranks(set(self._starting))} to start.")
         self.over: Future[None] = Promise(f"the procs of {spawn.name} to end.")
         owner.children.append(self)
         owned_procs[group.id] = self
-        self.roster.listeners.append(self._on_end)
+        self.membership.listeners.append(self._on_end)
         for rank in shape.ndslice:
             if ending := lost.get(rank // group.per_host):
-                NODE.soon(lambda rank=rank, ending=ending: self.roster.end(rank, ending, True))  # type: ignore[misc]
-        self.roster.watch([rank for rank in shape.ndslice if rank // group.per_host not in lost], spawn.timeouts)
+                NODE.soon(lambda rank=rank, ending=ending: self.membership.end(rank, ending, True))  # type: ignore[misc]
+        self.membership.watch([rank for rank in shape.ndslice if rank // group.per_host not in lost], spawn.timeouts)
         hosts = [index for index in range(len(group.hosts)) if index not in lost]
         NODE.post(NODE.daemon, wire.Cast(group.id, -1, hosts, spawn))
         if not self._starting:
             self.initialized._set(True)
 
     def _name_ranks(self, ranks: set[int]) -> str:
-        return f"proc mesh {self.spawn.name} ({reports.spans(ranks)})"
+        return f"proc mesh {self.spawn.name} ({reports.format_ranks(ranks)})"
 
     def on_ready(self, ready: wire.ProcReady) -> None:
         self._starting.discard(ready.rank)
@@ -176,34 +176,34 @@ class OwnedProcs:
         elif not self._starting:
             self.initialized._set(True)
 
-    def _on_end(self, rank: int, ending: wire.Ending) -> None:
+    def _on_end(self, rank: int, ending: wire.ExitReason) -> None:
         if self.monitor:
             self.monitor(rank, ending, False)
-        elif not (ending.orderly or self.roster.stopping or self._has_own_actor_at(rank)):
+        elif not (ending.orderly or self.membership.stopping or self._has_own_actor_at(rank)):
             text = f"The {self._name_ranks({rank})} has failed:\n{ending.text}"
             self.owner.on_failure(reports.MeshFailure(self.spawn.name, rank, wire.replace(ending, text=text)))
         if rank in self._starting and ending.orderly:
             # The news of a failed bootstrap, which says more, may be just behind.
-            NODE.timers.later(0.2 * (not self.roster.stopping), lambda: self._fail_start(rank, ending))
+            NODE.timers.later(0.2 * (not self.membership.stopping), lambda: self._fail_start(rank, ending))
         elif rank in self._starting:
             self._fail_start(rank, ending)
-        if self.roster.is_over():
+        if self.membership.is_over():
             NODE.timers.later(0, self.hand_over)
 
-    def _fail_start(self, rank: int, ending: wire.Ending) -> None:
-        blame, point = self._blame, tree.point_in(tree.encode_view(self.shape), rank)
+    def _fail_start(self, rank: int, ending: wire.ExitReason) -> None:
+        unread, point = self._unread, tree.point_in(tree.encode_view(self.shape), rank)
         error = SupervisionError(f"The {self._name_ranks({rank})} did not start:\n{ending.text}")
 
         def load() -> bool:
-            blame.read()
+            unread.read()
             raise reports.located(error, point, ending.hostname)
 
-        blame.add(ending)
+        unread.add(ending)
         self.initialized._finish(load)
 
     def _has_own_actor_at(self, rank: int) -> bool:
         return any(
-            isinstance(child, OwnedActors) and child.remote.roster is self.roster and child.is_live_at(rank)
+            isinstance(child, OwnedActors) and child.remote.membership is self.membership and child.is_live_at(rank)
             for child in self.owner.children
         )
 
@@ -212,19 +212,19 @@ class OwnedProcs:
         if self.over.done():
             return
         self.owner.children.remove(self)
-        self.roster.listeners.remove(self._on_end)
+        self.membership.listeners.remove(self._on_end)
         self.over._set(None)
-        NODE.timers.later(1, lambda: owned_procs.pop(self.roster.group.id))
+        NODE.timers.later(1, lambda: owned_procs.pop(self.membership.group.id))
 
     def stop(self, reason: str, patience: float | None = None) -> Future[None]:
         """Stop the procs. One whose endpoint still runs after `patience` seconds does not wait for it.
 
         With no end to the patience, nothing is killed until a later `stop`.
         """
-        if self.over.done() and not self.roster.is_over():
+        if self.over.done() and not self.membership.is_over():
             return self.over
-        self.roster.stopping = True
-        group, deadline, is_hasty = self.roster.group, config.seconds("mesh_terminate_timeout"), False
+        self.membership.stopping = True
+        group, deadline, is_hasty = self.membership.group, config.seconds("mesh_terminate_timeout"), False
         if patience is None:
             patience = config.seconds("stop_actor_timeout")
         elif patience == math.inf:
@@ -232,7 +232,7 @@ class OwnedProcs:
         else:
             deadline, is_hasty = min(deadline, patience + config.seconds("cleanup_timeout")), True
         for index, ranks in tree.ranks_by_host(tree.encode_view(self.shape), group.per_host).items():
-            if names := [group.name(rank) for rank in ranks if rank not in self.roster.ended]:
+            if names := [group.name(rank) for rank in ranks if rank not in self.membership.ended]:
                 kill = wire.Kill(names, f"was stopped: {reason}", deadline, patience, is_hasty)
                 NODE.post(wire.address(group.hosts[index]), kill)
         return self.over

@@ -24,7 +24,7 @@ from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.calls.reports import MeshFailure, show_unread
 from monarch_hpc.runtime.calls.supervision import NO_DIMENSIONS, Owner, owned_procs
 from monarch_hpc.runtime.controller import console, faults
-from monarch_hpc.runtime.controller.ending import Ending
+from monarch_hpc.runtime.controller.ending import ScriptEnd
 from monarch_hpc.runtime.protocol import wire
 
 _EXITING = "the controller is exiting"
@@ -45,7 +45,7 @@ class Root(Owner):
         self._terminated = self._leaving = self._is_forced = self._has_failed = self._is_stopped = False
         self._is_stopping = self._is_waiting = False  # While it stops, a SIGTERM interrupts only a wait.
         self._is_overdue = False  # The next SIGTERM is this process's own, to interrupt a thread's join or a hook.
-        self._ending: Ending | None = None
+        self._ending: ScriptEnd | None = None
         self._folder = system.private_folder()
         url, key_file = self._listening_place()
         host = wire.host_at(url, key_file)
@@ -93,7 +93,7 @@ class Root(Owner):
     def _check_daemon(self) -> None:
         if (status := self._daemon.poll()) is not None:
             text = f"cannot be reached, because this controller's own daemon has died (status {status})."
-            NODE.lose_daemon(wire.Ending("daemon", text))
+            NODE.lose_daemon(wire.ExitReason("daemon", text))
 
     def _drop_lifeline(self) -> None:
         if self._lifeline >= 0:
@@ -123,9 +123,9 @@ class Root(Owner):
         crashed = getattr(sys, "last_value", None) is not None and not faults.is_interactive()
         return crashed or exits.was_abrupt.is_set() or self._terminated or self._is_forced or self._has_failed
 
-    def _wait(self, step: Callable[[Ending], bool]) -> None:
+    def _wait(self, step: Callable[[ScriptEnd], bool]) -> None:
         """Take a step of the orderly end. If the limit or a signal cuts it short, the rest is hasty."""
-        ending = self._ending = self._ending or Ending()
+        ending = self._ending = self._ending or ScriptEnd()
         try:
             try:
                 self._is_waiting = True
@@ -169,7 +169,7 @@ class Root(Owner):
         self._is_stopped = True
         if self._is_hasty() or faults.verdict():
             for host in {host for procs in list(owned_procs.values()) for host in procs.spawn.group.hosts}:
-                NODE.post(wire.address(host), wire.Look("stacks"))
+                NODE.post(wire.address(host), wire.InspectRequest("stacks"))
             limit = config.seconds("mesh_terminate_timeout") + config.seconds("host_timeout")
             stopped = self.stop_children(_EXITING, _HASTE if self._is_hasty() else None)
             with contextlib.suppress(KeyboardInterrupt):

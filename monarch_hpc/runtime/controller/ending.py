@@ -17,10 +17,10 @@ from typing import Any
 from monarch_hpc import config
 from monarch_hpc.runtime.calls import exiting
 from monarch_hpc.runtime.calls.future import Future, gather, wait_all
-from monarch_hpc.runtime.calls.membership import Roster, roster_of
+from monarch_hpc.runtime.calls.membership import Membership, membership_of
 from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.calls.pending import Question
-from monarch_hpc.runtime.calls.reports import spans
+from monarch_hpc.runtime.calls.reports import format_ranks
 from monarch_hpc.runtime.calls.supervision import OwnedActors, Owner
 from monarch_hpc.runtime.controller import faults
 from monarch_hpc.runtime.protocol import wire
@@ -32,12 +32,12 @@ _KINDS_SHOWN = 5
 _SILENT = "a proc that is starting or holds the GIL"
 
 
-class Ending:
+class ScriptEnd:
     """All its waits share one deadline, from its making."""
 
     def __init__(self) -> None:
         self._deadline = time.monotonic() + config.seconds("exit_timeout")
-        self._rosters: dict[str, Roster] = {}
+        self._memberships: dict[str, Membership] = {}
         self._questions: dict[str, Question] = {}
         self._sent: dict[str, int] = {}
         self._failures: defaultdict[str, list[wire.ActorEnded]] = defaultdict(list)  # To pass on, by owner.
@@ -49,9 +49,9 @@ class Ending:
     def _nodes(self) -> dict[str, int]:
         """Return the rank of each live process, by its address."""
         nodes = {}
-        for roster in self._rosters.values():
-            ranks = range(len(roster.group.hosts) * roster.group.per_host)
-            nodes.update({roster.group.address(rank): rank for rank in ranks if rank not in roster.ended})
+        for membership in self._memberships.values():
+            ranks = range(len(membership.group.hosts) * membership.group.per_host)
+            nodes.update({membership.group.address(rank): rank for rank in ranks if rank not in membership.ended})
         return {**nodes, NODE.address: 0}
 
     def _ask_all(self, stage: int) -> bool:
@@ -77,9 +77,9 @@ class Ending:
             for failure in state.failures:
                 self._failures[wire.owner_of(failure.mesh)].append(failure)
             for group, ended in state.groups:
-                if group.id not in self._rosters:
-                    roster = self._rosters[group.id] = roster_of(group)
-                    roster.watch(range(len(group.hosts) * group.per_host))
+                if group.id not in self._memberships:
+                    membership = self._memberships[group.id] = membership_of(group)
+                    membership.watch(range(len(group.hosts) * group.per_host))
                     changed = True
                 work += [wire.Work("the news of a dead proc", lost) for lost in self._unheard(group.id, set(ended))]
         self.work = work
@@ -88,7 +88,9 @@ class Ending:
     def _unheard(self, group: str, heard: set[int]) -> list[int]:
         """Return the dead ranks that their owner is about to hear of. It may still reach a host that we cannot."""
         now = time.monotonic()
-        ranks = [rank for rank, one in list(self._rosters[group].ended.items()) if not (one.orderly or rank in heard)]
+        ranks = [
+            rank for rank, one in list(self._memberships[group].ended.items()) if not (one.orderly or rank in heard)
+        ]
         due = now + config.seconds("host_timeout")
         return [rank for rank in ranks if now < self._news_due.setdefault((group, rank), due)]
 
@@ -138,8 +140,12 @@ class Ending:
             is_named = is_named or self._name_work(time.monotonic() - began)
         return True
 
-    def _endings(self) -> dict[tuple[str, int], wire.Ending]:
-        return {(id, rank): one for id, roster in self._rosters.items() for rank, one in list(roster.ended.items())}
+    def _endings(self) -> dict[tuple[str, int], wire.ExitReason]:
+        return {
+            (id, rank): one
+            for id, membership in self._memberships.items()
+            for rank, one in list(membership.ended.items())
+        }
 
     def mishaps(self) -> list[str]:
         """Name the procs that died during `stop`, and so may have left work undone."""
@@ -163,5 +169,5 @@ class Ending:
         ranks = defaultdict(set)
         for one in self.work:
             ranks[one.what].add(one.rank)
-        parts = [what if -1 in where else f"{what} on {spans(where)}" for what, where in ranks.items()]
+        parts = [what if -1 in where else f"{what} on {format_ranks(where)}" for what, where in ranks.items()]
         return "; ".join(parts[:_KINDS_SHOWN] + ["more"] * (len(parts) > _KINDS_SHOWN)) or "its procs"

@@ -14,7 +14,7 @@ from queue import SimpleQueue
 
 from monarch_hpc import config
 from monarch_hpc.runtime.calls.messenger import NODE, handles
-from monarch_hpc.runtime.calls.reports import MeshFailure, spans
+from monarch_hpc.runtime.calls.reports import MeshFailure, format_ranks
 from monarch_hpc.runtime.protocol import wire
 
 _ACTOR_FAULT_TIMEOUT = 5
@@ -65,7 +65,7 @@ def default_hook(failure: MeshFailure) -> None:
     # Ranks that fail in the same way at the same time print once.
     what, now = ending.text.partition("\n")[2] if ending.in_actor else ending.cause, time.monotonic()
     if what and now - _printed.get(what, -60) < _ACTOR_FAULT_TIMEOUT:
-        say(f"monarch: so has {spans(failure.crashed_ranks)} of {failure.mesh_name}, on {ending.hostname}.")
+        say(f"monarch: so has {format_ranks(failure.crashed_ranks)} of {failure.mesh_name}, on {ending.hostname}.")
     else:
         say(f"monarch: {failure.report()}")
     _printed[what] = now
@@ -124,8 +124,8 @@ def _exit(why: str) -> None:
     os._exit(1)
 
 
-@handles(wire.Noticed)
-def _on_noticed(noticed: wire.Noticed) -> None:
+@handles(wire.FailureSeen)
+def _on_noticed(noticed: wire.FailureSeen) -> None:
     if noticed.unread:
         _unread[noticed.cause] += noticed.unread
     else:

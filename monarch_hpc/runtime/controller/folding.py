@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from monarch_hpc.runtime.calls.reports import spans
+from monarch_hpc.runtime.calls.reports import format_ranks
 
 RANKS_SHOWN = 8
 _MOST_HELD = 4 << 20
@@ -43,7 +43,7 @@ class Fold:
     def summary(self) -> str:
         """Return what was held back, in the order in which it first came."""
         return "".join(
-            f"[{self._name} {spans(set(ranks)).partition(' ')[2]}] "
+            f"[{self._name} {format_ranks(set(ranks)).partition(' ')[2]}] "
             + (f"[{len(ranks)} similar log lines] {line}\n" if len(ranks) > 1 else f"{line}\n")
             for line, ranks in self._held.items()
         )

@@ -30,16 +30,16 @@ _SHUN = 60  # How long to use only the link after a plain connection has failed.
 
 
 @dataclass
-class _Shipment:
+class _Transfer:
     peer: str
     offer: wire.Offer
     file: bulk.File
-    door: streams.Door | None = None
+    listener: streams.OneShotListener | None = None
     in_pieces: bool = False
     then: list[Callable[[], None]] = field(default_factory=list)  # For when it is over.
 
 
-class Shipping:
+class BulkTransfer:
     """Calls `arrived` with the name, frame and file of each message that has come from another host."""
 
     def __init__(
@@ -53,7 +53,7 @@ class Shipping:
         self.may_listen = True
         self._sender, self._pool = datagram_socket(), bulk.Pool(loop.later)
         self._waiting: dict[str, deque[tuple[bytes, bulk.File]]] = {}
-        self._shipments: dict[tuple[bytes, bool], _Shipment] = {}  # By id, and whether it leaves.
+        self._transfers: dict[tuple[bytes, bool], _Transfer] = {}  # By id, and whether it leaves.
         self._shunned: dict[str, float] = {}
         self.handlers: dict[type, Callable[[Any], None]] = {
             wire.Offer: self._on_offer,
@@ -85,9 +85,9 @@ class Shipping:
 
     def when_sent(self, action: Callable[[], None], keys: list[tuple[bytes, bool]] | None = None) -> None:
         """Run an action once the files that are now leaving have arrived, or are lost."""
-        keys = [key for key in (self._shipments if keys is None else keys) if key[1] and key in self._shipments]
+        keys = [key for key in (self._transfers if keys is None else keys) if key[1] and key in self._transfers]
         if keys:
-            self._shipments[keys[0]].then.append(partial(self.when_sent, action, keys))
+            self._transfers[keys[0]].then.append(partial(self.when_sent, action, keys))
         else:
             action()
 
@@ -95,100 +95,100 @@ class Shipping:
         self._waiting.pop(name, None)
 
     def forget_host(self, host: str) -> None:
-        for key in [key for key, shipment in self._shipments.items() if shipment.peer == host]:
+        for key in [key for key, transfer in self._transfers.items() if transfer.peer == host]:
             self._forget(key)
 
     def close(self) -> None:
         self._sender.close()
-        for key in list(self._shipments):
+        for key in list(self._transfers):
             self._forget(key)
 
     def _forget(self, key: tuple[bytes, bool]) -> None:
-        if shipment := self._shipments.pop(key, None):
-            if shipment.door:
-                shipment.door.close()
-            for action in shipment.then:
+        if transfer := self._transfers.pop(key, None):
+            if transfer.listener:
+                transfer.listener.close()
+            for action in transfer.then:
                 self._loop.later(0, action)
 
     # Sending.
 
     def to_host(self, here: str, host: str, name: str, frame: bytes, file: bulk.File) -> None:
-        shipment = _Shipment(host, wire.Offer(os.urandom(8), here, host, name, frame, file.size()), file)
-        self._shipments[shipment.offer.id, True] = shipment
-        shipment.offer.ticket = self._open_door(shipment, here, _send_file, lambda _: None)
-        self._post(wire.address(host), shipment.offer)
+        transfer = _Transfer(host, wire.Offer(os.urandom(8), here, host, name, frame, file.size()), file)
+        self._transfers[transfer.offer.id, True] = transfer
+        transfer.offer.ticket = self._listen(transfer, here, _send_file, lambda _: None)
+        self._post(wire.address(host), transfer.offer)
 
     def _on_invite(self, invite: wire.Invite) -> None:
-        if shipment := self._shipments.get((invite.id, True)):
+        if transfer := self._transfers.get((invite.id, True)):
 
             def then(worked: bool) -> None:
                 if not worked:
                     self._on_fetch(wire.Fetch(invite.id, 0))
 
-            self._stream(shipment, partial(streams.knock, invite.ticket), _send_file, then)
+            self._stream(transfer, partial(streams.dial, invite.ticket), _send_file, then)
 
     def _on_fetch(self, fetch: wire.Fetch) -> None:
-        if shipment := self._shipments.get((fetch.id, True)):
-            if fetch.offset >= shipment.offer.size:
+        if transfer := self._transfers.get((fetch.id, True)):
+            if fetch.offset >= transfer.offer.size:
                 return self._forget((fetch.id, True))
-            piece = wire.Piece(fetch.id, fetch.offset, os.pread(shipment.file.fd, _PIECE, fetch.offset))
-            self._post(wire.address(shipment.peer), piece)
+            piece = wire.Piece(fetch.id, fetch.offset, os.pread(transfer.file.fd, _PIECE, fetch.offset))
+            self._post(wire.address(transfer.peer), piece)
 
     # Receiving.
 
     def _on_offer(self, offer: wire.Offer) -> None:
-        shipment = self._shipments[offer.id, False] = _Shipment(offer.sender, offer, self._pool.take(offer.size))
+        transfer = self._transfers[offer.id, False] = _Transfer(offer.sender, offer, self._pool.take(offer.size))
 
         def then(worked: bool) -> None:
-            if not shipment.in_pieces and (offer.id, False) in self._shipments:
-                self._continue_from(shipment, offer.size if worked else 0)
+            if not transfer.in_pieces and (offer.id, False) in self._transfers:
+                self._continue_from(transfer, offer.size if worked else 0)
 
         if offer.ticket and not self._shuns(offer.sender):
-            self._stream(shipment, partial(streams.knock, offer.ticket), _receive_file, then)
-        elif ticket := self._open_door(shipment, offer.receiver, _receive_file, then):
+            self._stream(transfer, partial(streams.dial, offer.ticket), _receive_file, then)
+        elif ticket := self._listen(transfer, offer.receiver, _receive_file, then):
             self._post(wire.address(offer.sender), wire.Invite(offer.id, ticket))
         else:
             then(False)
 
     def _on_piece(self, piece: wire.Piece) -> None:
-        if shipment := self._shipments.get((piece.id, False)):
-            if not shipment.in_pieces:
-                shipment.in_pieces, shipment.file = True, bulk.File()  # A thread may still write to the old one.
-                self._shunned[shipment.peer] = time.monotonic() + _SHUN
-            if piece.offset == shipment.file.size():  # Both ends may have begun the fetching.
-                bulk.write_all(shipment.file.fd, memoryview(piece.data), piece.offset)
-                self._continue_from(shipment, piece.offset + len(piece.data))
+        if transfer := self._transfers.get((piece.id, False)):
+            if not transfer.in_pieces:
+                transfer.in_pieces, transfer.file = True, bulk.File()  # A thread may still write to the old one.
+                self._shunned[transfer.peer] = time.monotonic() + _SHUN
+            if piece.offset == transfer.file.size():  # Both ends may have begun the fetching.
+                bulk.write_all(transfer.file.fd, memoryview(piece.data), piece.offset)
+                self._continue_from(transfer, piece.offset + len(piece.data))
 
-    def _continue_from(self, shipment: _Shipment, offset: int) -> None:
-        offer = shipment.offer
-        self._post(wire.address(shipment.peer), wire.Fetch(offer.id, offset))
+    def _continue_from(self, transfer: _Transfer, offset: int) -> None:
+        offer = transfer.offer
+        self._post(wire.address(transfer.peer), wire.Fetch(offer.id, offset))
         if offset >= offer.size:
             self._forget((offer.id, False))
-            self._arrived(offer.name, offer.frame, shipment.file)
+            self._arrived(offer.name, offer.frame, transfer.file)
 
     # Plain connections.
 
     def _shuns(self, host: str) -> bool:
         return self._shunned.get(host, 0) > time.monotonic()
 
-    def _open_door(self, shipment: _Shipment, here: str, move: Mover, then: Then) -> wire.Ticket | None:
-        if self.may_listen and not self._shuns(shipment.peer):
+    def _listen(self, transfer: _Transfer, here: str, move: Mover, then: Then) -> wire.DialToken | None:
+        if self.may_listen and not self._shuns(transfer.peer):
             with contextlib.suppress(OSError):
-                shipment.door = door = streams.Door(here)
-                self._stream(shipment, partial(door.accept, _PATIENCE), move, then)
-                return door.ticket
+                transfer.listener = listener = streams.OneShotListener(here)
+                self._stream(transfer, partial(listener.accept, _PATIENCE), move, then)
+                return listener.ticket
         return None
 
-    def _stream(self, shipment: _Shipment, connect: Callable[[], socket.socket], move: Mover, then: Then) -> None:
+    def _stream(self, transfer: _Transfer, connect: Callable[[], socket.socket], move: Mover, then: Then) -> None:
         def work(file: bulk.File) -> None:
             worked = False
             with contextlib.suppress(OSError), connect() as connection:
                 streams.limit_silence(connection, _PATIENCE)
-                move(connection, file, shipment.offer.size)
+                move(connection, file, transfer.offer.size)
                 worked = True
             self._loop.soon(partial(then, worked))
 
-        threading.Thread(target=work, args=(shipment.file,), name="monarch-bulk", daemon=True).start()
+        threading.Thread(target=work, args=(transfer.file,), name="monarch-bulk", daemon=True).start()
 
 
 Mover = Callable[[socket.socket, bulk.File, int], None]

@@ -22,18 +22,18 @@ from typing import Any
 
 import monarch_hpc
 from monarch_hpc.runtime.base import files, system
-from monarch_hpc.runtime.daemon.bulk_transfer import Shipping
-from monarch_hpc.runtime.daemon.inspector import Lookout
+from monarch_hpc.runtime.daemon.bulk_transfer import BulkTransfer
+from monarch_hpc.runtime.daemon.inspector import Inspector
 from monarch_hpc.runtime.daemon.output import Forwarder
 from monarch_hpc.runtime.daemon.peers import Peers
-from monarch_hpc.runtime.daemon.preforked import Spare
-from monarch_hpc.runtime.daemon.proc_manager import Nursery
+from monarch_hpc.runtime.daemon.preforked import PreforkedServer
+from monarch_hpc.runtime.daemon.proc_manager import ProcManager
 from monarch_hpc.runtime.daemon.relay import Relay
-from monarch_hpc.runtime.daemon.spool_sender import Copier
+from monarch_hpc.runtime.daemon.spool_sender import SpoolSender
 from monarch_hpc.runtime.protocol import stats, wire
 from monarch_hpc.runtime.sockets import bulk
 from monarch_hpc.runtime.sockets.loop import Action, Loop
-from monarch_hpc.runtime.sockets.transport import LANE_BYTES, Outlet, Transport, restore_inbox, socket_files
+from monarch_hpc.runtime.sockets.transport import DATAGRAM_BYTES, PeerSocket, Transport, restore_inbox, socket_files
 
 _TOMBSTONES = 4096
 _UNKNOWN_AFTER = 30
@@ -68,19 +68,19 @@ class Daemon:
             raise
         self.url = self._peers.url
         self._folder = folder or system.private_folder()
-        self._inbox, self._lane, self._dock = self._transport.inbox(self._folder, "")
-        self._shipping = Shipping(self._loop, self._folder, self._post, self._deliver)
-        self._copier = Copier(self._loop, self._folder, self._post)
+        self._inbox, self._datagrams, self._fd_socket = self._transport.inbox(self._folder, "")
+        self._bulk_transfer = BulkTransfer(self._loop, self._folder, self._post, self._deliver)
+        self._spool_sender = SpoolSender(self._loop, self._folder, self._post)
         self._forwarder = Forwarder(self._loop, self._post)
         logs = os.path.abspath(log_dir or f"{self._folder}/logs")
-        self._nursery = Nursery(self._loop, self._forwarder, logs, bool(log_dir), self._on_node_ended)
+        self._proc_manager = ProcManager(self._loop, self._forwarder, logs, bool(log_dir), self._on_node_ended)
         write = self._forwarder.disk.submit
-        self._lookout = Lookout(
-            self._loop, self._folder, self._nursery, write, self._post, self._deliver, self._neighbours
+        self._inspector = Inspector(
+            self._loop, self._folder, self._proc_manager, write, self._post, self._deliver, self._neighbours
         )
         self._relay = Relay(self._post, self._spawn, self._expect, self._loop.later)
-        self._outlets: dict[str, Outlet] = {}  # The live nodes of this host.
-        self._dead: dict[str, wire.Ending] = {}
+        self._peer_sockets: dict[str, PeerSocket] = {}  # The live nodes of this host.
+        self._dead: dict[str, wire.ExitReason] = {}
         self._groups: dict[str, wire.Group] = {}  # Those with procs here, and the latest that had.
         self._defined: dict[str, dict[str, wire.Group]] = {}  # Those that each node of this host casts to.
         self._early: dict[str, list[Callable[[bool], None]]] = {}  # What has overtaken the spawn of its group.
@@ -108,14 +108,16 @@ class Daemon:
             wire.Arrived: lambda arrived: self._deliver(arrived.name, wire.encode(arrived)),
             wire.Leaving: self._on_leaving,
             wire.Drain: self._on_drain,
-            wire.Look: self._lookout.on_look,
-            wire.Seen: self._lookout.on_seen,
+            wire.InspectRequest: self._inspector.on_request,
+            wire.InspectReply: self._inspector.on_reply,
             wire.Printed: self._forwarder.on_printed,
-            **self._shipping.handlers,
+            **self._bulk_transfer.handlers,
         }
         self._loop.add_socket(self._inbox, self._on_inbox)
-        self._loop.add_reader(self._lane.fileno(), partial(self._take, partial(self._lane.recv, LANE_BYTES)))
-        self._loop.add_reader(self._dock.fileno(), self._on_dock)
+        self._loop.add_reader(
+            self._datagrams.fileno(), partial(self._take, partial(self._datagrams.recv, DATAGRAM_BYTES))
+        )
+        self._loop.add_reader(self._fd_socket.fileno(), self._on_fd_socket)
         self._folder_lock = system.keep_folder(self._folder)
         self.every(1, self._restore_files)
         self.every(10, lambda: self._relay.grow_older(10))
@@ -127,14 +129,21 @@ class Daemon:
         if threading.current_thread() is threading.main_thread():
             self._loop.on_signal(signal.SIGTSTP, self._suspend)
         try:
-            while self._why is None or self._nursery.procs:
+            while self._why is None or self._proc_manager.procs:
                 self._loop.turn()
         finally:
-            self._nursery.close()
+            self._proc_manager.close()
             self._peers.close(f"has ended ({self._why or 'interrupted'}).", orderly=False)
-            for outlet in self._outlets.values():
-                outlet.close()
-            for part in (self._inbox, self._lane, self._dock, self._shipping, self._copier, self._forwarder.disk):
+            for peer_socket in self._peer_sockets.values():
+                peer_socket.close()
+            for part in (
+                self._inbox,
+                self._datagrams,
+                self._fd_socket,
+                self._bulk_transfer,
+                self._spool_sender,
+                self._forwarder.disk,
+            ):
                 part.close()
             os.close(self._folder_lock)
             self._loop.close()
@@ -147,14 +156,16 @@ class Daemon:
     def stop(self, why: str) -> None:
         if self._why is None:
             self._why = why
-            self._end_procs(self._nursery.procs, f"was stopped because its daemon has ended ({why})", False, **_HASTY)
-            self._loop.later(_HASTY["deadline"] + 5, self._nursery.close)  # A proc that even SIGKILL cannot end.
+            self._end_procs(
+                self._proc_manager.procs, f"was stopped because its daemon has ended ({why})", False, **_HASTY
+            )
+            self._loop.later(_HASTY["deadline"] + 5, self._proc_manager.close)  # A proc that even SIGKILL cannot end.
 
     def on_signal(self, signum: int, action: Action) -> None:
         """Run an action in the loop on a signal. SLURM may send it to every process of a job, so procs survive it."""
         self._loop.on_signal(signum, action)
         if "SLURM_JOB_ID" in os.environ:
-            self._nursery.shield.add(signum)
+            self._proc_manager.shield.add(signum)
 
     def every(self, seconds: float, action: Action) -> None:
         self._loop.every(seconds, action)
@@ -166,7 +177,7 @@ class Daemon:
 
     def save_stacks(self) -> None:
         """Keep all procs' stacks beside their logs. They answer this before any request to end that follows it."""
-        self._lookout.on_look(wire.Look(stats.STACKS))
+        self._inspector.on_request(wire.InspectRequest(stats.STACKS))
 
     def _neighbours(self) -> list[str]:
         """Return a controller's workers, or a worker's controllers."""
@@ -179,19 +190,19 @@ class Daemon:
     def controllers(self) -> int:
         return sum(wire.host_and_name(watcher)[1] == wire.CONTROLLER for watcher in self._watchers.get("", {}))
 
-    def serve_controller(self, host: str, lifeline: int, spare: Spare) -> None:
+    def serve_controller(self, host: str, lifeline: int, preforked: PreforkedServer) -> None:
         """Be the daemon of the controller that holds the other end of `lifeline`, and end when that does."""
 
         def end() -> None:
             self._loop.remove_reader(lifeline)
-            self._on_node_ended(wire.CONTROLLER, wire.Ending(host, "has ended.", socket.gethostname()))
+            self._on_node_ended(wire.CONTROLLER, wire.ExitReason(host, "has ended.", socket.gethostname()))
             self.stop("its controller has ended")
 
         self._answer_to(host)
-        self._nursery.spare = spare
-        self._peers.is_controller, self._shipping.may_listen = True, False
-        self._lookout.has_controller = True
-        self._outlets[wire.CONTROLLER] = self._transport.outlet(self._folder, wire.CONTROLLER)
+        self._proc_manager.preforked = preforked
+        self._peers.is_controller, self._bulk_transfer.may_listen = True, False
+        self._inspector.has_controller = True
+        self._peer_sockets[wire.CONTROLLER] = self._transport.peer_socket(self._folder, wire.CONTROLLER)
         self._loop.add_reader(lifeline, end)
         for signum in system.WARNINGS if "SLURM_JOB_ID" in os.environ else [signal.SIGTERM, signal.SIGUSR2]:
             self.on_signal(signum, lambda: None)  # The controller decides what they mean.
@@ -208,15 +219,15 @@ class Daemon:
         if not system.make_private(self._folder):
             return self.stop(f"its folder {self._folder} was removed, and another user has taken the name")
         self._loop.touched.add(self._inbox)
-        if dock := restore_inbox(self._folder, "", self._inbox):
-            self._on_dock()
-            self._loop.remove_reader(self._dock.fileno())
-            self._dock.close()
-            self._dock = dock
-            self._loop.add_reader(dock.fileno(), self._on_dock)
+        if fd_socket := restore_inbox(self._folder, "", self._inbox):
+            self._on_fd_socket()
+            self._loop.remove_reader(self._fd_socket.fileno())
+            self._fd_socket.close()
+            self._fd_socket = fd_socket
+            self._loop.add_reader(fd_socket.fileno(), self._on_fd_socket)
 
     def _count_idle_time(self) -> None:
-        self._idle = 0 if self._nursery.procs else self._idle + 1
+        self._idle = 0 if self._proc_manager.procs else self._idle + 1
         if self._idle > 10:
             self.stop("idle")
 
@@ -235,20 +246,20 @@ class Daemon:
         self._handlers[type(message)](message)
 
     def _on_inbox(self) -> None:
-        if self._copier.is_holding:  # This message must not overtake what its sender has left in the spool.
-            self._copier.flush()
+        if self._spool_sender.is_holding:  # This message must not overtake what its sender has left in the spool.
+            self._spool_sender.flush()
         self._take(self._inbox.recv)
 
-    def _on_dock(self) -> None:
-        while freight := bulk.receive(self._dock):
-            self._route(*freight)
+    def _on_fd_socket(self) -> None:
+        while received := bulk.receive(self._fd_socket):
+            self._route(*received)
         files.fill_reserve()
 
     def _route(self, address: str, frame: bytes, file: bulk.File | None = None) -> None:
         host, _, name = address.partition("\0")
         if host not in self._peers.aliases:
             if file:
-                self._shipping.to_host(self._alias, host, name, frame, file)
+                self._bulk_transfer.to_host(self._alias, host, name, frame, file)
             else:
                 self._peers.send(host, name, frame)
         elif name:
@@ -260,15 +271,15 @@ class Daemon:
         if not name:
             message = bulk.attach(frame, file, to_read=False) if file else wire.decode(frame)
             self._handlers[type(message)](message)
-        elif name not in self._outlets:
+        elif name not in self._peer_sockets:
             if name not in self._dead:
                 self._when_spawned(name, lambda spawned: self._deliver(name, frame, file) if spawned else None)
         elif file:
-            self._shipping.to_node(name, frame, file)
-        elif self._shipping.holds_for(name) and type(wire.decode(frame)) is wire.Died:
-            self._shipping.when_handed_over(name, partial(self._deliver, name, frame))
+            self._bulk_transfer.to_node(name, frame, file)
+        elif self._bulk_transfer.holds_for(name) and type(wire.decode(frame)) is wire.Died:
+            self._bulk_transfer.when_handed_over(name, partial(self._deliver, name, frame))
         else:
-            self._outlets[name].send(frame, wire.may_overtake(frame))
+            self._peer_sockets[name].send(frame, wire.may_overtake(frame))
 
     def _answer_to(self, host: str) -> None:
         self._alias = host
@@ -300,7 +311,7 @@ class Daemon:
         elif cast.here < 0:
             if group := self._defined.get(wire.host_and_name(message.sender)[1], {}).get(cast.group):
                 self._relay.on_cast(cast, group)
-            else:  # A cast with bulk data comes by the dock, and may overtake the table of its group.
+            else:  # A cast with bulk data comes by the fd socket, and may overtake the table of its group.
                 self._when_spawned(f"table of {cast.group}", lambda came: self._on_cast(cast) if came else None)
         elif cast.group in self._groups:
             self._relay.on_cast(cast, self._groups[cast.group])
@@ -308,12 +319,12 @@ class Daemon:
             self._when_spawned(cast.group, lambda spawned: self._on_cast(cast) if spawned else None)
 
     def _on_drain(self, drain: wire.Drain) -> None:
-        if proc := self._nursery.procs.get(drain.name):
+        if proc := self._proc_manager.procs.get(drain.name):
             proc.capture.drain()
 
     def _on_leaving(self, leaving: wire.Leaving) -> None:
-        if outlet := self._outlets.get(leaving.name):
-            outlet.close()
+        if peer_socket := self._peer_sockets.get(leaving.name):
+            peer_socket.close()
         self._left.append(leaving.name)
 
     # Procs.
@@ -325,41 +336,45 @@ class Daemon:
         self._groups[group.id] = group
         self._idle = 0
         ranks = range(index * group.per_host, (index + 1) * group.per_host)
-        new = [rank for rank in ranks if group.name(rank) not in self._outlets and group.name(rank) not in self._dead]
+        new = [
+            rank for rank in ranks if group.name(rank) not in self._peer_sockets and group.name(rank) not in self._dead
+        ]
         new = [rank for rank in new if rank not in group.kept]
-        self._outlets.update({name: self._transport.outlet(self._folder, name) for name in map(group.name, new)})
-        self._nursery.start([wire.Launch(self._folder, host, index, rank, spawn) for rank in new])
+        self._peer_sockets.update(
+            {name: self._transport.peer_socket(self._folder, name) for name in map(group.name, new)}
+        )
+        self._proc_manager.start([wire.Launch(self._folder, host, index, rank, spawn) for rank in new])
         owner_host, owner = wire.host_and_name(spawn.owner)
         self._on_watch(wire.Watch(wire.address(host), {owner_host: [owner]}, spawn.timeouts), adjust=False)
         self._release(group.id, True)
         if self._why:
-            self._end_procs(self._nursery.procs, "was not started because its daemon is ending", False, **_HASTY)
+            self._end_procs(self._proc_manager.procs, "was not started because its daemon is ending", False, **_HASTY)
         if len(self._groups) > _TOMBSTONES // 16:
             self._forget_old_groups()
 
     def _forget_old_groups(self) -> None:
         for group in list(self._groups.values())[: -_TOMBSTONES // 32]:
-            if not any(name.startswith(group.id) or name in group.kept.values() for name in self._outlets):
+            if not any(name.startswith(group.id) or name in group.kept.values() for name in self._peer_sockets):
                 del self._groups[group.id]
 
     def _on_kill(self, kill: wire.Kill) -> None:
         self._end_procs(kill.names, kill.reason, True, kill.deadline, kill.patience, kill.is_hasty)
         for name in kill.names:
-            if name not in self._outlets and name not in self._dead:
+            if name not in self._peer_sockets and name not in self._dead:
                 late = wire.replace(kill, names=[name])
                 self._when_spawned(name, lambda spawned, late=late: self._on_kill(late) if spawned else None)  # type: ignore[misc]
 
     def _end_procs(
         self, names: Iterable[str], reason: str, orderly: bool, deadline: float, patience: float, is_hasty: bool = True
     ) -> None:
-        for proc in filter(None, map(self._nursery.procs.get, list(names))):
+        for proc in filter(None, map(self._proc_manager.procs.get, list(names))):
             proc.verdict = proc.verdict or (reason, orderly)
             self._deliver(proc.name, wire.encode(wire.Kill([], reason, deadline, patience, is_hasty)))
             if (delay := deadline if proc.stopped_for is None else 0) < math.inf:
-                self._loop.later(delay, partial(self._nursery.kill, proc))
+                self._loop.later(delay, partial(self._proc_manager.kill, proc))
 
     def _end_orphans(self, is_gone: Callable[[str], bool]) -> None:
-        orphans = [name for name, proc in self._nursery.procs.items() if is_gone(proc.launch.spawn.owner)]
+        orphans = [name for name, proc in self._proc_manager.procs.items() if is_gone(proc.launch.spawn.owner)]
         if orphans:
             self.save_stacks()
         self._end_procs(orphans, "was stopped because its owner has ended", True, **_HASTY)
@@ -373,15 +388,15 @@ class Daemon:
                 cpus=system.cpu_count(),
                 gpus=system.gpu_count(),
                 controllers=self.controllers,
-                procs=len(self._nursery.procs),
+                procs=len(self._proc_manager.procs),
             )
             self._post(control.sender, wire.Reply(control.port, 0, wire.OK, wire.encode(facts)))
 
         if control.verb == "stop_procs":
-            self._end_procs(self._nursery.procs, "was stopped by `monarch stop`", False, **_HASTY)
+            self._end_procs(self._proc_manager.procs, "was stopped by `monarch stop`", False, **_HASTY)
         elif control.verb != "facts":
             self.stop(control.verb)
-        if control.verb != "facts" and self._nursery.procs:
+        if control.verb != "facts" and self._proc_manager.procs:
             self._when_empty.append(answer)
         else:
             answer()
@@ -409,19 +424,19 @@ class Daemon:
             self._subscribe(subscribe, name, True)
 
     def _subscribe(self, subscribe: wire.Subscribe, name: str, may_come: bool) -> None:
-        if not name or name in self._outlets:
+        if not name or name in self._peer_sockets:
             self._watchers.setdefault(name, {})[subscribe.watcher] = subscribe.host
         elif may_come and name not in self._dead:
             self._when_spawned(name, partial(self._subscribe, subscribe, name))
         else:
-            unknown = wire.Ending(name, "is unknown to its daemon: it ended long ago, or the daemon has restarted.")
+            unknown = wire.ExitReason(name, "is unknown to its daemon: it ended long ago, or the daemon has restarted.")
             self._post(subscribe.watcher, wire.Died(wire.address(subscribe.host, name), self._dead.get(name, unknown)))
 
-    def _on_node_ended(self, name: str, ending: wire.Ending) -> None:
-        self._copier.flush()  # Its last words go before the news.
-        if outlet := self._outlets.pop(name, None):
-            outlet.close()
-        self._lookout.forget(name)
+    def _on_node_ended(self, name: str, ending: wire.ExitReason) -> None:
+        self._spool_sender.flush()  # Its last words go before the news.
+        if peer_socket := self._peer_sockets.pop(name, None):
+            peer_socket.close()
+        self._inspector.forget(name)
         others = system.stacks_file(self._folder, name), system.children_socket(self._folder, name)
         for path in (*socket_files(self._folder, name), *others):
             Path(path).unlink(missing_ok=True)
@@ -429,7 +444,7 @@ class Daemon:
         if len(self._dead) > _TOMBSTONES:
             del self._dead[next(iter(self._dead))]
         self._defined.pop(name, None)
-        self._shipping.forget_node(name)
+        self._bulk_transfer.forget_node(name)
         news = [(to, wire.Died(wire.address(host, name), ending)) for to, host in self._watchers.pop(name, {}).items()]
         if ending.orderly and not self._why:
             self._loop.later(0, partial(self._tell_after_last_replies, name, news))  # By then the inbox has been read.
@@ -437,7 +452,7 @@ class Daemon:
             self._tell(news)
         for watchers in self._expecting.values():
             watchers.difference_update(wire.address(host, name) for host in self._peers.aliases)
-        while self._when_empty and not self._nursery.procs:
+        while self._when_empty and not self._proc_manager.procs:
             self._when_empty.pop()()
 
     def _tell(self, news: list[tuple[str, wire.Died]]) -> None:
@@ -449,10 +464,10 @@ class Daemon:
         for _, died in news:
             if died.ending.mishap and name in self._left:  # Libraries often crash in their own teardown.
                 died.ending.mishap = ""
-        self._on_dock()
-        self._shipping.when_sent(partial(self._tell, news))
+        self._on_fd_socket()
+        self._bulk_transfer.when_sent(partial(self._tell, news))
 
-    def _on_link_lost(self, host: str, ending: wire.Ending) -> None:
+    def _on_link_lost(self, host: str, ending: wire.ExitReason) -> None:
         on_host = wire.address(host)
         for watchers in self._watchers.values():
             for watcher in [watcher for watcher in watchers if watcher.startswith(on_host)]:
@@ -461,16 +476,16 @@ class Daemon:
             expecting.difference_update([watcher for watcher in expecting if watcher.startswith(on_host)])
         for watcher in self._expecting.pop(host, ()):
             self._post(watcher, wire.HostLost(host, ending))
-        self._shipping.forget_host(host)
+        self._bulk_transfer.forget_host(host)
         self._relay.on_host_lost(host)
 
 
 def main() -> None:
     """Serve the controller that started this process."""
     folder, host, url, key_file = sys.argv[1:]
-    if not (spare := Spare()).pid:
-        return spare.serve(folder)
+    if not (preforked := PreforkedServer()).pid:
+        return preforked.serve(folder)
     system.set_name("monarch-daemon")
     daemon = Daemon([url], key_file, log_dir=os.environ.get("MONARCH_LOG_DIR"), folder=folder)
-    daemon.serve_controller(host, sys.stdin.fileno(), spare)
+    daemon.serve_controller(host, sys.stdin.fileno(), preforked)
     os._exit(0)

@@ -34,17 +34,17 @@ class _Server:
         self._sweep_at: float | None = None
         self._folder = ""
         self._daemon = os.getppid()
-        self._bell, self._ringer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._wakeup_fd, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self._late_import = preloading.LateImport()
         signal.signal(preloading.WANTED, lambda *_: None)
-        signal.set_wakeup_fd(self._ringer, warn_on_full_buffer=False)
+        signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
         system.adopt_orphans()
 
     def serve(self) -> wire.Launch:
         """Return only in a new proc."""
         poll = select.poll()
-        poll.register(self._bell, select.POLLIN)
+        poll.register(self._wakeup_fd, select.POLLIN)
         while True:
             is_importing = self._late_import.is_alive()
             poll.register(self._channel, 0 if is_importing else select.POLLIN)
@@ -55,8 +55,8 @@ class _Server:
                         raise EOFError
                     if launch := self._fork():
                         return launch
-                if self._bell in ready:
-                    if preloading.WANTED in os.read(self._bell, 4096) and self._late_import.ident is None:
+                if self._wakeup_fd in ready:
+                    if preloading.WANTED in os.read(self._wakeup_fd, 4096) and self._late_import.ident is None:
                         self._late_import.start()
                     self._reap()
             except (ConnectionError, EOFError):
@@ -95,7 +95,7 @@ class _Server:
         os.dup2(fds[1], 1)
         os.dup2(fds[2], 2)
         self._channel.close()
-        for fd in (*fds, self._bell, self._ringer):
+        for fd in (*fds, self._wakeup_fd, self._wakeup_writer):
             os.close(fd)
         if torch := sys.modules.get("torch"):
             torch.default_generator.seed()

@@ -1,4 +1,4 @@
-"""A daemon's answer to a `Look`: it asks each of its processes, and adds what the operating system knows.
+"""A daemon's answer to a `InspectRequest`: it asks each of its processes, and adds what the operating system knows.
 
 A process that holds the GIL cannot answer. Its stacks then come from `faulthandler`, on a signal. That is the second
 choice, because it reads other threads' frames with no lock, which is safe only while they stand still.
@@ -21,9 +21,9 @@ from pathlib import Path
 import msgspec
 
 from monarch_hpc.runtime.base import system
-from monarch_hpc.runtime.daemon.proc_manager import Nursery
+from monarch_hpc.runtime.daemon.proc_manager import ProcManager
 from monarch_hpc.runtime.protocol import stats, wire
-from monarch_hpc.runtime.protocol.stats import HostSight, Inside, ProcSight, Thread
+from monarch_hpc.runtime.protocol.stats import HostStats, Inside, ProcStats, Thread
 from monarch_hpc.runtime.sockets.loop import Loop
 
 _PATIENCE = {stats.STACKS: 0.5, stats.LOAD: 0.5, stats.SPANS: 2.0}
@@ -34,8 +34,8 @@ _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 @dataclass
 class _Round:
-    look: wire.Look
-    procs: dict[str, ProcSight]
+    look: wire.InspectRequest
+    procs: dict[str, ProcStats]
     awaited: set[str]
     dump_starts: dict[str, int] = field(default_factory=dict)
 
@@ -49,7 +49,7 @@ def parse_dump(text: str) -> list[Thread]:
     ]
 
 
-class Lookout:
+class Inspector:
     """Serves the looks at one daemon.
 
     Args:
@@ -62,43 +62,43 @@ class Lookout:
         self,
         loop: Loop,
         folder: str,
-        nursery: Nursery,
+        proc_manager: ProcManager,
         write: Callable[[Callable[[], None]], None],
         post: Callable[[str, wire.Message], None],
         tell: Callable[[str, bytes], None],
         neighbours: Callable[[], list[str]],
     ) -> None:
-        self._loop, self._folder, self._nursery = loop, folder, nursery
+        self._loop, self._folder, self._proc_manager = loop, folder, proc_manager
         self.has_controller = False  # Whether the daemon's parent is a node too.
         self._write, self._post, self._tell, self._neighbours = write, post, tell, neighbours
         self._rounds: dict[int, _Round] = {}
         self._numbers = itertools.count()
         self._saved: dict[str, float] = {}
 
-    def on_look(self, look: wire.Look) -> None:
+    def on_request(self, look: wire.InspectRequest) -> None:
         procs = {
-            name: ProcSight(name, stats.printable(proc.launch.spawn.name), proc.launch.rank, proc.pid)
-            for name, proc in self._nursery.procs.items()
+            name: ProcStats(name, stats.printable(proc.launch.spawn.name), proc.launch.rank, proc.pid)
+            for name, proc in self._proc_manager.procs.items()
         }
         if not look.sender:
             now = time.monotonic()
             self._saved = {name: when for name, when in self._saved.items() if when > now - _SAME_EVENT}
             procs = {name: proc for name, proc in procs.items() if name not in self._saved}
-            if not (procs and self._nursery._keeps_logs):
+            if not (procs and self._proc_manager._keeps_logs):
                 return
             self._saved.update(dict.fromkeys(procs, now))
         elif self.has_controller:
-            procs[wire.CONTROLLER] = ProcSight(wire.CONTROLLER, "", 0, os.getppid())
+            procs[wire.CONTROLLER] = ProcStats(wire.CONTROLLER, "", 0, os.getppid())
         for name, proc in procs.items():
-            known = self._nursery.procs.get(name)
+            known = self._proc_manager.procs.get(name)
             proc.trouble = "starting" if not proc.pid else "stopped" if known and known.stopped_for is not None else ""
         number = next(self._numbers)
         self._rounds[number] = round = _Round(look, procs, {name for name, proc in procs.items() if not proc.trouble})
         for name in round.awaited:
-            self._tell(name, wire.encode(wire.Look(look.what, port=number)))
+            self._tell(name, wire.encode(wire.InspectRequest(look.what, port=number)))
         self._loop.later(_PATIENCE[look.what] * bool(round.awaited), partial(self._on_late, number))
 
-    def on_seen(self, seen: wire.Seen) -> None:
+    def on_reply(self, seen: wire.InspectReply) -> None:
         if round := self._rounds.get(seen.port):
             round.procs[seen.name].inside = wire.decode_as(seen.body, type=Inside)
             self._count(seen.port, seen.name)
@@ -144,26 +144,26 @@ class Lookout:
         look, procs = round.look, list(round.procs.values())
         if look.what == stats.LOAD:
             _measure(procs)
-        sight = HostSight(socket.gethostname(), time.time(), procs, self._neighbours())
+        found = HostStats(socket.gethostname(), time.time(), procs, self._neighbours())
         if not look.sender:
-            return self._write(partial(self._save, sight))
-        reply = wire.Reply(look.port, 0, wire.OK, wire.encode(sight))
+            return self._write(partial(self._save, found))
+        reply = wire.Reply(look.port, 0, wire.OK, wire.encode(found))
         if look.via:
             return self._post(wire.address(look.via), wire.Routed(look.sender, wire.encode(reply)))
         self._post(look.sender, reply)
 
-    def _save(self, sight: HostSight) -> None:
-        sight.neighbours = []
-        draft = Path(self._nursery._log_dir, f"stacks-{os.urandom(6).hex()}.draft")
+    def _save(self, found: HostStats) -> None:
+        found.neighbours = []
+        draft = Path(self._proc_manager._log_dir, f"stacks-{os.urandom(6).hex()}.draft")
         try:
             draft.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            draft.write_bytes(msgspec.json.encode(sight))
+            draft.write_bytes(msgspec.json.encode(found))
             draft.rename(draft.with_suffix(".json"))
         except OSError as error:
             print(f"monarch: cannot save the stacks in {draft.parent}: {error.strerror}.", file=sys.stderr)
 
 
-def _measure(procs: list[ProcSight]) -> None:
+def _measure(procs: list[ProcStats]) -> None:
     import psutil
 
     for proc in [proc for proc in procs if proc.pid]:

@@ -72,7 +72,7 @@ class Peers:
         urls: Iterable[str],
         key_file: str,
         deliver: Callable[[str, bytes], None],
-        lost: Callable[[str, wire.Ending], None],
+        lost: Callable[[str, wire.ExitReason], None],
     ) -> None:
         self._loop, self._transport, self.deliver, self._lost = loop, transport, deliver, lost
         self._key_file, self._key = os.path.abspath(key_file), keys.read_key(key_file)
@@ -287,4 +287,4 @@ class Peers:
             if other is peer or not set(peer.hosts).isdisjoint(other.hosts):
                 self._remove(other, wire.Bye("gave this link up", False))
         for host in peer.hosts:
-            self._lost(host, wire.Ending(peer.id.hex(), text, orderly=orderly))
+            self._lost(host, wire.ExitReason(peer.id.hex(), text, orderly=orderly))

@@ -23,7 +23,7 @@ from monarch_hpc.runtime.protocol import wire
 _LATE_VARIABLES = ("OMP_NUM_THREADS", "MONARCH_")
 
 
-class Spare:
+class PreforkedServer:
     """Make it before any thread or ZeroMQ context. Both processes return, and `pid` is 0 in the new one."""
 
     def __init__(self) -> None:

@@ -16,11 +16,11 @@ from typing import BinaryIO
 from monarch_hpc.runtime.base import inheritance, system
 from monarch_hpc.runtime.daemon import forkserver
 from monarch_hpc.runtime.daemon.output import Capture, Forwarder
-from monarch_hpc.runtime.daemon.preforked import Spare
+from monarch_hpc.runtime.daemon.preforked import PreforkedServer
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets.loop import Loop
 
-Process = subprocess.Popen[bytes] | Spare
+Process = subprocess.Popen[bytes] | PreforkedServer
 
 _TICK = 0.5
 _FORKS_IN_FLIGHT = 32
@@ -111,7 +111,7 @@ def _describe(status: int) -> str:
     return f"was killed by {names.get(signum, 'a signal')} (signal {signum})"
 
 
-class Nursery:
+class ProcManager:
     """Calls `ended` once for each proc that it was asked to start."""
 
     def __init__(
@@ -120,7 +120,7 @@ class Nursery:
         forwarder: Forwarder,
         log_dir: str,
         keeps_logs: bool,
-        ended: Callable[[str, wire.Ending], None],
+        ended: Callable[[str, wire.ExitReason], None],
     ) -> None:
         self._loop, self._forwarder, self._ended = loop, forwarder, ended
         self._log_dir, self._keeps_logs = log_dir, keeps_logs
@@ -128,7 +128,7 @@ class Nursery:
         self.shield: set[int] = set()
         self._servers: dict[str, _ForkServer] = {}
         self._retired: list[Process] = []
-        self.spare: Spare | None = None
+        self.preforked: PreforkedServer | None = None
         loop.every(_TICK, self._tick)
 
     def start(self, launches: list[wire.Launch]) -> None:
@@ -156,9 +156,9 @@ class Nursery:
         key = repr((command, env, spawn.path, spawn.preload, command.program and spawn.group.name(launch.rank)))
         server = self._servers.pop(key, None)
         if server is None:
-            spare = self.spare
-            if spare and not command.program and system.PYTHON_VARIABLE not in env and spare.adopt(env):
-                server, self.spare = _ForkServer(spare, spare.channel, spare.errors), None
+            preforked = self.preforked
+            if preforked and not command.program and system.PYTHON_VARIABLE not in env and preforked.adopt(env):
+                server, self.preforked = _ForkServer(preforked, preforked.channel, preforked.errors), None
             else:
                 server = _ForkServer.start(command, env)
             self._loop.add_reader(server.channel.fileno(), lambda: self._on_report(key))
@@ -224,7 +224,7 @@ class Nursery:
             if lines and not orderly:
                 place = f", of all in {proc.capture.path}" if self._keeps_logs else ""
                 text += f"\nIts last output{place}:\n" + "\n".join(f"  {line}" for line in lines)
-        self._ended(name, wire.Ending(name, text.rstrip(), socket.gethostname(), orderly, mishap=mishap))
+        self._ended(name, wire.ExitReason(name, text.rstrip(), socket.gethostname(), orderly, mishap=mishap))
 
     def kill(self, proc: Proc) -> None:
         proc.doomed = True
@@ -250,9 +250,9 @@ class Nursery:
         """Return when the fork servers, and with them all procs, are gone."""
         for key in list(self._servers):
             self._retire(key)
-        if self.spare:
-            self.spare.kill()
-            self._retired.append(self.spare)
+        if self.preforked:
+            self.preforked.kill()
+            self._retired.append(self.preforked)
         for process in self._retired:
             try:
                 process.wait(6)

@@ -12,7 +12,7 @@ from monarch_hpc.runtime.sockets.spool import Spool
 _DELAY = 0.01
 
 
-class Copier:
+class SpoolSender:
     """Sends a copy after a short delay, or at `flush`."""
 
     def __init__(self, loop: Loop, folder: str, post: Callable[[str, wire.Message], None]) -> None:
@@ -32,8 +32,8 @@ class Copier:
 
     def flush(self) -> None:
         batches = defaultdict(list)
-        for express in map(wire.decode, self._spool.read()):
-            batches[express.sender, express.to].append((express.number, express.frame))
+        for sent in map(wire.decode, self._spool.read()):
+            batches[sent.sender, sent.to].append((sent.number, sent.frame))
         for (sender, to), frames in batches.items():
             self._post(to, wire.Copies(sender, frames))
 

@@ -28,12 +28,12 @@ SPANS_KEPT = 20_000
 ENDPOINT, SPAN, LOG = "endpoint", "span", "log"
 TRACING = "opentelemetry.trace"  # Until the program has imported this, it has no SDK to send spans to.
 
-Lane = tuple[int, str, int]  # An actor's identity and name, and a thread. Spans outlive the actor.
+ThreadKey = tuple[int, str, int]  # An actor's identity and name, and a thread. Spans outlive the actor.
 
-# Kind, name, lane, beginning and end. A plain tuple is much quicker to make than a named one.
-spans: deque[tuple[str, str, Lane, float, float]] = deque(maxlen=SPANS_KEPT)
+# Kind, name, thread key, beginning and end. A plain tuple is much quicker to make than a named one.
+spans: deque[tuple[str, str, ThreadKey, float, float]] = deque(maxlen=SPANS_KEPT)
 # Users' spans and concurrent endpoints that have not ended. Any other running endpoint is its cell's `current`.
-open_spans: dict[int, tuple[str, str, Lane, float]] = {}
+open_spans: dict[int, tuple[str, str, ThreadKey, float]] = {}
 
 
 def start() -> None:
@@ -48,19 +48,19 @@ def start() -> None:
 context.when_started.append(start)
 
 
-@handles(wire.Look)
-def _on_look(look: wire.Look) -> None:
+@handles(wire.InspectRequest)
+def _on_look(look: wire.InspectRequest) -> None:
     inside = importlib.import_module("monarch_hpc.runtime.execution.introspection").look_inside(look.what)
-    NODE.post(NODE.daemon, wire.Seen(look.port, NODE.name, wire.encode(inside)))
+    NODE.post(NODE.daemon, wire.InspectReply(look.port, NODE.name, wire.encode(inside)))
 
 
-def lane() -> Lane | None:
+def thread_key() -> ThreadKey | None:
     """Return where this code runs, without starting a controller."""
     owner = context.current_if_started()
-    return lane_of(owner) if owner else None
+    return thread_key_of(owner) if owner else None
 
 
-def lane_of(owner: Owner) -> Lane:
+def thread_key_of(owner: Owner) -> ThreadKey:
     return id(owner), owner.lineage[-1][0], threading.get_ident()
 
 
@@ -83,14 +83,14 @@ def _mark_log_records() -> None:
                     record.msg = f"[actor={path.replace('%', '%%') if record.args else path}] {text}"
                 if is_traced:
                     _trace_log(
-                        f"{record.levelname}: {text % record.args if record.args else text}"[:200], lane_of(owner)
+                        f"{record.levelname}: {text % record.args if record.args else text}"[:200], thread_key_of(owner)
                     )
         return record
 
     logging.setLogRecordFactory(mark)
 
 
-def _trace_log(text: str, here: Lane) -> None:
+def _trace_log(text: str, here: ThreadKey) -> None:
     now = time.monotonic()
     spans.append((LOG, text, here, now, now))
     if tracing := sys.modules.get(TRACING):

@@ -29,7 +29,7 @@ _YIELD_EVERY = 32
 
 
 class _Selector(selectors.EpollSelector):
-    """Makes an idle loop a guest of the inbox."""
+    """Makes an idle loop a waiter of the inbox."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -63,7 +63,7 @@ class AsyncRunner(BaseRunner):
     def __init__(self, cell: Cell) -> None:
         super().__init__(cell)
         self._loop = asyncio.SelectorEventLoop(_Selector())
-        self._bell: asyncio.Future[None] | None = None
+        self._wakeup: asyncio.Future[None] | None = None
         self._running: dict[asyncio.Task[Any], wire.Call] = {}
         self._cancelled: set[asyncio.Task[Any]] = set()
         self._side_tasks: set[asyncio.Task[None]] = set()
@@ -122,8 +122,8 @@ class AsyncRunner(BaseRunner):
                 await self._dispatch(call)
                 del call
             elif self.may_sleep():
-                streak, self._bell = 0, loop.create_future()
-                await self._bell
+                streak, self._wakeup = 0, loop.create_future()
+                await self._wakeup
 
     async def _clean_up(self) -> None:
         cell = self.cell
@@ -171,7 +171,7 @@ class AsyncRunner(BaseRunner):
         if task is self._pump:
             cell.current, cell.since = call, began
         else:
-            activity.open_spans[id(call)] = (activity.ENDPOINT, call.method.strip("+"), self.lane, began)
+            activity.open_spans[id(call)] = (activity.ENDPOINT, call.method.strip("+"), self.thread_key, began)
         self._running[task] = call
         has_port, method = False, None
         try:
@@ -196,7 +196,7 @@ class AsyncRunner(BaseRunner):
         while _is_cancelling(task, False):
             task.uncancel()
         if method and method.instrument:
-            activity.spans.append((activity.ENDPOINT, method.name, self.lane, began, time.monotonic()))
+            activity.spans.append((activity.ENDPOINT, method.name, self.thread_key, began, time.monotonic()))
         if task is self._pump:
             cell.current = None
         else:
@@ -251,8 +251,8 @@ class AsyncRunner(BaseRunner):
     def _ring(self) -> None:
         if self.cell.failures:
             self._start_hooks()
-        if self._bell and not self._bell.done():
-            self._bell.set_result(None)
+        if self._wakeup and not self._wakeup.done():
+            self._wakeup.set_result(None)
 
     def _cancel(self, task: asyncio.Task[Any]) -> None:
         if task not in self._cancelled:

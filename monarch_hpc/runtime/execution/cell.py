@@ -118,7 +118,7 @@ class Cell(Owner):
         self.current: wire.Call | None = None
         self.since = 0.0  # When `current` began.
         self.calls = 0
-        self.ending: wire.Ending | None = None
+        self.ending: wire.ExitReason | None = None
         self.error: BaseException | None = None
         self.over: Future[None] = Promise("an actor to stop.")
         self._ending_lock = RLock()
@@ -227,16 +227,16 @@ class Cell(Owner):
     def stop(self, reason: str) -> None:
         self._end(stopped(reason, socket.gethostname()))
 
-    def _fail(self, text: str, path: str, error: BaseException, first: wire.Ending | None = None) -> None:
+    def _fail(self, text: str, path: str, error: BaseException, first: wire.ExitReason | None = None) -> None:
         hostname, in_actor = (first.hostname, first.in_actor) if first else (socket.gethostname(), True)
         with self._ending_lock:
             if not self.ending:
                 self.error = error
-                self._end(wire.Ending(self.id, text, hostname, False, path, in_actor))
+                self._end(wire.ExitReason(self.id, text, hostname, False, path, in_actor))
             elif self.ending.orderly:
                 logger.warning("%s failed while it was stopping. %s", self.path, text)
 
-    def _end(self, ending: wire.Ending, cancel: bool = True) -> None:
+    def _end(self, ending: wire.ExitReason, cancel: bool = True) -> None:
         with self._ending_lock:
             if not self.ending:
                 ending = wire.replace(ending, text=printable(ending.text), path=ending.path or self.path)

@@ -14,7 +14,7 @@ from monarch_hpc.runtime.calls import codec, reports
 from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.calls.pending import PendingEach
-from monarch_hpc.runtime.calls.senders import MESSAGE_COST, Remote, Route
+from monarch_hpc.runtime.calls.senders import MESSAGE_COST, ActorSender, Route
 from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.execution.flow import Valve, post, wait_for_room
 from monarch_hpc.runtime.protocol import tree, wire
@@ -59,7 +59,7 @@ class PendingSend(PendingEach):
 
     __slots__ = ("_channel",)
 
-    def __init__(self, remote: Remote, route: Route, view: bytes, method: str, channel: Port[Any]) -> None:
+    def __init__(self, remote: ActorSender, route: Route, view: bytes, method: str, channel: Port[Any]) -> None:
         super().__init__(remote, route, view, method)
         self._channel = channel
 
@@ -177,7 +177,7 @@ def _load(rank: int | None, status: int, body: wire.Body) -> Any:
     if status == wire.ERROR:
         raise reports.actor_error({None: wire.decode_as(body, type=wire.Raised)})
     if status == wire.DEAD:
-        ending = wire.decode_as(body, type=wire.Ending)
+        ending = wire.decode_as(body, type=wire.ExitReason)
         reports.excuse([ending])
         raise reports.supervision_error("send", ending, None)
     if status == wire.RAISE:

@@ -1,4 +1,4 @@
-"""A process's answer to a `Look`. This runs on the I/O thread, while the actors go on."""
+"""A process's answer to a `InspectRequest`. This runs on the I/O thread, while the actors go on."""
 
 from __future__ import annotations
 
@@ -81,17 +81,25 @@ def _gpu_bytes() -> int | None:
 
 def _spans(cells: list[Cell]) -> Inside:
     unix = time.time() - time.monotonic()
-    found: list[tuple[str, str, activity.Lane, float, float | None]] = [*activity.spans]
+    found: list[tuple[str, str, activity.ThreadKey, float, float | None]] = [*activity.spans]
     found += [(*span, None) for span in list(activity.open_spans.values()) if span[0] == activity.SPAN]
     for cell in cells:
         if runner := getattr(cell, "runner", None):
             shown = {method.name for method in list(runner._methods.values()) if method.instrument}
             found += [
-                (activity.ENDPOINT, name, runner.lane, began, None) for name, began in _running(cell) if name in shown
+                (activity.ENDPOINT, name, runner.thread_key, began, None)
+                for name, began in _running(cell)
+                if name in shown
             ]
-    lanes: dict[activity.Lane, int] = {}
+    thread_names: dict[activity.ThreadKey, int] = {}
     spans = [
-        (kind, printable(name), lanes.setdefault(lane, len(lanes)), began + unix, ended and ended + unix)
-        for kind, name, lane, began, ended in found
+        (
+            kind,
+            printable(name),
+            thread_names.setdefault(thread_key, len(thread_names)),
+            began + unix,
+            ended and ended + unix,
+        )
+        for kind, name, thread_key, began, ended in found
     ]
-    return Inside(lanes=[printable(name) for _, name, _ in lanes], spans=wire.encode(spans))
+    return Inside(thread_names=[printable(name) for _, name, _ in thread_names], spans=wire.encode(spans))

@@ -25,7 +25,7 @@ from monarch_hpc.runtime.protocol import wire
 cells: dict[tuple[str, int], Cell] = {}
 live: dict[str, Cell] = {}  # The same, by id.
 _ENDINGS_KEPT = 128
-_endings: dict[tuple[str, int], wire.Ending] = {}  # Of the latest actors to end.
+_endings: dict[tuple[str, int], wire.ExitReason] = {}  # Of the latest actors to end.
 _ended: defaultdict[tuple[str, int], bytearray] = defaultdict(bytearray)  # By owner and rank: a bit for each mesh.
 
 
@@ -83,7 +83,7 @@ def _new_cell(call: wire.Call) -> Cell:
     cell = Cell(call.mesh, call.rank, _launch)
     bits, index, bit = _bit_of(call.mesh, call.rank)
     if bits[index] & bit:
-        long_ago = wire.Ending("", "It ended long ago.", socket.gethostname(), orderly=True)
+        long_ago = wire.ExitReason("", "It ended long ago.", socket.gethostname(), orderly=True)
         cell.ending = _endings.get((call.mesh, call.rank), long_ago)
         cell.finish()
         return cell
@@ -197,13 +197,13 @@ def on_undeliverable(notice: wire.Undeliverable) -> None:
 _warned: deque[tuple[str, int]] = deque(maxlen=1024)
 
 
-@handles(wire.Inquiry)
-def _on_inquiry(inquiry: wire.Inquiry) -> None:
+@handles(wire.StatusQuery)
+def _on_inquiry(inquiry: wire.StatusQuery) -> None:
     state = _state(cells.get((inquiry.mesh, inquiry.rank)), inquiry)
     NODE.post(inquiry.sender, wire.Reply(inquiry.port, 0, wire.OK, state.encode()))
 
 
-def _state(cell: Cell | None, inquiry: wire.Inquiry) -> str:
+def _state(cell: Cell | None, inquiry: wire.StatusQuery) -> str:
     if not cell or not cell.runner or not cell.spec:
         return "its proc is still running `bootstrap`" if Process.held is not None else "the actor has not started"
     queued, call = cell.mailbox.holds(inquiry.sender, inquiry.about), cell.current

@@ -69,7 +69,7 @@ class BaseRunner:
         self.cell = cell
         self.actor: Any = None
         self.thread = threading.get_ident()
-        self.lane = activity.lane_of(cell)
+        self.thread_key = activity.thread_key_of(cell)
         self._methods: dict[str, Method] = {}
         breakpoints.catch()
 
@@ -175,7 +175,7 @@ class BaseRunner:
 class SyncRunner(BaseRunner):
     def __init__(self, cell: Cell) -> None:
         super().__init__(cell)
-        self._guest = NODE.inbox.guest()
+        self._waiter = NODE.inbox.waiter()
         self._interruptible: wire.Call | None = None
         self._interrupting = False
         self._interrupt_lock = threading.Lock()
@@ -191,7 +191,7 @@ class SyncRunner(BaseRunner):
             elif call := self.next_call():
                 self._run(call)
                 del call
-            elif self.may_sleep() and self._guest.sleep():
+            elif self.may_sleep() and self._waiter.sleep():
                 NODE.inbox.read()
         if not cell.ending.orderly:
             cell.refuse_owed()
@@ -241,7 +241,7 @@ class SyncRunner(BaseRunner):
             breakpoints.end(cell, call, error)
             cell.on_error(call, error, has_port)
         if method and method.instrument:
-            activity.spans.append((activity.ENDPOINT, method.name, self.lane, cell.since, time.monotonic()))
+            activity.spans.append((activity.ENDPOINT, method.name, self.thread_key, cell.since, time.monotonic()))
         cell.current = None
         cell.calls += 1
 
@@ -255,7 +255,7 @@ class SyncRunner(BaseRunner):
             self.cell.escalate(failure, error)
 
     def wake(self) -> None:
-        self._guest.wake()
+        self._waiter.wake()
 
     def cancel(self, key: Key, interrupt: bool) -> None:
         if interrupt:

@@ -38,7 +38,9 @@ def _on_settle(settle: wire.Settle) -> None:
         _flushes.append(PendingEach(mesh, route, mesh.spec.view, wire.FLUSH).start(b""))
         Exit.sent += 1
     _flushes[:] = [flush for flush in _flushes if not flush.done()]
-    groups = [(procs.roster.group, list(procs.roster.ended)) for procs in list(supervision.owned_procs.values())]
+    groups = [
+        (procs.membership.group, list(procs.membership.ended)) for procs in list(supervision.owned_procs.values())
+    ]
     work = [wire.Work("a message on its way", -1)] if _flushes else []
     if Process.held is not None:
         work.append(_in_proc("the bootstrap"))

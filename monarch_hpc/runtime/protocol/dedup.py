@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 
-class Twins:
+class Dedup:
     """One sender's numbered frames. Each method says whether the frame is new. They may come in any order."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""What a `Look` at a host brings back. It is plain data, so whoever looks unpickles nothing."""
+"""What a `InspectRequest` at a host brings back. It is plain data, so whoever looks unpickles nothing."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import msgspec
 STACKS, LOAD, SPANS = "stacks", "load", "spans"
 
 Frame = tuple[str, int, str]  # File, line and function.
-Span = tuple[str, str, int, float, float | None]  # Kind, name, lane, and Unix times. No end means that it still runs.
+Span = tuple[
+    str, str, int, float, float | None
+]  # Kind, name, thread key, and Unix times. No end means that it still runs.
 
 
 class Thread(msgspec.Struct):
@@ -28,11 +30,11 @@ class Inside(msgspec.Struct):
     threads: list[Thread] = []
     actors: list[ActorLoad] = []
     gpu_bytes: int | None = None
-    lanes: list[str] = []
+    thread_names: list[str] = msgspec.field(default_factory=list, name="lanes")  # Its key in saved stacks.
     spans: bytes = b""  # An encoded list of `Span`, which the daemon need not open.
 
 
-class ProcSight(msgspec.Struct):
+class ProcStats(msgspec.Struct):
     name: str
     mesh: str  # Empty for a controller.
     rank: int
@@ -43,10 +45,10 @@ class ProcSight(msgspec.Struct):
     trouble: str = ""  # Why it has not answered.
 
 
-class HostSight(msgspec.Struct):
+class HostStats(msgspec.Struct):
     hostname: str
     time: float
-    procs: list[ProcSight]
+    procs: list[ProcStats]
     neighbours: list[str]  # A worker's controllers, or a controller's workers.
 
 

@@ -27,7 +27,7 @@ WORK, LOOP, DAEMON, WAIT = range(4)
 # The stages of that end: work runs; endless loops are cancelled; so are idle endpoints that others wait for; all stops.
 DRAINING, ENDING_LOOPS, UNBLOCKING, STOPPING = range(4)
 
-Body = Any  # Bytes, or a `bulk.Cargo`, which is written as its `Manifest`.
+Body = Any  # Bytes, or a `bulk.SharedBody`, which is written as its `Manifest`.
 
 
 def host_at(url: str, key_file: str) -> str:
@@ -60,7 +60,7 @@ class Message(Record, tag=True):
     """What one frame holds."""
 
 
-class Ending(Record):
+class ExitReason(Record):
     """Why an actor, proc or host is gone."""
 
     cause: str  # The same for all that one event ends.
@@ -140,8 +140,8 @@ class Manifest(Record):
     sizes: list[int]  # Of the buffers that travel beside it.
 
 
-class Ticket(Record):
-    """The way through a `streams.Door`, or into a shortcut."""
+class DialToken(Record):
+    """The way through a `streams.OneShotListener`, or into a shortcut."""
 
     place: str
     port: int
@@ -228,7 +228,7 @@ class ActorEnded(Message):
 
     mesh: str
     rank: int
-    ending: Ending
+    ending: ExitReason
 
 
 class Undeliverable(Message):
@@ -236,7 +236,7 @@ class Undeliverable(Message):
     mesh: str
     rank: int
     call: str
-    ending: Ending
+    ending: ExitReason
 
 
 class Probe(Message):
@@ -250,7 +250,7 @@ class Probe(Message):
     chain: list[str]
 
 
-class Inquiry(Message):
+class StatusQuery(Message):
     """Asks what an actor is running. The answer is a reply whose body is text."""
 
     mesh: str
@@ -291,7 +291,7 @@ class Unsettled(Record):
     failures: list[ActorEnded]  # Of its actors, since it last answered.
 
 
-class Noticed(Message):
+class FailureSeen(Message):
     """To the controller: a failure has failed a call."""
 
     cause: str
@@ -306,12 +306,12 @@ class ProcReady(Message):
 
 class ShortcutAsked(Message):
     sender: str
-    ticket: Ticket | None  # If the receiver is to dial.
+    ticket: DialToken | None  # If the receiver is to dial.
 
 
 class ShortcutGranted(Message):
     receiver: str
-    ticket: Ticket | None  # If the sender is to dial.
+    ticket: DialToken | None  # If the sender is to dial.
 
 
 class ShortcutRefused(Message):
@@ -320,7 +320,7 @@ class ShortcutRefused(Message):
     receiver: str
 
 
-class Express(Message):
+class ShortcutFrame(Message):
     """A frame on a shortcut, or its copy in the spool."""
 
     sender: str
@@ -429,12 +429,12 @@ class Subscribe(Message):
 
 class Died(Message):
     address: str
-    ending: Ending
+    ending: ExitReason
 
 
 class HostLost(Message):
     host: str
-    ending: Ending
+    ending: ExitReason
 
 
 class Kill(Message):
@@ -503,7 +503,7 @@ class Leaving(Message):
     name: str
 
 
-class Look(Message):
+class InspectRequest(Message):
     """Asks a daemon, and that asks its nodes, for one kind of `sights`. With no sender, the daemon saves the answer."""
 
     what: str
@@ -512,7 +512,7 @@ class Look(Message):
     via: str = ""  # The host that can reach the sender, if this one cannot.
 
 
-class Seen(Message):
+class InspectReply(Message):
     port: int
     name: str
     body: bytes
@@ -560,12 +560,12 @@ class Offer(Message):
     name: str
     frame: bytes
     size: int
-    ticket: Ticket | None = None
+    ticket: DialToken | None = None
 
 
 class Invite(Message):
     id: bytes
-    ticket: Ticket
+    ticket: DialToken
 
 
 class Fetch(Message):

@@ -114,7 +114,7 @@ class _Mapping:
             ).atexit = False
 
 
-class Cargo:
+class SharedBody:
     """A message body whose buffers are in a file: one that is open to pass on, or one that is mapped to read."""
 
     def __init__(self, manifest: wire.Manifest, file: File, to_read: bool = False) -> None:
@@ -122,7 +122,7 @@ class Cargo:
         self._holder = _Mapping(file) if to_read else file
 
     @staticmethod
-    def pack(pickle: bytes, buffers: list[PickleBuffer], pool: Pool) -> Cargo:
+    def pack(pickle: bytes, buffers: list[PickleBuffer], pool: Pool) -> SharedBody:
         manifest = wire.Manifest(pickle, [buffer.raw().nbytes for buffer in buffers])
         offsets = list(_offsets(manifest))
         file = pool.take(offsets[-1] + manifest.sizes[-1])
@@ -132,7 +132,7 @@ class Cargo:
             else:
                 write_all(file.fd, buffer.raw(), offset)
         file.window = None
-        return Cargo(manifest, file)
+        return SharedBody(manifest, file)
 
     @property
     def file(self) -> File:
@@ -163,15 +163,15 @@ def _offsets(manifest: wire.Manifest) -> Iterator[int]:
 
 
 def detach(message: wire.Message) -> tuple[bytes, File]:
-    """Return the frame of a message whose body is a `Cargo`, and the file of that."""
-    return msgspec.msgpack.encode(message, enc_hook=lambda cargo: cargo.manifest), _innermost(message).body.file
+    """Return the frame of a message whose body is a `SharedBody`, and the file of that."""
+    return msgspec.msgpack.encode(message, enc_hook=lambda body: body.manifest), _innermost(message).body.file
 
 
 def attach(frame: bytes, file: File, to_read: bool) -> Any:
     """Undo `detach`."""
     message = wire.decode(frame)
     inner = _innermost(message)
-    inner.body = Cargo(wire.Manifest(*inner.body), file, to_read)
+    inner.body = SharedBody(wire.Manifest(*inner.body), file, to_read)
     return message
 
 
@@ -179,24 +179,24 @@ def _innermost(message: Any) -> Any:
     return getattr(message, "message", message)
 
 
-def send(sender: socket.socket, dock: str | None, address: str, frame: bytes, file: File) -> None:
-    """Hand a frame and its file to the process that reads the datagram socket `dock`."""
+def send(sender: socket.socket, fd_socket: str | None, address: str, frame: bytes, file: File) -> None:
+    """Hand a frame and its file to the process that reads the datagram socket `fd_socket`."""
     envelope = File()  # A frame may be longer than a datagram.
     write_all(envelope.fd, memoryview(frame), 0)
     rights = b"".join(map(bytes, map(ctypes.c_int, (envelope.fd, file.fd))))
-    sender.sendmsg([address.encode()], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)], 0, dock)
+    sender.sendmsg([address.encode()], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)], 0, fd_socket)
 
 
-def receive(dock: socket.socket) -> tuple[str, bytes, File] | None:
+def receive(fd_socket: socket.socket) -> tuple[str, bytes, File] | None:
     """Return the address, frame and file that `send` has sent, if any. Afterwards, call `files.fill_reserve`."""
     for _ in range(2):
         try:  # The kernel drops the descriptors for which this process has no room, so look before taking.
-            address, rights, _, _ = dock.recvmsg(1 << 14, _RIGHTS, socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC)
+            address, rights, _, _ = fd_socket.recvmsg(1 << 14, _RIGHTS, socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC)
         except BlockingIOError:
             return None
         found = [File(fd) for _, _, data in rights for fd in memoryview(data).cast("i")]
         if len(found) == 2:
-            dock.recv(1)
+            fd_socket.recv(1)
             with open(found[0].fd, "rb", closefd=False) as envelope:
                 return address.decode(), envelope.read(), found[1]
         del found

@@ -71,8 +71,8 @@ class Loop(Timers):
         self._posted: deque[Action] = deque()
         self._signals: dict[int, Any] = {}
         self._is_brisk, self._crowded_until = False, 0.0
-        self._bell, self._ringer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self.add_reader(self._bell, self._run_posted)
+        self._wakeup_fd, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.add_reader(self._wakeup_fd, self._run_posted)
 
     def add_reader(self, fd: int, action: Action) -> None:
         self._readers[fd] = action
@@ -95,15 +95,15 @@ class Loop(Timers):
     def soon(self, action: Action) -> None:
         """Run an action in the loop. Any thread or signal handler may call this."""
         self._posted.append(action)
-        if self._ringer >= 0 and len(self._posted) < 1000:
-            os.write(self._ringer, b"!")
+        if self._wakeup_writer >= 0 and len(self._posted) < 1000:
+            os.write(self._wakeup_writer, b"!")
 
     def on_signal(self, signum: int, action: Action) -> None:
         self._signals.setdefault(signum, signal.signal(signum, lambda *_: self.soon(action)))
-        signal.set_wakeup_fd(self._ringer)
+        signal.set_wakeup_fd(self._wakeup_writer)
 
     def _run_posted(self) -> None:
-        os.read(self._bell, 4096)
+        os.read(self._wakeup_fd, 4096)
         while self._posted:
             guarded(self._posted.popleft())
 
@@ -139,7 +139,7 @@ class Loop(Timers):
         for signum, previous in self._signals.items():
             signal.signal(signum, previous)
             signal.set_wakeup_fd(-1)
-        ringer, self._ringer = self._ringer, -1
+        ringer, self._wakeup_writer = self._wakeup_writer, -1
         os.close(ringer)
-        os.close(self._bell)
+        os.close(self._wakeup_fd)
         self._epoll.close()

@@ -1,6 +1,6 @@
 """Plain connections for bulk bytes, which CURVE is too slow for.
 
-One end opens a door for a single connection, and sends its ticket over the authenticated link. Only the bytes of
+One end opens a listener for a single connection, and sends its ticket over the authenticated link. Only the bytes of
 buffers travel this way, never a pickle. Like gloo's and NCCL's, they are not encrypted.
 """
 
@@ -21,14 +21,14 @@ _STRANGERS = 64
 CONNECT_TIMEOUT = 3
 
 
-class Door:
+class OneShotListener:
     """Listens as `host`, which is this one, until a peer shows the token."""
 
     def __init__(self, host: str) -> None:
         self._listener, self.ticket = tickets.listen_as(host)
 
     def accept(self, timeout: float) -> socket.socket:
-        """Return the connection that shows the token, and close the door."""
+        """Return the connection that shows the token, and close the listener."""
         deadline, poll = time.monotonic() + timeout, select.poll()
         callers: dict[int, socket.socket] = {}
         try:
@@ -65,12 +65,12 @@ class Door:
             self._listener.shutdown(socket.SHUT_RDWR)
 
 
-def _countersign(ticket: wire.Ticket) -> bytes:
+def _countersign(ticket: wire.DialToken) -> bytes:
     return ticket.token[_TOKEN_BYTES:]
 
 
-def knock(ticket: wire.Ticket) -> socket.socket:
-    """Connect to a door. It must know the other half of the token, or a stranger has taken over its port."""
+def dial(ticket: wire.DialToken) -> socket.socket:
+    """Connect to a listener. It must know the other half of the token, or a stranger has taken over its port."""
     connection = socket.create_connection((ticket.place, ticket.port), CONNECT_TIMEOUT)
     try:
         connection.sendall(ticket.token[:_TOKEN_BYTES])

@@ -17,9 +17,9 @@ def place_of(host: str) -> str:
     return url.removeprefix("tcp://").rpartition(":")[0].strip("[]") if url.startswith("tcp://") else "127.0.0.1"
 
 
-def listen_as(host: str) -> tuple[socket.socket, wire.Ticket]:
+def listen_as(host: str) -> tuple[socket.socket, wire.DialToken]:
     """Listen where peers reach `host`, which is this one. The ticket has a new secret."""
     place = place_of(host)
     # Here a host's name may mean loopback, while peers know it by another address.
     listener = network.listen(place if place in network.resolve(place) or place == "localhost" else "")
-    return listener, wire.Ticket(place, listener.getsockname()[1], os.urandom(SECRET_BYTES))
+    return listener, wire.DialToken(place, listener.getsockname()[1], os.urandom(SECRET_BYTES))

@@ -4,8 +4,8 @@ Within a host, each process reads one ZeroMQ inbox in the daemon's private folde
 one secret on both ends, so a stranger's bytes never reach Python. No socket has a high-water mark, since ZeroMQ would
 drop messages or block a relay at it; senders bound memory with credit instead.
 
-Beside each inbox is a *lane*, a datagram socket. It wakes one thread where ZeroMQ wakes three, so a small call or
-answer takes it whenever it has room. Only messages that may overtake others do. The *dock*, another datagram
+Beside each inbox is a *datagram socket*. It wakes one thread where ZeroMQ wakes three, so a small call or
+answer takes it whenever it has room. Only messages that may overtake others do. The *fd socket*, another datagram
 socket, takes the descriptors of `bulk` data. A `OneWay` socket is either end of a shortcut between hosts.
 """
 
@@ -24,9 +24,9 @@ from zmq.utils import z85
 
 from monarch_hpc.runtime.base import files, network
 from monarch_hpc.runtime.protocol.link import CHUNK
-from monarch_hpc.runtime.protocol.wire import Ticket
+from monarch_hpc.runtime.protocol.wire import DialToken
 
-LANE_BYTES = 1 << 15
+DATAGRAM_BYTES = 1 << 15
 DONT_WAIT, Empty = int(zmq.DONTWAIT), zmq.Again  # In a flood, asking `readable` for each message doubles the cost.
 
 # The subclass `zmq.Socket` wraps these in Python, which costs as much as the call.
@@ -36,13 +36,13 @@ _get: Any = zmq.backend.Socket.get
 _EVENTS, _POLLIN, _POLLOUT, _SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.POLLOUT), int(zmq.SNDMORE)
 _SLOWEST_COPY = 50e6  # Bytes a second.
 _CONNECTION_FILES = 2  # A socket's own descriptor, and that of its connection.
-_LANE_REST = 0.005  # After finding a lane full. In a flood ZeroMQ is faster, since it sends in batches.
+_DATAGRAM_REST = 0.005  # After finding a datagram socket full. In a flood ZeroMQ is faster, since it sends in batches.
 
 
 def socket_files(folder: str, name: str) -> tuple[str, str, str]:
-    """Return the paths of a node's inbox, lane and dock."""
+    """Return the paths of a node's inbox, datagram socket and fd socket."""
     inbox = f"{folder}/{name or 'daemon'}"
-    return inbox, f"{inbox}-lane", f"{inbox}-dock"
+    return inbox, f"{inbox}-dg", f"{inbox}-fd"
 
 
 class Socket:
@@ -122,21 +122,21 @@ class Dialled(Socket):
 class OneWay(Socket):
     """An end of shortcuts. It either serves or dials, and each connection has its ticket's token for a key."""
 
-    def serve(self, listener: socket.socket, ticket: Ticket) -> None:
+    def serve(self, listener: socket.socket, ticket: DialToken) -> None:
         listener.setblocking(False)
         _set(self._raw, **_curve(ticket.token, _url(ticket), serves=True), use_fd=listener.detach())
         self._raw.bind(_url(ticket))
 
-    def dial(self, ticket: Ticket) -> None:
+    def dial(self, ticket: DialToken) -> None:
         _set(self._raw, **_curve(ticket.token, _url(ticket), serves=False))
         self._raw.connect(_url(ticket))
 
-    def hang_up(self, ticket: Ticket) -> None:
+    def hang_up(self, ticket: DialToken) -> None:
         with contextlib.suppress(zmq.ZMQError):  # ZeroMQ has given the connection up itself.
             self._raw.disconnect(_url(ticket))
 
 
-def _url(ticket: Ticket) -> str:
+def _url(ticket: DialToken) -> str:
     return f"tcp://{network.join_port(ticket.place, ticket.port)}"
 
 
@@ -153,61 +153,61 @@ def _curve(key: bytes, url: str, serves: bool) -> dict[str, Any]:
     return {"curve_secretkey": secret, "maxmsgsize": 2 * CHUNK, "ipv6": "[" in url, **role}
 
 
-class Outlet:
+class PeerSocket:
     """The way to another process of this host, which need not have started yet. For one thread at a time."""
 
-    def __init__(self, connect: Callable[[], Socket], lane_file: str) -> None:
-        self._connect, self._lane_file = connect, lane_file
+    def __init__(self, connect: Callable[[], Socket], datagram_file: str) -> None:
+        self._connect, self._datagram_file = connect, datagram_file
         self._socket: Socket | None = None
-        self._lane: socket.socket | None = None
+        self._datagrams: socket.socket | None = None
         self._rest_until = self._busy_until = 0.0
 
     def send(self, frame: bytes, may_overtake: bool) -> None:
-        if may_overtake and len(frame) <= LANE_BYTES and (now := time.monotonic()) > self._rest_until:
+        if may_overtake and len(frame) <= DATAGRAM_BYTES and (now := time.monotonic()) > self._rest_until:
             try:
-                (self._lane or self._open_lane()).send(frame)
+                (self._datagrams or self._open_datagrams()).send(frame)
                 return
             except OSError:
-                self._rest_until = now + _LANE_REST
+                self._rest_until = now + _DATAGRAM_REST
         if self._socket is None:
             self._socket = self._connect()
-        if len(frame) > LANE_BYTES:
+        if len(frame) > DATAGRAM_BYTES:
             self._busy_until = max(self._busy_until, time.monotonic()) + len(frame) / _SLOWEST_COPY
         self._socket.send(frame)
 
-    def _open_lane(self) -> socket.socket:
-        with datagram_socket() as lane:
-            lane.connect(self._lane_file)
-            self._lane = lane.dup()
-        return self._lane
+    def _open_datagrams(self) -> socket.socket:
+        with datagram_socket() as datagrams:
+            datagrams.connect(self._datagram_file)
+            self._datagrams = datagrams.dup()
+        return self._datagrams
 
     def close(self, flush: bool = False) -> None:
         """A later `send` connects again."""
-        if self._lane:
-            self._lane.close()
+        if self._datagrams:
+            self._datagrams.close()
         if self._socket:
             self._socket.close(flush, max(self._busy_until - time.monotonic(), 0))
-        self._lane = self._socket = None
+        self._datagrams = self._socket = None
 
 
 def datagram_socket() -> socket.socket:
-    lane = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-    lane.setblocking(False)
-    return lane
+    datagrams = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    datagrams.setblocking(False)
+    return datagrams
 
 
 def restore_inbox(folder: str, name: str, inbox: Socket) -> socket.socket | None:
-    """Put back the socket files that have been removed, and return the new dock if that was one.
+    """Put back the socket files that have been removed, and return the new fd socket if that was one.
 
-    Senders that find no lane use the inbox.
+    Senders that find no datagram socket use the inbox.
     """
-    inbox_file, _, dock_file = socket_files(folder, name)
+    inbox_file, _, fd_file = socket_files(folder, name)
     if not os.path.exists(inbox_file):
         inbox.bind(inbox_file)
-    if os.path.exists(dock_file):
+    if os.path.exists(fd_file):
         return None
-    (dock := datagram_socket()).bind(dock_file)
-    return dock
+    (fd_socket := datagram_socket()).bind(fd_file)
+    return fd_socket
 
 
 class Transport:
@@ -232,16 +232,16 @@ class Transport:
         return OneWay(self._open(zmq.PUSH if sends else zmq.PULL))
 
     def inbox(self, folder: str, name: str) -> tuple[Socket, socket.socket, socket.socket]:
-        """Return this process's inbox, lane and dock."""
-        inbox_file, lane_file, dock_file = socket_files(folder, name)
-        raw, lane, dock = self._open(zmq.PULL), datagram_socket(), datagram_socket()
-        dock.bind(dock_file)
+        """Return this process's inbox, datagram socket and fd socket."""
+        inbox_file, datagram_file, fd_file = socket_files(folder, name)
+        raw, datagrams, fd_socket = self._open(zmq.PULL), datagram_socket(), datagram_socket()
+        fd_socket.bind(fd_file)
         raw.bind(f"ipc://{inbox_file}")
-        lane.bind(lane_file)
-        return Socket(raw), lane, dock
+        datagrams.bind(datagram_file)
+        return Socket(raw), datagrams, fd_socket
 
-    def outlet(self, folder: str, name: str) -> Outlet:
-        inbox_file, lane_file, _ = socket_files(folder, name)
+    def peer_socket(self, folder: str, name: str) -> PeerSocket:
+        inbox_file, datagram_file, _ = socket_files(folder, name)
 
         def connect() -> Socket:
             files.need_descriptors(_CONNECTION_FILES)  # ZeroMQ would try for ever, and say nothing.
@@ -249,7 +249,7 @@ class Transport:
             raw.connect(f"ipc://{inbox_file}")
             return Socket(raw)
 
-        return Outlet(connect, lane_file)
+        return PeerSocket(connect, datagram_file)
 
     def listen(self, url: str, key: bytes) -> tuple[Socket, str]:
         """Return a listener for other daemons, and the URL that it has bound."""
