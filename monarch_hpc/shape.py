@@ -310,3 +310,8 @@ class Mesh:
 
     def __len__(self) -> int:
         return len(self._shape)
+
+
+def shape_of(mesh: Mesh) -> Shape:
+    """Return a mesh's dimensions, with the ranks that they stand for in the mesh that it is a view of."""
+    return mesh._shape

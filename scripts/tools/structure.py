@@ -143,7 +143,7 @@ def _private_uses(modules: list[Module]) -> Iterator[tuple[Module, ast.expr | as
         for node in module.nodes(ast.ImportFrom):
             uses += [(node, alias.name) for alias in node.names if node.module.startswith(PACKAGE)]
         for node, name in uses:
-            is_foreign = ast.unparse(node).startswith(("torch.", "os.", "sys.", "super()."))
+            is_foreign = name == "_replace" or ast.unparse(node).startswith(("torch.", "os.", "sys.", "super()."))
             if name in definers and module not in definers[name] and not is_foreign:
                 yield module, node, definers[name]
 

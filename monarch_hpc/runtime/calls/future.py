@@ -246,12 +246,37 @@ class Promise(Future[T]):
 
     __slots__ = ("_about",)
 
-    def __init__(self, about: str | Callable[[], str]) -> None:
+    def __init__(self, about: str | Callable[[], str] = "a future.") -> None:
         super().__init__()
         self._about = about
 
     def _describe(self) -> str:
         return self._about if isinstance(self._about, str) else self._about()
+
+    set, fail, finish = Future._set, Future._fail, Future._finish
+
+
+# What the package does with any future. They are functions, so that the class shows users only their own methods.
+
+
+def wait(future: Future[T], timeout: float | None = None) -> T:
+    """Like `get`, without its warning under an event loop."""
+    return future._result(timeout)
+
+
+def outcome(future: Future[Any]) -> tuple[Any, BaseException | None]:
+    """Return the value and the exception of a future that is done."""
+    return future._outcome()
+
+
+def on_done(future: Future[Any], callback: Callable[[], Any]) -> None:
+    """Run a quick callback on the thread that finishes a future, or now."""
+    future._when_done(callback)
+
+
+def then(future: Future[T], convert: Callable[[T], U]) -> Future[U]:
+    """Return a future of the converted value. Its first reader runs `convert`."""
+    return _Converted(future, convert)
 
 
 def finished(value: T) -> Future[T]:
