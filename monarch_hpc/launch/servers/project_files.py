@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 
 from monarch_hpc.errors import UsageError
 from monarch_hpc.runtime.base import keys, system
+from monarch_hpc.runtime.base.frames import is_installed
 from monarch_hpc.runtime.snapshots import disk, kinds
 from monarch_hpc.runtime.snapshots.archive import File
 from monarch_hpc.runtime.snapshots.kinds import CODE, SETTINGS, TEXT
@@ -56,7 +57,7 @@ class Survey:
         # These hold code, however deep or hidden they are.
         for folder in {os.path.dirname(disk.resolved(script)), *map(os.path.realpath, sys.path[1:])}:
             name = os.path.relpath(folder, self._root)
-            is_library = system.is_installed(f"{folder}/") or self._is_ignored(name)
+            is_library = is_installed(f"{folder}/") or self._is_ignored(name)
             if folder != self._root and disk.is_within(folder, self._root) and not is_library:
                 self._seen.add(folder)
                 heapq.heappush(queue, (1, 0, name, folder))

@@ -8,12 +8,12 @@ import fcntl
 import glob
 import os
 import signal
-import site
 import stat
 import sys
 import tempfile
 
 import monarch_hpc
+from monarch_hpc.runtime.base.frames import PACKAGE
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _MFD_CLOEXEC = 1
@@ -21,7 +21,6 @@ _LONGEST_TEMP_DIR = 50  # A socket's path has at most 107 characters.
 PYTHON_VERSION = "{}.{}".format(*sys.version_info)
 VERSIONS = f"Python {PYTHON_VERSION} with monarch-hpc {monarch_hpc.__version__}"
 PYTHON_VARIABLE = "MONARCH_PYTHON"  # The interpreter for procs, in place of the daemon's.
-PACKAGE = os.path.dirname(os.path.abspath(monarch_hpc.__file__))
 STACKS_SIGNAL = signal.SIGRTMIN + 5
 INTERRUPT_SIGNAL = signal.SIGRTMIN + 6
 # What users give to sbatch's `--signal`. It goes to every step of a job, and at some sites to every process.
@@ -49,12 +48,6 @@ def python_args(module: str) -> list[str]:
 
 
 FORK_SERVER_ARGS = python_args("runtime.daemon.forkserver")
-
-
-def is_installed(file: str) -> bool:
-    """Say whether code is a library's or ours, and not the user's own."""
-    folders = (os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages(), PACKAGE)
-    return file.startswith((*(f"{folder}/" for folder in folders), "<frozen"))
 
 
 def private_folder() -> str:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from monarch_hpc import config
-from monarch_hpc.runtime.base import system
+from monarch_hpc.runtime.base.frames import is_installed
 from monarch_hpc.runtime.protocol import wire
 
 
@@ -39,7 +39,7 @@ def is_at_work(thread: threading.Thread) -> bool:
     """Say whether a thread runs the user's code, and does not just wait for a signal to go on or for the exit."""
     top = sys._current_frames().get(thread.ident or 0)
     codes = [frame.f_code for frame, _ in traceback.walk_stack(top)] if top else []
-    users = [code for code in codes if not system.is_installed(code.co_filename)]
+    users = [code for code in codes if not is_installed(code.co_filename)]
     if not users or any("main_thread" in code.co_names for code in users):
         return False
     return codes[0].co_filename != threading.__file__

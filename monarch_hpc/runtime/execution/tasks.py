@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any
 
 from monarch_hpc.runtime.base import system
+from monarch_hpc.runtime.base.frames import is_installed
 from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.runtime.execution.loops import Place, place_of
 
@@ -53,7 +54,7 @@ class Task:
 
     @property
     def is_a_librarys(self) -> bool:
-        return all(system.is_installed(frame.f_code.co_filename) for frame in self.frames)
+        return all(is_installed(frame.f_code.co_filename) for frame in self.frames)
 
     @property
     def state(self) -> State:
@@ -112,8 +113,7 @@ def _from_endless_loop(frames: list[FrameType]) -> list[Place]:
     frames = [frame for frame in frames if not frame.f_code.co_filename.startswith((_ASYNCIO, system.PACKAGE + "/"))]
     files = [frame.f_code.co_filename for frame in frames]
     places = [
-        place_of(file, frame.f_lineno or 0, not system.is_installed(file))
-        for file, frame in zip(files, frames, strict=True)
+        place_of(file, frame.f_lineno or 0, not is_installed(file)) for file, frame in zip(files, frames, strict=True)
     ]
     for index, (frame, place) in enumerate(zip(frames, places, strict=True)):
         if frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR and not (index and places[index - 1].drains_generator):
