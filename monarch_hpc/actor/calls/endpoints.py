@@ -6,7 +6,7 @@ import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from functools import partial
 from types import GenericAlias
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from monarch_hpc.actor.calls.declaration import MethodFacts, named_arguments
 from monarch_hpc.actor.calls.mapping import Mapping
@@ -15,7 +15,7 @@ from monarch_hpc.actor.tensors import engine, takes_shards
 from monarch_hpc.runtime.calls import codec
 from monarch_hpc.runtime.calls.future import Background, Future
 from monarch_hpc.runtime.calls.messenger import NODE
-from monarch_hpc.runtime.calls.pending import Pending, PendingAll, PendingStream
+from monarch_hpc.runtime.calls.pending import Pending, PendingAll, PendingEach, PendingStream
 from monarch_hpc.runtime.calls.senders import ActorSender, Route
 from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.execution.channel import PendingSend, Port
@@ -26,6 +26,7 @@ from monarch_hpc.shape import Shape
 P = ParamSpec("P")
 R = TypeVar("R")
 A = TypeVar("A")
+_ANY_ARGUMENTS = MethodFacts(True, False, [("args", int(inspect.Parameter.VAR_POSITIONAL), False)])
 
 
 class Stream(Iterator[Future[R]]):
@@ -198,6 +199,36 @@ def send(
         raise ValueError(f'selection is "all" or "choose", not {selection!r}.')
     remote, route = endpoint._remote, endpoint._route
     _send_to(endpoint, route if selection == "all" else remote.route_to(remote.least_busy(route)), args, kwargs, port)
+
+
+class EndpointInfo(NamedTuple):
+    """What the tensor engine needs to know of an endpoint."""
+
+    actors: Any
+    name: str
+    title: str  # With the name of its mesh, for errors.
+    propagate: Any  # What `endpoint` or `as_endpoint` was given, if this process knows.
+    has_port: bool
+
+
+def describe_endpoint(endpoint: Endpoint[..., Any]) -> EndpointInfo:
+    """Return an endpoint's `actors`, `name`, `title`, `propagate` and `has_port`."""
+    actors, name = endpoint._mesh, endpoint._name
+    options = getattr(getattr(actors._kind, name, None), "_monarch_endpoint", None)
+    propagate = endpoint._propagate or getattr(options, "propagate", None)
+    return EndpointInfo(actors, name, endpoint._title, propagate, endpoint._facts.has_port or endpoint._adds_port)
+
+
+def run_in_turn(actors: Any, function: Callable[..., Any], if_async: Callable[..., Any], *args: Any) -> None:
+    """Broadcast `function(actor, *args)` like a call of an endpoint. Async actors await `if_async` in its place."""
+    name, chosen = ("__apply_async__", if_async) if actors._remote.spec.is_async else ("__apply__", function)
+    Endpoint[..., Any](actors, name, _ANY_ARGUMENTS).broadcast(chosen, *args)
+
+
+def after_queued_calls(actors: Any) -> Future[Any]:
+    """Return a future that is done when each actor has ended, or has taken all that this process has sent it."""
+    remote, view = actors._remote, tree.encode_view(actors._shape)
+    return PendingEach(remote, remote.route(view), view, wire.READY).start(b"")
 
 
 class Accumulator(Generic[P, R, A]):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import pickle
+from types import CodeType
 from typing import Any
 
 from monarch_hpc import config
+from monarch_hpc.runtime.calls.future import loads_outcome
 from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.pickling import pickler
 from monarch_hpc.runtime.pickling.pickler import ANYONE, CONTROLLER, Audience, Pickler, Roots
@@ -58,3 +60,8 @@ def loads(body: Body) -> Any:
     if isinstance(body, bytes):
         return pickler.loads(body)
     return pickler.loads(body.manifest.pickle, body.buffers())
+
+
+def is_codec(code: CodeType) -> bool:
+    """Say whether a stack with this code on it is pickling or unpickling a message."""
+    return loads_outcome(code) or any(code is one.__code__ for one in (dumps, dumps_plain, dumps_in_band, loads))

@@ -11,6 +11,7 @@ import time
 import warnings
 from _thread import allocate_lock, get_ident
 from collections.abc import Callable, Coroutine, Generator, Iterable
+from types import CodeType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from monarch_hpc.errors import CallTimeout, DeadlockError
@@ -277,6 +278,18 @@ def on_done(future: Future[Any], callback: Callable[[], Any]) -> None:
 def then(future: Future[T], convert: Callable[[T], U]) -> Future[U]:
     """Return a future of the converted value. Its first reader runs `convert`."""
     return _Converted(future, convert)
+
+
+def following(source: Future[Any], load: Callable[[], T]) -> Future[T]:
+    """Return a future that is done when another is, whatever its outcome. Its first reader runs `load`."""
+    future: Future[T] = Promise(source._describe)
+    source._when_done(lambda: future._finish(load))
+    return future
+
+
+def loads_outcome(code: CodeType) -> bool:
+    """Say whether this is the code in which a future's first reader loads its outcome."""
+    return code is Future._outcome.__code__
 
 
 def finished(value: T) -> Future[T]:

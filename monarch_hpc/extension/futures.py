@@ -1,0 +1,29 @@
+"""Making futures, and using them without the warning that `Future.get` gives under an event loop."""
+
+from monarch_hpc.runtime.calls.future import (
+    Background,
+    Future,
+    Promise,
+    finished,
+    following,
+    gather,
+    on_done,
+    outcome,
+    then,
+    wait,
+    wait_all,
+)
+
+__all__ = [
+    "Background",
+    "Future",
+    "Promise",
+    "finished",
+    "following",
+    "gather",
+    "on_done",
+    "outcome",
+    "then",
+    "wait",
+    "wait_all",
+]

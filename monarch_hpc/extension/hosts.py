@@ -1,0 +1,52 @@
+"""Host meshes over the daemons that a scheduler has started."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from monarch_hpc.actor.procs.host_mesh import (
+    HostMesh,
+    attach_hosts,
+    command_hosts,
+    host_facts,
+    local_hosts,
+    release_hosts,
+)
+from monarch_hpc.runtime.calls.messenger import NODE, handles
+from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.protocol import wire
+
+__all__ = [
+    "are_lost",
+    "attach_hosts",
+    "command_hosts",
+    "give_up",
+    "host_facts",
+    "local_hosts",
+    "release_hosts",
+    "wait_out_outages",
+]
+
+
+def are_lost(hosts: HostMesh) -> bool:
+    """Say whether this process knows every host of a mesh to be gone."""
+    return all(host.lost for host in hosts._hosts())
+
+
+def wait_out_outages(key_file: str, url_here: str | None, on_outage: Callable[[str, str], None]) -> None:
+    """Keep the links for `outage_timeout` if all hosts with a key fall silent at once. Call this before dialling them.
+
+    Args:
+        key_file: An absolute path.
+        url_here: That of the one among them that is on this machine, if there is one.
+        on_outage: Gets the key file, and "began", "back" or "lost". It runs on the I/O thread, and must not block.
+            A process has one such function for all its keys: the latest.
+    """
+    context.current()
+    handles(wire.Outage)(lambda outage: on_outage(outage.key_file, outage.state))
+    NODE.post(NODE.daemon, wire.Guard(NODE.address, key_file, wire.host_at(url_here, key_file) if url_here else ""))
+
+
+def give_up(key_file: str, reason: str) -> None:
+    """End the wait in an outage: the silent hosts with this key are gone."""
+    NODE.post(NODE.daemon, wire.GiveUp(key_file, reason))

@@ -1,0 +1,101 @@
+"""Proc and actor meshes: running a feature's code on them, and what lies behind a handle.
+
+A `ProcGroup` is all the procs of one `spawn_procs`. Ranks here are ranks in that group, as `shape_of(mesh)` has them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from monarch_hpc.actor import ActorMesh, Future, HostMesh, ProcMesh
+from monarch_hpc.actor.calls.actor_mesh import spawn_actors
+from monarch_hpc.actor.procs.proc_mesh import mesh_of, run_on
+from monarch_hpc.runtime.calls import membership, supervision
+from monarch_hpc.runtime.calls.membership import Membership
+from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.controller import console
+from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.protocol.wire import ExitReason
+from monarch_hpc.runtime.protocol.wire import Group as ProcGroup
+from monarch_hpc.shape import Shape, Slice, shape_of
+
+__all__ = [
+    "ExitReason",
+    "Membership",
+    "ProcGroup",
+    "controller_procs",
+    "ended_actors",
+    "group_of",
+    "includes_this_process",
+    "is_original",
+    "membership_of",
+    "mesh_of",
+    "owned_procs",
+    "run_on",
+    "set_forwarding",
+    "shares_processes",
+    "spawn_system_actor",
+]
+
+
+def spawn_system_actor(procs: ProcMesh, name: str, kind: type, *args: Any, outlives_caller: bool = False) -> Any:
+    """Like `ProcMesh.spawn`, for a feature's own actor: it leaves the main thread free, and its failure is no fault.
+
+    Args:
+        outlives_caller: This process owns it, and not the actor that is running.
+    """
+    owner = context.process() if outlives_caller else context.current()
+    return spawn_actors(owner, group_of(procs), shape_of(procs), name, kind, args, {}, internal=True)
+
+
+def controller_procs() -> ProcMesh:
+    """Return the controller's process, as a mesh with no dimensions."""
+    return mesh_of(membership.group_of_node(NODE.controller), Shape.of({}))
+
+
+def owned_procs() -> list[ProcMesh]:
+    """Return meshes that hold each live proc that this process has spawned, apart from this process itself."""
+    found = []
+    for procs in list(supervision.owned_procs.values()):
+        group, ended = procs.spawn.group, procs.membership.ended
+        if not (procs.membership.stopping or procs.over.done()):
+            ranks = [rank for rank in procs.shape.ndslice if rank not in ended and group.address(rank) != NODE.address]
+            singles = (Shape([], Slice(offset=rank, sizes=[], strides=[])) for rank in ranks)
+            found += [mesh_of(group, shape) for shape in ([procs.shape] if len(ranks) == len(procs.shape) else singles)]
+    return found
+
+
+def group_of(mesh: ProcMesh | ActorMesh[Any]) -> ProcGroup:
+    """Return the group of which a mesh has some or all procs."""
+    return mesh._group if isinstance(mesh, ProcMesh) else membership_of(mesh).group
+
+
+def includes_this_process(group: ProcGroup) -> bool:
+    """Say whether some rank of a group runs in this process."""
+    return NODE.name in group.kept.values()
+
+
+def shares_processes(group: ProcGroup) -> bool:
+    """Say whether several ranks of a group run in one process."""
+    return len(set(group.kept.values())) < len(group.kept)
+
+
+def is_original(mesh: HostMesh | ProcMesh) -> bool:
+    """Say whether a handle is the one that its maker got, and neither a view nor a received copy."""
+    return mesh._original
+
+
+def membership_of(actors: ActorMesh[Any]) -> Membership:
+    """Return what this process knows of the actors' procs: which have `ended`, and the `listeners` that hear of it."""
+    return actors._remote.membership
+
+
+def ended_actors(actors: ActorMesh[Any]) -> Mapping[int, ExitReason]:
+    """Return why each actor that is known to be gone has ended, by rank. The mapping stays up to date."""
+    return actors._remote.ended
+
+
+def set_forwarding(procs: ProcMesh, is_on: bool, window: float | None = None) -> Future[None]:
+    """In the controller, choose whether procs' output is shown, and for how many seconds equal lines are merged."""
+    return console.choose(group_of(procs).id, shape_of(procs).ranks(), console.Forwarding(is_on, window))

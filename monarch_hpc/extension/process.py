@@ -1,0 +1,98 @@
+"""This process as a member of a job: where it is, whom it watches, and its output."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+from monarch_hpc.runtime.base import system
+from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.controller import console, controller
+from monarch_hpc.runtime.execution import cell, context
+from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.sockets import tickets
+from monarch_hpc.runtime.sockets.transport import socket_files
+
+
+def start() -> None:
+    """Make this process a controller, unless it is one already or is a proc. Most functions here need that."""
+    context.current()
+
+
+def is_controller() -> bool:
+    """Say whether this process runs the script."""
+    return NODE.name == wire.CONTROLLER
+
+
+def address() -> str:
+    """Return the address of this process, which no other has."""
+    return NODE.address
+
+
+def host() -> str:
+    """Return the id of this host's daemon, as `ProcGroup.hosts` has it."""
+    return NODE.host
+
+
+def served_at() -> str | None:
+    """Return the name or IP at which this host's daemon is reached, if that is over the network."""
+    return tickets.place_of(NODE.host) if wire.url_and_key(NODE.host)[0].startswith("tcp://") else None
+
+
+def may_be_dialled() -> bool:
+    """Say whether other hosts can be expected to connect here. A controller's host often admits nobody."""
+    return NODE.may_be_dialled(NODE.address)
+
+
+def folder() -> str:
+    """Return the private folder of this host's daemon, which ends with it."""
+    return NODE._folder
+
+
+def started_at() -> float:
+    """Return when this process joined its daemon, as a time to compare with those of files."""
+    return os.stat(socket_files(folder(), NODE.name)[0]).st_ctime
+
+
+def default_workspace() -> str:
+    """Return where a sync puts its files on this host, unless `$WORKSPACE_DIR` names a place."""
+    return system.default_workspace(folder())
+
+
+def synced_path() -> list[str]:
+    """Return the folders that syncs have put first on the import path of this host's procs."""
+    return system.synced_path(folder())
+
+
+def extend_synced_path(folders: list[str]) -> None:
+    """Have this host's later procs import from these folders before any others."""
+    system.write_synced_path(folder(), [*folders, *synced_path()])
+
+
+def watch(address: str, on_end: Callable[[], object]) -> None:
+    """Call `on_end` once when another process is gone, or if it is already. It runs on the I/O thread: never block."""
+
+    def notify(reason: wire.ExitReason, whole_host: bool) -> None:
+        on_end()
+
+    NODE.watch([address], lambda _: notify)
+
+
+def say(line: str) -> None:
+    """In the controller, show a line in its turn among the procs' output."""
+    console.say(line)
+
+
+def drain_output_before_reply() -> None:
+    """Have all that this proc has written reach the controller before its next answer does."""
+    cell.printed[0] = True
+
+
+def stop_all() -> None:
+    """End all that the controller owns. This is for an exit hook that is about to end the hosts."""
+    controller.stop_all()
+
+
+def on_sigterm(signum: int, frame: object) -> None:
+    """End the script as the controller's own handler of SIGTERM would."""
+    controller.on_sigterm(signum, frame)
