@@ -19,21 +19,23 @@ from monarch_hpc import actor, config
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# Each test in these folders starts with no mesh, and must leave none. A fixture that keeps a mesh for several tests
-# belongs in another folder, with the scope of a module.
-CHECKED_FOLDERS = ("actors", "faults", "bulk")
-
 SET_BY_LIBRARIES = {"TORCHINDUCTOR_CACHE_DIR"}
-
-collect_ignore = ["libraries"]  # They run when they are named, as `scripts/test --full` does.
 
 
 def pytest_ignore_collect(collection_path, config):
-    """Keep a quick run from importing the files that have no quick test, which may need torch."""
-    if config.option.markexpr != "quick":
-        return None
-    files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
-    return None if any(b"mark.quick" in file.read_bytes() for file in files) else True
+    """Import only the files that a run needs, since the others may need packages that it has not installed.
+
+    A file that is named on the command line is always imported.
+    """
+    chosen = config.option.markexpr
+    if chosen in ("quick", "slurm", "gpu", "libraries"):
+        return None if has_mark(collection_path, chosen) else True
+    return (collection_path.is_file() and has_mark(collection_path, "libraries")) or None
+
+
+def has_mark(path, name):
+    files = path.rglob("test_*.py") if path.is_dir() else [path]
+    return any(f"pytest.mark.{name}".encode() in file.read_bytes() for file in files)
 
 
 def pytest_collection_modifyitems(items):
@@ -112,12 +114,14 @@ def warm_controller(private_home):
 
 @pytest.fixture(autouse=True)
 def nothing_leaks(request):
-    if request.path.parent.name not in CHECKED_FOLDERS:
+    """A test with this check starts with no mesh and must leave none, so it cannot share one with other tests."""
+    if not request.node.get_closest_marker("leak_check"):
         yield
         return
     request.getfixturevalue("warm_controller")
     before, unexpected = holdings(), []
-    config.configure(preload_torch=request.path.parent.name == "bulk")  # Other tests have loaded it here.
+    # The default would depend on whether an earlier test has loaded torch here.
+    config.configure(preload_torch=bool(request.node.get_closest_marker("preload_torch")))
     default, actor.unhandled_fault_hook = actor.unhandled_fault_hook, unexpected.append
     yield
     config.clear_runtime_config()

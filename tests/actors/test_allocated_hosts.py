@@ -11,7 +11,7 @@ from kit import Probe, ask
 from monarch_hpc.actor import BootstrapCommand, HostMesh, Shape, Slice, default_bootstrap_cmd, this_host
 from monarch_hpc.allocator import LocalAllocator, ProcessAllocator, RemoteAllocator, StaticRemoteAllocInitializer
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.leak_check, pytest.mark.quick]
 
 
 def hosts_on(allocator, count=1):

@@ -17,7 +17,7 @@ from monarch_hpc.actor import (
     this_proc,
 )
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.leak_check, pytest.mark.quick]
 
 
 def test_the_rank_is_the_place_in_the_callers_view():

@@ -24,7 +24,7 @@ from monarch_hpc.actor import (
     this_proc,
 )
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.leak_check, pytest.mark.quick]
 
 
 def rank():

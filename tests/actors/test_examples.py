@@ -1,8 +1,11 @@
 import re
 import sys
 
+import pytest
 from shell import EXAMPLES
 from training import assert_trained
+
+pytestmark = pytest.mark.leak_check
 
 
 def test_recover_ends_with_the_weights_of_an_undisturbed_run(sh, tmp_path):

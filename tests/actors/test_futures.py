@@ -18,7 +18,7 @@ from monarch_hpc.actor import (
     this_host,
 )
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.leak_check, pytest.mark.quick]
 
 
 def test_an_outcome_can_be_read_again_in_any_style():

@@ -13,7 +13,7 @@ from shell import eventually
 
 from monarch_hpc.actor import ActorError, SupervisionError
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.leak_check, pytest.mark.quick]
 
 ERRORS = (ActorError, SupervisionError, TypeError, OSError)
 BAD = partial(fail, KeyError("bad"))

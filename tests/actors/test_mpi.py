@@ -11,7 +11,10 @@ from kit import ask, procs
 from monarch_hpc.actor import ActorError, SupervisionError
 from monarch_hpc.spmd import setup_mpi
 
-pytestmark = pytest.mark.skipif(not list(importlib.metadata.distributions(name="mpich")), reason="needs mpich")
+pytestmark = [
+    pytest.mark.leak_check,
+    pytest.mark.skipif(not list(importlib.metadata.distributions(name="mpich")), reason="needs mpich"),
+]
 
 
 def place_and_sum(name="COMM_WORLD"):

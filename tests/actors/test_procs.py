@@ -20,7 +20,7 @@ from monarch_hpc.actor import (
     this_proc,
 )
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.leak_check, pytest.mark.quick]
 
 
 def test_procs_are_new_processes_with_the_host_dimensions_first(workers):

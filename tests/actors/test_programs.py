@@ -5,6 +5,8 @@ import sys
 import pytest
 from shell import REPO
 
+pytestmark = pytest.mark.leak_check
+
 
 @pytest.mark.parametrize("program", sorted((REPO / "tests/programs").glob("*.py")), ids=lambda path: path.stem)
 def test_a_program_prints_what_it_prints_on_monarch(sh, program):

@@ -14,6 +14,8 @@ from monarch_hpc import config
 from monarch_hpc.runtime.base.network import AddrType, own_ips, reserve_port
 from monarch_hpc.spmd import setup_torch_elastic_env
 
+pytestmark = pytest.mark.leak_check
+
 TIMEOUT = timedelta(seconds=60)
 needs_newer_torch = pytest.mark.skipif(version("torch").startswith("2.6."), reason="torch 2.6 lacks this")
 

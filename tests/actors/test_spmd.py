@@ -11,6 +11,8 @@ from monarch_hpc.actor import ActorError
 from monarch_hpc.runtime.base.network import reserve_port
 from monarch_hpc.spmd import SPMDActor, setup_torch_elastic_env, setup_torch_elastic_env_async
 
+pytestmark = pytest.mark.leak_check
+
 
 def environments(place):
     return place.spawn("probe", Probe).run.call(lambda: dict(os.environ)).get().values()

@@ -15,6 +15,8 @@ from shell import alive, eventually
 from monarch_hpc import config
 from monarch_hpc.actor import Actor, SupervisionError, concurrent_endpoint, context, endpoint, shutdown_context
 
+pytestmark = pytest.mark.leak_check
+
 
 class Tidy(Probe):
     def __init__(self, path, then=None):

@@ -26,6 +26,8 @@ from monarch_hpc.allocator import (
 )
 from monarch_hpc.spmd import setup_torch_elastic_env
 
+pytestmark = pytest.mark.leak_check
+
 
 def daemon_pid():
     return psutil.Process().parent().ppid()

@@ -12,6 +12,8 @@ from monarch_hpc import config
 from monarch_hpc.actor import SupervisionError, endpoint
 from monarch_hpc.rdma import RDMAAction, RDMABuffer, get_rdma_backend, is_ibverbs_available, is_rdma_available
 
+pytestmark = [pytest.mark.leak_check, pytest.mark.preload_torch]
+
 
 class Owner(Probe):
     @endpoint

@@ -14,6 +14,8 @@ from shell import eventually
 
 from monarch_hpc.actor import Actor, ActorError, SupervisionError, attach_to_workers, current_rank, endpoint
 
+pytestmark = [pytest.mark.leak_check, pytest.mark.preload_torch]
+
 DTYPES = [torch.bool, torch.uint8, torch.int16, torch.int64, torch.float16, torch.bfloat16, torch.float64]
 DTYPES += [torch.complex64, torch.float8_e4m3fn, torch.uint32]
 

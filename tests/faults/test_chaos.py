@@ -12,9 +12,12 @@ import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from kit import TRUST, Cable, Probe, notes, probes
 
 from monarch_hpc.actor import Actor, SupervisionError, attach_to_workers, context, endpoint
+
+pytestmark = pytest.mark.leak_check
 
 HOSTS, PER_HOST = 3, 2
 RANKS = range(HOSTS * PER_HOST)

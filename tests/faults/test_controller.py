@@ -11,6 +11,8 @@ import pytest
 from kit import TRUST, notes
 from shell import alive, eventually
 
+pytestmark = pytest.mark.leak_check
+
 START = """
 import atexit
 from monarch_hpc import actor, config

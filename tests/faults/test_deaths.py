@@ -17,6 +17,8 @@ from shell import alive, eventually
 from monarch_hpc import config
 from monarch_hpc.actor import Channel, SupervisionError, attach_to_workers, current_rank, send, this_host
 
+pytestmark = pytest.mark.leak_check
+
 
 def segfault(depth=25):
     if depth:  # The stack alone is longer than a report's share of output.

@@ -10,7 +10,7 @@ from kit import AsyncProbe, Probe, fail, probes, procs
 
 from monarch_hpc.actor import ActorError, current_rank
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.leak_check, pytest.mark.quick]
 
 
 class Unloadable:

@@ -8,6 +8,8 @@ from shell import eventually
 from monarch_hpc import config
 from monarch_hpc.actor import Actor, ActorError, SupervisionError, endpoint
 
+pytestmark = pytest.mark.leak_check
+
 
 class Counter(Probe):
     count = 0

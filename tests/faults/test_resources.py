@@ -26,6 +26,8 @@ from monarch_hpc.actor import (
     endpoint,
 )
 
+pytestmark = pytest.mark.leak_check
+
 LEAKED = []
 
 

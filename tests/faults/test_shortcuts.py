@@ -18,6 +18,8 @@ from zmq.utils.monitor import recv_monitor_message
 
 from monarch_hpc.actor import SupervisionError, attach_to_workers
 
+pytestmark = pytest.mark.leak_check
+
 
 def connections(pid, status=psutil.CONN_ESTABLISHED):
     return [one for one in psutil.Process(pid).net_connections("inet") if one.status == status]

@@ -17,6 +17,8 @@ from monarch_hpc import config
 from monarch_hpc.actor import attach_to_workers
 from monarch_hpc.runtime.protocol import wire
 
+pytestmark = pytest.mark.leak_check
+
 
 class Trap:
     def __init__(self, path):

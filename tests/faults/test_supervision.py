@@ -10,7 +10,7 @@ from shell import eventually
 
 from monarch_hpc.actor import Actor, ProcEvent, SupervisionError, context, endpoint, this_proc
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.leak_check, pytest.mark.quick]
 
 PATH = "<root>.<tests.faults.test_supervision.Fragile fragile{'gpus': 1/2}>"
 

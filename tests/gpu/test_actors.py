@@ -6,7 +6,7 @@ import pytest
 import torch
 from kit import AsyncProbe, procs
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
 def test_a_script_trains_on_the_gpu_in_an_actor(sh):

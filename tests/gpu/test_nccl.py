@@ -13,7 +13,7 @@ from tensors.tools import assert_follows_one_process, fail_on, on_ranks, shards
 import monarch_hpc as monarch
 from monarch_hpc import actor
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.gpu, pytest.mark.quick]
 
 CUDA = """
 import os, threading

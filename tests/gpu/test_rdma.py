@@ -4,7 +4,7 @@ from kit import Probe, procs
 
 from monarch_hpc.rdma import RDMABuffer
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
 @pytest.mark.parametrize("count", [10, 1_000_000])

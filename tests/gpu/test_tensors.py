@@ -10,7 +10,7 @@ import monarch_hpc as monarch
 from monarch_hpc import memory, random, timer
 from monarch_hpc.builtins.random import set_manual_seed_remote
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 spin = monarch.remote("torch.cuda._sleep", propagate="inspect")  # Keeps the CUDA stream busy, but not its thread.
 
 

@@ -3,6 +3,8 @@
 import pytest
 from architectures import CONFIGS, assert_trains_as_local_torch, sides  # noqa: F401  (a fixture)
 
+pytestmark = pytest.mark.libraries
+
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_an_architecture(sides, name):  # noqa: F811

@@ -3,6 +3,10 @@
 import json
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.libraries
+
 TASK = {"SLURM_JOB_ID": 7, "SLURM_NTASKS": 5, "SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_NODEID": 3}
 TASK |= {"OMPI_COMM_WORLD_SIZE": 5, "OMPI_COMM_WORLD_RANK": 4, "SUBMITIT_EXECUTOR": "slurm"}
 

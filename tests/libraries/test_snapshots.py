@@ -2,6 +2,10 @@
 
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.libraries
+
 TRAIN = """
 import hydra
 from monarch_hpc import job

@@ -5,6 +5,8 @@ import textwrap
 
 import pytest
 
+pytestmark = pytest.mark.libraries
+
 DATA = """
 import os, sys
 from dataclasses import dataclass
