@@ -11,7 +11,8 @@ import cloudpickle
 import psutil
 import pytest
 from hypothesis import settings
-from kit import AsyncProbe, Probe, Workers
+from kit import TRUST, AsyncProbe, Probe, Workers, procs
+from lab import Lab
 from shell import Shell
 
 from monarch_hpc import actor, config
@@ -159,8 +160,47 @@ def sh(tmp_path, tmp_path_factory):
 
 
 @pytest.fixture
+def user(tmp_path):
+    """A shell with a home of its own, on a machine with no SLURM."""
+    shell = Shell(tmp_path, env={"HOME": str(tmp_path / "home"), "MONARCH_DEBUG_SERVER_PORT": "0"})
+    for name in ("TORCHXCONFIG", "CONDA_PREFIX", "WORKSPACE_DIR", "PYTHONBREAKPOINT"):
+        shell.env.pop(name, None)
+    shell.keep_only(tmp_path / "tools", "bash", "sh", "env", "echo", "cat")
+    yield shell
+    shell.close()
+    if (tmp_path / "home/.monarch/local_cwd").exists():
+        for row in shell.json("list", "--json"):
+            shell.monarch("kill", row["server_handle"])
+
+
+@pytest.fixture
 def workers(nothing_leaks):
     """Starts real `process_allocator` daemons on loopback."""
     started = Workers()
     yield started
     started.close()
+
+
+@pytest.fixture(params=["one host", "two hosts", "firewall"])
+def place(request, workers):
+    """Two procs. Behind the firewall, their hosts can open no port but the daemon's."""
+    if request.param == "one host":
+        return procs(rank=2)
+    if request.param == "two hosts":
+        return workers.attach(2).spawn_procs().flatten("rank")
+    taken = workers.start().rpartition(":")[2]
+    actor.attach_to_workers(workers=workers.urls, ca=TRUST).get()
+    urls = [workers.start(MONARCH_PORTS=f"{taken}-{taken}") for _ in range(2)]
+    return actor.attach_to_workers(workers=urls, ca=TRUST).spawn_procs().flatten("rank")
+
+
+@pytest.fixture
+def lab(request):
+    """A real SLURM cluster for this test alone, so that slow tests run side by side."""
+    assert request.node.get_closest_marker("slurm"), "mark this test `slurm`, or `scripts/test --full slurm` misses it"
+    if os.geteuid() != 0:
+        reason = "the SLURM tests need root, to start a cluster with scripts/slurm-lab"
+        (pytest.fail if os.environ.get("MONARCH_TEST_NEED_SLURM") else pytest.skip)(reason)
+    cluster = Lab()
+    yield cluster
+    cluster.down()

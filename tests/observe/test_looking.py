@@ -181,7 +181,7 @@ def test_a_dead_host_is_named_and_the_others_still_show(user):
     handle = user.monarch("create", "-s", "local", "--mesh", "m:2")
     user.monarch("info", "--wait", handle)
     assert user.monarch("stacks", handle) == "No procs are running."
-    pids = [int(path.stem[4:]) for path in user.folder.glob("store/local_cwd/*/*/run-0/pid-*.json")]
+    pids = [int(path.stem[4:]) for path in user.folder.glob("home/.monarch/local_cwd/*/*/run-0/pid-*.json")]
     os.kill(pids[0], signal.SIGKILL)
     assert len(user.json("stacks", "--json")["silent_hosts"]) == 1
 
