@@ -16,7 +16,7 @@ from pathlib import Path
 
 from monarch_hpc import job
 from monarch_hpc.actor import Actor, HostMesh, current_rank, endpoint
-from monarch_hpc.launch.store.store import SERVER_VARIABLE
+from monarch_hpc.launch.store import SERVER_VARIABLE
 from monarch_hpc.spmd import setup_torch_elastic_env
 from monarch_hpc.workspace import Workspace
 

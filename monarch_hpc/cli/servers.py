@@ -181,8 +181,9 @@ def bounce(args: argparse.Namespace) -> None:
 
 def kill(args: argparse.Namespace) -> None:
     """End a server and release its nodes."""
+    from monarch_hpc.launch import store
     from monarch_hpc.launch.servers import lifecycle
-    from monarch_hpc.launch.store import status, store
+    from monarch_hpc.launch.store import status
 
     current = None
     if args.handle is None and (cached := store.read_json(Path(store.JOB_CACHE))):

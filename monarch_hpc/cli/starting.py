@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
     from monarch_hpc.components import options
     from monarch_hpc.launch import run
     from monarch_hpc.launch.servers import direct
-    from monarch_hpc.launch.store.store import SLURM
+    from monarch_hpc.launch.store import SLURM
 
     command = args.command[args.command[:1] == ["--"] :]
     if not command:

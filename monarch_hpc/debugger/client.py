@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator
 
 from monarch_hpc.debugger import address
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch.store import processes, status
+from monarch_hpc.launch import processes
+from monarch_hpc.launch.store import status
 from monarch_hpc.observe import listing
 from monarch_hpc.observe.listing import DebugAddress
 from monarch_hpc.runtime.base import network

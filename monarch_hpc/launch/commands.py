@@ -16,9 +16,8 @@ from monarch_hpc.errors import UsageError
 from monarch_hpc.launch.plan import default_name
 from monarch_hpc.launch.scheduler import scheduler_for
 from monarch_hpc.launch.servers import copies, lifecycle
-from monarch_hpc.launch.store import status
+from monarch_hpc.launch.store import Server, status
 from monarch_hpc.launch.store.specs import ServerSpec, server_spec
-from monarch_hpc.launch.store.store import Server
 from monarch_hpc.runtime.base import keys
 from monarch_hpc.workspace import Workspace
 from monarch_hpc.workspace.staging import Staging

@@ -17,13 +17,12 @@ from monarch_hpc.actor.procs.host_mesh import host_facts
 from monarch_hpc.components import options
 from monarch_hpc.components.meshes import Mesh
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch import run
+from monarch_hpc.launch import processes, run, slurm
 from monarch_hpc.launch.client import connect
 from monarch_hpc.launch.servers import direct
-from monarch_hpc.launch.slurm import site_checks, slurm
+from monarch_hpc.launch.slurm import site_checks
 from monarch_hpc.launch.slurm.site_checks import Finding
-from monarch_hpc.launch.store import processes, status
-from monarch_hpc.launch.store.store import SLURM, End, Hosts
+from monarch_hpc.launch.store import SLURM, End, Hosts, status
 from monarch_hpc.runtime.base import keys, network
 from monarch_hpc.spmd import setup_torch_elastic_env
 

@@ -17,7 +17,7 @@ from monarch_hpc.components.flags import Flags, parse_flags
 from monarch_hpc.components.meshes import CWD_LAST, WORKER, Mesh, format_meshes
 from monarch_hpc.components.options import Options, parse_time
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch.store.store import Record
+from monarch_hpc.launch.store import Record
 from monarch_hpc.runtime.base import system
 
 ENV_VARIABLE = "MONARCH_MESH_ENV"

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from monarch_hpc.components import options
 from monarch_hpc.components.meshes import DEFAULT_MESH, SPARES, Mesh, needs_of, parse_meshes
 from monarch_hpc.errors import UsageError
+from monarch_hpc.launch import processes
 from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.servers import copies, direct, lifecycle, snapshot
-from monarch_hpc.launch.store import logs, processes, status
-from monarch_hpc.launch.store.store import SERVER_VARIABLE, SLURM, End, Server
+from monarch_hpc.launch.store import SERVER_VARIABLE, SLURM, End, Server, logs, status
 from monarch_hpc.runtime.base import exits
 
 if TYPE_CHECKING:

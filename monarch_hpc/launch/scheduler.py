@@ -21,12 +21,12 @@ from torchx.specs import AppDef, AppDryRunInfo, AppState, ReplicaStatus, Role, R
 from monarch_hpc.components import layers, options
 from monarch_hpc.components.meshes import UNSET, WORKER, WORKER_AS_MODULE, Mesh, metadata_key, needs_of, parse_meshes
 from monarch_hpc.errors import UsageError
+from monarch_hpc.launch import processes, slurm, store
 from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.servers import direct, lifecycle
-from monarch_hpc.launch.slurm import outputs, sbatch, slurm
-from monarch_hpc.launch.store import processes, status, store
+from monarch_hpc.launch.slurm import outputs, sbatch
+from monarch_hpc.launch.store import LOCAL, SLURM, Server, status
 from monarch_hpc.launch.store.specs import server_spec
-from monarch_hpc.launch.store.store import LOCAL, SLURM, Server
 from monarch_hpc.runtime.base import inheritance, keys
 
 CONTROLLER = "monarch/controller"  # Metadata: the fields of a Plan that say who drives the server, in JSON.

@@ -14,9 +14,9 @@ from dataclasses import asdict, dataclass
 from functools import partial
 
 from monarch_hpc.errors import UsageError
+from monarch_hpc.launch import processes
 from monarch_hpc.launch.servers import direct
-from monarch_hpc.launch.store import processes, status
-from monarch_hpc.launch.store.store import SERVER_VARIABLE, Server
+from monarch_hpc.launch.store import SERVER_VARIABLE, Server, status
 
 _RECORD = "controller-"
 

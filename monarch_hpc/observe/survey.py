@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 import msgspec
 
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch.store import processes, status
+from monarch_hpc.launch import processes
+from monarch_hpc.launch.store import status
 from monarch_hpc.launch.store.status import Status
 from monarch_hpc.observe import listing
 from monarch_hpc.runtime.base import keys, system

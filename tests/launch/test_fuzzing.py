@@ -17,8 +17,9 @@ from monarch_hpc import cli, job
 from monarch_hpc.components import host_mesh, layers, loading, options
 from monarch_hpc.components.meshes import format_meshes, needs_of, parse_meshes
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch.slurm import sbatch, slurm
-from monarch_hpc.launch.store import status, store
+from monarch_hpc.launch import slurm, store
+from monarch_hpc.launch.slurm import sbatch
+from monarch_hpc.launch.store import status
 
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | texts("m:1", "tcp://1.2.3.4:5", "FAILED"),

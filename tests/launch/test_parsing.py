@@ -17,7 +17,7 @@ from monarch_hpc.components import host_mesh, options
 from monarch_hpc.components.flags import parse_flags
 from monarch_hpc.components.meshes import Needs, needs_of, parse_meshes
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch.slurm import slurm
+from monarch_hpc.launch import slurm
 
 pytestmark = pytest.mark.quick
 

@@ -17,10 +17,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from monarch_hpc.actor.procs.host_mesh import host_facts
+from monarch_hpc.launch import processes
 from monarch_hpc.launch.client import connect, remote_exec
-from monarch_hpc.launch.store import processes, status
+from monarch_hpc.launch.store import DamagedRecord, Server, status
 from monarch_hpc.launch.store.status import Status
-from monarch_hpc.launch.store.store import DamagedRecord, Server
 
 _RECORD = "claim-"
 _RENEWAL_SECONDS = 30

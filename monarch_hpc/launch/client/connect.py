@@ -19,13 +19,12 @@ from monarch_hpc.actor import Future
 from monarch_hpc.actor.procs.host_mesh import HostMesh, attach_hosts, local_hosts, release_hosts
 from monarch_hpc.components import options
 from monarch_hpc.components.meshes import DEFAULT_MESH, SPARES
+from monarch_hpc.launch import slurm
 from monarch_hpc.launch.client import outages, survivors
 from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.servers import direct, lifecycle
-from monarch_hpc.launch.slurm import slurm
-from monarch_hpc.launch.store import status
+from monarch_hpc.launch.store import SCRIPT_ENDED, SERVER_VARIABLE, End, Server, StoreUnwritable, status
 from monarch_hpc.launch.store.status import Status
-from monarch_hpc.launch.store.store import SCRIPT_ENDED, SERVER_VARIABLE, End, Server, StoreUnwritable
 from monarch_hpc.runtime.controller import controller
 from monarch_hpc.runtime.execution import context
 

@@ -16,14 +16,13 @@ from monarch_hpc.actor.procs.host_mesh import this_host
 from monarch_hpc.components import options
 from monarch_hpc.components.meshes import Mesh, parse_meshes
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch import run
+from monarch_hpc.launch import run, store
 from monarch_hpc.launch.client import claims, connect
 from monarch_hpc.launch.client.connect import JobState
 from monarch_hpc.launch.servers import lifecycle
 from monarch_hpc.launch.slurm import outputs
-from monarch_hpc.launch.store import status, store
+from monarch_hpc.launch.store import JOB_CACHE, LOCAL, SLURM, DamagedRecord, status
 from monarch_hpc.launch.store.status import Status
-from monarch_hpc.launch.store.store import JOB_CACHE, LOCAL, SLURM, DamagedRecord
 from monarch_hpc.runtime.execution import context
 
 

@@ -12,10 +12,10 @@ import socket
 import threading
 
 from monarch_hpc import config
+from monarch_hpc.launch import slurm
 from monarch_hpc.launch.servers import lifecycle
-from monarch_hpc.launch.slurm import slurm
+from monarch_hpc.launch.store import End
 from monarch_hpc.launch.store.status import Status, say
-from monarch_hpc.launch.store.store import End
 from monarch_hpc.runtime.calls.messenger import NODE, handles
 from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.protocol import wire

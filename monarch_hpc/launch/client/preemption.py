@@ -14,11 +14,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
 
+from monarch_hpc.launch import slurm
 from monarch_hpc.launch.client import connect
 from monarch_hpc.launch.servers import lifecycle
-from monarch_hpc.launch.slurm import slurm
-from monarch_hpc.launch.store import status
-from monarch_hpc.launch.store.store import Server
+from monarch_hpc.launch.store import Server, status
 from monarch_hpc.runtime.controller import controller
 
 DEFAULT_NOTICE = 120.0

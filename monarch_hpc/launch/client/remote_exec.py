@@ -24,8 +24,8 @@ from monarch_hpc.actor import (
 )
 from monarch_hpc.actor.procs.host_mesh import command_hosts
 from monarch_hpc.errors import UsageError
+from monarch_hpc.launch import processes
 from monarch_hpc.launch.client import connect, piping
-from monarch_hpc.launch.store import processes
 from monarch_hpc.launch.store.status import Status
 from monarch_hpc.runtime.base import system
 from monarch_hpc.runtime.calls.messenger import NODE

@@ -7,10 +7,9 @@ import contextlib
 from monarch_hpc import config
 from monarch_hpc.components.meshes import SPARES
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch.slurm import slurm
-from monarch_hpc.launch.store import processes, status
+from monarch_hpc.launch import processes, slurm
+from monarch_hpc.launch.store import Host, status
 from monarch_hpc.launch.store.status import Status
-from monarch_hpc.launch.store.store import Host
 
 
 def _gone(current: Status, hosts: list[Host]) -> dict[str, str]:

@@ -24,12 +24,11 @@ from functools import partial
 from monarch_hpc.components.meshes import PATH_VARIABLE
 from monarch_hpc.components.options import parse_ports
 from monarch_hpc.errors import UsageError
+from monarch_hpc.launch import processes, slurm
+from monarch_hpc.launch.node.discovery import MpiExchange, MpiFailed
 from monarch_hpc.launch.plan import Variables
 from monarch_hpc.launch.servers import lifecycle
-from monarch_hpc.launch.slurm import slurm
-from monarch_hpc.launch.slurm.discovery import MpiExchange, MpiFailed
-from monarch_hpc.launch.store import processes
-from monarch_hpc.launch.store.store import SERVER_VARIABLE, DamagedRecord, End, Host, Hosts, Record, Server
+from monarch_hpc.launch.store import SERVER_VARIABLE, DamagedRecord, End, Host, Hosts, Record, Server
 from monarch_hpc.runtime.base import network, system
 from monarch_hpc.runtime.daemon.daemon import Daemon
 

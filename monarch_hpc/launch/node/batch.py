@@ -8,10 +8,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from monarch_hpc.launch import processes, slurm
 from monarch_hpc.launch.servers import lifecycle, snapshot
-from monarch_hpc.launch.slurm import slurm
-from monarch_hpc.launch.store import processes
-from monarch_hpc.launch.store.store import SERVER_VARIABLE, End, Run, Server
+from monarch_hpc.launch.store import SERVER_VARIABLE, End, Run, Server
 from monarch_hpc.runtime.base import system
 
 

@@ -18,10 +18,11 @@ from pathlib import Path
 from monarch_hpc.components.meshes import format_meshes, parse_meshes
 from monarch_hpc.components.options import parse_time
 from monarch_hpc.errors import UsageError
+from monarch_hpc.launch import slurm
+from monarch_hpc.launch.node import discovery
 from monarch_hpc.launch.plan import ENV_VARIABLE
 from monarch_hpc.launch.servers import lifecycle
-from monarch_hpc.launch.slurm import discovery, slurm
-from monarch_hpc.launch.store.store import LOCAL, SLURM, End, Record, Server
+from monarch_hpc.launch.store import LOCAL, SLURM, End, Record, Server
 from monarch_hpc.runtime.base import system
 
 

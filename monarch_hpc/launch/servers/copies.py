@@ -16,9 +16,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch.slurm import slurm
-from monarch_hpc.launch.store import status
-from monarch_hpc.launch.store.store import KEEP_SECONDS, Folder, Server
+from monarch_hpc.launch import slurm
+from monarch_hpc.launch.store import KEEP_SECONDS, Folder, Server, status
 
 
 @dataclass

@@ -15,10 +15,10 @@ from dataclasses import replace
 
 from monarch_hpc.components.meshes import DEFAULT_MESH, Mesh, format_meshes
 from monarch_hpc.errors import UsageError
+from monarch_hpc.launch import processes, slurm, store
 from monarch_hpc.launch.plan import Plan
-from monarch_hpc.launch.slurm import sbatch, slurm
-from monarch_hpc.launch.store import processes, status, store
-from monarch_hpc.launch.store.store import LOCAL, SERVER_VARIABLE, SLURM, End, Record, Server
+from monarch_hpc.launch.slurm import sbatch
+from monarch_hpc.launch.store import LOCAL, SERVER_VARIABLE, SLURM, End, Record, Server, status
 from monarch_hpc.runtime.base import inheritance, keys
 
 MAX_LOCAL_HOSTS = 256

@@ -13,10 +13,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from monarch_hpc import config
-from monarch_hpc.launch.slurm import slurm
-from monarch_hpc.launch.store import processes
+from monarch_hpc.launch import processes, slurm
+from monarch_hpc.launch.store import DamagedRecord, End, Hosts, Server
 from monarch_hpc.launch.store.status import Status, say
-from monarch_hpc.launch.store.store import DamagedRecord, End, Hosts, Server
 from monarch_hpc.runtime.base import system
 
 # It tells a job's daemons and its script that the server is over. Nobody uses it as a warning, a process that does not

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from monarch_hpc.errors import UsageError
+from monarch_hpc.launch import processes
 from monarch_hpc.launch.servers.project_files import IGNORE_FILE, Survey
-from monarch_hpc.launch.store import processes
+from monarch_hpc.launch.store import KEEP_SECONDS
 from monarch_hpc.launch.store.status import say
-from monarch_hpc.launch.store.store import KEEP_SECONDS
 from monarch_hpc.runtime.base import keys
 from monarch_hpc.runtime.snapshots import activation, archive, disk, journal
 from monarch_hpc.runtime.snapshots.view import View

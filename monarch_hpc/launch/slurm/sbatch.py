@@ -11,9 +11,8 @@ from monarch_hpc.components.flags import RIVALS, Flags
 from monarch_hpc.components.meshes import Mesh, Needs, format_meshes, needs_of
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch.plan import Plan
-from monarch_hpc.launch.slurm import outputs
+from monarch_hpc.launch.slurm import TAG, outputs
 from monarch_hpc.launch.slurm.outputs import CONTROL
-from monarch_hpc.launch.slurm.slurm import TAG
 from monarch_hpc.runtime.base import system
 
 WHOLE_MEMORY = "#SBATCH --mem=0"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from monarch_hpc.components.options import Options
-from monarch_hpc.launch.slurm import slurm
+from monarch_hpc.launch import slurm
 
 
 class Finding(NamedTuple):

@@ -13,9 +13,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch.slurm import slurm
-from monarch_hpc.launch.store import processes, store
-from monarch_hpc.launch.store.store import LOCAL, SLURM, DamagedRecord, End, Hosts, Record, Server
+from monarch_hpc.launch import processes, slurm, store
+from monarch_hpc.launch.store import LOCAL, SLURM, DamagedRecord, End, Hosts, Record, Server
 
 LONGEST_PAUSE = 30.0
 _STARTING = "the daemons are starting"

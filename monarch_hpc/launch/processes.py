@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from monarch_hpc.launch.store.store import Run
+from monarch_hpc.launch.store import Run
 from monarch_hpc.runtime.base import system
 
 _PASSED_ON = set(system.WARNINGS)

@@ -35,7 +35,7 @@ class MpiExchange:
         self._child = None
         if "PMI_FD" in os.environ or "PMIX_RANK" in os.environ:
             self._child = subprocess.Popen(
-                [sys.executable, *system.python_args("launch.slurm.discovery")],
+                [sys.executable, *system.python_args("launch.node.discovery")],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
