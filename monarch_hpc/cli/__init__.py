@@ -14,28 +14,30 @@ from monarch_hpc.errors import ActorError, UsageError
 from monarch_hpc.runtime.base import exits
 
 
-class Command(NamedTuple):
+class Subcommand(NamedTuple):
     add_arguments: Callable[[argparse.ArgumentParser], None]
     run: Callable[[argparse.Namespace], int | None]  # Its docstring is the help.
     example: str
 
 
 COMMANDS = {
-    "run": Command(starting.run_arguments, starting.run, "-s slurm --mesh trainers:2 -cfg time=30 train.py --lr 0.1"),
-    "create": Command(starting.create_arguments, starting.create, "-s slurm -arg meshes=trainers:2 -cfg time=4h"),
-    "list": Command(servers.list_arguments, servers.list_servers, "--all"),
-    "info": Command(servers.info_arguments, servers.info, "--wait slurm:///1234"),
-    "logs": Command(servers.logs_arguments, servers.logs, "-f --rank 0 1234"),
-    "exec": Command(servers.exec_arguments, servers.execute, "--mesh trainers -- nvidia-smi -L"),
-    "stacks": Command(looking.stacks_arguments, looking.stacks, "1234"),
-    "top": Command(looking.top_arguments, looking.top, "--sort age 1234"),
-    "trace": Command(looking.trace_arguments, looking.trace, "-o trace.json 1234"),
-    "debug": Command(looking.debug_arguments, looking.debug, "--host node7"),
-    "stop": Command(servers.handle_argument, servers.stop, "1234"),
-    "bounce": Command(servers.handle_argument, servers.bounce, "1234"),
-    "kill": Command(servers.handle_argument, servers.kill, "slurm:///1234"),
-    "doctor": Command(starting.doctor_arguments, starting.doctor, "-s slurm -cfg partition=debug"),
-    "completion": Command(completion.arguments, completion.completion, "bash > ~/.monarch.bash  # Then source it."),
+    "run": Subcommand(
+        starting.run_arguments, starting.run, "-s slurm --mesh trainers:2 -cfg time=30 train.py --lr 0.1"
+    ),
+    "create": Subcommand(starting.create_arguments, starting.create, "-s slurm -arg meshes=trainers:2 -cfg time=4h"),
+    "list": Subcommand(servers.list_arguments, servers.list_servers, "--all"),
+    "info": Subcommand(servers.info_arguments, servers.info, "--wait slurm:///1234"),
+    "logs": Subcommand(servers.logs_arguments, servers.logs, "-f --rank 0 1234"),
+    "exec": Subcommand(servers.exec_arguments, servers.execute, "--mesh trainers -- nvidia-smi -L"),
+    "stacks": Subcommand(looking.stacks_arguments, looking.stacks, "1234"),
+    "top": Subcommand(looking.top_arguments, looking.top, "--sort age 1234"),
+    "trace": Subcommand(looking.trace_arguments, looking.trace, "-o trace.json 1234"),
+    "debug": Subcommand(looking.debug_arguments, looking.debug, "--host node7"),
+    "stop": Subcommand(servers.handle_argument, servers.stop, "1234"),
+    "bounce": Subcommand(servers.handle_argument, servers.bounce, "1234"),
+    "kill": Subcommand(servers.handle_argument, servers.kill, "slurm:///1234"),
+    "doctor": Subcommand(starting.doctor_arguments, starting.doctor, "-s slurm -cfg partition=debug"),
+    "completion": Subcommand(completion.arguments, completion.completion, "bash > ~/.monarch.bash  # Then source it."),
 }
 
 

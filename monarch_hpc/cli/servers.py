@@ -120,7 +120,7 @@ def logs(args: argparse.Namespace) -> None:
         print(json.dumps(record) if args.json else f"[{source.label}] {line}", flush=args.follow)
 
 
-class _Command(argparse.Action):
+class _SplitAtDashes(argparse.Action):
     """Splits `[HANDLE] [OPTIONS] -- CMD...`, which argparse alone would read as a handle and a shorter command."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
@@ -145,7 +145,7 @@ def exec_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "command",
         nargs=argparse.REMAINDER,
-        action=_Command,
+        action=_SplitAtDashes,
         metavar="[HANDLE] -- CMD...",
         help="the server, by default your only live one, and the command",
     )
@@ -158,7 +158,7 @@ def execute(args: argparse.Namespace) -> int:
     from monarch_hpc.launch.client import remote_exec
 
     meshes = remote_exec.meshes_of(_find(args), args.mesh)
-    outcomes = remote_exec.run_on(meshes, remote_exec.Order(args.command, stdin=0 if sys.stdin else None)).get()
+    outcomes = remote_exec.run_on(meshes, remote_exec.ExecOrder(args.command, stdin=0 if sys.stdin else None)).get()
     if not args.json:
         return remote_exec.show(outcomes)
     print(json.dumps([outcome._asdict() for outcome in outcomes], indent=2))

@@ -40,7 +40,7 @@ class Needs(NamedTuple):
     gpu_model: str = ""
 
 
-class Mesh(NamedTuple):
+class MeshRequest(NamedTuple):
     name: str
     hosts: int
     host_type: str = UNSET
@@ -123,17 +123,17 @@ def needs_of(host_type: str) -> Needs:
     return Needs(**parts, gpu_model=model)
 
 
-def parse_mesh(text: str) -> Mesh:
+def parse_mesh(text: str) -> MeshRequest:
     name, *rest = (part.strip() for part in text.split(":", 2))
     if _part(name.partition("=")[0]) and "=" in name:
         raise UsageError(f"{text!r} is not a mesh. Join the parts of a type with +, as in trainers:2:cpu=4+gpu=2.")
     if not re.fullmatch(r"[^\W\d][\w-]{0,63}", name) or len(rest) not in (1, 2) or not all(rest):
         raise UsageError(f"{text!r} is not a mesh. Write NAME:HOSTS or NAME:HOSTS:TYPE, such as trainers:2.")
     hosts = parse_count(rest[0], f"The number of hosts in the mesh {text!r}", least=1)
-    return Mesh(name, hosts, *("".join(host_type.split()) for host_type in rest[1:]))
+    return MeshRequest(name, hosts, *("".join(host_type.split()) for host_type in rest[1:]))
 
 
-def parse_meshes(texts: str | Iterable[str]) -> list[Mesh]:
+def parse_meshes(texts: str | Iterable[str]) -> list[MeshRequest]:
     """Read meshes. Each text may hold several, with commas between."""
     joined = texts if isinstance(texts, str) else ",".join(texts)
     parts = joined.strip(", ").split(",")
@@ -153,7 +153,7 @@ def parse_meshes(texts: str | Iterable[str]) -> list[Mesh]:
     return meshes
 
 
-def format_meshes(meshes: Iterable[Mesh]) -> str:
+def format_meshes(meshes: Iterable[MeshRequest]) -> str:
     return ",".join(map(str, meshes))
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from monarch_hpc.actor import Actor, ActorError, HostMesh, ProcMesh, SupervisionError, endpoint
 from monarch_hpc.actor.procs.host_mesh import host_facts
 from monarch_hpc.components import options
-from monarch_hpc.components.meshes import Mesh
+from monarch_hpc.components.meshes import MeshRequest
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import processes, run, slurm
 from monarch_hpc.launch.client import connect
@@ -35,7 +35,7 @@ _LIMITS = {
 }
 
 
-class _Probe(Actor):
+class _SiteProbe(Actor):
     @endpoint
     def own_name(self) -> tuple[str, list[str]]:
         return socket.gethostname(), network.resolve(socket.gethostname())
@@ -137,15 +137,15 @@ def _network(probes: Any, hosts: Hosts) -> Iterator[Finding]:
         yield Finding("note", "hostnames", detail, "None is needed.")
     else:
         yield Finding("ok", "hostnames", "every host's name resolves to an address that peers can use")
-    ips = [host.url.removeprefix("tcp://").rpartition(":")[0].strip("[]") for host in hosts.hosts]
+    ips = [processes.ip_and_port(host.url)[0] for host in hosts.hosts]
     if faster := next(filter(None, probes.faster_interface.call(ips).get().values()), None):
         detail = f"calls, buffers and gloo use the network of {ips[0]}, but the nodes also have the faster {faster}"
         yield Finding("note", "interface", detail, f"Add -cfg interface={faster}, if this machine can reach that too.")
     else:
         yield Finding("ok", "interface", "the nodes have no faster network than the one in use")
     ip = network.reachable_ip(toward=ips[0])
-    with socket.create_server((ip, 0), family=socket.AF_INET6 if ":" in ip else socket.AF_INET) as door:
-        reached = probes.reaches.call(f"tcp://{network.join_port(ip, door.getsockname()[1])}").get().values()
+    with socket.create_server((ip, 0), family=socket.AF_INET6 if ":" in ip else socket.AF_INET) as listener:
+        reached = probes.reaches.call(f"tcp://{network.join_port(ip, listener.getsockname()[1])}").get().values()
     if all(reached):
         yield Finding("ok", "inbound", "the nodes can connect to this machine")
     else:
@@ -156,7 +156,7 @@ def _gloo(procs: ProcMesh) -> Finding:
     fix = "Set -cfg interface=NAME, or export GLOO_SOCKET_IFNAME, to an interface that joins the nodes."
     try:
         setup_torch_elastic_env(procs)
-        sums = procs.spawn("gloo", _Probe).all_reduce.call().get(2 * _GLOO_SECONDS).values()
+        sums = procs.spawn("gloo", _SiteProbe).all_reduce.call().get(2 * _GLOO_SECONDS).values()
     except (ActorError, SupervisionError, TimeoutError) as error:
         return Finding("FAIL", "gloo", str(getattr(error, "exception", error)).partition("\n")[0], fix)
     if None in sums:
@@ -189,7 +189,7 @@ def _with_server(ready: status.Status) -> Iterator[Finding]:
         yield _versions(state[name])
         procs = state[name].spawn_procs(name="doctor")
         if ready.server.job_id:
-            probes = procs.spawn("probes", _Probe)
+            probes = procs.spawn("probes", _SiteProbe)
             yield from _network(probes, ready.hosts)
             yield from _resources(probes)
             yield _requeue(probes)
@@ -206,7 +206,7 @@ def examine(request: run.Request) -> Iterator[Finding]:
         if findings[-1].verdict == "FAIL":
             return
     if not held:
-        request.meshes = request.meshes or [Mesh("doctor", 2)]
+        request.meshes = request.meshes or [MeshRequest("doctor", 2)]
     if request.scheduler == SLURM:  # Small and short, so that it waits little in the queue.
         small = {"time": "10", "cpus_per_task": "1"}
         request.cfg = {key: value for key, value in small.items() if key not in options.resolve({})} | request.cfg

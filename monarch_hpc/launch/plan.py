@@ -14,10 +14,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from monarch_hpc.components.flags import Flags, parse_flags
-from monarch_hpc.components.meshes import CWD_LAST, WORKER, Mesh, format_meshes
+from monarch_hpc.components.meshes import CWD_LAST, WORKER, MeshRequest, format_meshes
 from monarch_hpc.components.options import Options, parse_time
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch.store import Record
+from monarch_hpc.launch.store import ServerRecord
 from monarch_hpc.runtime.base import system
 
 ENV_VARIABLE = "MONARCH_MESH_ENV"
@@ -31,7 +31,7 @@ def default_name() -> str:
 @dataclass
 class Plan:
     name: str
-    meshes: list[Mesh]
+    meshes: list[MeshRequest]
     python: str
     options: Options = field(default_factory=dict)
     port: int = 0
@@ -87,9 +87,9 @@ class Plan:
                 "Start `monarch` from that environment, or add --batch."
             )
 
-    def record(self, log: str) -> Record:
+    def record(self, log: str) -> ServerRecord:
         notice = parse_time(self.options["notice"]) if "notice" in self.options else None
-        return Record(
+        return ServerRecord(
             name=self.name,
             meshes=format_meshes(self.meshes),
             port=self.port,

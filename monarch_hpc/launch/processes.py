@@ -1,4 +1,4 @@
-"""Processes on this machine: those that outlive their starter, and a user's script as a child."""
+"""Starting processes, holding their signals, and telling whether one still lives or listens."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
-from monarch_hpc.launch.store import Run
 from monarch_hpc.runtime.base import system
 
 _PASSED_ON = set(system.WARNINGS)
@@ -27,11 +26,15 @@ def _start_time(pid: int) -> str | None:
 
 
 @dataclass
-class Process:
+class ProcessId:
     """A pid with its start time, so that a later process with that pid never matches."""
 
     pid: int
     start_time: str | None
+
+    @classmethod
+    def of(cls, pid: int) -> ProcessId:
+        return cls(pid, _start_time(pid))
 
     def alive(self) -> bool:
         return self.start_time is not None and _start_time(self.pid) == self.start_time
@@ -40,14 +43,6 @@ class Process:
         if self.alive():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
-
-
-def record(run: Run, pid: int) -> None:
-    run.write(f"pid-{pid}", asdict(Process(pid, _start_time(pid))))
-
-
-def recorded(run: Run) -> list[Process]:
-    return [run.load(name, Process) for name in run.names() if name.startswith("pid-")]
 
 
 def wait_for(done: Callable[[], object], seconds: float, first_pause: float = 0.01) -> bool:
@@ -61,10 +56,14 @@ def wait_for(done: Callable[[], object], seconds: float, first_pause: float = 0.
     return True
 
 
+def ip_and_port(url: str) -> tuple[str, int]:
+    ip, _, port = url.removeprefix("tcp://").rpartition(":")
+    return ip.strip("[]"), int(port)
+
+
 def answers(url: str) -> bool:
     """Say whether anything listens at `tcp://IP:PORT`."""
-    ip, _, port = url.removeprefix("tcp://").rpartition(":")
-    with contextlib.suppress(OSError), socket.create_connection((ip.strip("[]"), int(port)), timeout=3):
+    with contextlib.suppress(OSError), socket.create_connection(ip_and_port(url), timeout=3):
         return True
     return False
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from monarch_hpc.components import options
-from monarch_hpc.components.meshes import DEFAULT_MESH, SPARES, Mesh, needs_of, parse_meshes
+from monarch_hpc.components.meshes import DEFAULT_MESH, SPARES, MeshRequest, needs_of, parse_meshes
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import processes
 from monarch_hpc.launch.plan import Plan
@@ -32,19 +32,19 @@ class Request:
 
     name: str
     scheduler: str | None = None  # None: the nodes already held, or else this machine.
-    meshes: list[Mesh] = field(default_factory=list)
+    meshes: list[MeshRequest] = field(default_factory=list)
     spares: int = 0
     cfg: dict[str, Any] = field(default_factory=dict)
     port: int = 0
     env: dict[str, str] = field(default_factory=dict)
 
-    def all_meshes(self) -> list[Mesh]:
-        meshes = self.meshes or [Mesh(DEFAULT_MESH, 1)]
+    def all_meshes(self) -> list[MeshRequest]:
+        meshes = self.meshes or [MeshRequest(DEFAULT_MESH, 1)]
         return with_spares(meshes, self.spares)
 
 
-def with_spares(meshes: list[Mesh], spares: int) -> list[Mesh]:
-    return parse_meshes(map(str, [*meshes, Mesh(SPARES, spares, meshes[0].host_type)] if spares else meshes))
+def with_spares(meshes: list[MeshRequest], spares: int) -> list[MeshRequest]:
+    return parse_meshes(map(str, [*meshes, MeshRequest(SPARES, spares, meshes[0].host_type)] if spares else meshes))
 
 
 def check_script(script: str) -> Path:

@@ -19,7 +19,15 @@ from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Schedule
 from torchx.specs import AppDef, AppDryRunInfo, AppState, ReplicaStatus, Role, RoleStatus, runopts
 
 from monarch_hpc.components import layers, options
-from monarch_hpc.components.meshes import UNSET, WORKER, WORKER_AS_MODULE, Mesh, metadata_key, needs_of, parse_meshes
+from monarch_hpc.components.meshes import (
+    UNSET,
+    WORKER,
+    WORKER_AS_MODULE,
+    MeshRequest,
+    metadata_key,
+    needs_of,
+    parse_meshes,
+)
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import processes, slurm, store
 from monarch_hpc.launch.plan import Plan
@@ -34,14 +42,14 @@ CONTROLLER = "monarch/controller"  # Metadata: the fields of a Plan that say who
 _submitting = threading.Lock()  # Threads that redirect stderr at once can lose it for good.
 
 
-def _mesh_of(app: AppDef, role: Role) -> Mesh:
+def _mesh_of(app: AppDef, role: Role) -> MeshRequest:
     """Return the role as a mesh. Its resource counts, since users change that after `host_mesh`."""
     host_type = app.metadata.get(metadata_key(role.name, "host_type"), UNSET)
     asked = (role.resource.cpu, role.resource.gpu, role.resource.memMB)
     if needs_of(host_type)[:3] != asked:
         parts = [f"{key}={value}" for key, value in zip(("cpu", "gpu", "mem"), asked, strict=True) if value >= 0]
         host_type = "+".join(parts) or UNSET
-    return Mesh(role.name, role.num_replicas, host_type)
+    return MeshRequest(role.name, role.num_replicas, host_type)
 
 
 def _plan_of(app: AppDef, chosen: options.Options) -> Plan:

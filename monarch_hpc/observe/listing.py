@@ -32,7 +32,7 @@ class DebugAddress:
 @dataclass
 class Controller:
     hostname: str
-    process: processes.Process
+    process: processes.ProcessId
     host: str  # Its daemon.
     debugger: DebugAddress | None = None
 
@@ -88,7 +88,7 @@ def enlist(debugger: DebugAddress | None = None, only_once: bool = False) -> Ser
             return _servers[-1]
         server = _server() or (_servers[-1] if _servers else _list_script(f"{NODE._folder}/logs"))
         hostname, pid, run = socket.gethostname(), os.getpid(), server.last_run()
-        record = Controller(hostname, processes.Process(pid, processes._start_time(pid)), NODE.host, debugger)
+        record = Controller(hostname, processes.ProcessId.of(pid), NODE.host, debugger)
         run.write(name := f"{_RECORD}{hostname}-{pid}", asdict(record))
         if server not in _servers:
             _servers.append(server)

@@ -117,8 +117,8 @@ def test_a_handle_names_nothing_outside_the_store(home, text):
 
 
 RECORDS = {
-    "server": asdict(store.Record("name", "m:1", created=1.0)),
-    "run-0/hosts": asdict(store.Hosts([store.Host("m", "here", "tcp://127.0.0.1:1", "", 0)], "local")),
+    "server": asdict(store.ServerRecord("name", "m:1", created=1.0)),
+    "run-0/hosts": asdict(store.Hosts([store.HostRecord("m", "here", "tcp://127.0.0.1:1", "", 0)], "local")),
     "run-0/end": asdict(store.End("FAILED", "why", 3)),
     "killed": asdict(store.End("CANCELLED", "why")),
     "run-0/pid-0": {"pid": 0, "start_time": None},

@@ -30,7 +30,7 @@ _FRESH_SECONDS = 300  # Enough for NFS's caches, and for clocks that differ a li
 @dataclass
 class Claim:
     machine: str
-    process: processes.Process
+    process: processes.ProcessId
     renewed: float
 
 
@@ -44,7 +44,7 @@ def _own_name() -> str:
 
 
 def _renew(server: Server) -> None:
-    process = processes.Process(os.getpid(), processes._start_time(os.getpid()))
+    process = processes.ProcessId.of(os.getpid())
     with contextlib.suppress(OSError):  # A full store must not keep a script from its job.
         server.write(_own_name(), asdict(Claim(_machine(), process, time.time())))
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from monarch_hpc.actor.procs.host_mesh import this_host
 from monarch_hpc.components import options
-from monarch_hpc.components.meshes import Mesh, parse_meshes
+from monarch_hpc.components.meshes import MeshRequest, parse_meshes
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import run, store
 from monarch_hpc.launch.client import claims, connect
@@ -26,7 +26,7 @@ from monarch_hpc.launch.store.status import Status
 from monarch_hpc.runtime.execution import context
 
 
-def _meshes(counts: Mapping[str, int]) -> list[Mesh]:
+def _meshes(counts: Mapping[str, int]) -> list[MeshRequest]:
     if not counts:
         raise UsageError("The job has no meshes. Give it one, such as {'trainers': 2}.")
     return parse_meshes(f"{name}:{count}" for name, count in counts.items())

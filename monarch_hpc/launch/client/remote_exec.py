@@ -31,7 +31,7 @@ from monarch_hpc.runtime.base import system
 from monarch_hpc.runtime.calls.messenger import NODE
 
 
-class Order(NamedTuple):
+class ExecOrder(NamedTuple):
     cmd: Sequence[str]
     env: Mapping[str, str] | None = None
     workdir: str | None = None
@@ -39,7 +39,7 @@ class Order(NamedTuple):
     stdin: int | None = None  # A descriptor of the caller's, all of whose bytes each copy of the command reads.
 
 
-class Outcome(NamedTuple):
+class ExecResult(NamedTuple):
     where: str
     status: int
     stdout: str
@@ -70,7 +70,7 @@ class _Shell(Actor):
         return not self._writer.is_closing()
 
     @concurrent_endpoint
-    async def run(self, order: Order) -> Outcome:
+    async def run(self, order: ExecOrder) -> ExecResult:
         where = socket.gethostname()
         try:
             with self._stdin:
@@ -83,19 +83,19 @@ class _Shell(Actor):
                     stderr=subprocess.PIPE,
                 )
         except OSError as error:
-            return Outcome(where, 127, "", f"Cannot run {order.cmd[0]}: {error}\n")
+            return ExecResult(where, 127, "", f"Cannot run {order.cmd[0]}: {error}\n")
         stdout, stderr = (data.decode(errors="replace") for data in await process.communicate())
         if self._writer.transport.get_write_buffer_size():  # A child that it left behind may hold the pipe unread.
             self._writer.transport.abort()
         self._writer.close()
         status = code if (code := await process.wait()) >= 0 else 128 - code
         if order.output_dir is None:
-            return Outcome(where, status, stdout, stderr)
+            return ExecResult(where, status, stdout, stderr)
         folder = Path(order.output_dir, f"rank_{current_rank().rank}")
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "stdout.txt").write_text(stdout)
         (folder / "stderr.txt").write_text(stderr)
-        return Outcome(where, status, "", "")
+        return ExecResult(where, status, "", "")
 
 
 async def _feed(shells: Sequence[_Shell], stdin: int | None) -> None:
@@ -106,17 +106,17 @@ async def _feed(shells: Sequence[_Shell], stdin: int | None) -> None:
         shells = [shell for shell, answer in zip(shells, answers, strict=True) if any((await answer).values())]
 
 
-async def _outcomes(calls: Iterable[Awaitable[ValueMesh[Outcome]]]) -> list[Outcome]:
+async def _outcomes(calls: Iterable[Awaitable[ValueMesh[ExecResult]]]) -> list[ExecResult]:
     return [outcome for answers in await asyncio.gather(*calls) for outcome in answers.values()]
 
 
 @returns_future
 async def run_on(
     meshes: Sequence[HostMesh],
-    order: Order,
+    order: ExecOrder,
     per_host: Mapping[str, int] | None = None,
     choose: Callable[[ProcMesh], ProcMesh] = lambda procs: procs,
-) -> list[Outcome]:
+) -> list[ExecResult]:
     async with contextlib.AsyncExitStack() as stack:
         shells = []
         for hosts in meshes:
@@ -135,9 +135,9 @@ async def run_on(
         return await running
 
 
-def show(outcomes: Iterable[Outcome]) -> int:
+def show(outcomes: Iterable[ExecResult]) -> int:
     """Print each distinct outcome once, under the hosts that gave it, and return the highest status."""
-    groups: dict[Outcome, list[str]] = {}
+    groups: dict[ExecResult, list[str]] = {}
     for outcome in outcomes:
         groups.setdefault(outcome._replace(where=""), []).append(outcome.where)
     for outcome, places in groups.items():
@@ -178,7 +178,7 @@ async def exec_command(
     def choose(procs: ProcMesh) -> ProcMesh:
         return procs.slice(**(point or {})) if rank is None else procs.flatten("rank").slice(rank=rank)
 
-    return show(await run_on([hosts], Order(cmd, env, workdir, output_dir), per_host, choose))
+    return show(await run_on([hosts], ExecOrder(cmd, env, workdir, output_dir), per_host, choose))
 
 
 def meshes_of(current: Status, only: str | None = None) -> list[HostMesh]:

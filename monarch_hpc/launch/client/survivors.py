@@ -8,11 +8,11 @@ from monarch_hpc import config
 from monarch_hpc.components.meshes import SPARES
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import processes, slurm
-from monarch_hpc.launch.store import Host, status
+from monarch_hpc.launch.store import HostRecord, status
 from monarch_hpc.launch.store.status import Status
 
 
-def _gone(current: Status, hosts: list[Host]) -> dict[str, str]:
+def _gone(current: Status, hosts: list[HostRecord]) -> dict[str, str]:
     """Return the address of each lost host, with what is known of it."""
     nodes = None
     if current.job:
@@ -32,7 +32,7 @@ def _gone(current: Status, hosts: list[Host]) -> dict[str, str]:
     return gone | {url: f"does not answer at {url}" for url in silent if silent != rest}
 
 
-def deal(current: Status) -> dict[str, list[Host]]:
+def deal(current: Status) -> dict[str, list[HostRecord]]:
     """Return each mesh's hosts. A spare takes a lost host's place, or else its mesh goes without it."""
     if not current.hosts or not current.record.attachable:
         raise UsageError(
@@ -41,7 +41,7 @@ def deal(current: Status) -> dict[str, list[Host]]:
     hosts, types = current.hosts.hosts, {mesh.name: mesh.host_type for mesh in current.record.layout()}
     gone = _gone(current, hosts)
     spares = [host for host in hosts if host.mesh == SPARES and host.url not in gone]
-    meshes: dict[str, list[Host]] = {}
+    meshes: dict[str, list[HostRecord]] = {}
     for host in hosts:
         if host.url not in gone:
             if host.mesh != SPARES:

@@ -28,7 +28,7 @@ from monarch_hpc.launch import processes, slurm
 from monarch_hpc.launch.node.discovery import MpiExchange, MpiFailed
 from monarch_hpc.launch.plan import Variables
 from monarch_hpc.launch.servers import lifecycle
-from monarch_hpc.launch.store import SERVER_VARIABLE, DamagedRecord, End, Host, Hosts, Record, Server
+from monarch_hpc.launch.store import SERVER_VARIABLE, DamagedRecord, End, HostRecord, Hosts, Server, ServerRecord
 from monarch_hpc.runtime.base import network, system
 from monarch_hpc.runtime.daemon.daemon import Daemon
 
@@ -49,7 +49,7 @@ class NodeAgent:
     def __init__(
         self,
         server: Server,
-        record: Record,
+        record: ServerRecord,
         rank: int,
         size: int,
         env: Variables,
@@ -77,7 +77,7 @@ class NodeAgent:
     def serve(self, interface: str, ports: str) -> int:
         """Run the daemon until it is shut down or the job ends."""
         if self.server.job_id is None:
-            processes.record(self.run, os.getpid())
+            self.run.add_process(os.getpid())
         for name, value in (("MONARCH_INTERFACE", interface), ("MONARCH_PORTS", ports)):
             if value:
                 os.environ[name] = value  # Process groups follow the daemon's choices.
@@ -162,12 +162,12 @@ class NodeAgent:
 
     def _exchange_addresses(self) -> None:
         node = os.environ.get("SLURMD_NODENAME", "") if self.server.job_id else ""
-        me = asdict(Host(self.mesh, socket.gethostname(), self._daemon.url, node, system.gpu_count()))
+        me = asdict(HostRecord(self.mesh, socket.gethostname(), self._daemon.url, node, system.gpu_count()))
         self.run.write(f"rank-{self.rank}", me)
         table, source, why_not = None, "slurm" if self.server.job_id else "local", ""
         try:
             if self._exchange:
-                table = [Host(**host) for host in self._exchange.gather(me, timeout=10 + self.size / 20)]
+                table = [HostRecord(**host) for host in self._exchange.gather(me, timeout=10 + self.size / 20)]
                 source = "mpi"
         except MpiFailed as error:
             why_not = str(error)
@@ -175,14 +175,14 @@ class NodeAgent:
         if self.rank == 0 and (table := table or self._gather_files()):
             self.run.write("hosts", asdict(Hosts(table, source, why_not, os.environ.get("SLURM_STEP_ID", ""))))
 
-    def _gather_files(self) -> list[Host] | None:
+    def _gather_files(self) -> list[HostRecord] | None:
         names = [f"rank-{rank}" for rank in range(self.size)]
         processes.wait_for(lambda: self.run.names().issuperset(names) or self._marked_over(), START_SECONDS)
         if missing := sorted(set(names) - self.run.names()):
             if not self._marked_over():
                 self._give_up(f"{len(missing)} of {self.size} daemons never came up, {missing[0]} among them")
             return None
-        return [self.run.load(name, Host) for name in names]
+        return [self.run.load(name, HostRecord) for name in names]
 
     def _watch(self) -> None:
         while self._leave_by != 0:
@@ -266,7 +266,7 @@ class NodeAgent:
         """Record the end. If a daemon has died, srun may have too, and then nothing else would end the job."""
         hosts = self.run.load("hosts", Hosts)
 
-        def unaccounted() -> list[Host]:
+        def unaccounted() -> list[HostRecord]:
             left = self.run.names()
             return [host for rank, host in enumerate(hosts.hosts) if f"left-{rank}" not in left]
 

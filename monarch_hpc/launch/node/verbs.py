@@ -22,7 +22,7 @@ from monarch_hpc.launch import slurm
 from monarch_hpc.launch.node import discovery
 from monarch_hpc.launch.plan import ENV_VARIABLE
 from monarch_hpc.launch.servers import lifecycle
-from monarch_hpc.launch.store import LOCAL, SLURM, End, Record, Server
+from monarch_hpc.launch.store import LOCAL, SLURM, End, Server, ServerRecord
 from monarch_hpc.runtime.base import system
 
 
@@ -49,11 +49,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _record(args: argparse.Namespace, hosts: int | None = None) -> Record:
+def _record(args: argparse.Namespace, hosts: int | None = None) -> ServerRecord:
     meshes = parse_meshes(args.meshes)
     if hosts and len(meshes) == 1:  # So that editing --nodes is enough.
         meshes = [meshes[0]._replace(hosts=hosts)]
-    return Record(
+    return ServerRecord(
         name=args.name,
         meshes=format_meshes(meshes),
         port=args.port,

@@ -13,12 +13,12 @@ import threading
 import time
 from dataclasses import replace
 
-from monarch_hpc.components.meshes import DEFAULT_MESH, Mesh, format_meshes
+from monarch_hpc.components.meshes import DEFAULT_MESH, MeshRequest, format_meshes
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import processes, slurm, store
 from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.slurm import sbatch
-from monarch_hpc.launch.store import LOCAL, SERVER_VARIABLE, SLURM, End, Record, Server, status
+from monarch_hpc.launch.store import LOCAL, SERVER_VARIABLE, SLURM, End, Server, ServerRecord, status
 from monarch_hpc.runtime.base import inheritance, keys
 
 MAX_LOCAL_HOSTS = 256
@@ -73,7 +73,7 @@ def start_local(plan: Plan) -> Server:
     setup = _bash(server, f'set -e\n{plan.options["setup"]}\nexec "$@"\n') if "setup" in plan.options else []
     for verb in [*verbs, plan.controller()] if plan.script else verbs:
         child = processes.detach([*setup, *plan.command(), *verb], log, env)
-        processes.record(server.run(0), child.pid)
+        server.run(0).add_process(child.pid)
         _reap(child, server)
     return server
 
@@ -83,8 +83,8 @@ def register_script() -> Server:
     """List a script that runs on this machine alone, so that `monarch logs` and `kill` can find it."""
     server = _new_local()
     name = os.path.basename(sys.argv[0]) or "python"
-    server.register(Record(name, format_meshes([Mesh(DEFAULT_MESH, 1)]), attachable=False))
-    processes.record(server.run(0), os.getpid())
+    server.register(ServerRecord(name, format_meshes([MeshRequest(DEFAULT_MESH, 1)]), attachable=False))
+    server.run(0).add_process(os.getpid())
     server.run(0).write("hosts", {"hosts": [], "ranks_from": "local"})
     return server
 
@@ -137,10 +137,10 @@ def _leave_to_first_task() -> None:
     status.say(f"{started}. The first task drives all the nodes, and the others end here. The line needs no srun.")
 
 
-def deal_held(meshes: list[Mesh], spares: int = 0) -> list[Mesh]:
+def deal_held(meshes: list[MeshRequest], spares: int = 0) -> list[MeshRequest]:
     """Return the meshes that fit the held nodes beside the spares. If the user named none, one takes all the rest."""
     held = sum(held_nodes())
-    meshes = meshes or [Mesh(DEFAULT_MESH, max(1, held - spares))]
+    meshes = meshes or [MeshRequest(DEFAULT_MESH, max(1, held - spares))]
     if (wanted := sum(mesh.hosts for mesh in meshes) + spares) > held:
         raise UsageError(
             f"The meshes need {wanted} nodes, but job {os.environ['SLURM_JOB_ID']} holds {held}. "
@@ -164,6 +164,6 @@ def start_held(plan: Plan) -> Server:
     mpi = plan.options.get("mpi") or slurm.mpi_plugin()
     script = sbatch.render_step(plan, str(keys.home()), [count for count in counts if count], mpi)
     srun = processes.detach(_bash(server, script), log)
-    processes.record(server.run(0), srun.pid)
+    server.run(0).add_process(srun.pid)
     _reap(srun, server)
     return server

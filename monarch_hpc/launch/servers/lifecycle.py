@@ -32,7 +32,7 @@ ENDINGS = {
 
 
 def _end_local(server: Server) -> None:
-    others = [process for process in processes.recorded(server.last_run()) if process.pid != os.getpid()]
+    others = [process for process in server.last_run().processes() if process.pid != os.getpid()]
     for number in (signal.SIGTERM, signal.SIGKILL):
         for process in others:
             process.signal(number)
@@ -53,7 +53,7 @@ def _end_step(server: Server, patience: float) -> None:
                 raise
         processes.wait_for(lambda: marks <= run.names(), patience)
     # Until srun ends, its step may keep the user's next one waiting. From another machine, it just looks dead.
-    processes.wait_for(lambda: not any(srun.alive() for srun in processes.recorded(run)), patience)
+    processes.wait_for(lambda: not any(srun.alive() for srun in run.processes()), patience)
 
 
 def wait_for_job(server: Server, done: Callable[[slurm.Job], object], patience: float) -> bool:

@@ -29,7 +29,7 @@ _BINARY = re.compile(rb"[\x00-\x07\x0e-\x1a\x1c-\x1f]")
 Found = Iterator[tuple[File, bytes]]
 
 
-class Survey:
+class ProjectFiles:
     """Looks nearest to the code first, so that the limits leave out what is least likely to be settings."""
 
     def __init__(self, root: str) -> None:

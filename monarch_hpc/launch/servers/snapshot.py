@@ -13,7 +13,7 @@ from pathlib import Path
 
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import processes
-from monarch_hpc.launch.servers.project_files import IGNORE_FILE, Survey
+from monarch_hpc.launch.servers.project_files import IGNORE_FILE, ProjectFiles
 from monarch_hpc.launch.store import KEEP_SECONDS
 from monarch_hpc.launch.store.status import say
 from monarch_hpc.runtime.base import keys
@@ -38,17 +38,17 @@ def take(script: str, arguments: Sequence[str]) -> Path:
     """Return the new archive, which has a folder to itself."""
     root, path = _root(script), _copies() / os.urandom(6).hex() / _ARCHIVE
     try:
-        survey = Survey(root)
+        project = ProjectFiles(root)
         path.parent.mkdir(parents=True)
-        archive.write(str(path), root, survey.ignored, survey.files(script, arguments))
+        archive.write(str(path), root, project.ignored, project.files(script, arguments))
     except BaseException as error:
         shutil.rmtree(path.parent, ignore_errors=True)
         if isinstance(error, OSError):
             raise UsageError(f"Cannot copy the code into {path.parent}: {error}") from None
         raise
-    if survey.left_out:
+    if project.left_out:
         say(
-            f"{root} holds more small files than a batch job copies, so the job reads {survey.left_out} and others "
+            f"{root} holds more small files than a batch job copies, so the job reads {project.left_out} and others "
             f"as they are when it runs. List the folders of data and results in {IGNORE_FILE}."
         )
     return path

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 
 from monarch_hpc.components.flags import RIVALS, Flags
-from monarch_hpc.components.meshes import Mesh, Needs, format_meshes, needs_of
+from monarch_hpc.components.meshes import MeshRequest, Needs, format_meshes, needs_of
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.slurm import TAG, outputs
@@ -109,9 +109,9 @@ def overruled_variables(plan: Plan) -> dict[str, str]:
     return {name: value for name, value in changes.items() if os.environ.get(name, value) != value}
 
 
-def components(meshes: Iterable[Mesh]) -> list[list[Mesh]]:
+def components(meshes: Iterable[MeshRequest]) -> list[list[MeshRequest]]:
     """Group meshes of one host type. Ranks are dealt in this order."""
-    groups: dict[Needs, list[Mesh]] = {}
+    groups: dict[Needs, list[MeshRequest]] = {}
     for mesh in meshes:
         groups.setdefault(needs_of(mesh.host_type), []).append(mesh)
     return list(groups.values())

@@ -28,9 +28,10 @@ from typing import Annotated, Any
 
 import msgspec
 
-from monarch_hpc.components.meshes import Mesh, parse_meshes
+from monarch_hpc.components.meshes import MeshRequest, parse_meshes
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import slurm
+from monarch_hpc.launch.processes import ProcessId
 from monarch_hpc.runtime.base import keys
 
 FORMAT = 1
@@ -157,7 +158,7 @@ class Folder:
 
 
 @dataclass
-class Record:
+class ServerRecord:
     """What was asked for."""
 
     name: str
@@ -175,13 +176,13 @@ class Record:
     def __post_init__(self) -> None:
         self.layout()
 
-    def layout(self) -> list[Mesh]:
+    def layout(self) -> list[MeshRequest]:
         """Return the meshes in the order in which ranks are dealt to them."""
         return parse_meshes(self.meshes)
 
 
 @dataclass
-class Host:
+class HostRecord:
     mesh: str
     hostname: str
     url: Annotated[str, msgspec.Meta(pattern=r"^tcp://[][0-9a-f.:]{2,47}:[0-9]{1,5}$")]
@@ -193,7 +194,7 @@ class Host:
 class Hosts:
     """Every daemon of one run, in rank order. Its record's presence means that the server is ready."""
 
-    hosts: list[Host]
+    hosts: list[HostRecord]
     ranks_from: str
     why_not_mpi: str = ""
     step: str = ""
@@ -223,6 +224,12 @@ class Run(Folder):
 
     def renew_lease(self) -> None:
         self.note("lease", {"time": time.time()})
+
+    def add_process(self, pid: int) -> None:
+        self.write(f"pid-{pid}", asdict(ProcessId.of(pid)))
+
+    def processes(self) -> list[ProcessId]:
+        return [self.load(name, ProcessId) for name in self.names() if name.startswith("pid-")]
 
 
 class Server(Folder):
@@ -270,11 +277,11 @@ class Server(Folder):
     def last_run(self) -> Run:
         return self.run(max(self.runs(), default=0))
 
-    def record(self) -> Record | None:
-        return self.load("server", Record)
+    def record(self) -> ServerRecord | None:
+        return self.load("server", ServerRecord)
 
     @writing()
-    def register(self, record: Record) -> None:
+    def register(self, record: ServerRecord) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError):
             if record.log_dir:

@@ -31,31 +31,31 @@ class Tail:
 
 
 @dataclass
-class Source:
+class LogSource:
     label: str
     path: Path
     names: tuple[str, ...] = ()  # What --mesh may call it: its proc mesh and its host mesh.
     rank: int | None = None
 
 
-def _sources(current: Status) -> list[Source]:
+def _sources(current: Status) -> list[LogSource]:
     folder = current.server.logs
-    found = [Source("job", Path(current.record.log))]
+    found = [LogSource("job", Path(current.record.log))]
     daemons = sorted((int(path.stem.partition("-")[2]), path) for path in folder.glob("daemon-*.log"))
-    found += [Source(f"daemon {rank}", path) for rank, path in daemons]
+    found += [LogSource(f"daemon {rank}", path) for rank, path in daemons]
     ranks = [path for pattern in ("*/*.log", "*/*/*.log") for path in folder.glob(pattern) if path.stem.isdecimal()]
     began = {path.parent: os.stat(path.parent).st_mtime for path in ranks}
     for path in sorted(ranks, key=lambda path: (began[path.parent], path.parent, int(path.stem))):
         *hosts, procs = path.parent.relative_to(folder).parts
         names = (*hosts, procs.rpartition("-")[0])
-        found.append(Source(f"{'/'.join(names)} {path.stem}", path, names, int(path.stem)))
+        found.append(LogSource(f"{'/'.join(names)} {path.stem}", path, names, int(path.stem)))
     return found
 
 
-def lines(current: Status, mesh: str | None, rank: int | None, follow: bool) -> Iterator[tuple[Source, str]]:
+def lines(current: Status, mesh: str | None, rank: int | None, follow: bool) -> Iterator[tuple[LogSource, str]]:
     """Yield each line with its source. With a mesh or a rank, only procs' output counts."""
 
-    def wanted(source: Source) -> bool:
+    def wanted(source: LogSource) -> bool:
         return (mesh is None or mesh in source.names) and rank in (None, source.rank)
 
     known = {one.name for one in current.record.layout()}.union(*(source.names for source in _sources(current)))

@@ -13,8 +13,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch import processes, slurm, store
-from monarch_hpc.launch.store import LOCAL, SLURM, DamagedRecord, End, Hosts, Record, Server
+from monarch_hpc.launch import slurm, store
+from monarch_hpc.launch.store import LOCAL, SLURM, DamagedRecord, End, Hosts, Server, ServerRecord
 
 LONGEST_PAUSE = 30.0
 _STARTING = "the daemons are starting"
@@ -36,7 +36,7 @@ class ServerEnded(RuntimeError):
 @dataclass
 class Status:
     server: Server
-    record: Record
+    record: ServerRecord
     state: str  # The name of a TorchX AppState. It is RUNNING only once every daemon is up.
     reason: str = ""
     hosts: Hosts | None = None
@@ -89,21 +89,23 @@ def _marked_end(server: Server, run: store.Run) -> End | None:
     return server.load("killed", End) or run.load("end", End)
 
 
-def _ended(server: Server, record: Record, run: store.Run, end: End, job: slurm.Job | None = None) -> Status:
+def _ended(server: Server, record: ServerRecord, run: store.Run, end: End, job: slurm.Job | None = None) -> Status:
     return Status(server, record, end.state, end.reason, run.load("hosts", Hosts), job, end.exit_code)
 
 
-def _alive(server: Server, record: Record, run: store.Run, reason: str = "", job: slurm.Job | None = None) -> Status:
+def _alive(
+    server: Server, record: ServerRecord, run: store.Run, reason: str = "", job: slurm.Job | None = None
+) -> Status:
     hosts = run.load("hosts", Hosts)
     state = "RUNNING" if hosts else "PENDING"
     return Status(server, record, state, reason or ("" if hosts else _STARTING), hosts, job)
 
 
-def _local_status(server: Server, record: Record) -> Status:
+def _local_status(server: Server, record: ServerRecord) -> Status:
     run = server.last_run()
     if end := _marked_end(server, run):
         return _ended(server, record, run, end)
-    started = processes.recorded(run)
+    started = run.processes()
     alive = [process.alive() for process in started]
     if any(alive) if run.has("hosts") else all(alive) and (started or time.time() - record.created < 60):
         return _alive(server, record, run)
@@ -117,7 +119,7 @@ def _end_of(job: slurm.Job) -> End:
 
 
 def _slurm_status(
-    server: Server, record: Record | None, job_id: str, queue: Queue, seen_end: Path | None = None
+    server: Server, record: ServerRecord | None, job_id: str, queue: Queue, seen_end: Path | None = None
 ) -> Status | None:
     if isinstance(queue, slurm.SlurmError):
         if record is None:
@@ -132,7 +134,7 @@ def _slurm_status(
     if record is None:
         if not (job and server.owns_job and job.comment.startswith(slurm.TAG)):
             return None
-        record = Record(job.name, job.comment.removeprefix(slurm.TAG), log=f"{server.path}.log")
+        record = ServerRecord(job.name, job.comment.removeprefix(slurm.TAG), log=f"{server.path}.log")
     run = server.run(job.restarts) if job and server.owns_job and not job.outcome else server.last_run()
     end = _marked_end(server, run)
     if job and not job.outcome:
