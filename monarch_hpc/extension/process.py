@@ -10,7 +10,7 @@ from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.controller import console, controller
 from monarch_hpc.runtime.execution import cell, context
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.sockets import tickets
+from monarch_hpc.runtime.sockets import dial_tokens
 from monarch_hpc.runtime.sockets.transport import socket_files
 
 
@@ -36,7 +36,7 @@ def host() -> str:
 
 def served_at() -> str | None:
     """Return the name or IP at which this host's daemon is reached, if that is over the network."""
-    return tickets.place_of(NODE.host) if wire.url_and_key(NODE.host)[0].startswith("tcp://") else None
+    return dial_tokens.place_of(NODE.host) if wire.url_and_key(NODE.host)[0].startswith("tcp://") else None
 
 
 def may_be_dialled() -> bool:

@@ -20,7 +20,7 @@ from monarch_hpc.runtime.base import network, system
 from monarch_hpc.runtime.base.network import AddrType
 from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.sockets import tickets
+from monarch_hpc.runtime.sockets import dial_tokens
 from monarch_hpc.spmd import nccl
 
 _RELEASE_SECONDS = 3  # For the server of procs that have just ended to give up its port.
@@ -41,7 +41,7 @@ def served_ip() -> str | None:
     url = wire.url_and_key(NODE.host)[0]
     if not url.startswith("tcp://"):
         return None
-    known = network.resolve(tickets.place_of(NODE.host))
+    known = network.resolve(dial_tokens.place_of(NODE.host))
     if any(not network.is_routable(ip) for ip in known) and socket.gethostname().lower() not in url:
         return "127.0.0.1"
     return next((ip for ip in known if network.is_routable(ip) and ip in network.own_ips()), network.reachable_ip())

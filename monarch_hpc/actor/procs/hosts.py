@@ -12,7 +12,7 @@ from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.calls.pending import Question, ask_daemon
 from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.sockets import tickets
+from monarch_hpc.runtime.sockets import dial_tokens
 
 OnNotice = Callable[[str, str], None]
 
@@ -23,7 +23,7 @@ class Host:
     def __init__(self, id: str, hostname: str | None = None) -> None:
         context.current()
         self.id, self.url = id, wire.url_and_key(id)[0]
-        self.hostname = hostname or (tickets.place_of(id) if self.url.startswith("tcp") else socket.gethostname())
+        self.hostname = hostname or (dial_tokens.place_of(id) if self.url.startswith("tcp") else socket.gethostname())
         self.lost: wire.ExitReason | None = None
         self._questions: set[Question] = set()
         self._facts: Future[wire.HostFacts] | None = None

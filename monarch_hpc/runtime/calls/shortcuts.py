@@ -25,7 +25,7 @@ from typing import Any, NamedTuple, Protocol
 from monarch_hpc.runtime.calls.inbox import Inbox
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.protocol.dedup import Dedup
-from monarch_hpc.runtime.sockets import tickets
+from monarch_hpc.runtime.sockets import dial_tokens
 from monarch_hpc.runtime.sockets.loop import Action
 from monarch_hpc.runtime.sockets.spool import FRAME_BYTES, Spool
 from monarch_hpc.runtime.sockets.transport import OneWay, Transport
@@ -135,7 +135,7 @@ class Shortcuts:
         socket = self._offered[address] = self._transport.one_way(sends=True)
         if not self._may_listen(address):
             with contextlib.suppress(OSError):  # The receiver then refuses.
-                listener, ticket = tickets.listen_as(node.host)
+                listener, ticket = dial_tokens.listen_as(node.host)
                 socket.serve(listener, ticket)
         node.post(address, wire.ShortcutAsked(node.address, ticket))
 
@@ -175,7 +175,7 @@ class Shortcuts:
                 if asked.ticket:
                     self._shortcut_socket.dial(asked.ticket)
                 elif not self._ticket:
-                    listener, self._ticket = tickets.listen_as(node.host)
+                    listener, self._ticket = dial_tokens.listen_as(node.host)
                     self._shortcut_socket.serve(listener, self._ticket)
                 arrivals.dialled, arrivals.deadline = asked.ticket, None
                 reply = wire.ShortcutGranted(node.address, self._ticket)

@@ -14,9 +14,9 @@ import struct
 import time
 
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.sockets import tickets
+from monarch_hpc.runtime.sockets import dial_tokens
 
-_TOKEN_BYTES = tickets.SECRET_BYTES // 2
+_TOKEN_BYTES = dial_tokens.SECRET_BYTES // 2
 _STRANGERS = 64
 CONNECT_TIMEOUT = 3
 
@@ -25,7 +25,7 @@ class OneShotListener:
     """Listens as `host`, which is this one, until a peer shows the token."""
 
     def __init__(self, host: str) -> None:
-        self._listener, self.ticket = tickets.listen_as(host)
+        self._listener, self.ticket = dial_tokens.listen_as(host)
 
     def accept(self, timeout: float) -> socket.socket:
         """Return the connection that shows the token, and close the listener."""
