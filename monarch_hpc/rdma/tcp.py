@@ -86,7 +86,7 @@ class _Keeper(Actor):
                 listener = streams.OneShotListener(NODE.host)
             except OSError:
                 return None
-            connect, ticket = partial(listener.accept, 2 * streams.CONNECT_TIMEOUT), listener.ticket
+            connect, ticket = partial(listener.accept, 2 * streams.CONNECT_TIMEOUT), listener.dial_token
 
         def serve() -> None:
             with contextlib.suppress(OSError), connect() as connection:
@@ -193,6 +193,6 @@ class Exposed:
                 raise ConnectionError
             return streams.dial(ticket)
         listener = streams.OneShotListener(NODE.host)
-        asked = self._keeper.stream.call_one(self._number, size, reading, listener.ticket, left)
+        asked = self._keeper.stream.call_one(self._number, size, reading, listener.dial_token, left)
         asked._when_done(lambda: listener.close() if asked._outcome()[1] else None)
         return listener.accept(min(left, 2 * streams.CONNECT_TIMEOUT))

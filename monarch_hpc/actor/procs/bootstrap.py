@@ -47,7 +47,7 @@ def default_bootstrap_cmd() -> BootstrapCommand:
 Commands = BootstrapCommand | Callable[[Point], BootstrapCommand] | None
 
 
-def _encoded(command: BootstrapCommand, python: str | None) -> wire.Command:
+def _encoded(command: BootstrapCommand, python: str | None) -> wire.ProcCommand:
     if not isinstance(command, BootstrapCommand):
         raise TypeError(f"bootstrap_command takes a BootstrapCommand, or a function that returns one, not {command!r}.")
     for name, value in command.env.items():
@@ -55,10 +55,12 @@ def _encoded(command: BootstrapCommand, python: str | None) -> wire.Command:
             raise TypeError(f"Environment variables are strings, but {name!r} is {value!r}.")
     program, args = os.fspath(command.program), [os.fspath(arg) for arg in command.args]
     if (program, command.arg0, args) != (sys.executable, None, system.FORK_SERVER_ARGS):
-        return wire.Command(program, command.arg0, args, command.env, command.inherit_env)
+        return wire.ProcCommand(program, command.arg0, args, command.env, command.inherit_env)
     if python:
-        return wire.Command(python, None, args, {**command.env, system.PYTHON_VARIABLE: python}, command.inherit_env)
-    return wire.Command("", None, [], command.env, command.inherit_env)
+        return wire.ProcCommand(
+            python, None, args, {**command.env, system.PYTHON_VARIABLE: python}, command.inherit_env
+        )
+    return wire.ProcCommand("", None, [], command.env, command.inherit_env)
 
 
 def describe_spawn(

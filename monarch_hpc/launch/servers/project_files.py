@@ -15,7 +15,7 @@ from monarch_hpc.errors import UsageError
 from monarch_hpc.runtime.base import keys, system
 from monarch_hpc.runtime.base.frames import is_installed
 from monarch_hpc.runtime.snapshots import disk, kinds
-from monarch_hpc.runtime.snapshots.archive import File
+from monarch_hpc.runtime.snapshots.archive import ArchivedFile
 from monarch_hpc.runtime.snapshots.kinds import CODE, SETTINGS, TEXT
 
 IGNORE_FILE = ".monarchignore"
@@ -26,7 +26,7 @@ _ENVIRONMENTS = {"pyvenv.cfg", "conda-meta"}
 _BESIDE = ("../conf", "../config", "../configs")  # For those who submit from `src` or `scripts`.
 _BINARY = re.compile(rb"[\x00-\x07\x0e-\x1a\x1c-\x1f]")
 
-Found = Iterator[tuple[File, bytes]]
+Found = Iterator[tuple[ArchivedFile, bytes]]
 
 
 class ProjectFiles:
@@ -132,7 +132,7 @@ class ProjectFiles:
         self._bytes[kind] += len(content)
         if kind == CODE or not _BINARY.search(content):
             times = facts.st_mtime_ns, facts.st_ctime_ns
-            yield File(path, target, kind, facts.st_mode, *times, len(content)), content
+            yield ArchivedFile(path, target, kind, facts.st_mode, *times, len(content)), content
             yield from self._take(target, kind)
 
 

@@ -171,12 +171,12 @@ class Messenger:
     def on_died(self, died: wire.Died) -> None:
         host, name = wire.host_and_name(died.address)
         for callback in self._watching.get(host, {}).pop(name, ()):
-            callback(died.ending, False)
+            callback(died.exit_reason, False)
 
     def on_host_lost(self, lost: wire.HostLost) -> None:
         for callbacks in self._watching.pop(lost.host, {}).values():
             for callback in callbacks:
-                callback(lost.ending, True)
+                callback(lost.exit_reason, True)
 
     def lose_daemon(self, ending: wire.ExitReason) -> None:
         """Without its own daemon a node can reach nobody, now or later."""

@@ -274,4 +274,4 @@ def _on_credit(credit: wire.Credit) -> None:
 @handles(wire.ActorEnded)
 def on_actor_ended(ended: wire.ActorEnded) -> None:
     if remote := _remotes.get(ended.mesh):
-        remote.end(ended.rank, ended.ending)
+        remote.end(ended.rank, ended.exit_reason)

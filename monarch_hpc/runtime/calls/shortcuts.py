@@ -143,8 +143,8 @@ class Shortcuts:
         if socket := self._offered.get(granted.receiver):
             with contextlib.suppress(OSError):  # Without the spool, the daemons go on carrying the messages.
                 way = _Exit(socket, Spool(self._folder))
-                if granted.ticket:
-                    socket.dial(granted.ticket)
+                if granted.dial_token:
+                    socket.dial(granted.dial_token)
                 self._exits[granted.receiver] = way
                 del self._offered[granted.receiver]
 
@@ -166,18 +166,18 @@ class Shortcuts:
         node, sender = self._node, asked.sender
         reply: wire.Message = wire.ShortcutRefused(node.address)
         has_room = sender in self._arrivals or len(self._arrivals) < _MOST
-        if has_room and self._may_listen(node.address) != bool(asked.ticket):
+        if has_room and self._may_listen(node.address) != bool(asked.dial_token):
             self._watch(sender)
             arrivals = self._arrivals.setdefault(sender, _Arrivals())
             self._hang_up(arrivals)
             node.inbox.open_shortcut_socket(self._is_new)
             with contextlib.suppress(OSError):
-                if asked.ticket:
-                    self._shortcut_socket.dial(asked.ticket)
+                if asked.dial_token:
+                    self._shortcut_socket.dial(asked.dial_token)
                 elif not self._ticket:
                     listener, self._ticket = dial_tokens.listen_as(node.host)
                     self._shortcut_socket.serve(listener, self._ticket)
-                arrivals.dialled, arrivals.deadline = asked.ticket, None
+                arrivals.dialled, arrivals.deadline = asked.dial_token, None
                 reply = wire.ShortcutGranted(node.address, self._ticket)
         node.post(sender, reply)
 

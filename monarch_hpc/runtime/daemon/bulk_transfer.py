@@ -58,7 +58,7 @@ class BulkTransfer:
         self.handlers: dict[type, Callable[[Any], None]] = {
             wire.Offer: self._on_offer,
             wire.Invite: self._on_invite,
-            wire.Fetch: self._on_fetch,
+            wire.FetchPiece: self._on_fetch,
             wire.Piece: self._on_piece,
         }
 
@@ -115,7 +115,7 @@ class BulkTransfer:
     def to_host(self, here: str, host: str, name: str, frame: bytes, file: bulk.File) -> None:
         transfer = _Transfer(host, wire.Offer(os.urandom(8), here, host, name, frame, file.size()), file)
         self._transfers[transfer.offer.id, True] = transfer
-        transfer.offer.ticket = self._listen(transfer, here, _send_file, lambda _: None)
+        transfer.offer.dial_token = self._listen(transfer, here, _send_file, lambda _: None)
         self._post(wire.address(host), transfer.offer)
 
     def _on_invite(self, invite: wire.Invite) -> None:
@@ -123,11 +123,11 @@ class BulkTransfer:
 
             def then(worked: bool) -> None:
                 if not worked:
-                    self._on_fetch(wire.Fetch(invite.id, 0))
+                    self._on_fetch(wire.FetchPiece(invite.id, 0))
 
-            self._stream(transfer, partial(streams.dial, invite.ticket), _send_file, then)
+            self._stream(transfer, partial(streams.dial, invite.dial_token), _send_file, then)
 
-    def _on_fetch(self, fetch: wire.Fetch) -> None:
+    def _on_fetch(self, fetch: wire.FetchPiece) -> None:
         if transfer := self._transfers.get((fetch.id, True)):
             if fetch.offset >= transfer.offer.size:
                 return self._forget((fetch.id, True))
@@ -143,10 +143,10 @@ class BulkTransfer:
             if not transfer.in_pieces and (offer.id, False) in self._transfers:
                 self._continue_from(transfer, offer.size if worked else 0)
 
-        if offer.ticket and not self._shuns(offer.sender):
-            self._stream(transfer, partial(streams.dial, offer.ticket), _receive_file, then)
-        elif ticket := self._listen(transfer, offer.receiver, _receive_file, then):
-            self._post(wire.address(offer.sender), wire.Invite(offer.id, ticket))
+        if offer.dial_token and not self._shuns(offer.sender):
+            self._stream(transfer, partial(streams.dial, offer.dial_token), _receive_file, then)
+        elif dial_token := self._listen(transfer, offer.receiver, _receive_file, then):
+            self._post(wire.address(offer.sender), wire.Invite(offer.id, dial_token))
         else:
             then(False)
 
@@ -161,7 +161,7 @@ class BulkTransfer:
 
     def _continue_from(self, transfer: _Transfer, offset: int) -> None:
         offer = transfer.offer
-        self._post(wire.address(transfer.peer), wire.Fetch(offer.id, offset))
+        self._post(wire.address(transfer.peer), wire.FetchPiece(offer.id, offset))
         if offset >= offer.size:
             self._forget((offer.id, False))
             self._arrived(offer.name, offer.frame, transfer.file)
@@ -176,7 +176,7 @@ class BulkTransfer:
             with contextlib.suppress(OSError):
                 transfer.listener = listener = streams.OneShotListener(here)
                 self._stream(transfer, partial(listener.accept, _PATIENCE), move, then)
-                return listener.ticket
+                return listener.dial_token
         return None
 
     def _stream(self, transfer: _Transfer, connect: Callable[[], socket.socket], move: Mover, then: Then) -> None:

@@ -297,7 +297,7 @@ class Daemon:
             action(spawned)
 
     def _on_define(self, define: wire.Define) -> None:
-        groups = self._defined.setdefault(define.node, {})
+        groups = self._defined.setdefault(define.process, {})
         if define.group:
             groups[define.id] = define.group
             self._release(f"table of {define.id}", True)
@@ -432,7 +432,7 @@ class Daemon:
             unknown = wire.ExitReason(name, "is unknown to its daemon: it ended long ago, or the daemon has restarted.")
             self._post(subscribe.watcher, wire.Died(wire.address(subscribe.host, name), self._dead.get(name, unknown)))
 
-    def _on_node_ended(self, name: str, ending: wire.ExitReason) -> None:
+    def _on_node_ended(self, name: str, exit_reason: wire.ExitReason) -> None:
         self._spool_sender.flush()  # Its last words go before the news.
         if peer_socket := self._peer_sockets.pop(name, None):
             peer_socket.close()
@@ -440,13 +440,15 @@ class Daemon:
         others = system.stacks_file(self._folder, name), system.children_socket(self._folder, name)
         for path in (*socket_files(self._folder, name), *others):
             Path(path).unlink(missing_ok=True)
-        self._dead[name] = ending
+        self._dead[name] = exit_reason
         if len(self._dead) > _TOMBSTONES:
             del self._dead[next(iter(self._dead))]
         self._defined.pop(name, None)
         self._bulk_transfer.forget_node(name)
-        news = [(to, wire.Died(wire.address(host, name), ending)) for to, host in self._watchers.pop(name, {}).items()]
-        if ending.orderly and not self._why:
+        news = [
+            (to, wire.Died(wire.address(host, name), exit_reason)) for to, host in self._watchers.pop(name, {}).items()
+        ]
+        if exit_reason.orderly and not self._why:
             self._loop.later(0, partial(self._tell_after_last_replies, name, news))  # By then the inbox has been read.
         else:
             self._tell(news)
@@ -462,12 +464,12 @@ class Daemon:
     def _tell_after_last_replies(self, name: str, news: list[tuple[str, wire.Died]]) -> None:
         """A large reply may take long to reach its host, and the news of its sender's end would fail the call."""
         for _, died in news:
-            if died.ending.mishap and name in self._left:  # Libraries often crash in their own teardown.
-                died.ending.mishap = ""
+            if died.exit_reason.mishap and name in self._left:  # Libraries often crash in their own teardown.
+                died.exit_reason.mishap = ""
         self._on_fd_socket()
         self._bulk_transfer.when_sent(partial(self._tell, news))
 
-    def _on_link_lost(self, host: str, ending: wire.ExitReason) -> None:
+    def _on_link_lost(self, host: str, exit_reason: wire.ExitReason) -> None:
         on_host = wire.address(host)
         for watchers in self._watchers.values():
             for watcher in [watcher for watcher in watchers if watcher.startswith(on_host)]:
@@ -475,7 +477,7 @@ class Daemon:
         for expecting in self._expecting.values():
             expecting.difference_update([watcher for watcher in expecting if watcher.startswith(on_host)])
         for watcher in self._expecting.pop(host, ()):
-            self._post(watcher, wire.HostLost(host, ending))
+            self._post(watcher, wire.HostLost(host, exit_reason))
         self._bulk_transfer.forget_host(host)
         self._relay.on_host_lost(host)
 

@@ -26,7 +26,7 @@ _TICK = 0.5
 _FORKS_IN_FLIGHT = 32
 _IDLE_SERVERS = 2
 _THREADS, _OUR_THREADS = "OMP_NUM_THREADS", "MONARCH_DEFAULT_THREADS"
-_DEFAULT_COMMAND = wire.Command("", None, [], {}, True)
+_DEFAULT_COMMAND = wire.ProcCommand("", None, [], {}, True)
 
 
 @dataclass
@@ -51,7 +51,7 @@ class _ForkServer:
         self.in_flight = 0
 
     @staticmethod
-    def start(command: wire.Command, env: dict[str, str]) -> _ForkServer:
+    def start(command: wire.ProcCommand, env: dict[str, str]) -> _ForkServer:
         program = command.program or env.get(system.PYTHON_VARIABLE) or sys.executable
         channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, contextlib.ExitStack() as undo:
@@ -92,7 +92,7 @@ def _close_ends(proc: Proc) -> None:
         os.close(proc.capture.ends.pop())
 
 
-def _environment(spawn: wire.Spawn, command: wire.Command, shield: set[int]) -> dict[str, str]:
+def _environment(spawn: wire.Spawn, command: wire.ProcCommand, shield: set[int]) -> dict[str, str]:
     base = inheritance.host_environment(spawn.shell, spawn.env_changes) if spawn.env is None else spawn.env
     inherited = base if command.inherit_env else {}
     env = inheritance.without_task({os.fsdecode(name): os.fsdecode(value) for name, value in inherited.items()})

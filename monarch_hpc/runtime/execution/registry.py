@@ -184,14 +184,14 @@ def _abandon(cell: Cell, spawn: wire.Call, error: BaseException) -> None:
 
 @handles(wire.Undeliverable)
 def on_undeliverable(notice: wire.Undeliverable) -> None:
-    cause = notice.ending.text.partition("\n")[0]
+    cause = notice.exit_reason.text.partition("\n")[0]
     key = (notice.mesh, notice.rank)
     if key not in _warned:
         _warned.append(key)
-        logger.warning("Messages to %s, such as %s, are dropped. %s", notice.ending.path, notice.call, cause)
-    senders.on_actor_ended(wire.ActorEnded(notice.mesh, notice.rank, notice.ending))
+        logger.warning("Messages to %s, such as %s, are dropped. %s", notice.exit_reason.path, notice.call, cause)
+    senders.on_actor_ended(wire.ActorEnded(notice.mesh, notice.rank, notice.exit_reason))
     if cell := live.get(notice.actor):
-        cell.on_undeliverable(UndeliverableMessage(cell.path, notice.ending.path, f"{notice.call}: {cause}"))
+        cell.on_undeliverable(UndeliverableMessage(cell.path, notice.exit_reason.path, f"{notice.call}: {cause}"))
 
 
 _warned: deque[tuple[str, int]] = deque(maxlen=1024)

@@ -52,15 +52,15 @@ def owner_of(mesh: str) -> str:
     return mesh.rpartition("\0")[0]
 
 
-class Record(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+class MessagePart(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """A part of a message."""
 
 
-class Message(Record, tag=True):
+class Message(MessagePart, tag=True):
     """What one frame holds."""
 
 
-class ExitReason(Record):
+class ExitReason(MessagePart):
     """Why an actor, proc or host is gone."""
 
     cause: str  # The same for all that one event ends.
@@ -72,7 +72,7 @@ class ExitReason(Record):
     mishap: str = ""  # How a proc that was asked to end died before its threads and exit hooks were done.
 
 
-class Raised(Record):
+class Raised(MessagePart):
     """The body of an ERROR reply."""
 
     call: str
@@ -82,7 +82,7 @@ class Raised(Record):
     hostname: str
 
 
-class Group(Record):
+class Group(MessagePart):
     """The procs of a proc mesh: `per_host` consecutive ranks on each host."""
 
     id: str
@@ -101,7 +101,7 @@ class Group(Record):
         return self.hostnames[rank // self.per_host]
 
 
-class ActorSpec(Record):
+class ActorSpec(MessagePart):
     """What is known of an actor mesh without unpickling anything. Actors go by the rank of their proc in its group."""
 
     id: str  # Its owner's address and a number.
@@ -114,7 +114,7 @@ class ActorSpec(Record):
     has_cleanup: bool = False
 
 
-class Script(Record):
+class Script(MessagePart):
     """The controller's `__main__`, without its contents."""
 
     home: str  # The id of the process that runs it.
@@ -127,7 +127,7 @@ class Script(Record):
     snapshot: bytes = b""  # A batch job's archive of its project.
 
 
-class Command(Record):
+class ProcCommand(MessagePart):
     program: str  # Empty for the daemon's interpreter.
     arg0: str | None
     args: list[str]
@@ -135,20 +135,20 @@ class Command(Record):
     inherit_env: bool
 
 
-class Manifest(Record):
+class Manifest(MessagePart):
     pickle: bytes
     sizes: list[int]  # Of the buffers that travel beside it.
 
 
-class DialToken(Record):
+class DialToken(MessagePart):
     """The way through a `streams.OneShotListener`, or into a shortcut."""
 
     place: str
     port: int
-    token: bytes
+    secret: bytes
 
 
-class Timeouts(Record):
+class Timeouts(MessagePart):
     silence: float = 10
     orphan: float = 60
     connect: float = 30
@@ -228,7 +228,7 @@ class ActorEnded(Message):
 
     mesh: str
     rank: int
-    ending: ExitReason
+    exit_reason: ExitReason
 
 
 class Undeliverable(Message):
@@ -236,7 +236,7 @@ class Undeliverable(Message):
     mesh: str
     rank: int
     call: str
-    ending: ExitReason
+    exit_reason: ExitReason
 
 
 class Probe(Message):
@@ -278,13 +278,13 @@ class Settle(Message):
     failures: list[ActorEnded]  # Of actors that the receiver owns. Their own notices may be slower than this.
 
 
-class Work(Record):
+class Work(MessagePart):
     what: str
     rank: int  # -1 if it has none.
     kind: int = WORK
 
 
-class Unsettled(Record):
+class Unsettled(MessagePart):
     work: list[Work]
     sent: int
     groups: list[tuple[Group, list[int]]]  # The procs that it owns, each with the ranks that it knows to have ended.
@@ -306,12 +306,12 @@ class ProcReady(Message):
 
 class ShortcutAsked(Message):
     sender: str
-    ticket: DialToken | None  # If the receiver is to dial.
+    dial_token: DialToken | None  # If the receiver is to dial.
 
 
 class ShortcutGranted(Message):
     receiver: str
-    ticket: DialToken | None  # If the sender is to dial.
+    dial_token: DialToken | None  # If the sender is to dial.
 
 
 class ShortcutRefused(Message):
@@ -355,7 +355,7 @@ class Spawn(Message):
     env_changes: dict[bytes, bytes | None]
     script: Script
     torch: dict[str, Any]
-    commands: dict[int, Command]  # By rank; -1 for all.
+    commands: dict[int, ProcCommand]  # By rank; -1 for all.
     bind: list[dict[str, str]]
     gpus: list[int]  # For each proc of a host, its turn at the GPUs.
     preload: list[str]
@@ -385,7 +385,7 @@ class CastDone(Message):
 class Define(Message):
     """Gives a node's own daemon the table of a group that the node casts to. No table takes it back."""
 
-    node: str
+    process: str
     id: str
     group: Group | None
 
@@ -429,12 +429,12 @@ class Subscribe(Message):
 
 class Died(Message):
     address: str
-    ending: ExitReason
+    exit_reason: ExitReason
 
 
 class HostLost(Message):
     host: str
-    ending: ExitReason
+    exit_reason: ExitReason
 
 
 class Kill(Message):
@@ -455,7 +455,7 @@ class Control(Message):
     port: int
 
 
-class HostFacts(Record):
+class HostFacts(MessagePart):
     hostname: str
     python: str
     version: str
@@ -560,15 +560,15 @@ class Offer(Message):
     name: str
     frame: bytes
     size: int
-    ticket: DialToken | None = None
+    dial_token: DialToken | None = None
 
 
 class Invite(Message):
     id: bytes
-    ticket: DialToken
+    dial_token: DialToken
 
 
-class Fetch(Message):
+class FetchPiece(Message):
     """Asks for the next piece of a file; at its end, says that all has come."""
 
     id: bytes
@@ -584,7 +584,7 @@ class Piece(Message):
 # Between a daemon and its fork servers.
 
 
-class Launch(Record):
+class Launch(MessagePart):
     """What a new proc is told."""
 
     folder: str

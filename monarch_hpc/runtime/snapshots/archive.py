@@ -13,7 +13,7 @@ from monarch_hpc.runtime.snapshots import disk
 _TITLE, _COMMENT_BYTES = "monarch-hpc snapshot, format 1", 64
 
 
-class File(NamedTuple):
+class ArchivedFile(NamedTuple):
     path: str  # Its folder has no links in it.
     target: str  # Where it leads if it is a link, or else `path`.
     kind: str
@@ -24,7 +24,7 @@ class File(NamedTuple):
     offset: int = 0
 
 
-def write(path: str, root: str, ignored: list[str], files: Iterable[tuple[File, bytes]]) -> None:
+def write(path: str, root: str, ignored: list[str], files: Iterable[tuple[ArchivedFile, bytes]]) -> None:
     import zipfile
 
     with open(disk.open_fd(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as raw:
@@ -56,7 +56,7 @@ class Archive:
         self.root: str = index["root"]
         self.ignored: list[str] = index["ignored"]
         self.taken: int = index["taken"]
-        self.files = {row[0]: File(*row) for row in index["files"]}
+        self.files = {row[0]: ArchivedFile(*row) for row in index["files"]}
 
-    def content(self, file: File) -> bytes:
+    def content(self, file: ArchivedFile) -> bytes:
         return disk.read(self.path, file.size, file.offset)

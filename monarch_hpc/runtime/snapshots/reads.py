@@ -12,7 +12,7 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from monarch_hpc.runtime.snapshots import disk
-from monarch_hpc.runtime.snapshots.archive import File
+from monarch_hpc.runtime.snapshots.archive import ArchivedFile
 from monarch_hpc.runtime.snapshots.view import View, text_of
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -100,7 +100,7 @@ def _descriptor_with(content: bytes) -> int:
     return fd
 
 
-def _stat_of(file: File, is_folder: bool = False) -> os.stat_result:
+def _stat_of(file: ArchivedFile, is_folder: bool = False) -> os.stat_result:
     """Caches such as Numba's know a file's version by its time and size."""
     mode, seconds = stat.S_IFDIR | 0o755 if is_folder else file.mode, file.mtime / 1e9
     times = {f"st_{which}time": seconds for which in "amc"} | {f"st_{which}time_ns": file.mtime for which in "amc"}

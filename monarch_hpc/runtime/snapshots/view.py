@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from monarch_hpc.runtime.snapshots import disk, kinds
-from monarch_hpc.runtime.snapshots.archive import Archive, File
+from monarch_hpc.runtime.snapshots.archive import Archive, ArchivedFile
 from monarch_hpc.runtime.snapshots.journal import NAMED, UNSEEN, WRITTEN, Journal
 
 AS_IT_IS, EDITED, DELETED, UNCLEAR = range(4)
@@ -31,7 +31,7 @@ def text_of(path: Any) -> str:
     return "" if "\0" in text else text
 
 
-def _paths_to(file: File) -> set[str]:
+def _paths_to(file: ArchivedFile) -> set[str]:
     return {file.path, file.target, *disk.parents(file.path)}
 
 
@@ -77,10 +77,10 @@ class View:
             with contextlib.suppress(OSError):
                 os.write(2, os.fsencode(f"monarch: {path.removeprefix(self.root + '/')} {news}.\n"))
 
-    def is_untouched(self, file: File, facts: os.stat_result) -> bool:
+    def is_untouched(self, file: ArchivedFile, facts: os.stat_result) -> bool:
         return facts.st_ctime_ns == file.ctime < self.archive.taken - _COARSE
 
-    def state(self, file: File) -> int:
+    def state(self, file: ArchivedFile) -> int:
         try:
             if not (facts := disk.fresh_stat(file.path)):
                 is_users = file.kind != kinds.TEXT or file.path in self.journal.gone(self.archive.path)
@@ -96,7 +96,7 @@ class View:
         except (PermissionError, IsADirectoryError):
             return AS_IT_IS
 
-    def _judge(self, file: File, facts: os.stat_result) -> int:
+    def _judge(self, file: ArchivedFile, facts: os.stat_result) -> int:
         submitted = self.archive.content(file)
         has_all = facts.st_size >= file.size and disk.read(file.path, file.size) == submitted
         if (has_all and facts.st_size == file.size) or self._is_written(file):
@@ -111,12 +111,12 @@ class View:
             begun_by = min(changed, max(unseen, self.journal.last_mark([file.path], WRITTEN)))
         return UNCLEAR if begun_by > 0 and self._has_run(file.path, begun_by, changed) else EDITED
 
-    def _looks_like_input(self, file: File) -> bool:
+    def _looks_like_input(self, file: ArchivedFile) -> bool:
         name = file.path.removeprefix(f"{self.root}/")
         is_plain = file.path == file.target and b"\0" not in disk.read(file.path, 512)
         return is_plain and kinds.is_watched(name) and not kinds.speaks_of_output(name)
 
-    def _is_written(self, file: File) -> bool:
+    def _is_written(self, file: ArchivedFile) -> bool:
         return not self.written.isdisjoint(paths := _paths_to(file)) or self._has_mark(paths, WRITTEN)
 
     def _has_mark(self, paths: set[str], what: str) -> bool:
@@ -125,7 +125,7 @@ class View:
     def _has_run(self, path: str, begun_by: int, until: int) -> bool:
         return self.journal.has_run([self.root, *disk.parents(path)], begun_by, until)
 
-    def is_outdated(self, file: File) -> bool:
+    def is_outdated(self, file: ArchivedFile) -> bool:
         return self.state(file) in (EDITED, DELETED)
 
     def content(self, path: Any) -> bytes | None:
@@ -135,14 +135,14 @@ class View:
         self.say(file.path, _NEWS[state])
         return None if state == UNCLEAR else self.archive.content(file)
 
-    def deleted_file(self, path: str) -> File | None:
+    def deleted_file(self, path: str) -> ArchivedFile | None:
         """Return the file at this place that the user has deleted, or else one from below it."""
         if file := self.files.get(path):
             return file if self.state(file) == DELETED else None
         below = (self.deleted_file(os.path.join(path, name)) for name in self.folders.get(path, ()))
         return next(filter(None, below), None)
 
-    def stand_in(self, path: Any) -> File | None:
+    def stand_in(self, path: Any) -> ArchivedFile | None:
         """Like `deleted_file`, for a path that the job has just found missing."""
         if file := self.deleted_file(self.find(path)):
             self.say(file.path, _NEWS[DELETED])

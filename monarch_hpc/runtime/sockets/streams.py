@@ -25,7 +25,7 @@ class OneShotListener:
     """Listens as `host`, which is this one, until a peer shows the token."""
 
     def __init__(self, host: str) -> None:
-        self._listener, self.ticket = dial_tokens.listen_as(host)
+        self._listener, self.dial_token = dial_tokens.listen_as(host)
 
     def accept(self, timeout: float) -> socket.socket:
         """Return the connection that shows the token, and close the listener."""
@@ -54,8 +54,8 @@ class OneShotListener:
 
     def _has_token(self, caller: socket.socket) -> bool:
         with contextlib.suppress(OSError):
-            if hmac.compare_digest(caller.recv(_TOKEN_BYTES), self.ticket.token[:_TOKEN_BYTES]):
-                caller.sendall(_countersign(self.ticket))
+            if hmac.compare_digest(caller.recv(_TOKEN_BYTES), self.dial_token.secret[:_TOKEN_BYTES]):
+                caller.sendall(_countersign(self.dial_token))
                 return True
         return False
 
@@ -65,16 +65,16 @@ class OneShotListener:
             self._listener.shutdown(socket.SHUT_RDWR)
 
 
-def _countersign(ticket: wire.DialToken) -> bytes:
-    return ticket.token[_TOKEN_BYTES:]
+def _countersign(dial_token: wire.DialToken) -> bytes:
+    return dial_token.secret[_TOKEN_BYTES:]
 
 
-def dial(ticket: wire.DialToken) -> socket.socket:
+def dial(dial_token: wire.DialToken) -> socket.socket:
     """Connect to a listener. It must know the other half of the token, or a stranger has taken over its port."""
-    connection = socket.create_connection((ticket.place, ticket.port), CONNECT_TIMEOUT)
+    connection = socket.create_connection((dial_token.place, dial_token.port), CONNECT_TIMEOUT)
     try:
-        connection.sendall(ticket.token[:_TOKEN_BYTES])
-        if not hmac.compare_digest(connection.recv(_TOKEN_BYTES), _countersign(ticket)):
+        connection.sendall(dial_token.secret[:_TOKEN_BYTES])
+        if not hmac.compare_digest(connection.recv(_TOKEN_BYTES), _countersign(dial_token)):
             raise ConnectionError("The other end does not know the token.")
     except BaseException:
         connection.close()

@@ -122,22 +122,22 @@ class Dialled(Socket):
 class OneWay(Socket):
     """An end of shortcuts. It either serves or dials, and each connection has its ticket's token for a key."""
 
-    def serve(self, listener: socket.socket, ticket: DialToken) -> None:
+    def serve(self, listener: socket.socket, dial_token: DialToken) -> None:
         listener.setblocking(False)
-        _set(self._raw, **_curve(ticket.token, _url(ticket), serves=True), use_fd=listener.detach())
-        self._raw.bind(_url(ticket))
+        _set(self._raw, **_curve(dial_token.secret, _url(dial_token), serves=True), use_fd=listener.detach())
+        self._raw.bind(_url(dial_token))
 
-    def dial(self, ticket: DialToken) -> None:
-        _set(self._raw, **_curve(ticket.token, _url(ticket), serves=False))
-        self._raw.connect(_url(ticket))
+    def dial(self, dial_token: DialToken) -> None:
+        _set(self._raw, **_curve(dial_token.secret, _url(dial_token), serves=False))
+        self._raw.connect(_url(dial_token))
 
-    def hang_up(self, ticket: DialToken) -> None:
+    def hang_up(self, dial_token: DialToken) -> None:
         with contextlib.suppress(zmq.ZMQError):  # ZeroMQ has given the connection up itself.
-            self._raw.disconnect(_url(ticket))
+            self._raw.disconnect(_url(dial_token))
 
 
-def _url(ticket: DialToken) -> str:
-    return f"tcp://{network.join_port(ticket.place, ticket.port)}"
+def _url(dial_token: DialToken) -> str:
+    return f"tcp://{network.join_port(dial_token.place, dial_token.port)}"
 
 
 def _set(raw: zmq.Socket[bytes], **options: Any) -> None:
