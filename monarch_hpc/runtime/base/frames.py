@@ -87,6 +87,10 @@ def belongs_to(file: str, module: ModuleType) -> bool:
     return file.startswith(own.removesuffix("__init__.py")) if own.endswith("/__init__.py") else file == own
 
 
+def is_from_file(code: CodeType, file: object) -> bool:
+    return code.co_filename == file
+
+
 def is_in_module(frame: FrameType | None, names: tuple[str, ...]) -> bool:
     """Say whether a frame runs in one of the modules with exactly these names."""
     return frame is not None and frame.f_globals.get("__name__") in names

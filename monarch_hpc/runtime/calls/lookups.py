@@ -9,8 +9,7 @@ from typing import Any
 from monarch_hpc.runtime.calls import codec
 from monarch_hpc.runtime.calls.messenger import NODE, handles
 from monarch_hpc.runtime.calls.pending import Question
-from monarch_hpc.runtime.pickling import main_module
-from monarch_hpc.runtime.pickling.namespaces import Process
+from monarch_hpc.runtime.pickling import main_module, namespaces
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets.loop import guarded
 
@@ -21,7 +20,7 @@ handles(wire.Lookup)(_asked.put)
 
 def start() -> None:
     """Call this once the node has started."""
-    Process.address, Process.fetch = NODE.address, main_module.fetching(_ask)
+    namespaces.process.address, namespaces.process.fetch = NODE.address, main_module.fetching(_ask)
     if NODE.name == wire.CONTROLLER:  # Now, since no thread can start while the interpreter exits.
         threading.Thread(target=_serve, name="monarch-lookups", daemon=True).start()
 

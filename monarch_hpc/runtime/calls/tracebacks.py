@@ -12,8 +12,8 @@ import traceback
 
 from monarch_hpc.runtime.base import system
 from monarch_hpc.runtime.calls import codec
+from monarch_hpc.runtime.pickling import namespaces
 from monarch_hpc.runtime.pickling.exceptions import stand_in, summary
-from monarch_hpc.runtime.pickling.namespaces import Process
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.protocol.stats import printable
 
@@ -33,7 +33,7 @@ def format_exception(error: BaseException) -> str:
             f"\n{socket.gethostname()} looked for {error.name!r} in {sys.path}. Install it there, put it on a shared "
             "file system, or send it with cloudpickle.register_pickle_by_value."
         )
-    if isinstance(error, NameError) and Process.script:
+    if isinstance(error, NameError) and namespaces.process.script:
         text += (
             "\nA proc gets a global of the script with the code that uses it, so define it before the spawn or call."
         )

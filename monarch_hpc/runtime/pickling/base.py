@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 
 from monarch_hpc.runtime.pickling import culprits, exceptions, functions, namespaces, reducers, tensors
-from monarch_hpc.runtime.pickling.namespaces import Class, Namespace
+from monarch_hpc.runtime.pickling.namespaces import Class, Namespace, process
 
 BufferCallback = Callable[[pickle.PickleBuffer], Any] | None
 _OF_MODULE = ("__name__", "__package__", "__path__", "__file__")
@@ -60,7 +60,7 @@ class BasePickler(cloudpickle.Pickler):
         return NotImplemented
 
     def _reduce_any_class(self, kind: type) -> Any:
-        known = namespaces.classes.get(kind)
+        known = process.classes.get(kind)
         if known is None or (known.is_home and not namespaces.is_by_value(kind.__module__)):
             usual = self.as_cloudpickle_would(kind)
             if usual is NotImplemented or len(usual) == 2:  # It goes by name.
@@ -68,8 +68,8 @@ class BasePickler(cloudpickle.Pickler):
             module = sys.modules.get(kind.__module__)
             if getattr(module, kind.__name__, None) is kind and not namespaces.is_by_value(kind.__module__):
                 return getattr, (module, kind.__name__)  # Its module has renamed it, as torch has SDPBackend.
-            with namespaces.lock:
-                known = namespaces.classes.get(kind) or Class(kind, os.urandom(12).hex(), bool(global_of(kind)))
+            with process.lock:
+                known = process.classes.get(kind) or Class(kind, os.urandom(12).hex(), bool(global_of(kind)))
         return self._reduce_class(kind, known)
 
     def as_cloudpickle_would(self, kind: type) -> Any:
@@ -141,7 +141,7 @@ class _Checksum:
         self.value, self.size = zlib.crc32(data, self.value), self.size + len(data)
 
 
-class Survey(BasePickler):
+class TrialPickler(BasePickler):
     """Finds whether a value can be pickled, and a checksum of it. That leaves out what classes and globals hold."""
 
     def __init__(self, is_definition: bool = True) -> None:
@@ -157,7 +157,7 @@ class Survey(BasePickler):
 def checksum(value: Any, is_definition: bool = True) -> int | None:
     """Return None for a value that cannot be pickled."""
     try:
-        return Survey(is_definition).measure(value)[0]
+        return TrialPickler(is_definition).measure(value)[0]
     except Exception:
         return None
 

@@ -16,11 +16,11 @@ from typing import Any
 
 from monarch_hpc.runtime.base import imports
 from monarch_hpc.runtime.pickling import main_module, pickler
-from monarch_hpc.runtime.pickling.namespaces import MAIN, Process
+from monarch_hpc.runtime.pickling.namespaces import MAIN, process
 from monarch_hpc.runtime.protocol import wire
 
 
-class _Call:
+class _CallOnLoad:
     def __init__(self, function: Any, *args: Any) -> None:
         self._reduced = function, args
 
@@ -44,12 +44,12 @@ class Family:
 
         def prepare(name: str) -> dict[str, Any]:
             data = usual(name)
-            if not Process.script or vars(sys.modules[MAIN]) is not Process.script.values:
+            if not process.script or vars(sys.modules[MAIN]) is not process.script.values:
                 return data
             self._listen()
             data = {key: value for key, value in data.items() if not key.startswith("init_main_from")}
-            path = _Call(spawn.prepare, {"sys_path": data["sys_path"]})  # The child must find this module first.
-            return {"monarch": [path, _Call(_join, wire.encode(main_module.describe()), self._file)], **data}
+            path = _CallOnLoad(spawn.prepare, {"sys_path": data["sys_path"]})  # The child must find this module first.
+            return {"monarch": [path, _CallOnLoad(_join, wire.encode(main_module.describe()), self._file)], **data}
 
         spawn.get_preparation_data = prepare
 
@@ -62,7 +62,7 @@ class Family:
 
     def _become_child(self) -> None:
         self._is_proc = False
-        Process.fetch = main_module.fetching(self._ask)
+        process.fetch = main_module.fetching(self._ask)
 
     def _ask(self, address: str, module: str, name: str) -> Any:
         try:

@@ -7,15 +7,13 @@ import enum
 import sys
 import types
 import typing
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from monarch_hpc.runtime.pickling import namespaces
 from monarch_hpc.runtime.pickling.functions import annotations_of
-from monarch_hpc.runtime.pickling.namespaces import Class, Process
+from monarch_hpc.runtime.pickling.namespaces import Class, process
 
-_recent: deque[type] = deque(maxlen=256)
 _LARGEST_KEPT = 1 << 16
 _OF_EVERY_MEMBER = {"_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_", "_hash_"}
 
@@ -76,12 +74,12 @@ def make_class(
     identity: tuple[str, bool, str, str], qualname: str, parents: tuple[type, ...], make: Callable[..., type], args: Any
 ) -> type:
     id, is_named, home, address = identity
-    with namespaces.lock:
-        if (kind := namespaces.classes_by_id.get(id)) is None:
+    with process.lock:
+        if (kind := process.classes_by_id.get(id)) is None:
             with _without_hooks(parents[0], parents[1:]):
                 kind = make(*args[:-2], None, None)  # Without cloudpickle's own table of classes.
             namespaces.builtin(kind, "__setattr__")(kind, "__qualname__", qualname)
-            Class(kind, id, is_named, *(("", "") if home == Process.id else (home, address)))
+            Class(kind, id, is_named, *(("", "") if home == process.id else (home, address)))
     return kind
 
 
@@ -90,9 +88,7 @@ def _without_hooks(metaclass: type, bases: tuple[type, ...]) -> Iterator[None]:
     """The script's own hooks ran when it defined the class, and what they did travels. They must not run again."""
     places = {(parent, "__init_subclass__") for base in bases for parent in base.__mro__}
     places |= {(parent, name) for parent in metaclass.__mro__ for name in ("__prepare__", "__new__", "__init__")}
-    hooks = {
-        (kind, name): vars(kind)[name] for kind, name in places if kind in namespaces.classes and name in vars(kind)
-    }
+    hooks = {(kind, name): vars(kind)[name] for kind, name in places if kind in process.classes and name in vars(kind)}
     for kind, name in hooks:
         namespaces.builtin(kind, "__delattr__")(kind, name)
     try:
@@ -104,16 +100,16 @@ def _without_hooks(metaclass: type, bases: tuple[type, ...]) -> Iterator[None]:
 
 def keep(kind: type) -> None:
     """A class has been loaded. If it is local and small, keep its state for a while though nothing holds it."""
-    known = namespaces.classes[kind]
+    known = process.classes[kind]
     if not known.is_whole and sum(arrival.stamp.size for arrival in list(known.arrivals.values())) <= _LARGEST_KEPT:
-        _recent.append(kind)
+        process.recent_classes.append(kind)
     known.is_whole = True
 
 
 def has_own_new(value: Any) -> bool:
     """Say whether unpickling an object would call a `__new__` of the script, with no arguments."""
     kind: Any = type(value)
-    if kind.__new__ is object.__new__ or kind not in namespaces.classes or isinstance(value, type):
+    if kind.__new__ is object.__new__ or kind not in process.classes or isinstance(value, type):
         return False
     is_usual = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
     takes_none = not (hasattr(kind, "__getnewargs__") or hasattr(kind, "__getnewargs_ex__"))
@@ -122,7 +118,7 @@ def has_own_new(value: Any) -> bool:
 
 def finish_class(kind: Any, state: tuple[Any, Any]) -> None:
     _, (virtual_subclasses, members) = state
-    if not namespaces.classes[kind].is_home:
+    if not process.classes[kind].is_home:
         for subclass in virtual_subclasses:
             kind.register(subclass)
         for name, attributes in members.items():

@@ -12,6 +12,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from monarch_hpc.runtime.pickling import functions, namespaces
+from monarch_hpc.runtime.pickling.namespaces import process
 
 _MOST_VISITED = 1_000_000
 _ATOMS = (str, bytes, int, float, type(None), ModuleType)
@@ -27,7 +28,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
             used = () if namespaces.namespace_of(value) else functions.globals_used_by(value.__code__)
             yield from ((f", in the global {key} of {name}()", scope[key]) for key in used if key in scope)
         return
-    if isinstance(value, type) and value not in namespaces.classes:
+    if isinstance(value, type) and value not in process.classes:
         return
     if isinstance(value, dict):
         yield from ((f"[{reprlib.repr(key)}]", part) for key, part in dict.items(value))

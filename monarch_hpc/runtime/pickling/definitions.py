@@ -22,22 +22,18 @@ from monarch_hpc.runtime.pickling.namespaces import (
     ABSENT,
     Class,
     Holder,
+    LazyValue,
     Mark,
     Missing,
     Namespace,
-    Process,
-    Recipe,
     Stamp,
+    process,
 )
 
 _IMMUTABLE = frozenset({int, float, complex, bool, type(None), str, bytes})
 _FIRST = _IMMUTABLE | {FunctionType, property, tuple, frozenset}
 _EMPTY = ()
 _ADVICE = "Make it in the proc: in `bootstrap`, or in the actor's __init__."
-
-_serials: dict[int, int] = {}  # Of the parameters that this process has sent, by id.
-_new_serial = itertools.count().__next__
-_parameters: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()  # Those received.
 
 
 def _is_fixed(value: Any) -> bool:
@@ -67,10 +63,11 @@ class _Parameter:
     """A leaf of autograd, which stays one object in the receiver while the sender leaves it as it is."""
 
     def __init__(self, tensor: Any) -> None:
-        if id(tensor) not in _serials:
-            _serials[id(tensor)] = _new_serial()
-            weakref.finalize(tensor, _serials.pop, id(tensor)).atexit = False
-        self.value, self.key = tensor, (Process.id, _serials[id(tensor)], base.checksum(tensor))
+        serials = process.sent_parameters
+        if id(tensor) not in serials:
+            serials[id(tensor)] = process.new_serial()
+            weakref.finalize(tensor, serials.pop, id(tensor)).atexit = False
+        self.value, self.key = tensor, (process.id, serials[id(tensor)], base.checksum(tensor))
 
 
 class Definitions(base.BasePickler):
@@ -184,22 +181,22 @@ class Definitions(base.BasePickler):
         if isinstance(holder, Namespace) and may_be_imported and (origin := source.imported_from(holder, name, value)):
             with contextlib.suppress(Exception):
                 contents = imported.contents_of(origin[0], value)
-                return Recipe(imported.adopt, *origin, contents), *base.Survey().measure(contents)
-            return Recipe(imported.adopt, *origin, None), 0, 0
+                return LazyValue(imported.adopt, *origin, contents), *base.TrialPickler().measure(contents)
+            return LazyValue(imported.adopt, *origin, None), 0, 0
         if maker := _maker_of_generator(holder, name, value):
-            return Recipe(maker), 0, 0
-        survey = base.Survey()
+            return LazyValue(maker), 0, 0
+        trial = base.TrialPickler()
         try:
-            return value, *survey.measure(value)
+            return value, *trial.measure(value)
         except self._strict:
             raise
         except Exception as error:
-            why = survey.explain(error, {binding.title: value})
+            why = trial.explain(error, {binding.title: value})
             if isinstance(holder, Class) and hasattr(type(value), "__get__"):
                 raise pickle.PicklingError(why) from None
         if isinstance(holder, Namespace) and callable(value) and (code := source.decorated_definition(holder, name)):
             needs = self.globals_named(holder, set(functions.globals_of(code, holder.values)) - {name})
-            return Recipe(_defined, holder, code, name, needs), 0, 0
+            return LazyValue(_defined, holder, code, name, needs), 0, 0
         return Missing(f"{why}. So it has not come to this process. {_ADVICE}"), 0, 0
 
     def _reduce_class(self, kind: type, known: Class) -> Any:
@@ -241,14 +238,14 @@ def _defined(namespace: Namespace, code: CodeType, name: str, needs: Any) -> Any
 
 
 def _same_parameter(tensor: Any, key: tuple[Any, ...]) -> Any:
-    return _parameters.setdefault(key, tensor)
+    return process.received_parameters.setdefault(key, tensor)
 
 
 def _bind(value: Any, holder: Any, name: str, stamp: tuple[str, int, int, int]) -> Any:
     raise AssertionError("Only `load` reads definitions.")
 
 
-class _Loader(pickle.Unpickler):
+class _DefinitionsLoader(pickle.Unpickler):
     def __init__(self, file: Any, buffers: Iterator[Any] | None) -> None:
         super().__init__(file, buffers=buffers)
         self.offered: list[tuple[Holder, str]] = []
@@ -262,7 +259,7 @@ class _Loader(pickle.Unpickler):
         return self._bind if found is _bind else self._finish_class if found is classes.finish_class else found
 
     def _bind(self, value: Any, holder: Any, name: str, stamp: tuple[str, int, int, int]) -> Any:
-        holder = namespaces.classes[holder] if isinstance(holder, type) else holder
+        holder = process.classes[holder] if isinstance(holder, type) else holder
         self.offered.append((holder, name))
         return holder.offer(name, value, Stamp(*stamp), base.checksum)
 
@@ -272,7 +269,7 @@ class _Loader(pickle.Unpickler):
 
 
 def load(file: Any, buffers: Iterator[Any] | None) -> None:
-    loader = _Loader(file, buffers)
+    loader = _DefinitionsLoader(file, buffers)
     imported.note_modules()
     try:
         loader.load()

@@ -14,7 +14,7 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from monarch_hpc.runtime.pickling import source
-from monarch_hpc.runtime.pickling.namespaces import Namespace, is_by_value
+from monarch_hpc.runtime.pickling.namespaces import Namespace, is_by_value, process
 
 _GLOBAL_OPS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _SLOTS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
@@ -155,7 +155,7 @@ def _marshalled(code: CodeType, file: str) -> bytes:
 def reduce_code(code: CodeType) -> tuple[Any, ...]:
     """cloudpickle drops the file name, which tracebacks and pdb need."""
     file = code.co_filename
-    lines = source.lines_in_memory(file) if file not in _files_of_script else None
+    lines = source.lines_in_memory(file) if file != process.script_file else None
     return _load_code, (_marshalled(code, file), lines)
 
 
@@ -164,12 +164,3 @@ def _load_code(data: bytes, lines: list[str] | None) -> CodeType:
     if lines and not source.lines_in_memory(code.co_filename):
         source.remember(code.co_filename, lines)
     return code
-
-
-_files_of_script: set[str] = set()
-
-
-def remember_script(file: str, lines: list[str]) -> None:
-    """Keep the source of the script, which every proc gets at its start."""
-    _files_of_script.add(file)
-    source.remember(file, lines)

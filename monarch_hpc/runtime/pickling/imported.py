@@ -11,11 +11,11 @@ import threading
 from typing import Any
 
 from monarch_hpc.runtime.pickling import reducers
+from monarch_hpc.runtime.pickling.namespaces import process
 
 Contents = tuple[Any, dict[str, Any]] | None  # Items and attributes.
 
 _loading = threading.local()
-_adopted: set[tuple[str, str]] = set()
 
 
 def is_generator(value: Any) -> bool:
@@ -41,8 +41,9 @@ def _is_blank(value: Any) -> bool:
 
 def adopt(module: str, name: str, contents: Contents) -> Any:
     """If this process had imported the module before, it may have filled in what the script has left blank."""
-    may_be_filled = (module, name) not in _adopted and module in itertools.islice(list(sys.modules), _loading.modules)
-    _adopted.add((module, name))
+    is_first = (module, name) not in process.adopted_imports
+    may_be_filled = is_first and module in itertools.islice(list(sys.modules), _loading.modules)
+    process.adopted_imports.add((module, name))
     value, (items, attributes) = reducers.attribute_of(module, name), contents or (None, {})
     for held, sent in (value, items), (getattr(value, "__dict__", {}), attributes):
         if may_be_filled and isinstance(sent, dict):

@@ -14,29 +14,28 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from monarch_hpc.runtime.pickling import functions, namespaces, pickler
-from monarch_hpc.runtime.pickling.namespaces import MAIN, Namespace, Process
+from monarch_hpc.runtime import snapshots
+from monarch_hpc.runtime.pickling import namespaces, pickler, source
+from monarch_hpc.runtime.pickling.namespaces import MAIN, Namespace, process
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.snapshots import Active
 
 _LAST = (ModuleType, str, bytes, int, float)  # Finalizers may need such globals.
-_kept: list[object] = []
 _asking = threading.local()
 
 
 def describe() -> wire.Script:
     """Return what a new process needs to have this one's script."""
-    script = Process.script
+    script = process.script
     values = script.values if script else vars(sys.modules[MAIN])
     file = values.get("__file__") or ""
     return wire.Script(
-        *(script.place if script else (Process.id, Process.address)),
+        *(script.place if script else (process.id, process.address)),
         file=os.fsencode(file),
         source=os.fsencode("".join(linecache.getlines(file))),
         argv=[os.fsencode(str(word)) for word in sys.argv],
         module=getattr(values.get("__spec__"), "name", ""),
         doc=None if values.get("__doc__") is None else str(values["__doc__"]).encode(errors="replace").decode(),
-        snapshot=os.fsencode(Active.archive),
+        snapshot=os.fsencode(snapshots.active_archive),
     )
 
 
@@ -46,14 +45,14 @@ def install(script: wire.Script) -> None:
     values = vars(module)
     values["__doc__"] = script.doc
     if script.file:
-        values["__file__"] = os.fsdecode(script.file)
-        functions.remember_script(values["__file__"], os.fsdecode(script.source).splitlines(keepends=True))
+        values["__file__"] = process.script_file = os.fsdecode(script.file)
+        source.remember(process.script_file, os.fsdecode(script.source).splitlines(keepends=True))
     if script.module:  # It was run with `python -m`.
         values.update(__spec__=ModuleSpec(script.module, None), __package__=script.module.rpartition(".")[0])
-    _kept.extend([sys.modules[MAIN], weakref.ref(module, functools.partial(_release, values))])
+    process.kept_for_exit.extend([sys.modules[MAIN], weakref.ref(module, functools.partial(_release, values))])
     sys.modules[MAIN] = sys.modules["__mp_main__"] = module
     sys.argv[:] = map(os.fsdecode, script.argv)
-    Process.script = namespace = Namespace(MAIN, values, script.home, script.address)
+    process.script = namespace = Namespace(MAIN, values, script.home, script.address)
 
 
 def _release(values: dict[str, Any], module: object) -> None:
@@ -68,9 +67,9 @@ def answer(module: str, name: str, dumps: Callable[[Any, pickler.Audience], Any]
     """Return the pickle of a global, or with no module, of the class whose id is `name`. Text tells of an error."""
     try:
         if not module:
-            if name not in namespaces.classes_by_id and Process.script:
-                Process.fetch(Process.script.place[1], module, name)
-            return dumps([namespaces.classes_by_id[name]], pickler.NEW)
+            if name not in process.classes_by_id and process.script:
+                process.fetch(process.script.place[1], module, name)
+            return dumps([process.classes_by_id[name]], pickler.NEW)
         if not (namespace := namespaces.namespace_named(module)):
             return dumps(f"no module {module!r} travels by value", pickler.NEW)
         namespace.lookup(name)
@@ -80,7 +79,7 @@ def answer(module: str, name: str, dumps: Callable[[Any, pickler.Audience], Any]
 
 
 def fetching(ask: Callable[[str, str, str], Any]) -> Callable[[str, str, str], Any]:
-    """Make `Process.fetch` from a function that loads an `answer`."""
+    """Make `process.fetch` from a function that loads an `answer`."""
 
     @functools.wraps(ask)
     def fetch(address: str, module: str, name: str) -> Any:

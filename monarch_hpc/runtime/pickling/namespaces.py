@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import builtins
 import importlib.util
+import itertools
 import math
 import os
 import pickle
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
@@ -21,6 +23,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
 
+from monarch_hpc.runtime.base import frames
 from monarch_hpc.runtime.base.locks import RLock
 
 MAIN = "__main__"
@@ -28,17 +31,42 @@ ABSENT = object()
 _LARGEST_HELD = 1 << 20
 
 
-class Process:
-    """Who this process is."""
+class PicklingState:
+    """All that pickling remembers from one message to the next. There is one, `process`."""
 
-    id = os.urandom(8).hex()
-    address = ""  # Where others can ask it for a definition.
-    script: Namespace | None = None  # Its `__main__`, if that is another process's script.
-    # Takes an address, and a class's id or a module and a name. Returns that object, or raises LookupError.
-    fetch: Callable[[str, str, str], Any]
+    def __init__(self) -> None:
+        self.lock = RLock()
+        # Who this process is, to those that get its definitions.
+        self.id = os.urandom(8).hex()
+        self.address = ""  # Where they can ask it for one.
+        # Takes an address, and a class's id or a module and a name. Returns that object, or raises LookupError.
+        self.fetch: Callable[[str, str, str], Any]
+
+        # Its `__main__`, if that is another process's script.
+        self.script: Namespace | None = None
+        self.script_file: str | None = None  # Every proc gets this source at its start.
+        self.kept_for_exit: list[object] = []  # The `__main__` that was replaced, and a weak reference to the new one.
+
+        self.namespaces_by_dict: dict[int, Namespace] = {}
+        self.namespaces_by_name: dict[tuple[str, str], Namespace] = {}  # By home and module.
+        self.adopted_imports: set[tuple[str, str]] = set()  # The modules and names that `imported.adopt` has filled.
+
+        self.classes: weakref.WeakKeyDictionary[type, Class] = weakref.WeakKeyDictionary()
+        self.classes_by_id: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+        self.named_classes: list[type] = []  # This keeps them alive, as the next does the latest local ones.
+        self.recent_classes: deque[type] = deque(maxlen=256)
+
+        self.sent_parameters: dict[int, int] = {}  # A serial number for each tensor, by its id.
+        self.new_serial = itertools.count().__next__
+        self.received_parameters: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+
+    def after_fork(self) -> None:
+        self.id = os.urandom(8).hex()
+        self.lock._at_fork_reinit()
 
 
-os.register_at_fork(after_in_child=lambda: setattr(Process, "id", os.urandom(8).hex()))
+process = PicklingState()
+os.register_at_fork(after_in_child=process.after_fork)
 
 
 class Stamp(NamedTuple):
@@ -75,7 +103,7 @@ class Arrival:
     is_whole: bool = False  # All that it refers to has been loaded too.
 
 
-class Recipe:
+class LazyValue:
     """A value that is made only if its name takes it."""
 
     def __init__(self, make: Callable[..., Any], *args: Any) -> None:
@@ -97,7 +125,7 @@ class Holder:
     @property
     def place(self) -> tuple[str, str]:
         """The id and address of its home."""
-        return (self._home, self._address) if self._home else (Process.id, Process.address)
+        return (self._home, self._address) if self._home else (process.id, process.address)
 
     @property
     def names(self) -> Mapping[str, Any]:
@@ -111,12 +139,12 @@ class Holder:
 
     def stamp(self, name: str, value: Any, checksum: int, size: int) -> tuple[Stamp, Mark]:
         """Note that a name's value is being sent."""
-        with lock:
+        with process.lock:
             mark, known, stamp = self._sent.get(name) or (None, 0, Stamp("", 0, 0, 0))
             is_assigned = not (mark and mark.matches(value))
             version = stamp.version + (is_assigned or known != checksum)
             stamp, mark = (
-                Stamp(Process.id, version, version if is_assigned else stamp.assigned, size),
+                Stamp(process.id, version, version if is_assigned else stamp.assigned, size),
                 Mark(value, size),
             )
             self._sent[name] = mark, checksum, stamp
@@ -125,10 +153,10 @@ class Holder:
     def offer(self, name: str, value: Any, stamp: Stamp, checksum: Callable[[Any], int | None]) -> Any:
         """Bind a name if it should take the value. Return this process's counterpart of the sender's object."""
         if self.is_home:
-            return self.names.get(name) if type(value) is Recipe else value
+            return self.names.get(name) if type(value) is LazyValue else value
         while self._takes(name, before := self.arrivals.get(name), stamp, checksum):
-            value = value.make(*value.args) if type(value) is Recipe else value
-            with lock:
+            value = value.make(*value.args) if type(value) is LazyValue else value
+            with process.lock:
                 if self.arrivals.get(name) is before:  # Or another actor's thread was first.
                     self._set(name, value)
                     may_grow = isinstance(value, list | dict)
@@ -138,7 +166,7 @@ class Holder:
             before.stamp = stamp
         current = self.names.get(name, ABSENT)
         is_same = before and (before.stamp.sender, before.stamp.assigned) == (stamp.sender, stamp.assigned)
-        return current if (before and is_same and before.mark.matches(current)) or type(value) is Recipe else value
+        return current if (before and is_same and before.mark.matches(current)) or type(value) is LazyValue else value
 
     def _takes(self, name: str, before: Arrival | None, stamp: Stamp, checksum: Callable[[Any], int | None]) -> bool:
         if before is None:
@@ -158,10 +186,10 @@ class Namespace(Holder):
         super().__init__(home, address)
         self.module, self.values = module, values
         self.as_module: ModuleType | None = None
-        _by_dict[id(values)] = self
-        known = _by_name.get((home, module))
+        process.namespaces_by_dict[id(values)] = self
+        known = process.namespaces_by_name.get((home, module))
         if known is None or known.values is _globals_of(module):  # The module may be a profiler that runs the script.
-            _by_name[home, module] = self
+            process.namespaces_by_name[home, module] = self
 
     @property
     def names(self) -> Mapping[str, Any]:
@@ -182,7 +210,7 @@ class Namespace(Holder):
         """Return a global, from its home if it has not come yet."""
         arrival = self.arrivals.get(name)
         if not self.is_home and not (arrival.is_whole if arrival else name in self.values):
-            Process.fetch(self._address, self.module, name)
+            process.fetch(self._address, self.module, name)
         if name not in self.values:
             raise LookupError(f"module {self.module!r} has no attribute {name!r}")
         return self.values[name]
@@ -196,9 +224,9 @@ class Class(Holder):
         self.kind, self.id = weakref.ref(kind), id
         self.is_named = is_named  # It is, or was, at the top level of its module. Such a class is kept for good.
         self.is_whole = self.is_home
-        classes[kind], classes_by_id[id] = self, kind
+        process.classes[kind], process.classes_by_id[id] = self, kind
         if is_named:
-            _kept.append(kind)
+            process.named_classes.append(kind)
 
     @property
     def names(self) -> Mapping[str, Any]:
@@ -211,23 +239,14 @@ class Class(Holder):
         return True  # A library's metaclass may have put something in its place.
 
 
-lock = RLock()
-os.register_at_fork(after_in_child=lock._at_fork_reinit)
-classes: weakref.WeakKeyDictionary[type, Class] = weakref.WeakKeyDictionary()
-classes_by_id: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
-_kept: list[type] = []
-_by_dict: dict[int, Namespace] = {}
-_by_name: dict[tuple[str, str], Namespace] = {}
-
-
 def builtin(value: Any, name: str) -> Any:
     """Return a special method for an object, without the script's own versions, which have run at home."""
-    return next(vars(kind)[name] for kind in type(value).__mro__ if name in vars(kind) and kind not in classes)
+    return next(vars(kind)[name] for kind in type(value).__mro__ if name in vars(kind) and kind not in process.classes)
 
 
 def _namespace(module: str, home: str, address: str) -> Namespace:
-    with lock:
-        if known := _by_name.get(("" if home == Process.id else home, module)):
+    with process.lock:
+        if known := process.namespaces_by_name.get(("" if home == process.id else home, module)):
             return known
         namespace: Namespace = Namespace(module, vars(made := new_module(module, lambda: namespace)), home, address)
         namespace.as_module = made
@@ -267,23 +286,23 @@ def is_by_value(module: str) -> bool:
 
 
 def _own(module: str, values: dict[str, Any]) -> Namespace | None:
-    if module == MAIN and Process.script:  # A script that an actor runs with `runpy` is not the program's.
+    if module == MAIN and process.script:  # A script that an actor runs with `runpy` is not the program's.
         return None
-    with lock:
-        return _by_dict.get(id(values)) or Namespace(module, values)
+    with process.lock:
+        return process.namespaces_by_dict.get(id(values)) or Namespace(module, values)
 
 
 def namespace_of(function: FunctionType) -> Namespace | None:
     """Return the namespace that a function's globals are, if they are one."""
     values = function.__globals__
-    known, module = _by_dict.get(id(values)), values.get("__name__")
+    known, module = process.namespaces_by_dict.get(id(values)), values.get("__name__")
     if known and not known.is_home:
         return known
     if not isinstance(module, str) or not is_by_value(module):
         return None
     # Profilers run the script in a dict of their own, and so does submitit.
     file, usual = values.get("__file__"), _globals_of(module)
-    is_script = module == MAIN and file == function.__code__.co_filename and file != usual.get("__file__")
+    is_script = module == MAIN and file != usual.get("__file__") and frames.is_from_file(function.__code__, file)
     return _own(module, values) if is_script or usual is values else None
 
 
@@ -292,20 +311,20 @@ def _globals_of(module: str) -> dict[str, Any]:
 
 
 def namespace_named(module: str) -> Namespace | None:
-    script = Process.script
-    if script and (known := _by_name.get((script.place[0], module))):
+    script = process.script
+    if script and (known := process.namespaces_by_name.get((script.place[0], module))):
         return known
     if not is_by_value(module) or module not in sys.modules:
         return None
-    return _by_name.get(("", module)) or _own(module, _globals_of(module))
+    return process.namespaces_by_name.get(("", module)) or _own(module, _globals_of(module))
 
 
 def find_class(id: str, address: str, name: str) -> type:
     """Return a class that a message has named, and not carried."""
-    kind = classes_by_id.get(id)
-    if kind is None or not classes[kind].is_whole:
+    kind = process.classes_by_id.get(id)
+    if kind is None or not process.classes[kind].is_whole:
         try:
-            return Process.fetch(address, "", id)
+            return process.fetch(address, "", id)
         except LookupError as error:
             raise pickle.UnpicklingError(f"The class {name} cannot be had from its script: {error}") from None
     return kind

@@ -18,7 +18,7 @@ from types import FunctionType
 from typing import Any
 
 from monarch_hpc.runtime.pickling import base, definitions, exceptions, functions, namespaces, reducers
-from monarch_hpc.runtime.pickling.namespaces import ABSENT, Class, Mark, Namespace
+from monarch_hpc.runtime.pickling.namespaces import ABSENT, Class, Mark, Namespace, process
 
 _PLAIN, _WITH_DEFINITIONS = pickle.PROTO[0], b"D"
 _IN_BAND = 1 << 18  # Buffers past this total travel beside the pickle.
@@ -84,7 +84,7 @@ class Pickler(base.BasePickler):
             self._buffers.found[:0] = buffers.found
         if audience.has is not None and self._classes:
             marks = [(one.holder.names, one.name, one.mark) for one in pickler.bindings.values() if one.mark]
-            audience.has.update({kind: marks for kind in pickler.classes if namespaces.classes[kind].is_named})
+            audience.has.update({kind: marks for kind in pickler.classes if process.classes[kind].is_named})
         return file.getvalue()
 
     def _want(self, namespace: Namespace, names: list[str]) -> None:
@@ -93,7 +93,7 @@ class Pickler(base.BasePickler):
             self._globals.setdefault(namespace, []).extend(names)
 
     def _must_carry(self, holder: namespaces.Holder) -> bool:
-        script = namespaces.Process.script
+        script = process.script
         if script is None:
             return not (holder.is_home and self._audience.is_controller)
         return self._audience.is_new or holder.place[0] != script.place[0]

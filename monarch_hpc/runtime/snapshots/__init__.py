@@ -12,9 +12,7 @@ from collections.abc import Mapping
 ARCHIVE_VARIABLE = "MONARCH_SNAPSHOT"
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
-
-class Active:
-    archive = ""  # The one that this process reads from.
+active_archive = ""  # The one that this process reads from. `activation` sets it, once.
 
 
 def startup_path(env: Mapping[str, str]) -> dict[str, str]:

@@ -9,7 +9,8 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from monarch_hpc.errors import UsageError
-from monarch_hpc.runtime.snapshots import ARCHIVE_VARIABLE, Active, reads, startup_path
+from monarch_hpc.runtime import snapshots
+from monarch_hpc.runtime.snapshots import ARCHIVE_VARIABLE, reads, startup_path
 from monarch_hpc.runtime.snapshots.view import View
 from monarch_hpc.runtime.snapshots.writes import Writes
 
@@ -27,10 +28,10 @@ def variables(archive: str, env: Mapping[str, str]) -> dict[str, str]:
 
 
 def _activate(archive: str) -> None:
-    if Active.archive:
+    if snapshots.active_archive:
         return
     view = View(archive)
-    Active.archive, handlers = archive, Writes(view).handlers
+    snapshots.active_archive, handlers = archive, Writes(view).handlers
     handlers["cpython.run_file"] = lambda path: _run_if_outdated(view, path)
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
