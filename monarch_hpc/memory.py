@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from monarch_hpc.tensor import private
-from monarch_hpc.tensor.executor import own_rank
-from monarch_hpc.tensor.remote import remote
+from monarch_hpc import torch_internals
+from monarch_hpc.tensor.api.remote import remote
+from monarch_hpc.tensor.worker.executor import own_rank
 
 _MOST_EVENTS = 100_000
 
@@ -18,7 +18,7 @@ _MOST_EVENTS = 100_000
 @remote
 def _record() -> bool:
     if torch.cuda.is_available():
-        private.record_memory_history(max_entries=_MOST_EVENTS)
+        torch_internals.record_memory_history(max_entries=_MOST_EVENTS)
     return torch.cuda.is_available()
 
 
@@ -26,7 +26,7 @@ def _record() -> bool:
 def _dump(folder: Path) -> bool:
     if torch.cuda.is_available():
         folder.mkdir(parents=True, exist_ok=True)
-        private.dump_memory_snapshot(str(folder / f"snapshot_{own_rank()}.pickle"))
+        torch_internals.dump_memory_snapshot(str(folder / f"snapshot_{own_rank()}.pickle"))
     return torch.cuda.is_available()
 
 

@@ -9,7 +9,7 @@ from monarch_hpc.actor import ProcMesh
 from monarch_hpc.components import host_mesh
 from monarch_hpc.components.meshes import DEFAULT_MESH
 from monarch_hpc.launch import commands
-from monarch_hpc.tensor.mesh import DeviceMesh
+from monarch_hpc.tensor.api.mesh import DeviceMesh
 from monarch_hpc.tensor.starting import spawn_tensor_engine
 
 _last: list[ProcMesh] = []

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from monarch_hpc.tensor import private
-from monarch_hpc.tensor.client import active, setting
-from monarch_hpc.tensor.executor import own_rank
-from monarch_hpc.tensor.opaque import OpaqueRef
-from monarch_hpc.tensor.remote import fetch_shard, remote
+from monarch_hpc import torch_internals
+from monarch_hpc.tensor.api.opaque import OpaqueRef
+from monarch_hpc.tensor.api.remote import fetch_shard, remote
+from monarch_hpc.tensor.engine.client import active, setting
+from monarch_hpc.tensor.worker.executor import own_rank
 
 
 class Schedule(NamedTuple):
@@ -33,7 +33,7 @@ def _start_profiler(folder: Path, schedule: Schedule | None, options: dict[str, 
     path = str(folder / f"trace_{own_rank()}.json")
     # Each stream is a thread. Torch can watch all threads, or the memory of the one that starts it, but not both.
     if not options.get("profile_memory"):
-        options.setdefault("experimental_config", private.profiling_all_threads())
+        options.setdefault("experimental_config", torch_internals.profiling_all_threads())
     profiler = torch.profiler.profile(
         schedule=schedule and torch.profiler.schedule(**schedule._asdict()),
         on_trace_ready=lambda done: done.export_chrome_trace(path),

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from monarch_hpc.tensor import flags
-from monarch_hpc.tensor.generators import keep_apart
-from monarch_hpc.tensor.remote import remote
+from monarch_hpc.tensor.api.remote import remote
+from monarch_hpc.tensor.base import flags
+from monarch_hpc.tensor.values.generators import keep_apart
 
 
 class State(NamedTuple):

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from monarch_hpc.tensor.remote import remote
+from monarch_hpc.tensor.api.remote import remote
 
 logger = logging.getLogger(__name__)
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from monarch_hpc.tensor.generators import empty_state, keep_apart
-from monarch_hpc.tensor.remote import remote
+from monarch_hpc.tensor.api.remote import remote
+from monarch_hpc.tensor.values.generators import empty_state, keep_apart
 
 
 @remote(propagate="inspect")

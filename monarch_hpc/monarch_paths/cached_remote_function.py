@@ -1,3 +1,3 @@
-from monarch_hpc.tensor.gradients import remote_autograd_function
+from monarch_hpc.tensor.api.gradients import remote_autograd_function
 
 __all__ = ["remote_autograd_function"]

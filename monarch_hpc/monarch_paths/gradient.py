@@ -1,3 +1,3 @@
-from monarch_hpc.tensor.gradients import GradientGenerator
+from monarch_hpc.tensor.api.gradients import GradientGenerator
 
 __all__ = ["GradientGenerator"]

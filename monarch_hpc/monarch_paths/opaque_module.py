@@ -1,3 +1,3 @@
-from monarch_hpc.tensor.opaque import OpaqueModule
+from monarch_hpc.tensor.api.opaque import OpaqueModule
 
 __all__ = ["OpaqueModule"]

@@ -1,3 +1,3 @@
-from monarch_hpc.tensor.opaque import OpaqueObject, opaque_method
+from monarch_hpc.tensor.api.opaque import OpaqueObject, opaque_method
 
 __all__ = ["OpaqueObject", "opaque_method"]

@@ -24,7 +24,7 @@ _RUNNERS = (
     "runtime/execution/runner.py",
     "runtime/execution/async_runner.py",
     "runtime/proc/main.py",
-    "tensor/executor.py",
+    "tensor/worker/executor.py",
 )
 _HOSTS_SHOWN = 4
 

@@ -7,10 +7,10 @@ it takes. `timeline` plays them on a virtual clock, and `report`, `traces` and `
 from monarch_hpc.simulator.command_history import CommandHistory
 from monarch_hpc.simulator.communication_model import NetworkConfig
 from monarch_hpc.simulator.config import SimulatorBackendMode, SimulatorTraceMode, set_meta
-from monarch_hpc.simulator.hardware import Hardware
+from monarch_hpc.simulator.costs.hardware import Hardware
 from monarch_hpc.simulator.profiling import RuntimeEstimator, RuntimeProfiler, TimingType
-from monarch_hpc.simulator.report import Report
 from monarch_hpc.simulator.simulator import Simulator
+from monarch_hpc.simulator.views.report import Report
 
 __all__ = [
     "CommandHistory",

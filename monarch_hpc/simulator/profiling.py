@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from monarch_hpc.simulator.hardware import Hardware
-from monarch_hpc.simulator.measuring import bind, ref_to, timed
+from monarch_hpc.simulator.costs.hardware import Hardware
+from monarch_hpc.simulator.costs.measuring import bind, ref_to, timed
 from monarch_hpc.simulator.messages import CallFunction, Reduce, SendTensor, signature
-from monarch_hpc.tensor.activation import no_mesh
-from monarch_hpc.tensor.private import tree_map_only
+from monarch_hpc.tensor.dispatch.activation import no_mesh
+from monarch_hpc.torch_internals import tree_map_only
 
 
 class TimingType(enum.Enum):

@@ -9,16 +9,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from monarch_hpc import torch_internals
 from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.shape import Shape
 from monarch_hpc.simulator import config, messages
 from monarch_hpc.simulator.command_history import Command, Origin
 from monarch_hpc.simulator.messages import TensorRef
 from monarch_hpc.tensor import commands as kinds
-from monarch_hpc.tensor import private, sites
-from monarch_hpc.tensor.client import new_number
+from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import LaneId, Layout, Ref
-from monarch_hpc.tensor.connection import NoWorkers
+from monarch_hpc.tensor.engine.client import new_number
+from monarch_hpc.tensor.engine.connection import NoWorkers
 
 AWAIT = -1  # A kind of command that only the simulator has. Its detail is the number of a fetch.
 _FETCHES = ("fetch_shard", "aten.")  # The names of those that run no function of the user's.
@@ -58,17 +59,17 @@ class Recorder(NoWorkers):
 
     def _note(self, command: kinds.Command) -> None:
         forward = 0
-        if node := private.running_node():
-            forward = self._forward_sites.get(private.node_number(node), 0)
+        if node := torch_internals.running_node():
+            forward = self._forward_sites.get(torch_internals.node_number(node), 0)
         elif command[2]:
-            self._forward_sites.setdefault(private.next_node_number() - 1, command[3])
+            self._forward_sites.setdefault(torch_internals.next_node_number() - 1, command[3])
         self._noted.append((command, time.perf_counter_ns(), forward))
 
     def ask(self, command: kinds.Command, guess: Callable[[], Any]) -> Future[list[Any]]:
         return self._awaited(command, super().ask(command, guess)._result())
 
     def catch_up(self, lane: LaneId) -> Future[Any]:
-        return self._awaited((kinds.FETCH, lane, new_number(), sites.here(), (), (), (), None), None)
+        return self._awaited((kinds.FETCH, lane, new_number(), call_sites.here(), (), (), (), None), None)
 
     def _awaited(self, fetch: kinds.Command, value: Any) -> Future[Any]:
         def read() -> Any:
@@ -170,5 +171,5 @@ def _shape(layout: Layout) -> Shape:
 
 @functools.cache
 def _origin(site: int, forward: int) -> Origin:
-    frames = tuple((frame.filename, frame.lineno or 0, frame.name) for frame in sites.user_frames(site))
-    return Origin(sites.user_line(forward or site), frames)
+    frames = tuple((frame.filename, frame.lineno or 0, frame.name) for frame in call_sites.user_frames(site))
+    return Origin(call_sites.user_line(forward or site), frames)

@@ -9,16 +9,17 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-from monarch_hpc.simulator import calibration as calibrating
-from monarch_hpc.simulator import messages, picture, traces
+from monarch_hpc.simulator import messages
 from monarch_hpc.simulator.command_history import Command, CommandHistory
 from monarch_hpc.simulator.config import SimulatorBackendMode, SimulatorTraceMode, mode_of
-from monarch_hpc.simulator.hardware import Hardware
+from monarch_hpc.simulator.costs import calibration as calibrating
+from monarch_hpc.simulator.costs.hardware import Hardware
 from monarch_hpc.simulator.profiling import RuntimeEstimator
 from monarch_hpc.simulator.recorder import Recorder
-from monarch_hpc.simulator.report import Report, summarize
 from monarch_hpc.simulator.timeline import Step, Timeline
-from monarch_hpc.tensor.mesh import DeviceMesh
+from monarch_hpc.simulator.views import picture, traces
+from monarch_hpc.simulator.views.report import Report, summarize
+from monarch_hpc.tensor.api.mesh import DeviceMesh
 from monarch_hpc.tensor.starting import host_gpu_shape, start_engine
 
 __all__ = ["Simulator", "SimulatorBackendMode", "SimulatorTraceMode"]

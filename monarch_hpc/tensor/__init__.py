@@ -9,4 +9,4 @@ work op by op is rewritten (`idioms`, `derivatives`, `loading`, `saving`, `datal
 `patches` that end with the mesh or the engine. Only `private` touches the private parts of torch.
 """
 
-from monarch_hpc.tensor import private  # noqa: F401  (it checks torch's version before anything can fail on that)
+from monarch_hpc import torch_internals  # noqa: F401  (it checks torch's version before anything can fail on that)

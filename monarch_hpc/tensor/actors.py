@@ -19,15 +19,17 @@ from monarch_hpc.runtime.calls import future
 from monarch_hpc.runtime.calls.pending import PendingEach
 from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.tensor import propagation, sites, worker
-from monarch_hpc.tensor.checks import lane_for
-from monarch_hpc.tensor.client import Lane, active, new_number, setting, thread_key_of
+from monarch_hpc.tensor.api.mesh import table
+from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import LEND, Call, Failure, Loan, layout_of
-from monarch_hpc.tensor.connection import Connection, following
-from monarch_hpc.tensor.mesh import table
+from monarch_hpc.tensor.engine.checks import lane_for
+from monarch_hpc.tensor.engine.client import Lane, active, new_number, setting, thread_key_of
+from monarch_hpc.tensor.engine.connection import Connection, following
 from monarch_hpc.tensor.payload import Packer, unpack
 from monarch_hpc.tensor.starting import mesh_on
-from monarch_hpc.tensor.tensor import Tensor
+from monarch_hpc.tensor.values import propagation
+from monarch_hpc.tensor.values.tensor import Tensor
+from monarch_hpc.tensor.worker import worker
 
 __all__ = ["mesh_on", "rref", "send_with_shards", "table"]  # What the actor API calls.
 
@@ -72,7 +74,7 @@ class _Ticket:
         for shard in shards:
             shard.aliases.constant = None
         loan = Loan(self.number, self.name, layout_of(actors._shape), specs)
-        lane.engine.issue(LEND, lane, sites.here(), shards, outputs, mutated, loan)
+        lane.engine.issue(LEND, lane, call_sites.here(), shards, outputs, mutated, loan)
         lane.engine.flush()
         # An actor that is dead, or was not chosen, never takes its shards. This answer comes in any case.
         remote, view = actors._remote, Endpoint(actors, "", _ANY_ARGUMENTS)._view

@@ -22,8 +22,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from monarch_hpc import torch_internals
 from monarch_hpc.shape import Shape, Slice
-from monarch_hpc.tensor import private
 
 Ref = tuple[Any, Any]  # A shard's name, and its storage's.
 Layout = tuple[tuple[str, ...], tuple[int, ...], tuple[int, ...], int]  # A mesh: names, sizes, strides and offset.
@@ -88,8 +88,8 @@ class Spec(NamedTuple):
     def over(self, storage: torch.Tensor) -> torch.Tensor:
         """Return a tensor like this one, which views a flat tensor of this dtype."""
         tensor = storage.as_strided(self.size, self.strides, self.offset)
-        private.set_conj(tensor, self.conj)
-        private.set_neg(tensor, self.neg)
+        torch_internals.set_conj(tensor, self.conj)
+        torch_internals.set_neg(tensor, self.neg)
         return tensor
 
     @property
@@ -208,7 +208,7 @@ def load_recipe(data: bytes) -> Recipe:
 def prepare(data: bytes) -> tuple[Recipe, Callable[..., Any]]:
     """Return a recipe, and a function that runs it on the values for its slots."""
     recipe = load_recipe(data)
-    op = private.bare(_find_op(recipe))
+    op = torch_internals.bare(_find_op(recipe))
     if recipe.no_grad:
         op = torch.no_grad()(op)
     if any(spec.device == "cuda" for spec in recipe.specs):

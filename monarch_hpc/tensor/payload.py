@@ -11,8 +11,8 @@ import cloudpickle
 import torch
 
 from monarch_hpc.runtime.pickling import pickler
-from monarch_hpc.tensor.client import active
-from monarch_hpc.tensor.plans import locally
+from monarch_hpc.tensor.engine.client import active
+from monarch_hpc.tensor.engine.shape_cache import locally
 
 
 class GroupHandle:

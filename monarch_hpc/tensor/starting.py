@@ -9,18 +9,28 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from monarch_hpc import torch_internals
 from monarch_hpc.actor import ProcMesh, proc_mesh
 from monarch_hpc.actor.procs.host_mesh import checked_sizes
 from monarch_hpc.actor.procs.proc_mesh import mesh_of
 from monarch_hpc.shape import Shape
-from monarch_hpc.tensor import conversions, dataloader, idioms, interrupts, loading, private, without_gpu  # noqa: F401  (they add patches)
-from monarch_hpc.tensor.activation import no_mesh
-from monarch_hpc.tensor.client import Backend, Engine
-from monarch_hpc.tensor.connection import Connection, NoWorkers
-from monarch_hpc.tensor.generators import Generators
-from monarch_hpc.tensor.mesh import DeviceMesh, view_of
-from monarch_hpc.tensor.mirrors import Mirrors
-from monarch_hpc.tensor.patches import while_running
+from monarch_hpc.tensor.api.mesh import DeviceMesh, view_of
+from monarch_hpc.tensor.base.patches import while_running
+from monarch_hpc.tensor.dispatch.activation import no_mesh
+from monarch_hpc.tensor.engine.client import Backend, Engine
+from monarch_hpc.tensor.engine.connection import Connection, NoWorkers
+from monarch_hpc.tensor.rewrites import (
+    conversions,  # noqa: F401  (they add patches)
+    idioms,  # noqa: F401  (they add patches)
+    interrupts,  # noqa: F401  (they add patches)
+)
+from monarch_hpc.tensor.serialization import (
+    dataloader,  # noqa: F401  (they add patches)
+    loading,  # noqa: F401  (they add patches)
+)
+from monarch_hpc.tensor.values.generators import Generators
+from monarch_hpc.tensor.values.mirrors import Mirrors
+from monarch_hpc.tensor.without_gpu import devices  # noqa: F401  (they add patches)
 
 _shared: dict[str, Engine] = {}  # By group of procs, the engine that `procs.activate()` uses.
 _running: set[Engine] = set()
@@ -31,7 +41,7 @@ _FORKED = (
 
 
 def start_engine(shape: Shape, backend: Backend) -> DeviceMesh:
-    private.load_dynamo()
+    torch_internals.load_dynamo()
     engine = Engine(shape, backend)
     while_running.acquire(engine)
     engine.on_exit.append(lambda: while_running.release(engine))

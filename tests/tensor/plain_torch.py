@@ -80,9 +80,9 @@ if __name__ == "__main__":
     plain_behaviour, plain, plain_settings = behaviour(), attributes(), settings()
     for name in monarch._LAZY:
         getattr(monarch, name)
-    for package in ("tensor", "simulator", "builtins"):
-        for module in pkgutil.iter_modules(importlib.import_module(f"monarch_hpc.{package}").__path__):
-            importlib.import_module(f"monarch_hpc.{package}.{module.name}")
+    for package in ("monarch_hpc.tensor", "monarch_hpc.simulator", "monarch_hpc.builtins"):
+        for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
+            importlib.import_module(module.name)
     from monarch_hpc import memory, profiler, random  # noqa: F401
 
     steps = {"imported": changes() + differences(plain_behaviour, behaviour())}

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention as attention
 
 import monarch_hpc as monarch
 from monarch_hpc.builtins.random import set_manual_seed_remote
-from monarch_hpc.tensor import attention_choice
+from monarch_hpc.tensor.rewrites import attention_choice
 
 SQUARE = (1, 2, 16, 32)
 FLASH, EFFICIENT, CUDNN, MATH = "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH"

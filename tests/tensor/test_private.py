@@ -18,5 +18,5 @@ def private_uses(file):
 
 
 def test_the_private_parts_of_torch_are_used_in_one_file():
-    files = [*PACKAGE.glob("*.py"), *PACKAGE.glob("tensor/*.py"), *PACKAGE.glob("simulator/*.py")]
-    assert [file.name for file in files if private_uses(file)] == ["private.py"]
+    files = [*PACKAGE.glob("*.py"), *PACKAGE.glob("tensor/**/*.py"), *PACKAGE.glob("simulator/**/*.py")]
+    assert [file.name for file in files if private_uses(file)] == ["torch_internals.py"]

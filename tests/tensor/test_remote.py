@@ -18,7 +18,7 @@ from tensors.tools import fail_on, on_ranks, shards
 
 import monarch_hpc as monarch
 from monarch_hpc import OpaqueRef, remote
-from monarch_hpc.tensor.propagation import run_and_wait
+from monarch_hpc.tensor.values.propagation import run_and_wait
 
 
 def test_the_ways_to_name_a_function(mesh, tmp_path):

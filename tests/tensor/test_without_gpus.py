@@ -19,7 +19,7 @@ from monarch_hpc.actor import this_host
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the `gpu` tests have the real thing")
 def test_with_nccl_streams_launch_in_the_scripts_order(tmp_path):
     def pretend():
-        from monarch_hpc.tensor import nccl
+        from monarch_hpc.tensor.worker import nccl
 
         nccl.is_available = lambda: True
         nccl.new_backend = lambda store, rank, size, timeout: torch.distributed.ProcessGroupGloo(

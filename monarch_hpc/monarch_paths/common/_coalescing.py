@@ -1,4 +1,4 @@
-from monarch_hpc.tensor.compiling import compile
-from monarch_hpc.tensor.recording import coalescing
+from monarch_hpc.tensor.compile.compiling import compile
+from monarch_hpc.tensor.compile.recording import coalescing
 
 __all__ = ["coalescing", "compile"]

@@ -1,3 +1,3 @@
-from monarch_hpc.tensor.opaque import OpaqueRef
+from monarch_hpc.tensor.api.opaque import OpaqueRef
 
 __all__ = ["OpaqueRef"]

@@ -1,3 +1,3 @@
-from monarch_hpc.tensor.streams import Stream
+from monarch_hpc.tensor.api.streams import Stream
 
 __all__ = ["Stream"]

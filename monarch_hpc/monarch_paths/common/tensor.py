@@ -1,3 +1,3 @@
-from monarch_hpc.tensor.tensor import Tensor
+from monarch_hpc.tensor.values.tensor import Tensor
 
 __all__ = ["Tensor"]

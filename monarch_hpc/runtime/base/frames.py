@@ -26,7 +26,7 @@ class _Paths(NamedTuple):
     tools: tuple[str, ...] = ("debugger/", "observe/", "shape.py")
     wrappers: tuple[str, ...] = ("actor/telemetry.py", "runtime/execution/exporting.py")
     runners: tuple[str, ...] = ("runtime/execution/runner.py", "runtime/execution/async_runner.py")
-    main_loops: tuple[str, ...] = ("runtime/proc/main.py", "tensor/executor.py")
+    main_loops: tuple[str, ...] = ("runtime/proc/main.py", "tensor/worker/executor.py")
     debug_session: tuple[str, ...] = ("debugger/session.py",)
 
 

@@ -7,7 +7,8 @@ from tensors.tools import on_ranks
 from torch.nn.attention import SDPBackend
 
 import monarch_hpc as monarch
-from monarch_hpc.tensor import commands, private
+from monarch_hpc import torch_internals
+from monarch_hpc.tensor import commands
 
 questions = []  # The shape of the query, each time that torch is asked for an attention kernel.
 kernels = []  # The fused ones that have run.
@@ -63,4 +64,4 @@ def to_have_kernels(*names):
             raise RuntimeError("No available kernel.")
         return found[0]
 
-    private.attention_choice, questions[:], kernels[:] = choice, [], []
+    torch_internals.attention_choice, questions[:], kernels[:] = choice, [], []

@@ -1,0 +1,1 @@
+"""Where times come from: the figures of the hardware, or measurements."""

@@ -1,0 +1,1 @@
+"""A simulated step as text, as traces and as a picture."""

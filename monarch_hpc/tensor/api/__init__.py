@@ -1,0 +1,1 @@
+"""What programs use beside tensors: meshes, streams, remote functions, opaque values and gradients."""

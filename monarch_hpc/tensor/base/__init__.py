@@ -1,0 +1,1 @@
+"""What the controller's side and the workers both use."""

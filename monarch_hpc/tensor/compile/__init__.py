@@ -1,0 +1,1 @@
+"""Blocks of commands that are sent together, or recorded and replayed: `coalescing` and `compile`."""

@@ -1,0 +1,202 @@
+"""Blocks of commands: `coalescing` sends them together, and a `Program` sends them again and again."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from monarch_hpc.tensor import commands as kinds
+from monarch_hpc.tensor.base import call_sites
+from monarch_hpc.tensor.commands import Command, Recording, Ref, Spec, Transfer
+from monarch_hpc.tensor.engine.checks import Problems, misuse
+from monarch_hpc.tensor.engine.client import Aliases, Block, Engine, Lane, Shard, active, new_number, setting
+from monarch_hpc.tensor.payload import Packer
+from monarch_hpc.tensor.values.tensor import Tensor, wrap
+
+_TOKEN = Spec((0,), (1,), 0, torch.uint8, "cpu", 0)
+_MAKE_TOKEN = kinds.Call("compile", Packer((torch.empty, (0,), {"dtype": torch.uint8})).data, specs=(_TOKEN,))
+
+
+class _Held(Block):
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: weakref.WeakSet[Shard] = weakref.WeakSet()
+        self.is_whole = True  # It still holds all its commands.
+
+    def add(self, command: Command, lane: Lane, inputs: Sequence[Shard], outputs: Sequence[Shard]) -> None:
+        self.commands.append(command)
+        self.made.update(outputs)
+
+    def release(self, keeps: Callable[[Command], bool] = bool) -> None:
+        """A remote function for which the script must wait does this before the end of the block."""
+        self.is_whole = False
+        super().release(keeps)
+        self.made.clear()
+
+    def send(self) -> None:
+        if engine := self.engine:
+            engine.room -= len(self.commands)
+            self.release()
+            engine.finish(engine.everywhere(active.stream)) if engine.is_here else engine.send()
+
+    def discard(self, site: int) -> None:
+        """Drop what the block has made, and queue only its frees and the ends of its borrows."""
+        for shard in list(self.made) if any(command[2] for command in self.commands.copy()) else ():
+            shard.disown(site)
+        self.release(lambda command: not command[2])
+
+
+@contextlib.contextmanager
+def coalescing() -> Iterator[None]:
+    """Hold commands, and send them as one batch at the end of the outermost block. An exception discards them."""
+    if active.block:
+        yield
+        return
+    block = _Held()
+    try:
+        with setting("block", block):
+            yield
+        block.send()
+    except BaseException:
+        block.discard(call_sites.here())
+        raise
+
+
+class Recorder(_Held):
+    def __init__(self) -> None:
+        super().__init__()
+        self.own: set[Ref] = set()
+        self.captured: dict[Ref, Shard] = {}
+        self.lanes: dict[kinds.LaneId, Lane] = {}
+
+    def add(self, command: Command, lane: Lane, inputs: Sequence[Shard], outputs: Sequence[Shard]) -> None:
+        super().add(command, lane, inputs, outputs)
+        self.lanes.update((shard.aliases.lane.id, shard.aliases.lane) for shard in outputs)
+        self.lanes[lane.id] = lane
+        self.captured.update((shard.ref, shard) for shard in inputs if shard.ref not in self.own)
+        self.own.update(shard.ref for shard in outputs)
+
+
+class Program:
+    """The commands of one run of a function, which can run again on other parameters."""
+
+    def __init__(self, name: str, recorder: Recorder, parameters: list[Shard], results: list[Tensor]) -> None:
+        self._name, self._number = name, 0
+        self._parameters = tuple(shard.ref for shard in parameters)
+        if barred := {id(one): why for one in results if (why := one._shard.aliases.no_read)}:
+            raise misuse(f"the result of {self._name}", results, {}, barred)
+        returned = [Shard(one._shard.meta, one._shard.aliases.lane, one._shard.aliases) for one in results]
+        for tensor, shard in zip(results, returned, strict=True):
+            lane = shard.aliases.lane
+            lane.engine.issue(kinds.ALIAS, lane, 0, [tensor._shard], [shard], (), None)
+        # Whose storage each result shares: a parameter's, by index; a captured tensor's; or, by a new key, nobody's.
+        owners: dict[Aliases, Any] = {shard.aliases: shard.aliases for shard in recorder.captured.values()}
+        owners.update((shard.aliases, index) for index, shard in enumerate(parameters))
+        self._results = [(one.meta, one.aliases.lane, owners.setdefault(one.aliases, object())) for one in returned]
+        given, own = set(self._parameters), recorder.own
+        self.captured = [shard for shard in recorder.captured.values() if shard.ref not in given]
+        self._kept, self._lanes, self._draws = recorder.kept, recorder.lanes, recorder.draws
+        body: list[Command] = []
+        for command in list(recorder.commands):
+            if command[0] == kinds.FREE:
+                command = (*command[:4], [ref for ref in command[4] if ref in own], *command[5:])
+            if command[0] != kinds.FORGET and (command[0] != kinds.FREE or command[4]):
+                body.append(command)
+        handovers = [bool(command[2]) for command in body if command[0] == kinds.HANDOVER]
+        if handovers.count(True) > handovers.count(False):
+            raise RuntimeError(f"{self._name} leaves a borrow open. A compiled function must drop those that it makes.")
+        self._used = set(recorder.captured)
+        self._written = {ref[1] for command in body for ref in command[6]}
+        outside = [shard for shard in (*parameters, *self.captured) if shard.ref[1] in self._written]
+        whole = _all_or_nothing(body, list(self._lanes), returned, outside)
+        self.recording = Recording(self._parameters, tuple(shard.ref for shard in returned), whole)
+
+    def outline(self) -> list[tuple[Any, int]]:
+        """Return what each command does, free of the names of this one run, and its site."""
+        names = {ref: index for index, ref in enumerate(self._parameters)}
+        lines = []
+        for kind, lane, _, site, inputs, outputs, _, detail in self.recording.commands:
+            if kind != kinds.FREE:
+                for ref in outputs:
+                    names.setdefault(ref, len(names))
+                if kind == kinds.OP:
+                    detail = (kinds.load_recipe(detail[0]), repr(detail[1]))
+                elif kind == kinds.CALL:
+                    detail = detail._replace(groups=[group[1:] for group in detail.groups])
+                lines.append(((kind, lane, [names.get(ref, ref) for ref in inputs], detail), site))
+        return lines
+
+    def replay(self, shards: list[Shard]) -> list[Tensor]:
+        used = zip([*shards, *self.captured], [*self._parameters, *(s.ref for s in self.captured)], strict=True)
+        read, written = [], []
+        for shard, recorded in used:
+            if recorded not in self._used:
+                continue
+            aliases = shard.aliases
+            if why := aliases.no_read or (recorded[1] in self._written and aliases.no_write):
+                tensor = wrap(shard)
+                problems: Problems = {id(tensor): why}
+                raise misuse(self._name, [tensor], {}, problems)
+            aliases.constant = None
+            read.append(shard)
+            if recorded[1] in self._written:
+                written.append(shard)
+        lane = next(iter(self._lanes.values()))
+        engine: Engine = lane.engine
+        if not self._number:
+            engine.queue.append((kinds.DEFINE, lane.id, number := new_number(), 0, (), (), (), self.recording))
+            weakref.finalize(self, engine.forget, lane, number)
+            self._number = number
+        if engine.mirrors:
+            engine.mirrors.before(read, written)
+        for draw in self._draws:
+            engine.generators.before(*draw)
+        fresh: dict[Any, Aliases] = {}
+        outputs = []
+        for meta, where, owner in self._results:
+            known = (
+                shards[owner].aliases if type(owner) is int else owner if type(owner) is Aliases else fresh.get(owner)
+            )
+            outputs.append(Shard(meta, where, known))
+            fresh[owner] = outputs[-1].aliases
+        engine.room -= len(self.recording.commands)
+        engine.issue(kinds.REPLAY, lane, call_sites.here(), shards, outputs, (), self._number)
+        if engine.mirrors:
+            engine.mirrors.after(written)
+        return list(map(wrap, outputs))
+
+
+def _all_or_nothing(
+    body: list[Command], lanes: list[kinds.LaneId], results: list[Shard], mutated: list[Shard]
+) -> tuple[Command, ...]:
+    """Make any failure fail all results and all that is mutated, and free whatever else the body has made.
+
+    Each lane gets a token that all its commands count as mutated. At the end, the lanes merge their tokens.
+    """
+    tokens: dict[kinds.LaneId, Ref] = {lane: (number := new_number(), number) for lane in lanes}
+    commands: list[Command] = [(kinds.CALL, lane, 0, 0, (), [ref], (), _MAKE_TOKEN) for lane, ref in tokens.items()]
+    homes = {ref: lane for lane, ref in tokens.items()}  # Of all that is alive.
+    for kind, lane, number, site, inputs, outputs, writes, detail in body:
+        home = detail.target if kind == kinds.SEND else detail if kind == kinds.HANDOVER else lane
+        homes.update(dict.fromkeys(outputs, home))
+        for ref in inputs if kind == kinds.FREE else ():
+            homes.pop(ref, None)
+        writes = [*writes, tokens[home]] if home in tokens and kind != kinds.FREE else writes
+        commands.append((kind, lane, number, site, inputs, outputs, writes, detail))
+    pairs = [(lane, lanes[0]) for lane in lanes[1:]] + [(lanes[0], lane) for lane in lanes[1:]]
+    for source, target in pairs:
+        commands.append(
+            (kinds.SEND, source, 0, 0, [tokens[source]], (), [tokens[target]], Transfer(None, target, _TOKEN))
+        )
+    returned = {shard.ref for shard in results}
+    for lane, token in tokens.items():
+        outputs = [shard.ref for shard in results if shard.aliases.lane.id == lane]
+        writes = [shard.ref for shard in mutated if shard.aliases.lane.id == lane]
+        commands.append((kinds.ALIAS, lane, 0, 0, [token, *outputs], outputs, writes, None))
+        left = [ref for ref, home in homes.items() if home == lane and ref not in returned]
+        commands.append((kinds.FREE, lane, 0, 0, left, (), (), None))
+    return tuple(commands)

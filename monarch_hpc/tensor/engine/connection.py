@@ -1,0 +1,221 @@
+"""The backend of a real engine: one `Worker` actor per proc."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from monarch_hpc.actor import ProcMesh
+from monarch_hpc.actor.calls.actor_mesh import spawn_actors
+from monarch_hpc.errors import SupervisionError
+from monarch_hpc.runtime.calls import tracebacks
+from monarch_hpc.runtime.calls.future import Future, Promise, finished, wait_all
+from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.shape import Shape
+from monarch_hpc.tensor.base import call_sites
+from monarch_hpc.tensor.commands import Command, Failure, LaneId, Layout, ranks_of
+from monarch_hpc.tensor.failures import DeviceException, RemoteException
+from monarch_hpc.tensor.worker.worker import Worker
+
+T = TypeVar("T")
+_LINGER = 0.003  # Seconds that a command waits for others to join its batch.
+_MARK_EVERY, _MOST_MARKS = 2048, 8  # So about 16,000 commands may be unfinished.
+_EXIT_PATIENCE = 60
+_MOST_UNREPORTED = 64
+
+
+def following(source: Future[Any], load: Callable[[], T]) -> Future[T]:
+    """Return a future that is done when another is, and whose first reader runs `load`."""
+    future: Future[T] = Promise(source._describe)
+    source._when_done(lambda: future._finish(load))
+    return future
+
+
+class Connection:
+    has_workers = True
+
+    def __init__(self, procs: ProcMesh) -> None:
+        group, shape = procs._group, procs._shape
+        self.id, self.group, self._shape = os.urandom(6).hex(), group, shape
+        self.workers = spawn_actors(
+            context.current(), group, shape, "tensor_engine", Worker, (self.id, shape), {}, internal=True
+        )
+        self.queue: deque[Command] = deque()
+        self._views: dict[Layout, Any] = {}
+        self._lost: frozenset[int] = frozenset()
+        self._live = [self.workers]  # Views that hold each live worker once.
+        self._marks: deque[list[Future[Any]]] = deque()
+        self._weight = 0
+        self._unreported: dict[float, Failure] = {}
+        self._reported: set[float] = set()
+        self._chores: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
+        self.on_end: Callable[[], Any] = lambda: None  # For when no worker is left.
+        self._membership = self.workers._remote.membership
+        self._membership.listeners.append(self._on_proc_ended)
+        self._note_deaths()
+        self.is_here = wire.host_and_name(NODE.address)[1] in group.kept.values()
+        shares_process = len(set(group.kept.values())) < len(group.kept)
+        for view in self._live:
+            view.start.broadcast(group.hostnames, group.per_host, shares_process, self.workers)
+        self._thread = threading.Thread(target=self._serve, name="monarch-tensor", daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        for chore in iter(self._chores.get, None):
+            try:
+                chore()
+            except RuntimeError:  # This process is exiting.
+                return
+
+    def _on_proc_ended(self, rank: int, ending: wire.ExitReason) -> None:
+        self._chores.put(self._announce_deaths)
+
+    def _note_deaths(self) -> frozenset[int]:
+        """Return the ranks that have ended since the last time."""
+        ranks = self._shape.ndslice
+        new = frozenset(rank for rank in list(self._membership.ended) if rank in ranks) - self._lost
+        if new:
+            self._lost |= new
+            self._live = [self.view(((), (), (), rank)) for rank in ranks if rank not in self._lost]
+        return new
+
+    def _announce_deaths(self) -> None:
+        if self._membership.stopping:
+            self._live = []
+        elif self._note_deaths():
+            for view in self._live:
+                view.lose.broadcast(self._lost)
+        if not self._live:
+            self.on_end()
+            self._chores.put(None)
+
+    def view(self, mesh: Layout) -> Any:
+        if mesh not in self._views:
+            self._views[mesh] = self.workers._view(Shape(mesh[0], ranks_of(mesh)))
+        return self._views[mesh]
+
+    def send(self, commands: list[Command], first: int) -> None:
+        for view in [] if self._membership.stopping else self._live:
+            view.run.broadcast(commands, first)
+
+    def send_soon(self, flush: Callable[[], None]) -> None:
+        self._chores.put(partial(time.sleep, _LINGER))
+        self._chores.put(flush)
+
+    def end_loan(self, ticket: int, lane: LaneId) -> None:
+        def tell() -> None:
+            for view in [] if self._membership.stopping else self._live:
+                view.end_loan.broadcast(ticket, lane)
+
+        self._chores.put(tell)
+
+    def pace(self, weight: int) -> None:
+        self._weight += weight
+        if self._weight >= _MARK_EVERY:
+            self._marks.append(self._mark())
+            self._marks.extend([] for _ in range(min(self._weight // _MARK_EVERY - 1, _MOST_MARKS - 1)))
+            self._weight = 0
+            while len(self._marks) > _MOST_MARKS:
+                self._collect(self._marks[0])
+                self._marks.popleft()
+
+    def _mark(self) -> list[Future[Any]]:
+        """Ask the workers for word when they get this far, and for the failures that have begun on them."""
+        return [view.catch_up.call(True) for view in self._live]
+
+    def _collect(self, answers: list[Future[Any]]) -> None:
+        for answer in answers:
+            for failure in [] if answer.exception() else itertools.chain(*answer._result().values()):
+                if failure.number not in self._reported and failure.lost < 0:
+                    self._unreported[failure.number] = min(failure, self._unreported.get(failure.number, failure))
+        for number in sorted(self._unreported)[_MOST_UNREPORTED:]:
+            del self._unreported[number]
+
+    def catch_up(self, lane: LaneId) -> Future[Any]:
+        answers = self.view(lane[0]).catch_up.call(False)
+        return following(answers, partial(self._read, answers, lane[0], 0))
+
+    def ask(self, command: Command, guess: Callable[[], Any]) -> Future[list[Any]]:
+        mesh, site, runners = command[1][0], command[3], command[7].ranks
+        answers = self.view(mesh).fetch.call(command)
+
+        def load() -> list[Any]:
+            pairs = self._read(answers, mesh, site)
+            if failures := [failure for failure, _ in pairs if failure]:
+                raise self.report(min(failures))
+            index = ranks_of(mesh).index
+            return [pairs[index(rank)][1] for rank in ranks_of(runners)] if runners else [pair[1] for pair in pairs]
+
+        return following(answers, load)
+
+    def _read(self, answers: Future[Any], mesh: Layout, site: int) -> list[Any]:
+        try:
+            return answers._result().values()
+        except SupervisionError as error:
+            raise self._death(ranks_of(mesh)[error.rank or 0], site, error) from None
+
+    def _death(self, rank: int, site: int, error: Exception | None = None) -> DeviceException:
+        ending, index = self.workers._remote.ended[rank], self._shape.ndslice.index(rank)
+        message = f"The tensor worker of rank {index} is gone. {ending.text}"
+        return DeviceException(error or SupervisionError(message), call_sites.frames(site), ending.path, message)
+
+    def report(self, failure: Failure) -> Exception:
+        if failure.lost in self.workers._remote.ended:
+            return self._death(failure.lost, failure.site)
+        self._reported.add(failure.number)
+        self._unreported.pop(failure.number, None)
+        rank = self._shape.ndslice.index(failure.rank)
+        return RemoteException(rank, tracebacks.with_source(failure.text), call_sites.frames(failure.site))
+
+    def close(self) -> None:
+        answers = (
+            [] if self._membership.stopping else [answer for mark in (*self._marks, self._mark()) for answer in mark]
+        )
+        try:
+            is_done = wait_all(answers, _EXIT_PATIENCE)
+            self._collect([answer for answer in answers if answer.done()])
+        finally:
+            self._membership.listeners.remove(self._on_proc_ended)
+            self._chores.put(None)
+            self._thread.join()
+            self.workers.stop("the tensor engine has exited")._result()
+        if self._unreported:
+            raise self.report(min(self._unreported.values()))
+        if not is_done:
+            raise TimeoutError(f"The tensor engine has exited with work that {_EXIT_PATIENCE} s did not finish.")
+
+
+class NoWorkers:
+    """The backend of a mock mesh. It runs nothing, and fetches give zeros."""
+
+    has_workers = False
+
+    def __init__(self) -> None:
+        self.queue: deque[Command] = deque(maxlen=0)
+
+    def send(self, commands: list[Command], first: int) -> None:
+        pass
+
+    def send_soon(self, flush: Callable[[], None]) -> None:
+        pass
+
+    def pace(self, weight: int) -> None:
+        pass
+
+    def ask(self, command: Command, guess: Callable[[], Any]) -> Future[list[Any]]:
+        return finished([guess() for _ in ranks_of(command[7].ranks or ((), (), (), 0))])
+
+    def catch_up(self, lane: LaneId) -> Future[Any]:
+        return finished(None)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,36 @@
+"""The functions of `torch.cuda` that, under a mesh, mean each worker's own GPU and not the script's."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from monarch_hpc.tensor.api.remote import Remote, inspect
+from monarch_hpc.tensor.base.patches import while_active
+from monarch_hpc.tensor.engine.client import active
+
+_ORDERS = ("empty_cache", "reset_peak_memory_stats")
+_FIGURES = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
+
+
+def _on_workers(name: str, original: Any) -> Any:
+    remote = Remote(f"torch.cuda.{name}", "inspect")
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if active.mesh is None:
+            return original(*args, **kwargs)
+        if name in _ORDERS or (name == "synchronize" and active.block):
+            return remote()
+        if name == "synchronize":
+            inspect(None)  # The other streams may have more to launch.
+        answers = remote.call()._result().values()
+        return max(answer or 0 for answer in answers) if name in _FIGURES else None
+
+    return call
+
+
+for _name in (*_ORDERS, *_FIGURES, "synchronize"):
+    while_active.wrap(torch.cuda, _name, functools.partial(_on_workers, _name))

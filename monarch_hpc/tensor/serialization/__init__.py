@@ -1,0 +1,1 @@
+"""Whole values between the script and the ranks: checkpoints, pickles and the batches of a DataLoader."""

@@ -1,0 +1,1 @@
+"""The data-free `Tensor`, and the other ways than ops to make, move and read one."""

@@ -1,0 +1,202 @@
+"""Distributed tensors. `dispatch`, `activation`, `conversions` and `storages` give them more methods."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from monarch_hpc import torch_internals
+from monarch_hpc.actor.tensors import HoldsShards
+from monarch_hpc.tensor.base import call_sites
+from monarch_hpc.tensor.commands import CALL, Call, Effect, Raw
+from monarch_hpc.tensor.engine.checks import misuse
+from monarch_hpc.tensor.engine.client import Lane, Shard, active
+from monarch_hpc.tensor.engine.shape_cache import locally
+from monarch_hpc.tensor.payload import Packer
+from monarch_hpc.tensor.values.movement import Dims, MeshSlice, issue_reduce, issue_transfer
+from monarch_hpc.tensor.values.origins import refuse_change
+from monarch_hpc.torch_internals import tree_map
+
+
+class Tensor(torch.Tensor):
+    """A tensor with one shard on each rank of a mesh, and no data here."""
+
+    _shard: Shard
+
+    @property
+    def mesh(self) -> Any:
+        return self._shard.aliases.lane.mesh
+
+    @property
+    def stream(self) -> Any:
+        return self._shard.aliases.lane.stream
+
+    @property
+    def dropped(self) -> bool:
+        return self._shard.aliases.is_dropped
+
+    @property
+    def _constant(self) -> torch.Tensor | None:
+        """A local copy of its one element, if the script knows that all ranks have it."""
+        aliases, spec = self._shard.aliases, self._shard.meta.spec
+        if (constant := aliases.constant) is None:
+            return None
+        is_whole = spec.dtype is constant.dtype and (
+            spec.extent() == (0, constant.nbytes) if spec.size else not spec.offset
+        )
+        return (
+            constant
+            if is_whole and not (spec.conj or spec.neg or aliases.storage in aliases.lane.engine.mirrors)
+            else None
+        )
+
+    def drop(self) -> None:
+        """Free the storage now, for this tensor and all its views."""
+        aliases = self._shard.aliases
+        if aliases.loans:
+            raise misuse("drop", [self], {}, {id(self): ("BORROWED", aliases.no_write[1] if aliases.no_write else 0)})
+        aliases.drop(call_sites.here())
+
+    def reduce(
+        self, dims: Dims, reduction: str = "sum", scatter: bool = False, mesh: Any = None, out: Tensor | None = None
+    ) -> Tensor:
+        """Combine the shards of the ranks that differ only in `dims`, or of all for `()`.
+
+        Args:
+            reduction: sum, avg, product, min, max, band, bor or bxor; or stack, which gathers.
+            scatter: Give coordinate i only row i. With stack, that is an all-to-all.
+        """
+        shard = issue_reduce(self, dims, reduction, scatter, mesh, out)
+        if out is None:
+            return wrap(shard)
+        torch.autograd.graph.increment_version(out)
+        return out
+
+    def reduce_(self, dims: Dims, reduction: str = "sum", scatter: bool = False, mesh: Any = None) -> Tensor:
+        """`reduce`, in place."""
+        if scatter or reduction == "stack":
+            raise ValueError("scatter and stack change the shape, so they cannot work in place. Use reduce().")
+        return self.reduce(dims, reduction, mesh=mesh, out=self)
+
+    def to_mesh(self, mesh: Any, stream: Any = None) -> Tensor:
+        """Return a copy on a mesh. Ranks pair by the names of dimensions, and the target's other ones broadcast."""
+        return self._sent(self.mesh, mesh, stream)
+
+    def _sent(self, senders: Any, mesh: Any, stream: Any) -> Tensor:
+        return wrap(issue_transfer(self, senders._shape, mesh, stream))
+
+    def slice_mesh(self, **dims: Any) -> MeshSlice:
+        """Pick the ranks from which `to_mesh` sends."""
+        return MeshSlice(self, dims)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return torch_internals.DATA.__get__(self)
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if not isinstance(value, Tensor):
+            raise misuse("data=", [value], {}, {id(value): ("LOCAL_TENSOR", 0)})
+        refuse_change("data=", self)
+        rebind(self, value._shard, like=value)
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        meta = self._shard.meta
+        return torch.device("cuda", 0) if meta.spec.device == "cuda" else meta.device
+
+    @property
+    def is_cuda(self) -> bool:  # type: ignore[override]
+        return self._shard.meta.spec.device == "cuda"
+
+    is_meta = False
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        spec, lane = self._shard.meta.spec, self._shard.aliases.lane
+        flags = ", requires_grad=True" * self.requires_grad + ", dropped" * self.dropped
+        where = f"device={spec.device!r}, mesh={lane.mesh.extent}, stream={lane.stream.name!r}"
+        return f"Tensor(shape={spec.size}, dtype={spec.dtype}, {where}{flags})"
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
+        if isinstance(self, torch.nn.Parameter):  # Torch copies only its values.
+            return memo.setdefault(id(self), torch.nn.Parameter(self.data.clone(), self.requires_grad))
+        if not self.is_leaf:
+            raise RuntimeError("Only tensors that are leaves of the autograd graph support deepcopy. Detach it first.")
+        shard, spec = self._shard, self._shard.meta.spec
+        if spec.is_adrift:
+            return memo.setdefault(id(self), self.detach().clone().requires_grad_(self.requires_grad))
+        key = (id(shard.aliases), spec.dtype, spec.conj, spec.neg)  # Copies of views share a storage too.
+        with torch.no_grad():
+            if key not in memo:
+                memo[key] = self.as_strided([spec.storage_bytes // spec.dtype.itemsize], [1], 0).clone()
+            twin = memo[key].as_strided(spec.size, spec.strides, spec.offset).detach()
+        memo[id(self)] = twin = twin.clone() if spec.conj or spec.neg else twin
+        twin.requires_grad_(self.requires_grad).grad = copy.deepcopy(self.grad, memo)
+        vars(twin).update(copy.deepcopy({name: value for name, value in vars(self).items() if name != "_shard"}, memo))
+        return twin
+
+    def _reduce_in_message(self, protocol: Any) -> Any:
+        if active.loan is None:
+            raise HoldsShards(
+                "A distributed tensor goes to an actor only as an argument. Fetch a shard with inspect(tensor)."
+            )
+        return active.loan.add(self)
+
+
+def wrap(shard: Shard) -> Tensor:
+    meta = shard.meta
+    size, strides, offset, dtype, _, _, conj, neg = meta.spec
+    tensor: Any = torch_internals.make_wrapper(Tensor, size, strides, offset, None, dtype, torch.strided, meta.device)
+    tensor._shard = shard
+    if conj or neg:
+        torch_internals.set_conj(tensor, conj)
+        torch_internals.set_neg(tensor, neg)
+    return tensor
+
+
+def is_inference(tensor: Tensor) -> bool:
+    with torch_internals.without_functions():  # That is several times as fast.
+        return tensor.is_inference()
+
+
+def view(shard: Shard, base: Tensor) -> Tensor:
+    """A view is an inference tensor only if its base is one."""
+    if not (torch.is_inference_mode_enabled() or is_inference(base)):
+        return wrap(shard)
+    with locally(), torch.inference_mode(base.is_inference()):
+        return wrap(shard)
+
+
+def rebind(tensor: Tensor, shard: Shard, like: Tensor | None = None) -> None:
+    """Give a tensor another shard. It becomes an inference tensor if `like`, by default itself, is one."""
+    is_for_inference = is_inference(tensor if like is None else like)
+    with (
+        locally(),
+        torch.inference_mode(is_for_inference),
+        torch_internals.without_dispatch(),
+        torch_internals.skipping_signs(),
+    ):
+        torch_internals.DATA.__set__(tensor, wrap(shard))
+    tensor._shard = shard
+
+
+def zeros_for(value: Any) -> Any:
+    """Return what a fetch gives when there are no workers."""
+
+    def zeros(leaf: Any) -> Any:
+        return torch.zeros(leaf.shape, dtype=leaf.dtype, device="cpu") if isinstance(leaf, Tensor) else leaf
+
+    with locally():
+        return tree_map(zeros, value)
+
+
+def issue_call(
+    lane: Lane, site: int, function: Callable[..., Any], args: Any, result: Shard, name: str, *raw: Raw
+) -> None:
+    """Have each rank make a shard from arguments that hold no tensor."""
+    call = Call(name, Packer((function, args, {})).data, specs=(result.meta.spec,), raw=raw, effect=Effect.READS)
+    lane.engine.room -= sum(map(len, raw)) // 4096
+    lane.engine.issue(CALL, lane, site, (), [result], (), call)

@@ -1,0 +1,125 @@
+"""What a script that has no GPU needs to use the workers'. Its side of a CUDA tensor is on the meta device."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from monarch_hpc import torch_internals
+from monarch_hpc.tensor.base.patches import while_active, while_running
+from monarch_hpc.tensor.dispatch import activation
+from monarch_hpc.tensor.engine.client import active
+from monarch_hpc.tensor.engine.shape_cache import CUDA
+from monarch_hpc.tensor.rewrites import (
+    composites,  # noqa: F401
+    cuda_calls,  # noqa: F401
+    encoders,  # noqa: F401
+)
+from monarch_hpc.tensor.values.tensor import Tensor
+from monarch_hpc.tensor.without_gpu import (
+    autocast,  # noqa: F401
+    scaling,  # noqa: F401
+    swapping,  # noqa: F401
+)
+
+_DEVICE = vars(Tensor)["device"]
+_INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
+_INDICES = (torch.Tensor.get_device, torch.get_device)
+_ABOUT_DEVICES = {torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.type, torch.Tensor.new_tensor, *_INDEXING, *_INDICES}
+_ABOUT_DEVICES.add(torch_internals.can_swap_data)
+
+
+def _stand_in(device: Any) -> Any:
+    kind = torch.device(device).type if isinstance(device, str | torch.device) else None
+    if kind == "meta" and device is not CUDA:
+        raise NotImplementedError("Meta tensors cannot be distributed. Make them inside `with no_mesh.activate():`.")
+    return CUDA if kind == "cuda" or type(device) is int else device
+
+
+def rewrite(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """Rewrite a call that would make torch look for a GPU in this process."""
+    if active.mesh is None and not (args and type(args[0]) is Tensor):
+        return function, args, kwargs
+    if kwargs.get("device") is None and (device := torch_internals.default_device_for(function)):
+        kwargs["device"] = device
+    if "device" in kwargs:
+        kwargs["device"] = _stand_in(kwargs["device"])
+    if function is torch.Tensor.cuda:
+        return torch.Tensor.to, (args[0], CUDA), {"memory_format": kwargs.get("memory_format")}
+    if function is torch_internals.can_swap_data and all(type(one) is Tensor for one in args):
+        return bool, (True,), {}  # `swapping` makes it so.
+    if function is torch.Tensor.type:
+        return _type, args, kwargs
+    if function is torch.Tensor.to and len(args) > 1:
+        return function, (args[0], _stand_in(args[1]), *args[2:]), kwargs
+    # Torch puts no data in a tensor for the meta device, so what it makes from Python's values must start on the CPU.
+    is_on_gpu = bool(args) and type(args[0]) is Tensor and args[0]._shard.meta.device is CUDA
+    if function in _INDICES and is_on_gpu:
+        return int, (args[0].device.index,), {}
+    if function in _INDEXING and is_on_gpu:
+        return function, (args[0], _with_tensors(args[1], args[0].mesh), *args[2:]), kwargs
+    if function is torch.Tensor.new_tensor and is_on_gpu and kwargs.get("device") is None:
+        kwargs["device"] = CUDA
+    if function in (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor) and kwargs.get("device") is CUDA:
+        needs_grad = kwargs.pop("requires_grad", False)
+        tensor = function(*args, **{**kwargs, "device": "cpu"}).to(CUDA)
+        return torch.Tensor.requires_grad_, (tensor, needs_grad or tensor.requires_grad), {}
+    return function, args, kwargs
+
+
+def _type(tensor: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """The old names of types, such as `torch.cuda.FloatTensor`, hold the device."""
+    if dtype is None:
+        return tensor.type().replace("meta", "cuda") if type(tensor) is Tensor else tensor.type()
+    name = f"{dtype.__module__}.{dtype.__name__}" if isinstance(dtype, type) else str(dtype)
+    if name.startswith("torch.cuda."):
+        return tensor.to(CUDA, getattr(torch, name.removeprefix("torch.cuda.")).dtype)
+    return tensor.type(dtype, *args, **kwargs)
+
+
+def _rewriting_inside(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Hooks, and the second run of a checkpointed function, need the same rewrites as the forward pass."""
+    with contextlib.nullcontext() if active.mesh is None else activation._CALLING:
+        return run(*args, **kwargs)
+
+
+def _with_tensors(index: Any, mesh: Any) -> Any:
+    if type(index) is tuple:
+        return tuple(_with_tensors(part, mesh) for part in index)
+    if type(index) is not list or not all(isinstance(item, int | list) for item in index):
+        return index
+    with activation.Activation(mesh, inner=True):
+        return torch.tensor(index, dtype=None if index else torch.int64, device="cpu")
+
+
+def _grouped(group: Callable[..., Any], *args: Any) -> Any:
+    """Optimizers and gradient clipping move tensors to the devices that these groups name."""
+
+    def device_of(device: torch.device, first: Any) -> torch.device:
+        return first.device if type(first) is Tensor else device
+
+    return {(device_of(device, one[0][0][0]), dtype): one for (device, dtype), one in group(*args).items()}
+
+
+def _device_of(tensor: Any) -> torch.device:
+    """The functions of `nn.functional` make tensors on their input's device, where no rewrite sees it."""
+    is_inside = sys._getframe(1).f_globals.get("__name__") == "torch.nn.functional"
+    return tensor._shard.meta.device if is_inside else _DEVICE.__get__(tensor)
+
+
+def _rewrite_if_needed(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    if kwargs or function in _ABOUT_DEVICES or torch_internals.default_device_for(function):
+        return rewrite(function, args, dict(kwargs or {}))
+    return function, args, kwargs
+
+
+if CUDA.type == "meta":
+    Tensor.device = property(_device_of)  # type: ignore[assignment,method-assign]
+    activation.add_rewrite(_rewrite_if_needed, _ABOUT_DEVICES)
+    while_running.wrap(*torch_internals.BACKWARD, lambda run: functools.partial(_rewriting_inside, run))
+    while_active.wrap(*torch_internals.GROUP_BY_DEVICE, lambda group: functools.partial(_grouped, group))

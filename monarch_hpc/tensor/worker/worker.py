@@ -1,0 +1,289 @@
+"""The engine's actor. It deals commands to the streams and never waits for them, so it always answers its peers."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from monarch_hpc.actor import Actor, Port, current_rank, endpoint
+from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.proc import gpus
+from monarch_hpc.runtime.protocol.wire import CONTROLLER
+from monarch_hpc.shape import Shape
+from monarch_hpc.tensor import commands as kinds
+from monarch_hpc.tensor.base import flags
+from monarch_hpc.tensor.commands import Command, Failure, LaneId, Recording, place_in
+from monarch_hpc.tensor.worker import nccl
+from monarch_hpc.tensor.worker.executor import Executor, Handoff, Inherited, Shards
+from monarch_hpc.tensor.worker.groups import Hub
+
+_STOP_PATIENCE = 1
+
+
+class Slot:
+    """Where a stream and an actor of this proc meet, to pass tensors there and back."""
+
+    def __init__(self) -> None:
+        self.out, self.back = Handoff(), Handoff()
+
+
+class Meeting:
+    """Runs a function once some streams have all got to it, and holds them until then."""
+
+    def __init__(self, count: int, function: Callable[[], Any]) -> None:
+        self._left, self._function = itertools.count(count - 1, -1), function
+        self._over = threading.Event()
+        if not count:
+            self._over.set()
+
+    def join(self, executor: Executor) -> None:
+        if not next(self._left):
+            self._function()
+            self._over.set()
+        self.wait(executor)
+
+    def wait(self, executor: Executor) -> None:
+        while not self._over.wait(_STOP_PATIENCE / 10) and not executor.is_stopped:
+            pass
+        flags.apply_to_thread()
+
+
+_slots: dict[tuple[str, int, int], Slot] = {}
+
+
+def slot_for(engine_id: str, rank: int, ticket: int) -> Slot:
+    return _slots.setdefault((engine_id, rank, ticket), Slot())
+
+
+class Worker(Actor):
+    def __init__(self, engine_id: str, shape: Shape) -> None:
+        self._id, self._shape = engine_id, shape
+        self._executors: dict[int, Executor] = {}
+        self._executor_of: dict[LaneId, Executor | None] = {}
+        self._work: defaultdict[Executor, list[Any]] = defaultdict(list)
+        self._turns = nccl.Turns()
+        self._count = 0  # Of the commands that have come.
+        self._meeting = Meeting(0, tuple)  # The latest.
+        self._recordings: dict[int, Recording] = {}
+        self._keys: defaultdict[Any, dict[str, bytes]] = defaultdict(dict)
+        self._waiting: defaultdict[Any, list[Port[Any]]] = defaultdict(list)
+
+    @endpoint(instrument=False)
+    def start(self, hostnames: list[str], per_host: int, shares_process: bool, peers: Any) -> None:
+        point, ranks = current_rank(), self._shape.ndslice
+        rank, self._peers = ranks[point.rank], peers
+        if dim := next((name for name in ("gpus", "gpu") if name in point), None):
+            local_rank, local_size = point[dim], point.size(dim)
+        else:
+            here = [other for other in ranks if hostnames[other // per_host] == hostnames[rank // per_host]]
+            local_rank, local_size = here.index(rank), len(here)
+        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        # Ranks in one process would all read the last one's, and all that the controller starts would inherit its own.
+        if not shares_process and NODE.name != CONTROLLER:
+            os.environ.update(zip(names, map(str, (point.rank, len(ranks), local_rank, local_size)), strict=True))
+        self._rank, self._hub = rank, Hub(rank, ranks, self._actor_at)
+        self._shards = Shards(self._hub, local_rank if shares_process else gpus.own_place(), ranks.index)
+
+    def _actor_at(self, rank: int) -> Any:
+        return self._peers.slice(**dict(zip(self._shape.labels, self._shape.ndslice.coordinates(rank), strict=True)))
+
+    def _executor(self, lane: LaneId) -> Executor | None:
+        """Return the stream of a lane, if this rank is on its mesh."""
+        if lane not in self._executor_of:
+            mesh, number, name = lane
+            is_member = place_in(mesh, self._rank) is not None
+            if is_member and number not in self._executors:
+                self._executors[number] = executor = Executor(self._shards, number, name)
+                self._work[executor].append(self._meeting.wait)
+            self._executor_of[lane] = self._executors[number] if is_member else None
+        return self._executor_of[lane]
+
+    def _queue(self, lane: LaneId, item: Any) -> None:
+        if executor := self._executor(lane):
+            self._work[executor].append(item)
+
+    @endpoint(instrument=False)
+    def run(self, batch: list[Command], first: int) -> None:
+        self._deal(batch[max(self._count - first, 0) :])
+        self._count = max(self._count, first + len(batch))
+        while self._work:
+            executor, items = self._work.popitem()
+            executor.inbox.put(items)
+
+    def _deal(self, batch: Iterable[Command]) -> None:
+        last: Any = None
+        items: list[Any] = []
+        for command in batch:
+            kind, lane = command[0], command[1]
+            if kind <= kinds.REDUCE or kind == kinds.ALIAS:
+                if lane is not last:
+                    executor, last = self._executor(lane), lane
+                    items = self._work[executor] if executor else []
+                if kinds.CALL <= kind <= kinds.REDUCE and executor:
+                    items += self._in_turn(command, command)
+                else:
+                    items.append(command)
+            elif kind == kinds.SEND:
+                self._deal_transfer(command)
+            elif kind == kinds.HANDOVER:
+                handoff = Handoff()
+                self._queue(lane, partial(_give, command, handoff))
+                self._queue(command[7], partial(_take, command, handoff))
+            elif kind == kinds.SET:
+                self._deal_setting(command)
+            elif kind == kinds.LEND:
+                if place_in(command[7].ranks, self._rank) is not None:
+                    self._queue(lane, partial(self._lend, command))
+            elif kind == kinds.DEFINE:
+                self._recordings[command[2]] = command[7]
+            elif kind == kinds.REPLAY:
+                self._deal(kinds.expand(self._recordings[command[7]], command))
+            elif self._recordings.pop(command[7], None) is None:
+                self._forget_group(command[7])
+
+    def _in_turn(self, command: Command, item: Any) -> list[Any]:
+        """Return what a stream needs to run the item for a reduction or a call."""
+        is_reduction, detail = command[0] == kinds.REDUCE, command[7]
+        if not (detail.source.device == "cuda" if is_reduction else detail.groups and nccl.is_available()):
+            return [item]
+        turn = self._turns.take()
+        return [turn.begin, item, turn.end]
+
+    def _deal_setting(self, command: Command) -> None:
+        if executor := self._executor(command[1]):
+            change = partial(executor.attempt, command, partial(command[7][0], *command[7][1]))
+            self._meeting = Meeting(len(self._executors), change)
+            for executor in self._executors.values():
+                self._work[executor].append(self._meeting.join)
+
+    def _forget_group(self, number: int) -> None:
+        for executor in self._executors.values():
+            self._work[executor].append(partial(self._drop_keys, number))
+
+    def _drop_keys(self, number: int, executor: Executor) -> None:
+        for key in executor.forget_group(number):
+            self._keys.pop(key, None)
+
+    def _deal_transfer(self, command: Command) -> None:
+        source, (senders, target, spec) = command[1], command[7]
+        steps: defaultdict[Executor | None, list[Any]] = defaultdict(list)
+        for sender, receivers, has_data in kinds.routes(source[0], senders, target[0]):
+            if sender != self._rank and self._rank not in receivers:
+                continue
+            if others := tuple(rank for rank in receivers if rank != sender):
+                group = self._hub.group(f"{source[1]} to {target[1]}", (sender, *others))
+                verb, lane = ("send", source) if sender == self._rank else ("receive", target)
+                turn = self._turns.take() if has_data and spec.device == "cuda" else None
+                steps[self._executor(lane)].append((verb, group, has_data, turn))
+            if sender == self._rank and sender in receivers:
+                handoff = Handoff()
+                steps[self._executor(source)].append(("send", handoff, has_data, None))
+                steps[self._executor(target)].append(("receive", handoff, has_data, None))
+        for executor, own in steps.items():
+            assert executor
+            self._work[executor].append(partial(Executor.transfer, command=command, steps=own))
+
+    def _lend(self, command: Command, executor: Executor) -> None:
+        loan, slot = command[7], slot_for(self._id, self._rank, command[7].ticket)
+        values = executor.attempt(command, lambda: self._shards.read(command[4]))
+        slot.out.give(values)
+
+        def finish() -> None:
+            outcome = slot.back.take()
+            if type(values) is Failure:
+                raise Inherited(values)
+            if loan.specs is not None and outcome is None:
+                raise RuntimeError(f"The actor has stopped or failed, so {loan.name} did not return.")
+            result, error = outcome or (None, None)
+            if error:
+                raise error
+            if loan.specs:
+                self._shards.store(command[5], loan, result)
+
+        if failure := executor.attempt(command, finish):
+            self._shards.fail(failure, command[5], command[6])
+
+    @endpoint(instrument=False)
+    def end_loan(self, ticket: int, lane: LaneId) -> None:
+        """The actors have run, or never will."""
+        if executor := self._executor(lane):
+            slot_for(self._id, self._rank, ticket).back.give(None)
+            executor.inbox.put([lambda _: _slots.pop((self._id, self._rank, ticket), None)])
+
+    @endpoint(explicit_response_port=True, instrument=False)
+    def fetch(self, port: Port[Any], command: Command) -> None:
+        def answer(executor: Executor) -> None:
+            if failure := executor.attempt(command, lambda: port.send((None, executor.call(command)))):
+                port.send((failure, None))
+
+        executor = self._executor(command[1])
+        assert executor
+        executor.inbox.put(self._in_turn(command, answer))
+
+    @endpoint(explicit_response_port=True, instrument=False)
+    def catch_up(self, port: Port[Any], collect: bool) -> None:
+        """Answer once each stream has run what it has been dealt, and `collect` the failures that began here."""
+        left, lock = [len(self._executors) + 1], threading.Lock()
+
+        def arrive(_: Any) -> None:
+            with lock:
+                left[0] -= 1
+                if not left[0]:
+                    new = self._shards.new_failures
+                    port.send([new.pop(0) for _ in range(len(new) * collect)])
+
+        for executor in self._executors.values():
+            executor.inbox.put([arrive])
+        arrive(None)
+
+    @endpoint(instrument=False)
+    def lose(self, ranks: frozenset[int]) -> None:
+        self._hub.lose(ranks)
+
+    @endpoint(instrument=False)
+    def close_group(self, key: Any) -> None:
+        """A peer has aborted its end of a group, of which NCCL says nothing."""
+        if group := self._hub.groups.get(key):
+            group.close(tell_peers=False)
+
+    @endpoint(instrument=False)
+    def put(self, group: Any, key: str, value: bytes) -> None:
+        self._keys[group][key] = value
+        for port in self._waiting.pop((group, key), ()):
+            port.send(self._keys[group])
+
+    @endpoint(explicit_response_port=True, instrument=False)
+    def look_up(self, port: Port[Any], group: Any, key: str) -> None:
+        if key in self._keys[group]:
+            port.send(self._keys[group])
+        else:
+            self._waiting[group, key].append(port)
+
+    def __cleanup__(self, error: BaseException | None) -> None:
+        if not hasattr(self, "_shards"):
+            return
+        executors = list(self._executors.values())
+        for executor in executors:
+            executor.is_stopped = True
+            executor.inbox.put(None)
+        self._turns.close()
+        for executor in executors:
+            executor.thread.join(_STOP_PATIENCE / len(executors))
+        self._hub.close(is_idle=not any(executor.thread.is_alive() for executor in executors))
+        for slot in [_slots.pop(key) for key in list(_slots) if key[:2] == (self._id, self._rank)]:
+            slot.out.give(Failure(0, False, self._rank, 0, "The tensor engine has exited."))
+            slot.back.give(None)
+        self._shards.values.clear()
+
+
+def _give(command: Command, handoff: Handoff, executor: Executor) -> None:
+    handoff.give(executor.attempt(command, lambda: executor.shards.read(command[4])))
+
+
+def _take(command: Command, handoff: Handoff, executor: Executor) -> None:
+    executor.settle(command, handoff.take())
