@@ -36,7 +36,7 @@ SOCKET_SHARE = 0.7
 
 
 def measure(python: str, package: str, workload: str) -> dict[str, float]:
-    script = Path(__file__).with_name("race_workloads.py")
+    script = Path(__file__).parent / "benchmarks" / "race_workloads.py"
     done = subprocess.run([python, script, package, workload], capture_output=True, text=True, timeout=600)
     if done.returncode:
         sys.exit(f"{done.stderr[-2000:]}\n{package} failed the workload {workload}")

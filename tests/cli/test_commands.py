@@ -27,8 +27,8 @@ def test_help_has_an_example_and_loads_nothing_heavy(user):
 
 def test_the_version_and_the_reference_are_the_codes_own(user):
     assert user.monarch("--version") == f"monarch-hpc {__version__}"
-    reference = runpy.run_path(str(REPO / "scripts/command_reference.py"))
-    assert reference["PAGE"].read_text() == reference["page"](), "Run scripts/command_reference.py."
+    reference = runpy.run_path(str(REPO / "scripts/tools/command_reference.py"))
+    assert reference["PAGE"].read_text() == reference["page"](), "Run scripts/tools/command_reference.py."
 
 
 def test_bash_completes_commands_options_and_scripts(user):

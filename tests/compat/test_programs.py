@@ -1,4 +1,4 @@
-"""Small programs print what they print on torchmonarch 0.7.0, as scripts/record_programs.py has recorded it."""
+"""Small programs print what they print on torchmonarch 0.7.0, as scripts/tools/record_programs.py has recorded it."""
 
 import sys
 

@@ -13,11 +13,11 @@ def test_an_example_matches_one_process(sh, example):
 
 
 def test_a_sample_of_torchs_op_database(sh):
-    output = sh.run("python", REPO / "scripts/check_ops.py", "--every", 7, "--samples", 4).stdout
+    output = sh.run("python", REPO / "scripts/tools/check_ops.py", "--every", 7, "--samples", 4).stdout
     assert int(re.search(r"(\d+) match", output)[1]) > 80
     assert " 0 wrong" in output
 
 
 def test_random_programs_match_local_torch(sh):
-    output = sh.run("python", REPO / "scripts/check_programs.py", 300).stdout
+    output = sh.run("python", REPO / "scripts/tools/check_programs.py", 300).stdout
     assert re.search(r"300 programs: \d+ match, \d+ refused, 0 obscure, 0 different", output)

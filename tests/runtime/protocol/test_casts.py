@@ -11,7 +11,7 @@ from monarch_hpc.runtime.protocol import tree
 
 pytestmark = pytest.mark.quick
 
-Cluster = runpy.run_path(str(REPO / "scripts/simulate_casts.py"))["Cluster"]
+Cluster = runpy.run_path(str(REPO / "scripts/benchmarks/simulate_casts.py"))["Cluster"]
 
 
 def run(cluster):

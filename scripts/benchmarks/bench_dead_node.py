@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 LAB = str(ROOT / "scripts" / "slurm-lab")
 RUN = [sys.executable, "-m", "monarch_hpc", "run", "-s", "slurm", "--mesh", "trainers:3", "--spares", "1"]
 TRAIN = [str(ROOT / "examples" / "resume.py"), "--steps", "100000", "--save-every", "5", "--procs", "1"]

@@ -1,6 +1,6 @@
 """Time the launch layer on a real cluster. Run it on a login node, as an ordinary user, with two nodes idle.
 
-    scripts/slurm-lab run -u user1 python scripts/bench_launch.py [--peer PYTHON_WITH_TORCHMONARCH]
+    scripts/slurm-lab run -u user1 python scripts/benchmarks/bench_launch.py [--peer PYTHON_WITH_TORCHMONARCH]
 
 Every way is timed from the start of the user's command to the first reply of 2 nodes x 2 procs, so the interpreter's
 start and all imports count. The ways take turns, so that a busy moment hits them alike.

@@ -14,7 +14,7 @@ from typing import Any
 from monarch_hpc import actor
 from monarch_hpc.spmd import setup_torch_elastic_env
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
 from train_ddp import Trainer
 
 

@@ -11,7 +11,7 @@ def main() -> None:
     parser.add_argument("--peer", required=True, help="the Python that has torchmonarch")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        for program in sorted((Path(__file__).parents[1] / "tests/compat/programs").glob("*.py")):
+        for program in sorted((Path(__file__).parents[2] / "tests/compat/programs").glob("*.py")):
             renamed = Path(folder, program.name)
             renamed.write_text(program.read_text().replace("from monarch_hpc", "from monarch"))
             printed = subprocess.check_output([args.peer, renamed], cwd=folder, timeout=300)

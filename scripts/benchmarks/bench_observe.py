@@ -1,6 +1,6 @@
 """Times `monarch stacks`, a sync with nothing to do, and calls during a flood of output.
 
-monarch run --mesh m:2 scripts/bench_observe.py > /dev/null
+monarch run --mesh m:2 scripts/benchmarks/bench_observe.py > /dev/null
 """
 
 from __future__ import annotations

@@ -20,7 +20,7 @@ from typing import Any
 
 import monarch_hpc as monarch
 
-EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 MOST_TIME_ERROR, MOST_MEMORY_ERROR = 0.2, 0.05
 MOST_SECONDS, MOST_MIB, MOST_GROWTH = 60, 2048, 2
 NAMES = {"tensor_parallel": {"host": "dp", "gpu": "tp"}, "pipeline": {"gpu": "stage"}}

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from monarch_hpc.cli import COMMANDS
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "commands.md"
-MARK = "<!-- scripts/command_reference.py writes the rest of this page. -->\n"
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "commands.md"
+MARK = "<!-- scripts/tools/command_reference.py writes the rest of this page. -->\n"
 
 
 def _spelling(action: argparse.Action) -> str:
