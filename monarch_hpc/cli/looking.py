@@ -22,14 +22,14 @@ def stacks_arguments(parser: argparse.ArgumentParser) -> None:
 
 def stacks(args: argparse.Namespace) -> None:
     """Show where every proc is, with the odd ranks first."""
-    from monarch_hpc.observe import stacks, survey
+    from monarch_hpc.observe import collecting, stacks
     from monarch_hpc.runtime.protocol import stats
 
-    current = survey.find(args.handle, or_latest=True)
+    current = collecting.find(args.handle, or_latest=True)
     if args.saved or current.over:
-        picture = survey.saved(current)
+        picture = collecting.saved(current)
     else:
-        with contextlib.closing(survey.Survey(current)) as links:
+        with contextlib.closing(collecting.Survey(current)) as links:
             picture = links.look(stats.STACKS)
     width = shutil.get_terminal_size().columns
     print(json.dumps(stacks.to_json(picture), indent=2) if args.json else stacks.render(picture, width))
@@ -45,11 +45,11 @@ def top_arguments(parser: argparse.ArgumentParser) -> None:
 
 def top(args: argparse.Namespace) -> None:
     """Show a live table of procs and actors."""
-    from monarch_hpc.observe import survey, top
+    from monarch_hpc.observe import collecting, top
 
     if not 0.1 <= args.interval < math.inf:
         raise UsageError(f"--interval takes seconds from 0.1 up, not {args.interval:g}.")
-    with contextlib.closing(survey.Survey(survey.find(args.handle))) as links:
+    with contextlib.closing(collecting.Survey(collecting.find(args.handle))) as links:
         samples = top.samples(links, args.interval, args.sort)
         if args.json:
             rows, silent = next(samples)
@@ -68,10 +68,10 @@ def trace(args: argparse.Namespace) -> None:
     import msgspec
 
     from monarch_hpc.launch.store import status
-    from monarch_hpc.observe import survey, trace
+    from monarch_hpc.observe import collecting, trace
     from monarch_hpc.runtime.protocol import stats
 
-    with contextlib.closing(survey.Survey(survey.find(args.handle))) as links:
+    with contextlib.closing(collecting.Survey(collecting.find(args.handle))) as links:
         picture = links.look(stats.SPANS)
     events = trace.events(picture)
     try:

@@ -7,8 +7,8 @@ import builtins
 import linecache
 
 from monarch_hpc.actor import Actor, Port, concurrent_endpoint, endpoint, get_or_spawn_controller
-from monarch_hpc.debugger.board import Board, Session, SessionInfo, table
 from monarch_hpc.debugger.server import DebugServer
+from monarch_hpc.debugger.session_table import Board, Session, SessionInfo, table
 from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.calls.reports import format_ranks
 from monarch_hpc.runtime.controller import console

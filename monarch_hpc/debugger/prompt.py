@@ -8,7 +8,7 @@ from collections import deque
 
 from monarch_hpc.debugger import commands
 from monarch_hpc.debugger.address import END_OF_INPUT, GOODBYE
-from monarch_hpc.debugger.board import Board, table
+from monarch_hpc.debugger.session_table import Board, table
 from monarch_hpc.runtime.calls.reports import format_ranks
 
 PROMPT, PDB_PROMPT = "monarch_dbg> ", "(Pdb) "

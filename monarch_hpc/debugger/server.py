@@ -9,8 +9,8 @@ import os
 import socket
 
 from monarch_hpc.debugger import address
-from monarch_hpc.debugger.board import Board
 from monarch_hpc.debugger.prompt import Prompt
+from monarch_hpc.debugger.session_table import Board
 from monarch_hpc.errors import UsageError
 from monarch_hpc.observe import listing
 from monarch_hpc.runtime.base import network

@@ -17,9 +17,9 @@ from types import FrameType
 from typing import Any
 
 from monarch_hpc import config
-from monarch_hpc.debugger.board import SessionInfo
 from monarch_hpc.debugger.controller import DebugController, debug_controller
 from monarch_hpc.debugger.prompt import RESUME
+from monarch_hpc.debugger.session_table import SessionInfo
 from monarch_hpc.errors import SupervisionError
 from monarch_hpc.runtime.base import system
 from monarch_hpc.runtime.calls import tracebacks

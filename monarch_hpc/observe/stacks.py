@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import dropwhile
 from typing import Any
 
-from monarch_hpc.observe.survey import Picture, Proc
+from monarch_hpc.observe.collecting import Picture, Proc
 from monarch_hpc.runtime.calls.reports import format_ranks
 from monarch_hpc.runtime.protocol.stats import Frame
 

@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from monarch_hpc.observe.survey import Picture, Proc, Survey
+from monarch_hpc.observe.collecting import Picture, Proc, Survey
 from monarch_hpc.runtime.protocol import stats
 
 _FIRST_PAUSE = 0.5

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from monarch_hpc.observe.survey import Picture, Proc
+from monarch_hpc.observe.collecting import Picture, Proc
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.protocol.stats import Span
 

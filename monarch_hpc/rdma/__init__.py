@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from monarch_hpc import config
 from monarch_hpc.actor import ActorError, Future, context
+from monarch_hpc.rdma.backends.tcp import Deadline, Exposed
 from monarch_hpc.rdma.memory import Region
-from monarch_hpc.rdma.tcp import Deadline, Exposed
 from monarch_hpc.runtime.calls.future import Background
 
 __all__ = ["RDMAAction", "RDMABuffer", "get_rdma_backend", "is_available", "is_ibverbs_available", "is_rdma_available"]

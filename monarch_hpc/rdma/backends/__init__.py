@@ -1,0 +1,1 @@
+"""The ways in which a buffer's bytes can travel."""
