@@ -17,7 +17,6 @@ from monarch_hpc.launch import processes
 from monarch_hpc.launch.store import status
 from monarch_hpc.observe import listing
 from monarch_hpc.observe.listing import DebugAddress
-from monarch_hpc.runtime.base import network
 
 _NETCATS = ("ncat", "nc", "netcat")
 _NONE = "A script starts its debugger at its first breakpoint(), and prints the command that attaches."

@@ -8,8 +8,8 @@ from collections import deque
 
 from monarch_hpc.debugger import commands
 from monarch_hpc.debugger.address import END_OF_INPUT, GOODBYE
-from monarch_hpc.debugger.session_table import Board, table
-from monarch_hpc.runtime.calls.reports import format_ranks
+from monarch_hpc.debugger.session_table import SessionTable, format_sessions
+from monarch_hpc.extension.text import format_ranks
 
 PROMPT, PDB_PROMPT = "monarch_dbg> ", "(Pdb) "
 RESUME = "\0resume"  # For a session: clear the breakpoints and continue.
@@ -17,15 +17,15 @@ _READ_AHEAD = 1024
 
 
 class Prompt:
-    def __init__(self, board: Board, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._board, self._reader, self._writer = board, reader, writer
+    def __init__(self, table: SessionTable, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._table, self._reader, self._writer = table, reader, writer
         self._lines: deque[str] = deque()
 
     async def serve(self) -> None:
         reading = asyncio.create_task(self._read())
         try:
-            await self._say(f"{table(self._board.sessions())}Type `help` for the commands.\n")
-            while await self._turn():
+            await self._say(f"{format_sessions(self._table.sessions())}Type `help` for the commands.\n")
+            while await self._take_command():
                 pass
         finally:
             reading.cancel()
@@ -34,19 +34,19 @@ class Prompt:
         with contextlib.suppress(OSError, ValueError):  # The second is a line over the reader's limit.
             while line := await self._reader.readline():
                 self._lines.append(line.decode(errors="replace").rstrip("\r\n").replace("\0", ""))
-                self._board.stir()
-                await self._board.until(lambda: len(self._lines) < _READ_AHEAD)
+                self._table.notify()
+                await self._table.until(lambda: len(self._lines) < _READ_AHEAD)
         self._lines.append(END_OF_INPUT)
-        self._board.stir()
+        self._table.notify()
 
     async def _say(self, text: str) -> None:
         self._writer.write(text.encode(errors="backslashreplace").replace(GOODBYE, b"^D"))
         await self._writer.drain()
 
-    async def _turn(self) -> bool:
+    async def _take_command(self) -> bool:
         """Take one command, and say whether to go on."""
         await self._say(PROMPT)
-        await self._board.until(lambda: self._lines)
+        await self._table.until(lambda: self._lines)
         if (line := self._lines.popleft()) == END_OF_INPUT:
             await self._say("\n")
             return False
@@ -57,7 +57,7 @@ class Prompt:
                 case commands.Help():
                     await self._say(commands.HELP)
                 case commands.ListCommand():
-                    await self._say(table(self._board.sessions()))
+                    await self._say(format_sessions(self._table.sessions()))
                 case commands.Attach(name, rank):
                     await self._attach(name, rank)
                 case commands.Cast() as cast:
@@ -69,7 +69,7 @@ class Prompt:
         return True
 
     async def _attach(self, name: str, rank: int) -> None:
-        if not (session := self._board.find(name, rank)):
+        if not (session := self._table.find(name, rank)):
             raise ValueError(f"No debug session for {name} {rank}. `list` shows those that there are.")
         await self._say(f"Attached to debug session for {session}\n")
         lines, shown = self._lines, 0
@@ -89,13 +89,13 @@ class Prompt:
                     lines.popleft()
                 break
             else:
-                await self._board.change()
+                await self._table.next_change()
         await self._say(f"Detached from debug session for {session}\n")
 
     async def _cast(self, cast: commands.Cast) -> None:
         chosen = [
             session
-            for session in self._board.sessions()
+            for session in self._table.sessions()
             if session.info.actor_name == cast.actor_name
             and commands.selects(cast.ranks, session.info.rank, session.info.coords)
         ]
@@ -107,7 +107,7 @@ class Prompt:
         outputs = {"Skipped: it is not paused.": [session.info.rank for session in chosen if not session.port]}
         for session in paused:
             session.send(cast.command)
-        await self._board.until(lambda: all(session.is_settled for session in paused))
+        await self._table.until(lambda: all(session.is_settled for session in paused))
         for session in paused:
             state = "" if session.port else "The session has ended." if session.is_over else "It is still running."
             outputs.setdefault((session.output.removesuffix(PDB_PROMPT) + state).rstrip(), []).append(session.info.rank)
@@ -117,13 +117,13 @@ class Prompt:
                 await self._say(f"[{cast.actor_name} {format_ranks(ranks)}]{gap}{text}\n")
 
     async def _continue(self) -> None:
-        sessions = [session for session in self._board.sessions() if not session.is_running]
+        sessions = [session for session in self._table.sessions() if not session.is_running]
         for session in sessions:
             if session.port:
                 session.send(RESUME)
             else:
                 session.queued = RESUME
-        await self._board.until(lambda: all(session.is_settled for session in sessions))
+        await self._table.until(lambda: all(session.is_settled for session in sessions))
         await self._say(f"Resumed {len(sessions)} session{'s' * (len(sessions) != 1)}.\n")
 
 

@@ -1,4 +1,4 @@
-"""The debugger's door. Nothing that a client sends means anything until its first line has matched the token."""
+"""The debugger's TCP server. Nothing that a client sends means anything until its first line has matched the token."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ import socket
 
 from monarch_hpc.debugger import address
 from monarch_hpc.debugger.prompt import Prompt
-from monarch_hpc.debugger.session_table import Board
+from monarch_hpc.debugger.session_table import SessionTable
 from monarch_hpc.errors import UsageError
+from monarch_hpc.extension import network
 from monarch_hpc.observe import listing
-from monarch_hpc.runtime.base import network
 
 _TOKEN_TIME = 60
-_MOST_STRANGERS = 64  # The oldest gives way, so that idle connections can neither use up files nor shut the user out.
+# The oldest connection without a token gives way, so that idle ones can neither use up files nor shut the user out.
+_MOST_UNVERIFIED = 64
 
 
 def _own_ip() -> str:
@@ -48,23 +49,23 @@ def _listen() -> socket.socket:
 class DebugServer:
     """Listens from construction to `close`, and tells the store where. It needs a running loop."""
 
-    def __init__(self, board: Board) -> None:
-        self._board, self._token = board, address.setting("TOKEN") or os.urandom(16).hex()
+    def __init__(self, table: SessionTable) -> None:
+        self._table, self._token = table, address.setting("TOKEN") or os.urandom(16).hex()
         self._listener = _listen()
         ip, port = self._listener.getsockname()[:2]
         server = listing.enlist(listing.DebugAddress(socket.gethostname(), ip, port, self._token))
         self.command = f"monarch debug {server.handle} --port {port}"
-        self._strangers: list[asyncio.StreamWriter] = []
+        self._unverified: list[asyncio.StreamWriter] = []
         self._client: tuple[asyncio.Task[None], asyncio.StreamWriter] | None = None
         self._starting = asyncio.create_task(asyncio.start_server(self._on_connection, sock=self._listener))
 
     async def close(self) -> None:
         (await self._starting).close()
-        for stranger in self._strangers:
-            stranger.close()
-        self._dismiss("The program has ended.")
+        for writer in self._unverified:
+            writer.close()
+        self._disconnect_client("The program has ended.")
 
-    def _dismiss(self, why: str) -> None:
+    def _disconnect_client(self, why: str) -> None:
         if self._client:
             (task, writer), self._client = self._client, None
             task.cancel()
@@ -75,8 +76,8 @@ class DebugServer:
         # asyncio logs an error for a handler that ends cancelled.
         with contextlib.suppress(OSError, ValueError, asyncio.TimeoutError, asyncio.CancelledError):
             if await self._knows_token(reader, writer):
-                self._dismiss("Another client has taken over.")
-                task = asyncio.create_task(Prompt(self._board, reader, writer).serve())
+                self._disconnect_client("Another client has taken over.")
+                task = asyncio.create_task(Prompt(self._table, reader, writer).serve())
                 self._client = (task, writer)
                 await task
             writer.write(address.GOODBYE)
@@ -85,14 +86,14 @@ class DebugServer:
         writer.close()
 
     async def _knows_token(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bool:
-        self._strangers.append(writer)
-        if len(self._strangers) > _MOST_STRANGERS:
-            self._strangers[-_MOST_STRANGERS - 1].transport.abort()
+        self._unverified.append(writer)
+        if len(self._unverified) > _MOST_UNVERIFIED:
+            self._unverified[-_MOST_UNVERIFIED - 1].transport.abort()
         try:
             writer.write(address.TOKEN_PROMPT)
             line = await asyncio.wait_for(reader.readline(), _TOKEN_TIME)
         finally:
-            self._strangers.remove(writer)
+            self._unverified.remove(writer)
         if hmac.compare_digest(line.strip(), os.fsencode(self._token)):
             return True
         writer.write(address.REFUSAL)

@@ -28,9 +28,9 @@ class SessionInfo:
 
 
 @dataclass
-class Session:
+class SessionState:
     info: SessionInfo
-    node: str
+    address: str
     output: str = ""  # Since the last input.
     port: Port[str] | None = None  # Set while pdb waits for a line.
     is_running: bool = False
@@ -51,27 +51,27 @@ class Session:
         return f"{self.info.actor_name} {self.info.rank} ({self.info.hostname})"
 
 
-class Board:
+class SessionTable:
     def __init__(self) -> None:
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[str, SessionState] = {}
         self._change = asyncio.Event()
 
-    def sessions(self) -> list[Session]:
+    def sessions(self) -> list[SessionState]:
         return sorted(self._sessions.values(), key=lambda session: (session.info.actor_name, session.info.rank))
 
-    def find(self, name: str, rank: int) -> Session | None:
+    def find(self, name: str, rank: int) -> SessionState | None:
         return next(
             (one for one in self._sessions.values() if (one.info.actor_name, one.info.rank) == (name, rank)), None
         )
 
-    def on_prompt(self, id: str, node: str, info: SessionInfo, output: str, port: Port[str]) -> Session | None:
+    def on_prompt(self, id: str, address: str, info: SessionInfo, output: str, port: Port[str]) -> SessionState | None:
         """Return the session if it is new."""
         new = None
         if id not in self._sessions:
             # Names of actors need not be unique, and several threads of one may stop.
             names = itertools.chain([info.actor_name], (f"{info.actor_name}-{n}" for n in itertools.count(2)))
             name = next(name for name in names if not self.find(name, info.rank))
-            new = self._sessions[id] = Session(replace(info, actor_name=name), node)
+            new = self._sessions[id] = SessionState(replace(info, actor_name=name), address)
         session = self._sessions[id]
         session.info = replace(info, actor_name=session.info.actor_name)
         session.output += output
@@ -79,7 +79,7 @@ class Board:
         if line := session.queued:
             session.queued = None
             session.send(line)
-        self.stir()
+        self.notify()
         return new
 
     def on_resumed(self, id: str, output: str) -> None:
@@ -87,33 +87,33 @@ class Board:
             session.output += output
             session.port = session.queued = None
             session.is_running, session.due = True, time.monotonic() + _RUN_TIME
-            self.stir()
+            self.notify()
 
     def on_over(self, id: str, output: str = "") -> None:
         if session := self._sessions.pop(id, None):
             session.output += output
             session.port, session.is_over = None, True
-            self.stir()
+            self.notify()
 
-    def on_node_ended(self, node: str) -> None:
-        for id in [id for id, session in self._sessions.items() if session.node == node]:
+    def on_proc_ended(self, address: str) -> None:
+        for id in [id for id, session in self._sessions.items() if session.address == address]:
             self.on_over(id, "Its proc has ended.\n")
 
-    def stir(self) -> None:
+    def notify(self) -> None:
         self._change.set()
         self._change = asyncio.Event()
 
-    async def change(self) -> None:
+    async def next_change(self) -> None:
         """Wait for any change, or for a moment, in which a deadline may have passed."""
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._change.wait(), 0.25)
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
-            await self.change()
+            await self.next_change()
 
 
-def table(sessions: Iterable[Session]) -> str:
+def format_sessions(sessions: Iterable[SessionState]) -> str:
     rows = [
         [
             info.actor_name,

@@ -9,7 +9,7 @@ import functools
 import os
 import site
 import sys
-from types import CodeType, FrameType, ModuleType
+from types import FrameType, ModuleType
 from typing import NamedTuple
 
 import monarch_hpc
@@ -21,7 +21,7 @@ _STDLIB = os.path.dirname(os.__file__)
 class _Paths(NamedTuple):
     """Our files and folders, relative to the package, by the role that their frames play."""
 
-    runtime: tuple[str, ...] = ("runtime/", "actor/")
+    runtime: tuple[str, ...] = ("runtime/", "actor/", "extension/")
     tensor_engine: tuple[str, ...] = ("tensor/",)
     tools: tuple[str, ...] = ("debugger/", "observe/", "shape.py")
     wrappers: tuple[str, ...] = ("actor/telemetry.py", "runtime/execution/exporting.py")
@@ -31,7 +31,6 @@ class _Paths(NamedTuple):
 
 
 PATHS = _Paths()
-RUNNERS_METHOD = "_run"  # In each of the runners' files, it calls the endpoint.
 
 
 def _under(folder: str, paths: tuple[str, ...]) -> tuple[str, ...]:
@@ -44,7 +43,6 @@ _OURS = f"{PACKAGE}/"
 _RUNTIME = _under(PACKAGE, PATHS.runtime)
 _TENSOR_ENGINE = _under(PACKAGE, PATHS.tensor_engine)
 _WRAPPERS = _under(PACKAGE, PATHS.wrappers)
-_RUNNERS = _under(PACKAGE, PATHS.runners)
 
 
 def is_ours(file: str) -> bool:
@@ -63,11 +61,6 @@ def is_tensor_engine(file: str) -> bool:
 def is_wrapper(file: str) -> bool:
     """Say whether a file of ours has decorators, whose frames lie between those of the user's code."""
     return file in _WRAPPERS
-
-
-def runs_endpoint(code: CodeType) -> bool:
-    """Say whether this is the runtime's function that calls an endpoint."""
-    return code.co_name == RUNNERS_METHOD and code.co_filename in _RUNNERS
 
 
 @functools.cache

@@ -23,8 +23,10 @@ def debugger() -> Any:
 
 def end(cell: Any, call: wire.Call, error: BaseException | None = None) -> None:
     """Call this when an endpoint has returned or raised, before its caller hears of that."""
-    if id(call) in sessions or (error and config.current["post_mortem"]):
-        debugger().end(cell, call, error)
+    session = sessions.pop(id(call), None)
+    is_users = cell.spec and not cell.spec.internal
+    if session or (isinstance(error, Exception) and config.current["post_mortem"] and is_users):
+        debugger().end(session, error)
 
 
 def _has_terminal() -> bool:

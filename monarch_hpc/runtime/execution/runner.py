@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import CoroutineType
+from types import CodeType, CoroutineType
 from typing import Any
 
 from monarch_hpc.runtime.base import files, system
@@ -170,6 +170,12 @@ class BaseRunner:
     def interrupt(self) -> bool:
         """Have a running sync endpoint unwind, before its proc is killed. Say whether there was one."""
         return False
+
+
+def runs_endpoint(code: CodeType) -> bool:
+    """Say whether this is the code in which a runner calls an endpoint."""
+    runners: list[Any] = BaseRunner.__subclasses__()  # The async one is there once an actor has needed it.
+    return any(code is runner._run.__code__ for runner in runners)
 
 
 class SyncRunner(BaseRunner):

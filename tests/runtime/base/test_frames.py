@@ -1,6 +1,5 @@
 """Whose a frame is. The paths that tell must follow every move."""
 
-import ast
 import asyncio
 import itertools
 import sys
@@ -16,13 +15,6 @@ from monarch_hpc.runtime.base import frames
 @pytest.mark.parametrize("path", list(itertools.chain(*frames.PATHS)))
 def test_each_listed_path_is_in_the_tree(path):
     assert Path(frames.PACKAGE, f"{path}__init__.py" if path.endswith("/") else path).is_file()
-
-
-@pytest.mark.parametrize("path", frames.PATHS.runners)
-def test_each_runner_has_the_method_that_marks_an_endpoint(path):
-    tree = ast.parse(Path(frames.PACKAGE, path).read_text())
-    defined = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
-    assert frames.RUNNERS_METHOD in defined
 
 
 def test_a_file_is_the_users_a_librarys_or_ours():
