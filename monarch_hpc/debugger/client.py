@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 
 from monarch_hpc.debugger import address
 from monarch_hpc.errors import UsageError
+from monarch_hpc.extension import network
 from monarch_hpc.launch import processes
 from monarch_hpc.launch.store import status
 from monarch_hpc.observe import listing
