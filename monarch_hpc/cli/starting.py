@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from monarch_hpc.errors import UsageError
 
 if TYPE_CHECKING:
-    from monarch_hpc.launch.run import Request
+    from monarch_hpc.components.jobspec import JobSpec
 
 
 def _scheduler_arguments(parser: argparse.ArgumentParser, default: str) -> None:
@@ -50,18 +50,18 @@ def _server_arguments(parser: argparse.ArgumentParser, default_scheduler: str) -
     parser.add_argument("--dryrun", "--dry-run", action="store_true", help="print the sbatch script; submit nothing")
 
 
-def _request(args: argparse.Namespace, name: str) -> Request:
+def _job_spec(args: argparse.Namespace, name: str) -> JobSpec:
     from monarch_hpc.components import options
+    from monarch_hpc.components.jobspec import JobSpec
     from monarch_hpc.components.meshes import parse_count, parse_meshes
-    from monarch_hpc.launch import run
     from monarch_hpc.launch.store import status
 
-    return run.Request(
+    return JobSpec(
         name=name if args.name is None else args.name,
         scheduler=None if args.scheduler is None else status.scheduler_named(args.scheduler),
         meshes=parse_meshes(args.mesh) if args.mesh else [],
         spares=parse_count(args.spares, "--spares"),
-        cfg=options.clean(options.parse_cfg(args.cfg, args.sbatch)),
+        options=options.clean(options.parse_cfg(args.cfg, args.sbatch)),
     )
 
 
@@ -77,34 +77,26 @@ def run_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Run a script on this machine, on new SLURM nodes, or on a server."""
-    from monarch_hpc.components import options
     from monarch_hpc.launch import run
-    from monarch_hpc.launch.servers import direct
-    from monarch_hpc.launch.store import SLURM
 
     command = args.command[args.command[:1] == ["--"] :]
     if not command:
         raise UsageError("Give the script to run, as in `monarch run --mesh trainers:2 train.py`.")
-    request = _request(args, os.path.basename(command[0]))
+    spec = _job_spec(args, os.path.basename(command[0]))
     run.check_script(command[0])
     if args.wait and not args.batch:
         raise UsageError("--wait goes with --batch. Without --batch, `monarch run` always waits for the script.")
     if args.server is not None:
-        if args.mesh or request.spares or request.cfg or args.batch or args.dryrun:
+        if args.mesh or spec.spares or spec.options or args.batch or args.dryrun:
             raise UsageError("--server uses a server as it is: drop --mesh, --spares, -cfg, --batch and --dryrun.")
         run.run_attached(args.server, command)
-    if request.scheduler is None and not direct.held_nodes():
-        sizes = {"time", "mem", "cpus_per_task", "gres", "gpus", "gpus_per_node", "gpus_per_task"}
-        if for_slurm := sorted(set(request.cfg) & {"sbatch", *options.FLAG_KEYS} - sizes):
-            raise UsageError(f"{for_slurm[0]} is for SLURM. Add -s slurm, or -s local_cwd to run here without it.")
-    elif request.scheduler is None and (args.batch or args.dryrun):
-        request.scheduler = SLURM
+    spec = run.with_scheduler(spec, needs_own_job=args.batch or args.dryrun)
     if args.dryrun:
-        print(str(run.describe_batch(request, command) if args.batch else run.describe(request)).rstrip("\n"))
+        print(str(run.describe_batch(spec, command) if args.batch else run.describe(spec)).rstrip("\n"))
         return 0
     if not args.batch:
-        return run.run_owned(request, command)
-    server = run.submit_batch(request, command)
+        return run.run_owned(spec, command)
+    server = run.submit_batch(spec, command)
     print(server.handle, flush=True)
     return run.follow_batch(server) if args.wait else 0
 
@@ -126,22 +118,12 @@ def create_arguments(parser: argparse.ArgumentParser) -> None:
 def create(args: argparse.Namespace) -> None:
     """Start a server that outlives its controllers, and print its handle."""
     from monarch_hpc.components import loading
-    from monarch_hpc.components.meshes import parse_meshes
-    from monarch_hpc.launch import commands, plan
+    from monarch_hpc.launch import commands
 
-    request = _request(args, plan.default_name())
-    component = loading.load_component(args.component)
-    arguments = loading.parse_arguments(component, args.component_args)
-    if args.component == "host_mesh":
-        if "meshes" in arguments:
-            request.meshes += parse_meshes(arguments["meshes"])
-        arguments["meshes"] = [str(mesh) for mesh in request.all_meshes()]
-    elif request.meshes or request.spares:
-        raise UsageError("--mesh and --spares go with the component host_mesh. Give yours its arguments with -arg.")
-    config = commands.Config(
-        request.scheduler or "slurm", request.cfg, args.workspace, args.dryrun, component(**arguments)
-    )
-    print(str(commands.create(config, request.name)).rstrip("\n"))
+    spec = _job_spec(args, "")
+    app = loading.make_appdef(args.component, args.component_args, spec)
+    config = commands.Config(spec.scheduler or "slurm", dict(spec.options), args.workspace, args.dryrun, app)
+    print(str(commands.create(config, args.name)).rstrip("\n"))
 
 
 def doctor_arguments(parser: argparse.ArgumentParser) -> None:
@@ -156,7 +138,7 @@ def doctor(args: argparse.Namespace) -> int:
     from monarch_hpc.launch.doctor import examine
 
     findings = []
-    for finding in examine(_request(args, "monarch-doctor")):
+    for finding in examine(_job_spec(args, "monarch-doctor")):
         findings.append(finding)
         if not args.json:
             fix = f"\n{'':20}Fix: {finding.fix}" if finding.fix else ""

@@ -6,16 +6,7 @@
 import sys
 from typing import TYPE_CHECKING, Any, Dict, List, Optional
 
-from monarch_hpc.components.meshes import (
-    DEFAULT_MESH,
-    DEFAULT_PORT,
-    WORKER,
-    format_meshes,
-    metadata_of,
-    needs_of,
-    parse_count,
-    parse_meshes,
-)
+from monarch_hpc.components.meshes import DEFAULT_MESH, DEFAULT_PORT, parse_meshes
 
 if TYPE_CHECKING:
     from torchx.specs import AppDef
@@ -41,24 +32,8 @@ def host_mesh(
         port: The port that each daemon tries first. If it is taken or 0, the daemon takes a free one.
         program: The Python interpreter of the daemons and their procs.
     """
-    from torchx import specs
+    from monarch_hpc.components.jobspec import JobSpec  # Whoever imports a module of this package would pay for it.
 
     parsed = parse_meshes(meshes)
-    parse_count(str(port), "The port", most=65535)
-    app, layout = specs.AppDef(name="monarch"), format_meshes(parsed)
-    for mesh in parsed:
-        needs = needs_of(mesh.host_type)
-        place = f"{specs.macros.app_id}/{mesh.name}/{specs.macros.replica_id}"
-        role = specs.Role(
-            name=mesh.name,
-            image=image,
-            entrypoint=program,
-            args=[*WORKER, f"--meshes={layout}", f"--port={port}", "serve", f"--replica={place}"],
-            env=dict(env or {}),
-            num_replicas=mesh.hosts,
-            resource=specs.Resource(cpu=needs.cpu, gpu=needs.gpu, memMB=needs.mem),
-            port_map={"mesh": port},
-        )
-        app.roles.append(role)
-        app.metadata.update(metadata_of(mesh.name, mesh.host_type, needs.gpu))
-    return app
+    by_mesh = {mesh.name: env or {} for mesh in parsed}
+    return JobSpec("monarch", meshes=parsed, env=by_mesh, python=program, port=port, image=image).to_appdef()

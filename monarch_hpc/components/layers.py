@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from monarch_hpc.components.flags import NAMES, RIVALS, SWITCHES, Flags, format_flags, parse_flags
 from monarch_hpc.components.meshes import SPARES, MeshRequest, needs_of, parse_count, split_gres
@@ -73,7 +73,7 @@ def _scaled(gpus: str, times: int, hosts: int) -> str:
     return ",".join(parts)
 
 
-def fit(options: Options, meshes: Sequence[MeshRequest]) -> Options:
+def fit(options: Mapping[str, str], meshes: Sequence[MeshRequest]) -> Options:
     """Return the options with every way of counting GPUs as `gpus_per_node`, and check any count of tasks."""
     flags = parse_flags(options.get("sbatch", ""))
     tasks = parse_count(flags.get("ntasks-per-node") or "1", "--ntasks-per-node", least=1)

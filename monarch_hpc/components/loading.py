@@ -10,9 +10,12 @@ import runpy
 import sys
 import typing
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from monarch_hpc import components
+from monarch_hpc.components.jobspec import JobSpec
+from monarch_hpc.components.meshes import parse_meshes
 from monarch_hpc.components.options import TRUTHS, parse_pairs
 from monarch_hpc.errors import UsageError
 
@@ -67,3 +70,15 @@ def parse_arguments(component: Callable[..., Any], texts: Iterable[str]) -> dict
     except TypeError as error:
         raise UsageError(f"The component is {error}. Give it with -arg KEY=VALUE.") from None
     return arguments
+
+
+def make_appdef(name: str, texts: Iterable[str], spec: JobSpec) -> Any:
+    """Call a component with the values of `-arg`. `host_mesh` also gets the meshes and spares of `spec`."""
+    component = load_component(name)
+    arguments = parse_arguments(component, texts)
+    if name == "host_mesh":
+        more = parse_meshes(arguments["meshes"]) if "meshes" in arguments else []
+        arguments["meshes"] = [str(mesh) for mesh in replace(spec, meshes=[*spec.meshes, *more]).laid_out().meshes]
+    elif spec.meshes or spec.spares:
+        raise UsageError("--mesh and --spares go with the component host_mesh. Give yours its arguments with -arg.")
+    return component(**arguments)

@@ -15,10 +15,6 @@ DEFAULT_PORT = 26600
 SPARES = "spares"
 MAX_HOSTS = 100_000  # In all the meshes of a server.
 MAX_MESHES = 1000
-# With `-m`, Python itself would import a `types.py` of the working directory before any of our code could object.
-CWD_LAST = "import sys; sys.path.sort(key=lambda entry: not entry)"
-WORKER = ("-c", f"{CWD_LAST}; import monarch_hpc.launch.__main__")
-WORKER_AS_MODULE = ("-m", "monarch_hpc.launch")  # What scripts and AppDefs from version 0.1.0 say.
 # A role's folders for its procs to import from, in JSON. On PYTHONPATH, their files would shadow what we import.
 PATH_VARIABLE = "MONARCH_IMPORT_PATH"
 

@@ -1,4 +1,4 @@
-"""What a server's script runs, with `-m` or as `components.meshes.WORKER` says. See `node/verbs.py`."""
+"""What a server's script runs, with `-m` or as `JobSpec.to_argv` says. See `node/verbs.py`."""
 
 import os
 import sys

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import getpass
 import os
 import sys
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,6 @@ from torchx.specs import AppDef, AppDryRunInfo
 
 from monarch_hpc.components import options
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch.plan import default_name
 from monarch_hpc.launch.scheduler import scheduler_for
 from monarch_hpc.launch.servers import copies, lifecycle
 from monarch_hpc.launch.store import Server, status
@@ -46,7 +46,7 @@ def create(config: Config, name: str | None = None) -> str | AppDryRunInfo:
     with copies.deleted_if_refused(copy):
         staging = Staging(Workspace.of(config.workspace), copy)
         roles = [replace(role, env=staging.env_for(role.env)) for role in config.appdef.roles]
-        app = replace(config.appdef, name=default_name() if name is None else name, roles=roles)
+        app = replace(config.appdef, name=f"monarch-{getpass.getuser()}" if name is None else name, roles=roles)
         request = scheduler.submit_dryrun(app, options.clean(config.scheduler_args))
         if config.dryrun:
             return request

@@ -9,12 +9,14 @@ import resource
 import shutil
 import socket
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 from monarch_hpc.actor import Actor, ActorError, HostMesh, ProcMesh, SupervisionError, endpoint
 from monarch_hpc.actor.procs.host_mesh import host_facts
 from monarch_hpc.components import options
+from monarch_hpc.components.jobspec import JobSpec
 from monarch_hpc.components.meshes import MeshRequest
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import processes, run, slurm
@@ -197,22 +199,23 @@ def _with_server(ready: status.Status) -> Iterator[Finding]:
     connect.release(ready.server)
 
 
-def examine(request: run.Request) -> Iterator[Finding]:
+def examine(spec: JobSpec) -> Iterator[Finding]:
     """Yield findings as they come. A failure that rules out the later checks is the last."""
-    held = request.scheduler is None and direct.held_nodes()
-    if request.scheduler == SLURM or held:
-        findings = list(_site(options.resolve(request.cfg)))
+    held = spec.scheduler is None and direct.held_nodes()
+    if spec.scheduler == SLURM or held:
+        findings = list(_site(options.resolve(spec.options)))
         yield from findings
         if findings[-1].verdict == "FAIL":
             return
     if not held:
-        request.meshes = request.meshes or [MeshRequest("doctor", 2)]
-    if request.scheduler == SLURM:  # Small and short, so that it waits little in the queue.
+        spec = replace(spec, meshes=spec.meshes or [MeshRequest("doctor", 2)])
+    if spec.scheduler == SLURM:  # Small and short, so that it waits little in the queue.
         small = {"time": "10", "cpus_per_task": "1"}
-        request.cfg = {key: value for key, value in small.items() if key not in options.resolve({})} | request.cfg
+        unset = {key: value for key, value in small.items() if key not in options.resolve({})}
+        spec = replace(spec, options={**unset, **spec.options})
     with contextlib.ExitStack() as stack:
         try:
-            ready = status.wait_until_ready(run.start_owned(request, stack))
+            ready = status.wait_until_ready(run.start_owned(spec, stack))
         except OSError as error:
             yield Finding("FAIL", "store", str(error), "Free some space, or export MONARCH_HOME=A_SHARED_FOLDER")
             return

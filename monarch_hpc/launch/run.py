@@ -3,48 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import signal
 import sys
 import tokenize
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from monarch_hpc.components import options
-from monarch_hpc.components.meshes import DEFAULT_MESH, SPARES, MeshRequest, needs_of, parse_meshes
+from monarch_hpc.components.jobspec import BatchScript, JobSpec
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import processes
-from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.servers import copies, direct, lifecycle, snapshot
-from monarch_hpc.launch.store import SERVER_VARIABLE, SLURM, End, Server, logs, status
+from monarch_hpc.launch.store import LOCAL, SERVER_VARIABLE, SLURM, End, Server, logs, status
 from monarch_hpc.runtime.base import exits
 
 if TYPE_CHECKING:
     from torchx.specs import AppDryRunInfo
-
-
-@dataclass
-class Request:
-    """The hosts that a user asks for."""
-
-    name: str
-    scheduler: str | None = None  # None: the nodes already held, or else this machine.
-    meshes: list[MeshRequest] = field(default_factory=list)
-    spares: int = 0
-    cfg: dict[str, Any] = field(default_factory=dict)
-    port: int = 0
-    env: dict[str, str] = field(default_factory=dict)
-
-    def all_meshes(self) -> list[MeshRequest]:
-        meshes = self.meshes or [MeshRequest(DEFAULT_MESH, 1)]
-        return with_spares(meshes, self.spares)
-
-
-def with_spares(meshes: list[MeshRequest], spares: int) -> list[MeshRequest]:
-    return parse_meshes(map(str, [*meshes, MeshRequest(SPARES, spares, meshes[0].host_type)] if spares else meshes))
 
 
 def check_script(script: str) -> Path:
@@ -60,60 +37,58 @@ def check_script(script: str) -> Path:
     return path
 
 
-def describe(request: Request, **controller: Any) -> AppDryRunInfo:
+def with_scheduler(spec: JobSpec, needs_own_job: bool) -> JobSpec:
+    """Choose for a user who named no scheduler, and refuse options that this machine would ignore."""
+    if spec.scheduler:
+        return spec
+    if direct.held_nodes():
+        return replace(spec, scheduler=SLURM) if needs_own_job else spec
+    sizes = {"time", "mem", "cpus_per_task", "gres", "gpus", "gpus_per_node", "gpus_per_task"}
+    if for_slurm := sorted(set(spec.options) & {"sbatch", *options.FLAG_KEYS} - sizes):
+        raise UsageError(f"{for_slurm[0]} is for SLURM. Add -s slurm, or -s local_cwd to run here without it.")
+    return spec
+
+
+def describe(spec: JobSpec) -> AppDryRunInfo:
     """Return what the scheduler would submit. Its text is what a dry run prints."""
-    from monarch_hpc.components import host_mesh
-    from monarch_hpc.launch import scheduler  # TorchX is slow to import, and a local run does without it.
+    from monarch_hpc.launch.scheduler import scheduler_for  # TorchX is slow to import; a local run does without it.
 
-    app = host_mesh(meshes=[str(mesh) for mesh in request.all_meshes()], env=request.env, port=request.port)
-    app.name, app.metadata[scheduler.CONTROLLER] = request.name, json.dumps(controller)
-    return scheduler.scheduler_for(request.scheduler or "local").submit_dryrun(app, options.clean(request.cfg))
+    app = spec.laid_out().to_appdef()
+    return scheduler_for(spec.scheduler or LOCAL).submit_dryrun(app, options.clean(spec.options))
 
 
-def start(request: Request, **controller: Any) -> Server:
-    """Start a server.
-
-    Args:
-        controller: The fields of a `Plan` that say who drives the server.
-    """
-    if request.scheduler == SLURM:
+def start(spec: JobSpec) -> Server:
+    if spec.scheduler == SLURM:
         from monarch_hpc.launch.scheduler import SlurmScheduler
 
-        return Server.at(SLURM, SlurmScheduler().schedule(describe(request, **controller)))
-    held = request.scheduler is None and direct.held_nodes()
-    if request.scheduler is None and not held:
+        return Server.at(SLURM, SlurmScheduler().schedule(describe(spec)))
+    if spec.scheduler is None:
+        if direct.held_nodes():
+            return direct.start_held(spec)
         direct.mention_login_node()
-    meshes = (
-        with_spares(direct.deal_held(request.meshes, request.spares), request.spares) if held else request.all_meshes()
-    )
-    for mesh in meshes:
-        needs_of(mesh.host_type)  # The type means nothing here, but a mistake in it should show before the cluster.
-    chosen_options = options.resolve(request.cfg) if held else options.without_defaults(request.cfg)
-    env = {mesh.name: request.env for mesh in meshes}
-    plan = Plan(request.name, meshes, sys.executable, chosen_options, request.port, env=env, **controller)
-    return direct.start_held(plan) if held else direct.start_local(plan)
+    return direct.start_local(replace(spec.laid_out(), options=options.without_defaults(spec.options)))
 
 
 def _raise_exit(number: int, frame: object) -> NoReturn:
     raise exits.abrupt(SystemExit(128 + number))
 
 
-def start_owned(request: Request, stack: contextlib.ExitStack) -> status.Status:
+def start_owned(spec: JobSpec, stack: contextlib.ExitStack) -> status.Status:
     """Start a server that ends with `stack`, however this process ends."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, _raise_exit)
     with processes.interrupts_deferred():
-        server = start(request, leased=True)
+        server = start(replace(spec, leased=True))
         stack.enter_context(lifecycle.owned(server))
     return status.find(server.handle)
 
 
-def run_owned(request: Request, command: Sequence[str]) -> int:
+def run_owned(spec: JobSpec, command: Sequence[str]) -> int:
     """Run the script here on a server of its own, and return its status."""
     with contextlib.ExitStack() as stack:
         # The script does its imports while the daemons do theirs.
-        server = status.wait_until_ready(start_owned(request, stack), or_starting=True).server
+        server = status.wait_until_ready(start_owned(spec, stack), or_starting=True).server
         with snapshot.beside_batch_jobs(command[0]):
             result = processes.run_script([sys.executable, *command], {**os.environ, SERVER_VARIABLE: server.handle})
         server.last_run().end(End.of_script(result))
@@ -127,24 +102,24 @@ def run_attached(handle: str, command: Sequence[str]) -> NoReturn:
 
 
 @contextlib.contextmanager
-def _copied(command: Sequence[str]) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Copy the project as it is now. Yields the copy's folder, and the fields of a `Plan` that run the script."""
+def _copied(spec: JobSpec, command: Sequence[str]) -> Iterator[tuple[Path, JobSpec]]:
+    """Copy the project as it is now. Yields the copy's folder, and the job that runs the script from it."""
     path = check_script(command[0])
     script, *arguments = str(path.parent.resolve() / path.name), *command[1:]
     archive = snapshot.take(script, arguments)
     with copies.deleted_if_refused(archive.parent):
-        yield archive.parent, {"script": [script, *arguments], "snapshot": str(archive)}
+        yield archive.parent, replace(spec, script=BatchScript([script, *arguments], str(archive)))
 
 
-def describe_batch(request: Request, command: Sequence[str]) -> AppDryRunInfo:
-    with _copied(command) as (_, controller):
-        return describe(request, **controller)
+def describe_batch(spec: JobSpec, command: Sequence[str]) -> AppDryRunInfo:
+    with _copied(spec, command) as (_, batch):
+        return describe(batch)
 
 
-def submit_batch(request: Request, command: Sequence[str]) -> Server:
+def submit_batch(spec: JobSpec, command: Sequence[str]) -> Server:
     """Start a server that runs the script itself."""
-    with _copied(command) as (copy, controller):
-        return copies.start_server(copy, lambda: start(request, **controller), snapshot.forget_old_writes)
+    with _copied(spec, command) as (copy, batch):
+        return copies.start_server(copy, lambda: start(batch), snapshot.forget_old_writes)
 
 
 def follow_batch(server: Server) -> int:

@@ -17,11 +17,10 @@ from typing import TypeVar
 
 from monarch_hpc.actor import Future
 from monarch_hpc.actor.procs.host_mesh import HostMesh, attach_hosts, local_hosts, release_hosts
-from monarch_hpc.components import options
+from monarch_hpc.components.jobspec import JobSpec
 from monarch_hpc.components.meshes import DEFAULT_MESH, SPARES
 from monarch_hpc.launch import slurm
 from monarch_hpc.launch.client import outages, survivors
-from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.servers import direct, lifecycle
 from monarch_hpc.launch.store import SCRIPT_ENDED, SERVER_VARIABLE, End, Server, StoreUnwritable, status
 from monarch_hpc.launch.store.status import Status
@@ -137,7 +136,7 @@ def release(server: Server) -> None:
 
 def _start_on_held_nodes() -> Server:
     name = os.path.basename(sys.argv[0]) or "python"
-    server = direct.start_held(Plan(name, direct.deal_held([]), sys.executable, options.resolve({}), leased=True))
+    server = direct.start_held(JobSpec(name, leased=True))
     stack = contextlib.ExitStack()
     stack.enter_context(lifecycle.owned(server))
     owner = os.getpid()

@@ -14,6 +14,7 @@ from typing import Any
 
 from monarch_hpc.actor.procs.host_mesh import this_host
 from monarch_hpc.components import options
+from monarch_hpc.components.jobspec import JobSpec
 from monarch_hpc.components.meshes import MeshRequest, parse_meshes
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import run, store
@@ -68,7 +69,7 @@ class JobTrait(abc.ABC):
         self._loaded = False
 
     @abc.abstractmethod
-    def _request(self) -> run.Request:
+    def _job_spec(self) -> JobSpec:
         """Return the hosts to ask for."""
 
     @property
@@ -79,9 +80,9 @@ class JobTrait(abc.ABC):
         """Start the job unless it is running. With a script, the job runs that and ends with it."""
         if self.active:
             return
-        request = self._request()
+        spec = self._job_spec()
         try:
-            server = run.submit_batch(request, [os.fspath(client_script)]) if client_script else run.start(request)
+            server = run.submit_batch(spec, [os.fspath(client_script)]) if client_script else run.start(spec)
         except UsageError as error:
             raise RuntimeError(f"The job did not start. {error}") from None
         self._handle = server.handle
@@ -121,7 +122,7 @@ class JobTrait(abc.ABC):
         if not around or not around.record.batch:
             return None
         held = {mesh.name: mesh.hosts for mesh in around.record.layout()}
-        return around if all(held.get(mesh.name) == mesh.hosts for mesh in self._request().meshes) else None
+        return around if all(held.get(mesh.name) == mesh.hosts for mesh in self._job_spec().meshes) else None
 
     def _note(self, path: Path) -> None:
         self.dump(_notes(path) / (re.sub(r"\W+", "-", self._handle or "") + ".json"))
@@ -178,8 +179,9 @@ class ProcessJob(JobTrait):
     def __init__(self, meshes: Mapping[str, int], env: Mapping[str, str] | None = None) -> None:
         super().__init__(meshes=dict(meshes), env=dict(env or {}))
 
-    def _request(self) -> run.Request:
-        return run.Request("process_job", LOCAL, _meshes(self._spec["meshes"]), env=self._spec["env"])
+    def _job_spec(self) -> JobSpec:
+        meshes = _meshes(self._spec["meshes"])
+        return JobSpec("process_job", LOCAL, meshes, env={mesh.name: self._spec["env"] for mesh in meshes})
 
 
 class LocalJob(JobTrait):
@@ -189,8 +191,8 @@ class LocalJob(JobTrait):
         super().__init__(hosts=[hosts] if isinstance(hosts, str) else list(hosts))
         self._applied = False
 
-    def _request(self) -> run.Request:
-        return run.Request("local_job", LOCAL)
+    def _job_spec(self) -> JobSpec:
+        return JobSpec("local_job", LOCAL)
 
     @property
     def active(self) -> bool:
@@ -254,7 +256,7 @@ class SlurmJob(JobTrait):
             raise RuntimeError("The job has started, so it cannot take another mesh. Call kill() first.")
         self._spec["meshes"][name] = num_nodes
 
-    def _request(self) -> run.Request:
+    def _job_spec(self) -> JobSpec:
         spec = self._spec
         log_dir = os.path.abspath(spec["log_dir"] or ".")
         os.makedirs(log_dir, exist_ok=True)
@@ -269,7 +271,7 @@ class SlurmJob(JobTrait):
             *(re.sub(r"""^\s*#SBATCH(.*?)(\s#[^"'\n]*)?$""", r"\1", flag, flags=re.MULTILINE) for flag in extra),
             more.pop("sbatch", ""),
         ]
-        return run.Request(spec["job_name"], SLURM, _meshes(spec["meshes"]), cfg=cfg | more, port=spec["monarch_port"])
+        return JobSpec(spec["job_name"], SLURM, _meshes(spec["meshes"]), options=cfg | more, port=spec["monarch_port"])
 
 
 _KINDS: dict[str, type[JobTrait]] = {kind.__name__: kind for kind in (LocalJob, ProcessJob, SlurmJob)}

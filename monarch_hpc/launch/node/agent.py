@@ -21,12 +21,12 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from functools import partial
 
+from monarch_hpc.components.jobspec import JobSpec
 from monarch_hpc.components.meshes import PATH_VARIABLE
 from monarch_hpc.components.options import parse_ports
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import processes, slurm
 from monarch_hpc.launch.node.discovery import MpiExchange, MpiFailed
-from monarch_hpc.launch.plan import Variables
 from monarch_hpc.launch.servers import lifecycle
 from monarch_hpc.launch.store import SERVER_VARIABLE, DamagedRecord, End, HostRecord, Hosts, Server, ServerRecord
 from monarch_hpc.runtime.base import network, system
@@ -47,22 +47,14 @@ def _own_ip(interface: str) -> str:
 
 class NodeAgent:
     def __init__(
-        self,
-        server: Server,
-        record: ServerRecord,
-        rank: int,
-        size: int,
-        env: Variables,
-        exchange: MpiExchange | None,
-        early_signals: list[int],
+        self, server: Server, spec: JobSpec, rank: int, size: int, mpi: MpiExchange | None, early_signals: list[int]
     ) -> None:
-        places = [mesh.name for mesh in record.layout() for _ in range(mesh.hosts)]
-        if len(places) != size:
-            raise UsageError(f"The job has {size} nodes, but --meshes={record.meshes} needs {len(places)}.")
-        self.server, self.record, self.rank, self.size, self.mesh = server, record, rank, size, places[rank]
-        self.restarts = slurm.restart_count() if server.owns_job else 0
-        self.run = server.run(self.restarts)
-        self._exchange = exchange
+        self.server, self.spec, self.record, self.rank, self.size = server, spec, ServerRecord.of(spec), rank, size
+        if spec.hosts != size:
+            raise UsageError(f"The job has {size} nodes, but --meshes={self.record.meshes} needs {spec.hosts}.")
+        self.mesh = [mesh.name for mesh in spec.meshes for _ in range(mesh.hosts)][rank]
+        self.run = server.run(slurm.restart_count() if server.owns_job else 0)
+        self._mpi = mpi
         self._early_signals = early_signals  # Those that have come while there was no daemon.
         self._daemon: Daemon
         self._signals: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -71,16 +63,15 @@ class NodeAgent:
         self._missed = 0  # Checks in a row that have found the lease as it was.
         self._leave_by: float | None = None  # Once set, the daemon stops then, or when its last controller goes.
         os.environ[SERVER_VARIABLE] = server.handle
-        os.environ.update(env.get(self.mesh, {}))
+        os.environ.update(spec.env.get(self.mesh, {}))
         self._import_path: list[str] = json.loads(os.environ.pop(PATH_VARIABLE, "[]"))
 
-    def serve(self, interface: str, ports: str) -> int:
+    def serve(self) -> int:
         """Run the daemon until it is shut down or the job ends."""
         if self.server.job_id is None:
             self.run.add_process(os.getpid())
-        for name, value in (("MONARCH_INTERFACE", interface), ("MONARCH_PORTS", ports)):
-            if value:
-                os.environ[name] = value  # Process groups follow the daemon's choices.
+        os.environ.update(self.spec.network_variables())  # Process groups follow the daemon's choices.
+        interface, ports = self.spec.options.get("interface", ""), self.spec.options.get("ports", "")
         self._bind(_own_ip(interface) if self.server.job_id else "127.0.0.1", ports)
         # srun's output is lost when the node that runs srun dies.
         with open(self.server.logs / f"daemon-{self.rank}.log", "a") as log:
@@ -166,8 +157,8 @@ class NodeAgent:
         self.run.write(f"rank-{self.rank}", me)
         table, source, why_not = None, "slurm" if self.server.job_id else "local", ""
         try:
-            if self._exchange:
-                table = [HostRecord(**host) for host in self._exchange.gather(me, timeout=10 + self.size / 20)]
+            if self._mpi:
+                table = [HostRecord(**host) for host in self._mpi.gather(me, timeout=10 + self.size / 20)]
                 source = "mpi"
         except MpiFailed as error:
             why_not = str(error)

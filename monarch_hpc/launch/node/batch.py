@@ -6,8 +6,8 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Sequence
 
+from monarch_hpc.components.jobspec import BatchScript
 from monarch_hpc.launch import processes, slurm
 from monarch_hpc.launch.servers import lifecycle, snapshot
 from monarch_hpc.launch.store import SERVER_VARIABLE, End, Run, Server
@@ -48,7 +48,7 @@ def _should_pass_on(number: int, server: Server, run: Run) -> bool:
     return not (run.has("hook") and reason in ("preempted", "time_limit"))
 
 
-def supervise(server: Server, script: Sequence[str], path: Sequence[str], archive: str) -> int:
+def supervise(server: Server, script: BatchScript) -> int:
     """Run the script once the daemons are up, then stop them. Return the script's status."""
     run = server.run(slurm.restart_count() if server.owns_job else 0)
     for number in system.WARNINGS if server.job_id else ():  # While the script runs, it gets them.
@@ -56,11 +56,11 @@ def supervise(server: Server, script: Sequence[str], path: Sequence[str], archiv
     if not _wait_for_daemons(server, run):
         return 1
     env = {**os.environ, SERVER_VARIABLE: server.handle, "PYTHONUNBUFFERED": "1"}
-    if path:
-        env["PYTHONPATH"] = os.pathsep.join([*path, *filter(None, [env.get("PYTHONPATH")])])
-    with snapshot.running(archive, env) as env:
+    if script.path:
+        env["PYTHONPATH"] = os.pathsep.join([*script.path, *filter(None, [env.get("PYTHONPATH")])])
+    with snapshot.running(script.snapshot, env) as env:
         status = processes.run_script(
-            [sys.executable, *script], env, run.renew_lease, lambda number: _should_pass_on(number, server, run)
+            [sys.executable, *script.command], env, run.renew_lease, lambda number: _should_pass_on(number, server, run)
         )
         signal.signal(signal.SIGTERM, lambda *_: None)
     run.end(End.of_script(status))

@@ -13,10 +13,12 @@ import threading
 import time
 from dataclasses import replace
 
+from monarch_hpc.components import options
+from monarch_hpc.components.jobspec import JobSpec
 from monarch_hpc.components.meshes import DEFAULT_MESH, MeshRequest, format_meshes
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import processes, slurm, store
-from monarch_hpc.launch.plan import Plan
+from monarch_hpc.launch.servers.checks import check
 from monarch_hpc.launch.slurm import sbatch
 from monarch_hpc.launch.store import LOCAL, SERVER_VARIABLE, SLURM, End, Server, ServerRecord, status
 from monarch_hpc.runtime.base import inheritance, keys
@@ -45,10 +47,10 @@ def _reap(child: subprocess.Popen[bytes], server: Server) -> None:
         threading.Thread(target=wait, name="monarch-reaper", daemon=True).start()
 
 
-def _register(server: Server, plan: Plan) -> tuple[Plan, str]:
+def _register(server: Server, spec: JobSpec) -> tuple[JobSpec, str]:
     log = str(server.path / "job.log")
-    server.register(plan.record(log))
-    return replace(plan, handle=server.handle), log
+    server.register(ServerRecord.of(spec, log))
+    return replace(spec, handle=server.handle), log
 
 
 def _bash(server: Server, script: str) -> list[str]:
@@ -58,21 +60,20 @@ def _bash(server: Server, script: str) -> list[str]:
     return ["bash", str(path)]
 
 
-def start_local(plan: Plan) -> Server:
-    """Start one daemon for each host of the plan. They share this machine's cores."""
-    hosts = sum(mesh.hosts for mesh in plan.meshes)
-    if hosts > MAX_LOCAL_HOSTS:
+def start_local(spec: JobSpec) -> Server:
+    """Start one daemon for each host of the job. They share this machine's cores."""
+    if (hosts := spec.hosts) > MAX_LOCAL_HOSTS:
         raise UsageError(f"One machine simulates at most {MAX_LOCAL_HOSTS} hosts, not {hosts}. Did you mean -s slurm?")
-    plan.check()
+    check(spec)
     server = _new_local()
-    plan, log = _register(server, plan)
+    spec, log = _register(server, spec)
     cpus = max(1, len(os.sched_getaffinity(0)) // hosts)
-    env = {"MONARCH_CPUS": str(cpus), **os.environ, **plan.variables(), "MONARCH_HOME": str(keys.home())}
+    env = {"MONARCH_CPUS": str(cpus), **os.environ, **spec.variables(), "MONARCH_HOME": str(keys.home())}
     env[inheritance.STARTED_WITH] = inheritance.checksums()
-    verbs = [["serve", f"--replica={server.id}/{m.name}/{index}"] for m in plan.meshes for index in range(m.hosts)]
-    setup = _bash(server, f'set -e\n{plan.options["setup"]}\nexec "$@"\n') if "setup" in plan.options else []
-    for verb in [*verbs, plan.controller()] if plan.script else verbs:
-        child = processes.detach([*setup, *plan.command(), *verb], log, env)
+    verbs = [["serve", f"--replica={server.id}/{m.name}/{index}"] for m in spec.meshes for index in range(m.hosts)]
+    setup = _bash(server, f'set -e\n{spec.options["setup"]}\nexec "$@"\n') if "setup" in spec.options else []
+    for verb in [*verbs, spec.script_verb()] if spec.script else verbs:
+        child = processes.detach([*setup, *spec.to_argv(), *verb], log, env)
         server.run(0).add_process(child.pid)
         _reap(child, server)
     return server
@@ -137,32 +138,32 @@ def _leave_to_first_task() -> None:
     status.say(f"{started}. The first task drives all the nodes, and the others end here. The line needs no srun.")
 
 
-def deal_held(meshes: list[MeshRequest], spares: int = 0) -> list[MeshRequest]:
-    """Return the meshes that fit the held nodes beside the spares. If the user named none, one takes all the rest."""
+def _fit_to_held_nodes(spec: JobSpec) -> JobSpec:
+    """Lay out the meshes, if they fit beside the spares. If the user named none, one takes all the rest."""
     held = sum(held_nodes())
-    meshes = meshes or [MeshRequest(DEFAULT_MESH, max(1, held - spares))]
-    if (wanted := sum(mesh.hosts for mesh in meshes) + spares) > held:
+    spec = replace(spec, meshes=spec.meshes or [MeshRequest(DEFAULT_MESH, max(1, held - spec.spares))])
+    if (wanted := spec.hosts + spec.spares) > held:
         raise UsageError(
             f"The meshes need {wanted} nodes, but job {os.environ['SLURM_JOB_ID']} holds {held}. "
             "Ask for fewer, or add -s slurm to submit a new job."
         )
-    return meshes
+    return spec.laid_out()
 
 
-def start_held(plan: Plan) -> Server:
+def start_held(spec: JobSpec) -> Server:
     """Start the daemons as a step of the allocation around this process."""
+    spec = replace(_fit_to_held_nodes(spec), options=options.resolve(spec.options))
     _leave_to_first_task()
-    plan.check()
+    check(spec)
     server = Server.at(SLURM, f"{os.environ['SLURM_JOB_ID']}.{os.urandom(3).hex()}")
-    plan, log = _register(server, plan)
+    spec, log = _register(server, spec)
     if "SLURMD_NODENAME" in os.environ and not slurm.is_in_step() and "SLURM_PTY_PORT" not in os.environ:
         server.write("batch-host", {"node": os.environ["SLURMD_NODENAME"]})
     counts: list[int] = []
-    wanted = sum(mesh.hosts for mesh in plan.meshes)
     for held in held_nodes():
-        counts.append(min(held, wanted - sum(counts)))
-    mpi = plan.options.get("mpi") or slurm.mpi_plugin()
-    script = sbatch.render_step(plan, str(keys.home()), [count for count in counts if count], mpi)
+        counts.append(min(held, spec.hosts - sum(counts)))
+    mpi = spec.options.get("mpi") or slurm.mpi_plugin()
+    script = sbatch.render_step(spec, str(keys.home()), [count for count in counts if count], mpi)
     srun = processes.detach(_bash(server, script), log)
     server.run(0).add_process(srun.pid)
     _reap(srun, server)

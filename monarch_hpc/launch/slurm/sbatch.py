@@ -8,14 +8,13 @@ import shlex
 from collections.abc import Iterable, Sequence
 
 from monarch_hpc.components.flags import RIVALS, Flags
+from monarch_hpc.components.jobspec import JobSpec
 from monarch_hpc.components.meshes import MeshRequest, Needs, format_meshes, needs_of
 from monarch_hpc.errors import UsageError
-from monarch_hpc.launch.plan import Plan
 from monarch_hpc.launch.slurm import TAG, outputs
 from monarch_hpc.launch.slurm.outputs import CONTROL
 from monarch_hpc.runtime.base import system
 
-WHOLE_MEMORY = "#SBATCH --mem=0"
 # The last three keep the other daemons up when one dies, whatever the site's KillOnBadExit and WaitTime.
 _SRUN = "--ntasks-per-node=1 --overlap --whole --cpu-bind=none --export=ALL --no-kill --kill-on-bad-exit=0 --wait=0"
 _STEP = """\
@@ -79,14 +78,14 @@ def _directive(name: str, value: str | None) -> str:
     return f"#SBATCH --{name}={value}"
 
 
-def _resource_flags(needs: Needs, plan: Plan) -> Flags:
-    options, gpus = plan.options, f"{needs.gpu_model}:{needs.gpu}".removeprefix(":")
+def _resource_flags(needs: Needs, spec: JobSpec) -> Flags:
+    options, gpus = spec.options, f"{needs.gpu_model}:{needs.gpu}".removeprefix(":")
     flags: Flags = {
         "cpus-per-task": str(needs.cpu) if needs.cpu > 0 else options.get("cpus_per_task"),
         "gpus-per-node": gpus if needs.gpu >= 0 else options.get("gpus_per_node"),
         "mem": f"{needs.mem}M" if needs.mem >= 0 else options.get("mem"),
     }
-    asked = {name for name, value in [*flags.items(), *plan.flags.items()] if value}
+    asked = {name for name, value in [*flags.items(), *spec.flags.items()] if value}
     if not asked & {"gres"}.union(*RIVALS[2:]):
         return {"exclusive": None}
     return {name: value for name, value in flags.items() if value and (name, value) != ("gpus-per-node", "0")}
@@ -96,9 +95,9 @@ def _variable(flag: str) -> str:
     return "SBATCH_" + {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}.get(flag, flag).upper().replace("-", "_")
 
 
-def overruled_variables(plan: Plan) -> dict[str, str]:
+def overruled_variables(spec: JobSpec) -> dict[str, str]:
     """Return what to make of the `SBATCH_*` variables that would beat the script. The empty value unsets one."""
-    flags = {name: value for component in component_flags(plan, "-") for name, value in component.items()}
+    flags = {name: value for component in component_flags(spec, "-") for name, value in component.items()}
     asked = {*flags, *(["gpus"] if "gpu" in (flags.get("gres") or "") else [])}
     names = asked.union(_UNFIT, *(rivals for rivals in RIVALS if rivals & asked))
     names |= {"tres-per-task"} if asked & (_CPUS | _GPU_FLAGS) else set()
@@ -117,33 +116,33 @@ def components(meshes: Iterable[MeshRequest]) -> list[list[MeshRequest]]:
     return list(groups.values())
 
 
-def component_flags(plan: Plan, log: str) -> list[Flags]:
+def component_flags(spec: JobSpec, log: str, whole_memory: bool = True) -> list[Flags]:
     """Return the sbatch flags of each component of the job."""
     result = []
-    for group in components(plan.meshes):
+    for group in components(spec.meshes):
         flags: Flags = {
-            "job-name": plan.name,
-            "comment": TAG + format_meshes(plan.meshes),
+            "job-name": spec.name,
+            "comment": TAG + format_meshes(spec.meshes),
             "nodes": str(sum(mesh.hosts for mesh in group)),
             "ntasks-per-node": "1",
-            **_resource_flags(needs_of(group[0].host_type), plan),
+            **_resource_flags(needs_of(group[0].host_type), spec),
             **{
-                key: plan.options[key]
+                key: spec.options[key]
                 for key in ("partition", "time", "account", "qos", "constraint")
-                if key in plan.options
+                if key in spec.options
             },
             "no-kill": None,
-            "requeue" if plan.script else "no-requeue": None,
+            "requeue" if spec.script else "no-requeue": None,
             "output": log,
             "open-mode": "append",
         }
-        for name, value in plan.flags.items():
+        for name, value in spec.flags.items():
             for rivals in RIVALS:
                 if name in rivals and value != "":
                     flags = {other: kept for other, kept in flags.items() if other not in rivals}
             flags[name] = value
         names_memory = any(name in flags or _variable(name) in os.environ for name in _MEMORY)
-        if flags.get("exclusive", "") is None and not names_memory:
+        if flags.get("exclusive", "") is None and whole_memory and not names_memory:
             flags["mem"] = "0"  # --exclusive gives all of a node but its memory.
         for name in ("output", "error"):
             if text := flags.get(name):
@@ -172,12 +171,12 @@ def _redirection(flags: Flags) -> list[str]:
     return [f"exec {' '.join(words)} || exit  # SLURM cannot name this path.", ""] if words else []
 
 
-def _preamble(plan: Plan, home: str) -> list[str]:
-    setup = ["set -e", plan.options["setup"], "set +e", ""] if "setup" in plan.options else []
+def _preamble(spec: JobSpec, home: str) -> list[str]:
+    setup = ["set -e", spec.options["setup"], "set +e", ""] if "setup" in spec.options else []
     return [
         *setup,
-        *(f"export {name}={quote(value)}" for name, value in {"MONARCH_HOME": home, **plan.variables()}.items()),
-        f"node=({join(plan.command())})",
+        *(f"export {name}={quote(value)}" for name, value in {"MONARCH_HOME": home, **spec.variables()}.items()),
+        f"node=({join(spec.to_argv())})",
         _STEP,
         _GPUS,
     ]
@@ -192,19 +191,19 @@ def _srun(counts: Sequence[str], mpi: str) -> str:
     return f"srun --mpi={mpi} " + " \\\n  : ".join(parts)
 
 
-def render(plan: Plan, home: str, log: str, mpi: str) -> str:
+def render(spec: JobSpec, home: str, log: str, mpi: str, whole_memory: bool = True) -> str:
     """Return the batch script.
 
     Args:
         home: The store, which the nodes share.
         log: The job's output file, as sbatch's pattern.
         mpi: srun's MPI plugin.
+        whole_memory: Ask for all the memory of whole nodes, unless the user has named an amount.
     """
-    flags = component_flags(plan, log)
+    flags = component_flags(spec, log, whole_memory)
     headers = [_header(component) for component in flags]
     groups = [f"_HET_GROUP_{index}" for index in range(len(headers))] if len(headers) > 1 else [""]
     srun = _srun([f"$SLURM_JOB_NUM_NODES{group}" for group in groups], mpi)
-    controller = f'exec "${{node[@]}}" {join(plan.controller())}'
     lines = [
         "#!/bin/bash",
         "# A monarch-hpc server. Edit it as you like, and submit it as often as you like.",
@@ -212,14 +211,14 @@ def render(plan: Plan, home: str, log: str, mpi: str) -> str:
         "\n#SBATCH hetjob\n".join(headers),
         "",
         *_redirection(flags[0]),
-        *_preamble(plan, home),
-        *([_TIMES] if plan.script and "wrapper" in plan.options else []),
+        *_preamble(spec, home),
+        *([_TIMES] if spec.script and "wrapper" in spec.options else []),
         "",
         _STORE_CHECK,
         _TRAPS,
         '"${node[@]}" begin --log="$(readlink /proc/$$/fd/1)" || exit',
         f"{srun} &",
-        controller if plan.script else _END,
+        f'exec "${{node[@]}}" {join(spec.script_verb())}' if spec.script else _END,
     ]
     if odd := [line for line in lines if re.search(r"[\ud800-\udfff]", line)]:
         word = next(word for word in odd[0].split() if re.search(r"[\ud800-\udfff]", word))
@@ -227,7 +226,7 @@ def render(plan: Plan, home: str, log: str, mpi: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def render_step(plan: Plan, home: str, counts: Sequence[int], mpi: str) -> str:
+def render_step(spec: JobSpec, home: str, counts: Sequence[int], mpi: str) -> str:
     """Return the script that starts a server on nodes that the user already holds."""
     srun = _srun([str(count) for count in counts], mpi)
-    return "\n".join([*_preamble(plan, home), f"exec {srun}"]) + "\n"
+    return "\n".join([*_preamble(spec, home), f"exec {srun}"]) + "\n"

@@ -24,15 +24,18 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
-from monarch_hpc.components.meshes import MeshRequest, parse_meshes
+from monarch_hpc.components.meshes import MeshRequest, format_meshes, parse_meshes
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import slurm
 from monarch_hpc.launch.processes import ProcessId
 from monarch_hpc.runtime.base import keys
+
+if TYPE_CHECKING:
+    from monarch_hpc.components.jobspec import JobSpec
 
 FORMAT = 1
 SLURM = "slurm"
@@ -175,6 +178,21 @@ class ServerRecord:
 
     def __post_init__(self) -> None:
         self.layout()
+
+    @classmethod
+    def of(cls, spec: JobSpec, log: str = "") -> ServerRecord:
+        """Return what the store keeps of a job. That has neither `env` nor `setup`, which may hold secrets."""
+        return cls(
+            name=spec.name,
+            meshes=format_meshes(spec.meshes),
+            port=spec.port,
+            image=spec.image,
+            log=log,
+            log_dir=spec.options.get("log_dir", ""),
+            batch=bool(spec.script),
+            leased=spec.leased or bool(spec.script),
+            notice=spec.notice,
+        )
 
     def layout(self) -> list[MeshRequest]:
         """Return the meshes in the order in which ranks are dealt to them."""

@@ -1,0 +1,69 @@
+"""Submitting a batch script through submitit. That is slow to import, and no other module imports it."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import submitit
+from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+from monarch_hpc.errors import UsageError
+from monarch_hpc.runtime.base import inheritance
+
+_submitting = threading.Lock()  # Threads that redirect stderr at once can lose it for good.
+
+
+def _outer_variables() -> list[str]:
+    """Return the variables that would bring an outer job's settings into the new one."""
+    names = {"MONARCH_SERVER", "MONARCH_CPUS", "MONARCH_INTERFACE", "MONARCH_PORTS", "MONARCH_LOG_DIR"}
+    if "SLURM_JOB_ID" in os.environ:
+        names |= {name for name in os.environ if name.startswith(("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_"))}
+        names |= {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"}
+        names -= {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
+    return sorted(names & set(os.environ))
+
+
+class _ScriptExecutor(submitit.SlurmExecutor):
+    """Submits our script as it is, where submitit would write its own."""
+
+    def __init__(self, folder: str, variables: Mapping[str, str]) -> None:
+        super().__init__(folder)
+        self._variables = {**dict.fromkeys(_outer_variables(), ""), **variables}
+
+    def _make_submission_file_text(self, command: str, uid: str) -> str:
+        return command
+
+    def _make_submission_command(self, submission_file_path: Path) -> list[str]:
+        words = sorted(f"{name}={value}" if value else f"-u{name}" for name, value in self._variables.items())
+        return ["env", *words, "sbatch", str(submission_file_path)]
+
+
+def _submit(script: str, variables: Mapping[str, str]) -> str:
+    # submitit expands %j and the like in its folder's path, so that cannot be the store.
+    scratch = tempfile.TemporaryDirectory(prefix="monarch-", dir="/tmp" if "%" in tempfile.gettempdir() else None)
+    with scratch as folder, _submitting, contextlib.redirect_stderr(io.StringIO()):  # It prints what we report.
+        os.environ[inheritance.STARTED_WITH] = inheritance.checksums()  # Not on a command line, which others read.
+        try:
+            return _ScriptExecutor(folder, variables)._submit_command(script).job_id
+        finally:
+            del os.environ[inheritance.STARTED_WITH]
+
+
+def submit(scripts: Sequence[str], variables: Mapping[str, str]) -> tuple[str, str]:
+    """Submit the first of the scripts that SLURM takes, and return the job's id and that script.
+
+    Args:
+        variables: Changes to sbatch's environment. The empty value unsets one.
+    """
+    for script in dict.fromkeys(scripts):
+        try:
+            return _submit(script, variables), script
+        except (FailedJobError, FailedSubmissionError) as error:
+            lines = [line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).splitlines()]
+    raise UsageError(f"SLURM refused the job: {'; '.join(lines)}. --dryrun shows what was asked for.")
