@@ -1,13 +1,14 @@
 """One Python script drives a whole SLURM allocation. The actor API is in `monarch_hpc.actor`."""
 
 import importlib
-import os
+import sys
 from typing import Any
+
+from monarch_hpc.compat import CompatImporter
 
 __version__ = "0.1.0"
 
-# Monarch's other import paths are re-exports, kept out of the way in one folder.
-__path__.append(os.path.join(os.path.dirname(__file__), "monarch_paths"))
+sys.meta_path.append(CompatImporter(__name__))  # It comes last, so Python asks it only for what has no file.
 
 # Name -> "module:attribute". Each loads on first use, so that an actor program never imports torch.
 _LAZY = {

@@ -1,1 +1,0 @@
-"""Monarch's paths for the parts of the tensor engine."""

@@ -1,3 +1,0 @@
-from monarch_hpc.tensor.failures import DeviceException, RemoteException
-
-__all__ = ["DeviceException", "RemoteException"]

@@ -1,3 +1,0 @@
-from monarch_hpc.tensor.api.opaque import OpaqueRef
-
-__all__ = ["OpaqueRef"]

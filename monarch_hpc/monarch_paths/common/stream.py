@@ -1,3 +1,0 @@
-from monarch_hpc.tensor.api.streams import Stream
-
-__all__ = ["Stream"]

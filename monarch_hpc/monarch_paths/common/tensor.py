@@ -1,3 +1,0 @@
-from monarch_hpc.tensor.values.tensor import Tensor
-
-__all__ = ["Tensor"]

@@ -1,3 +1,0 @@
-from monarch_hpc.tensor.api.gradients import GradientGenerator
-
-__all__ = ["GradientGenerator"]

@@ -1,3 +1,0 @@
-from monarch_hpc.tensor.api.opaque import OpaqueModule
-
-__all__ = ["OpaqueModule"]

@@ -1,1 +1,0 @@
-from monarch_hpc.actor import *  # noqa: F403

@@ -1,1 +1,0 @@
-"""Monarch's import paths for servers and the command line."""

@@ -1,1 +1,0 @@
-"""Monarch's import path for TorchX components."""

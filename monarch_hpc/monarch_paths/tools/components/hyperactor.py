@@ -1,3 +1,0 @@
-from monarch_hpc.components import host_mesh
-
-__all__ = ["host_mesh"]

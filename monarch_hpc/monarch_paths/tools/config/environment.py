@@ -1,3 +1,0 @@
-from monarch_hpc.workspace import CondaEnvironment
-
-__all__ = ["CondaEnvironment"]

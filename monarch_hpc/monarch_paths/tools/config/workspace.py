@@ -1,3 +1,0 @@
-from monarch_hpc.workspace import Workspace
-
-__all__ = ["Workspace"]
