@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from monarch_hpc import torch_internals
+from monarch_hpc.extension.futures import wait
 from monarch_hpc.tensor.api.remote import remote
 from monarch_hpc.tensor.worker.executor import own_rank
 
@@ -37,9 +38,9 @@ def _warn_unless_all(has_cuda: list[bool]) -> None:
 
 def record_memory_history() -> None:
     """Start to record each allocation, with its stack."""
-    _warn_unless_all(_record.call()._result().values())
+    _warn_unless_all(wait(_record.call()).values())
 
 
 def dump_memory_snapshot(dir_snapshots: str | os.PathLike[str] = "memory_snapshots") -> None:
     """Have each worker write `snapshot_RANK.pickle` in a folder, and wait for that."""
-    _warn_unless_all(_dump.call(Path(dir_snapshots).absolute())._result().values())
+    _warn_unless_all(wait(_dump.call(Path(dir_snapshots).absolute())).values())

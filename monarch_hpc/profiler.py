@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from monarch_hpc import torch_internals
+from monarch_hpc.extension.futures import wait
 from monarch_hpc.tensor.api.opaque import OpaqueRef
 from monarch_hpc.tensor.api.remote import fetch_shard, remote
 from monarch_hpc.tensor.engine.client import active, setting
@@ -79,7 +80,7 @@ class profile:
     def __enter__(self) -> profile:
         self._ref, self._mesh, self._stream = _start_profiler(*self._arguments), active.mesh, active.stream
         if not active.block:
-            fetch_shard(self._ref)._result()  # Or the other streams would begin without it.
+            wait(fetch_shard(self._ref))  # Or the other streams would begin without it.
         return self
 
     def step(self) -> None:
@@ -90,8 +91,8 @@ class profile:
         with self._mesh.activate(), self._stream.activate():
             if kind or active.block:
                 return _end(self._ref)
-            fetch_shard(None)._result()  # The other streams' work belongs in the trace.
-            _end.call(self._ref)._result()
+            wait(fetch_shard(None))  # The other streams' work belongs in the trace.
+            wait(_end.call(self._ref))
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from monarch_hpc import torch_internals
-from monarch_hpc.runtime.calls.future import Future
+from monarch_hpc.extension.futures import Future, finished, following, wait
 from monarch_hpc.shape import Shape
 from monarch_hpc.simulator import config, messages
 from monarch_hpc.simulator.command_history import Command, Origin
@@ -66,7 +66,7 @@ class Recorder(NoWorkers):
         self._noted.append((command, time.perf_counter_ns(), forward))
 
     def ask(self, command: kinds.Command, guess: Callable[[], Any]) -> Future[list[Any]]:
-        return self._awaited(command, super().ask(command, guess)._result())
+        return self._awaited(command, wait(super().ask(command, guess)))
 
     def catch_up(self, lane: LaneId) -> Future[Any]:
         return self._awaited((kinds.FETCH, lane, new_number(), call_sites.here(), (), (), (), None), None)
@@ -77,9 +77,7 @@ class Recorder(NoWorkers):
             return value
 
         self._note(fetch)
-        future: Future[Any] = Future()
-        future._finish(read)
-        return future
+        return following(finished(None), read)
 
     def close(self) -> None:
         self._on_close()
@@ -171,5 +169,5 @@ def _shape(layout: Layout) -> Shape:
 
 @functools.cache
 def _origin(site: int, forward: int) -> Origin:
-    frames = tuple((frame.filename, frame.lineno or 0, frame.name) for frame in call_sites.user_frames(site))
+    frames = tuple((frame.filename, frame.lineno or 0, frame.name) for frame in call_sites.user_stack(site))
     return Origin(call_sites.user_line(forward or site), frames)

@@ -12,19 +12,17 @@ from collections.abc import Callable
 from typing import Any
 
 from monarch_hpc.actor import Endpoint, Future
-from monarch_hpc.actor.calls.declaration import MethodFacts
-from monarch_hpc.actor.calls.endpoints import Stream
 from monarch_hpc.errors import CallCancelled
-from monarch_hpc.runtime.calls import future
-from monarch_hpc.runtime.calls.pending import PendingEach
-from monarch_hpc.runtime.execution import context
-from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.extension import calls, running
+from monarch_hpc.extension.futures import following, gather, on_done, wait
+from monarch_hpc.extension.meshes import group_of
+from monarch_hpc.shape import shape_of
 from monarch_hpc.tensor.api.mesh import table
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import LEND, Call, Failure, Loan, layout_of
 from monarch_hpc.tensor.engine.checks import lane_for
 from monarch_hpc.tensor.engine.client import Lane, active, new_number, setting, thread_key_of
-from monarch_hpc.tensor.engine.connection import Connection, following
+from monarch_hpc.tensor.engine.connection import Connection
 from monarch_hpc.tensor.payload import Packer, unpack
 from monarch_hpc.tensor.starting import mesh_on
 from monarch_hpc.tensor.values import propagation
@@ -34,7 +32,6 @@ from monarch_hpc.tensor.worker import worker
 __all__ = ["mesh_on", "rref", "send_with_shards", "table"]  # What the actor API calls.
 
 _NOTHING = Call("an endpoint's arguments", Packer((tuple, (), {})).data)
-_ANY_ARGUMENTS = MethodFacts(True, False, [("args", int(inspect.Parameter.VAR_POSITIONAL), False)])
 
 
 class _Ticket:
@@ -73,24 +70,21 @@ class _Ticket:
         assert lane
         for shard in shards:
             shard.aliases.constant = None
-        loan = Loan(self.number, self.name, layout_of(actors._shape), specs)
+        loan = Loan(self.number, self.name, layout_of(shape_of(actors)), specs)
         lane.engine.issue(LEND, lane, call_sites.here(), shards, outputs, mutated, loan)
         lane.engine.flush()
         # An actor that is dead, or was not chosen, never takes its shards. This answer comes in any case.
-        remote, view = actors._remote, Endpoint(actors, "", _ANY_ARGUMENTS)._view
-        over = PendingEach(remote, remote.route(view), view, wire.READY).start(b"")
-        over._when_done(functools.partial(self.connection.end_loan, self.number, lane.id))
+        on_done(calls.after_queued_calls(actors), functools.partial(self.connection.end_loan, self.number, lane.id))
 
 
 def _slot(engine_id: str, ticket: int) -> worker.Slot:
-    cell, _ = context.running.get() or (None, None)
-    return worker.slot_for(engine_id, getattr(cell, "rank", -1), ticket)
+    return worker.slot_for(engine_id, running.proc_rank(), ticket)
 
 
 def _take_shards(engine_id: str, ticket: int) -> list[Any]:
-    slot, (cell, _) = _slot(engine_id, ticket), context.running.get() or (None, None)
+    slot = _slot(engine_id, ticket)
     shards = slot.out.take()
-    cell.chores.append(lambda _: slot.back.give(None))  # type: ignore[union-attr]
+    running.after_this_call(lambda: slot.back.give(None))
     if type(shards) is Failure:
         raise CallCancelled(f"A tensor among the arguments has failed:\n{shards.text}")
     return [shard.detach() for shard in shards]
@@ -98,13 +92,14 @@ def _take_shards(engine_id: str, ticket: int) -> list[Any]:
 
 def send_with_shards(caller: Any, send: Callable[[], Any]) -> Any:
     """Repeat a call or a spawn whose arguments have turned out to hold distributed tensors."""
-    name, target = (caller._title, caller._mesh) if isinstance(caller, Endpoint) else (repr(caller), caller)
+    info = calls.describe_endpoint(caller) if isinstance(caller, Endpoint) else None
+    name, target = (info.title, info.actors) if info else (repr(caller), caller)
     ticket = _Ticket(name, target)
     with setting("loan", ticket):
         result = send()
     lane = ticket.lane
     assert lane
-    owes_reply = isinstance(result, Future | Stream)
+    owes_reply = isinstance(result, Future | calls.Stream)
     try:
         if owes_reply:
             check = lane.engine.ask(lane, [tensor._shard for tensor in ticket.tensors], _NOTHING, tuple)
@@ -112,29 +107,27 @@ def send_with_shards(caller: Any, send: Callable[[], Any]) -> Any:
         ticket.lend(target if result is None or owes_reply else result)
 
     def checked(answer: Future[Any]) -> Future[Any]:
-        return following(future.gather([check, answer]), lambda: (check._result(), answer._result())[1])
+        return following(gather([check, answer]), lambda: (wait(check), wait(answer))[1])
 
-    if isinstance(result, Stream):
-        return Stream([checked(answer) for answer in result])
+    if isinstance(result, calls.Stream):
+        return calls.Stream([checked(answer) for answer in result])
     return checked(result) if owes_reply else result
 
 
 def rref(endpoint: Any, args: Any, kwargs: Any) -> Any:
     """Call an endpoint without waiting, and leave its results on the workers."""
-    actors, name = endpoint._mesh, endpoint._title
-    options = getattr(getattr(actors._kind, endpoint._name, None), "_monarch_endpoint", None)
-    propagate = endpoint._propagate or getattr(options, "propagate", None)
-    if not (callable(propagate) or propagate == "inspect") or endpoint._facts.has_port or endpoint._adds_port:
+    actors, method, name, propagate, has_port = calls.describe_endpoint(endpoint)
+    if not (callable(propagate) or propagate == "inspect") or has_port:
         raise NotImplementedError(
             f"{name}.rref() needs @endpoint(propagate=...) or as_endpoint(..., propagate=...), with a callable or "
             '"inspect", and no response port.'
         )
     packed, ticket = Packer((args, kwargs)), _Ticket(name, actors)
     ticket.tensors = packed.tensors
-    if packed.tensors or (active.mesh is not None and active.mesh._shape.ranks() == actors._shape.ranks()):
+    if packed.tensors or (active.mesh is not None and shape_of(active.mesh).ranks() == shape_of(actors).ranks()):
         lane = lane_for(name, packed.tensors, args, kwargs)
     else:
-        engine_mesh = mesh_on(actors._remote.membership.group, actors._shape) if active.mesh is None else active.mesh
+        engine_mesh = mesh_on(group_of(actors), shape_of(actors)) if active.mesh is None else active.mesh
         lane = thread_key_of(engine_mesh._sibling(actors), active.stream)
     ticket.go_on(lane)
     if len(actors) != len(lane.mesh):
@@ -142,10 +135,7 @@ def rref(endpoint: Any, args: Any, kwargs: Any) -> Any:
     prediction = propagation.predict(propagate, packed.tensors, args, kwargs)
     mutated = prediction.mutated_of(name, packed.tensors, args, kwargs)
     outputs, result = prediction.instantiate(lane, [tensor._shard for tensor in packed.tensors])
-    is_async = actors._remote.spec.is_async
-    apply = Endpoint[..., Any](actors, "__apply_async__" if is_async else "__apply__", _ANY_ARGUMENTS)
-    details = (ticket.connection.id, ticket.number, endpoint._name, packed.data)
-    apply.broadcast(_keep_async if is_async else _keep, *details)
+    calls.run_in_turn(actors, _keep, _keep_async, ticket.connection.id, ticket.number, method, packed.data)
     ticket.lend(actors, outputs, mutated, prediction.specs or ())
     return result
 

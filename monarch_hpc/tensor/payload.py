@@ -10,7 +10,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from monarch_hpc.runtime.pickling import pickler
+from monarch_hpc.extension.pickling import Pickler, open_value
 from monarch_hpc.tensor.engine.client import active
 from monarch_hpc.tensor.engine.shape_cache import locally
 
@@ -22,7 +22,7 @@ class GroupHandle:
         raise NotImplementedError
 
 
-class Packer(pickler.Pickler):
+class Packer(Pickler):
     """Pickles one value into `data`, but for its distributed tensors and groups, and what `slot_of` knows.
 
     A stream runs a function long after it was called. So a function takes along a copy of its globals, which may be
@@ -82,6 +82,6 @@ class _Unpacker(pickle.Unpickler):
 
 def unpack(data: bytes, tensors: Sequence[Any], groups: Sequence[Any] = ()) -> Any:
     """Load what a `Packer` made in this program. Between procs it travels only inside an actor's message."""
-    unpacker = _Unpacker(pickler.open_value(data))
+    unpacker = _Unpacker(open_value(data))
     unpacker.slots = {"_tensor": tensors, "_group": groups}
     return unpacker.load()

@@ -11,9 +11,10 @@ from typing import Any
 
 from monarch_hpc import torch_internals
 from monarch_hpc.actor import ProcMesh, proc_mesh
-from monarch_hpc.actor.procs.host_mesh import checked_sizes
-from monarch_hpc.actor.procs.proc_mesh import mesh_of
-from monarch_hpc.shape import Shape
+from monarch_hpc.extension.allocation import checked_sizes
+from monarch_hpc.extension.futures import wait
+from monarch_hpc.extension.meshes import group_of, mesh_of
+from monarch_hpc.shape import Shape, shape_of
 from monarch_hpc.tensor.api.mesh import DeviceMesh, view_of
 from monarch_hpc.tensor.base.patches import while_running
 from monarch_hpc.tensor.dispatch.activation import no_mesh
@@ -52,8 +53,8 @@ def spawn_tensor_engine(procs: ProcMesh) -> DeviceMesh:
     """Start an engine in these procs, and return its mesh, which has their dimensions."""
     if not isinstance(procs, ProcMesh):
         raise TypeError(f"spawn_tensor_engine takes a ProcMesh, such as hosts.spawn_procs(...), not {procs!r}.")
-    connection, group = Connection(procs), procs._group
-    mesh = start_engine(procs._shape, connection)
+    connection, group = Connection(procs), group_of(procs)
+    mesh = start_engine(shape_of(procs), connection)
     engine = mesh.client
     engine.is_here, engine.mirrors = connection.is_here, Mirrors()
     engine.generators = None if engine.is_here else Generators(mesh)
@@ -107,7 +108,7 @@ def python_local_mesh(*, gpus: int | None = None, hosts: int = 1) -> DeviceMesh:
     """Start procs on this machine, by default one per GPU, and an engine in them. Its `exit()` stops both."""
     procs = proc_mesh(gpus=gpus, hosts=hosts)
     mesh = spawn_tensor_engine(procs.rename(hosts="host", gpus="gpu"))
-    mesh.client.on_exit.append(lambda: procs.stop()._result())
+    mesh.client.on_exit.append(lambda: wait(procs.stop()))
     return mesh
 
 

@@ -22,7 +22,7 @@ class _Paths(NamedTuple):
     """Our files and folders, relative to the package, by the role that their frames play."""
 
     runtime: tuple[str, ...] = ("runtime/", "actor/", "extension/")
-    tensor_engine: tuple[str, ...] = ("tensor/",)
+    tensor_engine: tuple[str, ...] = ("tensor/", "torch_internals.py")
     tools: tuple[str, ...] = ("debugger/", "observe/", "shape.py")
     wrappers: tuple[str, ...] = ("actor/telemetry.py", "runtime/execution/exporting.py")
     runners: tuple[str, ...] = ("runtime/execution/runner.py", "runtime/execution/async_runner.py")

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from monarch_hpc import timer
-from monarch_hpc.runtime.calls import tracebacks
+from monarch_hpc.extension.futures import wait
+from monarch_hpc.extension.text import summary
 from monarch_hpc.simulator.communication_model import NetworkConfig
 from monarch_hpc.simulator.costs.hardware import collective_us
 from monarch_hpc.simulator.costs.measuring import bind, timed
@@ -59,9 +60,9 @@ def measure(mesh: DeviceMesh, program: dict[str, Work], network: NetworkConfig) 
     line, calls = mesh.flatten("rank"), {key: work for key, work in program.items() if isinstance(work, CallFunction)}
     with line.activate():
         wants_gpu = any(isinstance(x, TensorRef) and x.spec.device == "cuda" for x in tree_leaves(program))
-        if wants_gpu and not all(remote(torch.cuda.is_available).call()._result().values()):
+        if wants_gpu and not all(wait(remote(torch.cuda.is_available).call()).values()):
             raise RuntimeError("The program has CUDA tensors, but the workers have no GPU. Calibrate where they do.")
-        by_rank = remote(_time_calls).call(calls, line.process_group("rank"))._result().values()
+        by_rank = wait(remote(_time_calls).call(calls, line.process_group("rank"))).values()
     found: dict[str, int | str] = {}
     for key in calls:
         errors = [times[key] for times in by_rank if isinstance(times[key], str)]
@@ -92,7 +93,7 @@ def _time_calls(calls: dict[str, CallFunction], everyone: Any) -> dict[str, Any]
                 if not isinstance(times[key], str):
                     times[key].append(timed(run)[1])
             except Exception as error:
-                times[key] = tracebacks.summary(error)
+                times[key] = summary(error)
     hub.unregister(idle)
     return {key: found if isinstance(found, str) else found[1:] for key, found in times.items()}
 
@@ -112,7 +113,7 @@ def _time_moves(mesh: DeviceMesh, move: Callable[[], Any], device: str) -> int:
             for _ in range(_REPEATS):
                 move()
             _stop(_TIMER)
-            samples.append(max(remote(timer.ExecutionTimer.get_latest_measurement).call(_TIMER)._result().values()))
+            samples.append(max(wait(remote(timer.ExecutionTimer.get_latest_measurement).call(_TIMER)).values()))
     return round(statistics.median(samples[1:]) * 1e6 / _REPEATS)
 
 

@@ -4,18 +4,12 @@ from __future__ import annotations
 
 import dis
 import functools
-import os
 import re
-import site
-import sysconfig
 from types import CodeType
 from typing import NamedTuple
 
-from monarch_hpc.runtime.base import system
-from monarch_hpc.runtime.pickling.functions import globals_used_by
+from monarch_hpc.extension.pickling import globals_used_by
 
-_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), system.PACKAGE)
-_LIBRARIES = ("<frozen", *(os.path.join(folder, "") for folder in _FOLDERS))
 _CONSTANT = r"LOAD_(?:CONST|SMALL_INT) .*\n"
 # What follows the load of `name` in `name.append(...)`, `name += 1` and `name[0] += 1`.
 _TALLY = (
@@ -34,11 +28,6 @@ class Facts(NamedTuple):
     imports: frozenset[str]
     tallies: frozenset[str]  # The globals and closure variables that it only appends to, or counts up.
     returns_value: bool
-
-
-def is_installed(file: str) -> bool:
-    """Tell a library's source from the user's own."""
-    return file.startswith(_LIBRARIES)
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from monarch_hpc.actor import ProcMesh
+from monarch_hpc.actor import ActorMesh, ProcMesh
+from monarch_hpc.extension.meshes import group_of
 from monarch_hpc.shape import Mesh, Shape, Slice
 from monarch_hpc.tensor.api import streams  # noqa: F401  (streams: the main one)
 from monarch_hpc.tensor.base import call_sites
@@ -38,9 +39,7 @@ class DeviceMesh(Mesh):
         """Return a mesh of devices, procs or actors as one of this engine."""
         if isinstance(mesh, DeviceMesh) and mesh.client is self.client:
             return mesh
-        group = (
-            mesh._group if isinstance(mesh, ProcMesh) else mesh._remote.membership.group if _is_actors(mesh) else None
-        )
+        group = group_of(mesh) if isinstance(mesh, ProcMesh | ActorMesh) else None
         own = getattr(self.client.backend, "group", None)
         if group is None or own is None or group.id != own.id or not self.client_mesh._holds(mesh):
             raise ValueError(f"{mesh!r} is not on the tensor engine of {self!r}. Use views of one proc mesh.")
@@ -117,10 +116,6 @@ class DeviceMesh(Mesh):
 
     def __repr__(self) -> str:
         return f"DeviceMesh({self.extent})"
-
-
-def _is_actors(mesh: Any) -> bool:
-    return "_remote" in getattr(mesh, "__dict__", ())
 
 
 def view_of(engine: Engine, shape: Shape) -> DeviceMesh:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from monarch_hpc.actor import Future
+from monarch_hpc.extension.futures import wait
 from monarch_hpc.tensor.api.remote import Remote, call_on_shard_and_fetch, resolve
 from monarch_hpc.tensor.engine.client import active
 from monarch_hpc.tensor.values.propagation import split
@@ -148,7 +149,7 @@ class OpaqueModule(OpaqueObject):
     def parameters(self) -> list[torch.Tensor]:
         """Return distributed tensors that share the storage of the workers' parameters. The first call waits."""
         if self._parameters is None:
-            specs = call_on_shard_and_fetch(_specs, self._ref)._result() or []
+            specs = wait(call_on_shard_and_fetch(_specs, self._ref)) or []
 
             def propagate(ref: OpaqueRef) -> list[torch.Tensor]:
                 return [torch.empty_strided(*spec[:2], dtype=spec[2], device=spec[3]) for spec in specs]

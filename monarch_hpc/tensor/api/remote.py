@@ -14,11 +14,12 @@ import cloudpickle
 import torch
 
 from monarch_hpc.actor import Future, ValueMesh
-from monarch_hpc.runtime.pickling.functions import is_importable
+from monarch_hpc.extension.futures import following, then, wait
+from monarch_hpc.extension.pickling import is_importable
+from monarch_hpc.shape import shape_of
 from monarch_hpc.tensor.api import bytecode, surroundings
 from monarch_hpc.tensor.commands import Effect
 from monarch_hpc.tensor.engine.client import active
-from monarch_hpc.tensor.engine.connection import following
 from monarch_hpc.tensor.engine.shape_cache import locally
 from monarch_hpc.tensor.values import propagation
 from monarch_hpc.tensor.values.invocation import Invocation
@@ -152,13 +153,13 @@ class Remote:
         if mesh.client is not whole.client or not whole._holds(mesh):
             raise ValueError(f"The active mesh {mesh!r} is no slice of {whole!r}, where the arguments are.")
         answers = invocation.ask(mesh._layout, functools.partial(self._guess, invocation))
-        return answers._then(functools.partial(ValueMesh, mesh._shape))
+        return then(answers, functools.partial(ValueMesh, shape_of(mesh)))
 
     def call_one(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         invocation = self._invocation(args, kwargs)
         if len(mesh := invocation.lane.mesh if active.mesh is None else active.mesh) != 1:
             raise ValueError(f"call_one needs a mesh of one rank, but has {mesh.extent}. Slice it, or use call.")
-        return self._call(invocation)._then(lambda values: values.get(0))
+        return then(self._call(invocation), lambda values: values.get(0))
 
     def _guess(self, invocation: Invocation) -> Any:
         if not callable(self.propagate):
@@ -203,7 +204,7 @@ def call_on_shard_and_fetch(function: Any, /, *args: Any, shard: Any = None, **k
     function = function if isinstance(function, Remote) else Remote(function, None)
     invocation = function._invocation(args, kwargs)
     answers = invocation.ask(invocation.rank_at(shard), functools.partial(function._guess, invocation))
-    return answers._then(lambda values: values[0])
+    return then(answers, lambda values: values[0])
 
 
 def _listed(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -217,11 +218,11 @@ def fetch_shard(obj: Any, shard: dict[str, int] | None = None, **coordinates: in
     lane, rank = invocation.lane, invocation.rank_at({**(shard or {}), **coordinates})
     answers = invocation.ask(rank, lambda: zeros_for(found))
     if found:
-        return answers._then(lambda values: build(values[0]))
+        return then(answers, lambda values: build(values[0]))
     streams = lane.engine.backend.catch_up(lane.id)
-    return following(streams, lambda: (streams._result(), obj)[1])
+    return following(streams, lambda: (wait(streams), obj)[1])
 
 
 def inspect(obj: Any, shard: dict[str, int] | None = None, **coordinates: int) -> Any:
     """`fetch_shard`, and wait for it."""
-    return fetch_shard(obj, shard, **coordinates)._result()
+    return wait(fetch_shard(obj, shard, **coordinates))

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from monarch_hpc import torch_internals
+from monarch_hpc.extension.system import frames
 from monarch_hpc.tensor.api import bytecode
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -28,7 +29,7 @@ def default_device() -> str | None:
 
 def changed_globals(function: Any) -> tuple[tuple[str, str, Any], ...]:
     """Return the module, name and value of each plain global of a function that differs since it was first here."""
-    if bytecode.is_installed(function.__code__.co_filename):
+    if frames.is_installed(function.__code__.co_filename):
         return ()
     values = function.__globals__
     names = bytecode.facts_of(function.__code__).read_only

@@ -11,12 +11,10 @@ from types import CodeType, FrameType
 
 import torch
 
-from monarch_hpc.runtime.base import system
-from monarch_hpc.runtime.calls import codec, future
+from monarch_hpc.extension.pickling import is_codec
+from monarch_hpc.extension.system import frames
 
 _DEPTH = range(20)
-_OURS = os.path.join(system.PACKAGE, "")
-_TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 
 _numbers: dict[tuple[int, ...], int] = {}
 _stacks: dict[int, list[tuple[CodeType, int]]] = {0: []}  # This keeps the ids in `_numbers` from being reused.
@@ -38,30 +36,32 @@ def here() -> int:
 
 def _remember(key: tuple[int, ...], top: FrameType) -> int:
     number = next(_counter)
-    stack = _stacks[number] = [(f.f_code, line) for f, line in itertools.islice(traceback.walk_stack(top), len(_DEPTH))]
-    if any(code.co_filename == codec.__file__ or code is future.Future._outcome.__code__ for code, _ in stack):
+    codes = _stacks[number] = [(f.f_code, line) for f, line in itertools.islice(traceback.walk_stack(top), len(_DEPTH))]
+    if any(is_codec(code) for code, _ in codes):
         in_codec.add(number)
     _numbers[key] = number
     return number
 
 
-def frames(site: int) -> list[traceback.FrameSummary]:
+def stack(site: int) -> list[traceback.FrameSummary]:
     """Return the frames that are not ours, the innermost last."""
-    kept = [(code, line) for code, line in reversed(_stacks[site]) if not code.co_filename.startswith(_OURS)]
+    kept = [(code, line) for code, line in reversed(_stacks[site]) if not frames.is_ours(code.co_filename)]
     return [traceback.FrameSummary(code.co_filename, line, code.co_name) for code, line in kept]
 
 
 def text(site: int) -> str:
-    return "".join(traceback.format_list(frames(site)))
+    return "".join(traceback.format_list(stack(site)))
 
 
-def user_frames(site: int) -> list[traceback.FrameSummary]:
+def user_stack(site: int) -> list[traceback.FrameSummary]:
     """Return the frames that are neither ours nor torch's."""
-    return [one for one in frames(site) if not one.filename.startswith(_TORCH) and one.filename != contextlib.__file__]
+    return [
+        one for one in stack(site) if not any(frames.belongs_to(one.filename, part) for part in (torch, contextlib))
+    ]
 
 
 def user_line(site: int) -> str:
     """Return the innermost of those, as "file:line source"."""
-    for frame in user_frames(site)[-1:]:
+    for frame in user_stack(site)[-1:]:
         return f"{os.path.basename(frame.filename)}:{frame.lineno} {frame.line}"
     return "(inside torch)"

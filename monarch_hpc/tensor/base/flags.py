@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from monarch_hpc import torch_internals
-from monarch_hpc.runtime.base import inheritance
+from monarch_hpc.extension.libraries import forget_torch_settings
 from monarch_hpc.tensor.base.patches import while_running
 
 _TINY = 5e-324
@@ -35,7 +35,7 @@ def changes(before: Flags, after: Flags) -> dict[str, Any]:
 
 def start(values: dict[str, Any]) -> None:
     """Apply an engine's first changes, in place of what the script had set when it spawned the proc or since."""
-    inheritance.forget_torch_settings(torch)
+    forget_torch_settings(torch)
     apply({**{name: FLAGS[name].default for name in _applied}, **values})
 
 

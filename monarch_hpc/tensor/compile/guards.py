@@ -30,7 +30,8 @@ from typing import Any
 import torch
 
 from monarch_hpc import torch_internals
-from monarch_hpc.runtime.pickling.functions import closed_over, globals_used_by
+from monarch_hpc.extension.pickling import closed_over, globals_used_by
+from monarch_hpc.extension.system import frames
 from monarch_hpc.tensor.api import bytecode
 from monarch_hpc.tensor.api.opaque import OpaqueObject, OpaqueRef
 from monarch_hpc.tensor.api.remote import Remote
@@ -72,8 +73,7 @@ def plain_key(value: Any) -> Any:
 
 def is_handle(value: Any) -> bool:
     """Say whether it is a mesh, a stream, an actor or the like, whose attributes are not the program's state."""
-    is_ours = str(type(value).__module__).startswith("monarch_hpc.")
-    return is_ours and not isinstance(value, Tensor | Remote | OpaqueRef | OpaqueObject)
+    return frames.is_our_class(type(value)) and not isinstance(value, Tensor | Remote | OpaqueRef | OpaqueObject)
 
 
 def shared_generators() -> Any:
@@ -191,7 +191,7 @@ class _Walk:
     def _is_users(self, module: Any, file: str | None) -> bool:
         if module == "__main__" or str(module).partition(".")[0] == self._package:
             return True
-        return file is not None and not bytecode.is_installed(file)
+        return file is not None and not frames.is_installed(file)
 
     def _is_users_class(self, kind: type) -> bool:
         module = sys.modules.get(kind.__module__)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from monarch_hpc.extension.futures import wait
 from monarch_hpc.tensor.commands import CALL, Call, Effect, op_named
 from monarch_hpc.tensor.engine import shape_cache
 from monarch_hpc.tensor.engine.client import Lane, active
@@ -35,7 +36,7 @@ def value_of(facts: OpFacts, lane: Lane, site: int, args: Any, kwargs: Any) -> A
     if active.block and not facts.gives_value:
         return lane.engine.issue(CALL, lane, site, shards, (), (), call)
     try:
-        values = lane.engine.ask(lane, shards, call, lambda: op(*zeros_for(args), **kwargs))._result()
+        values = wait(lane.engine.ask(lane, shards, call, lambda: op(*zeros_for(args), **kwargs)))
     except RemoteException as error:
         if "LinAlgError: " not in error.worker_error_string:
             raise

@@ -11,9 +11,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
-from monarch_hpc.runtime.base.locks import RLock
-from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.shape import Shape
+from monarch_hpc.extension.futures import Future, wait
+from monarch_hpc.extension.system import RLock
+from monarch_hpc.shape import Shape, shape_of
 from monarch_hpc.tensor.base import call_sites, flags
 from monarch_hpc.tensor.commands import (
     CALL,
@@ -89,7 +89,7 @@ class Lane:
     def __init__(self, mesh: Any, stream: Any) -> None:
         self.engine: Engine = mesh.client
         self.mesh, self.stream = mesh, stream
-        self.id: LaneId = (layout_of(mesh._shape), stream._number, stream.name)
+        self.id: LaneId = (layout_of(shape_of(mesh)), stream._number, stream.name)
 
 
 def thread_key_of(mesh: Any, stream: Any) -> Lane:
@@ -269,7 +269,7 @@ class Engine:
     def finish(self, lane: Lane) -> None:
         """Wait for ranks that are threads of this process, since they use its own flags and generator."""
         self.send()
-        self.backend.catch_up(lane.id)._result()
+        wait(self.backend.catch_up(lane.id))
 
     def _prepare(self, lane: Lane, effect: Effect) -> Any:
         """Bring up to date the state that a command needs. In a block, return the flags to set after it."""

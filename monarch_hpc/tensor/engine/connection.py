@@ -10,45 +10,32 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from monarch_hpc.actor import ProcMesh
-from monarch_hpc.actor.calls.actor_mesh import spawn_actors
 from monarch_hpc.errors import SupervisionError
-from monarch_hpc.runtime.calls import tracebacks
-from monarch_hpc.runtime.calls.future import Future, Promise, finished, wait_all
-from monarch_hpc.runtime.calls.messenger import NODE
-from monarch_hpc.runtime.execution import context
-from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.shape import Shape
+from monarch_hpc.extension import meshes
+from monarch_hpc.extension.futures import Future, finished, following, wait, wait_all
+from monarch_hpc.extension.text import with_source
+from monarch_hpc.shape import Shape, shape_of
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import Command, Failure, LaneId, Layout, ranks_of
 from monarch_hpc.tensor.failures import DeviceException, RemoteException
 from monarch_hpc.tensor.worker.worker import Worker
 
-T = TypeVar("T")
 _LINGER = 0.003  # Seconds that a command waits for others to join its batch.
 _MARK_EVERY, _MOST_MARKS = 2048, 8  # So about 16,000 commands may be unfinished.
 _EXIT_PATIENCE = 60
 _MOST_UNREPORTED = 64
 
 
-def following(source: Future[Any], load: Callable[[], T]) -> Future[T]:
-    """Return a future that is done when another is, and whose first reader runs `load`."""
-    future: Future[T] = Promise(source._describe)
-    source._when_done(lambda: future._finish(load))
-    return future
-
-
 class Connection:
     has_workers = True
 
     def __init__(self, procs: ProcMesh) -> None:
-        group, shape = procs._group, procs._shape
+        group, shape = meshes.group_of(procs), shape_of(procs)
         self.id, self.group, self._shape = os.urandom(6).hex(), group, shape
-        self.workers = spawn_actors(
-            context.current(), group, shape, "tensor_engine", Worker, (self.id, shape), {}, internal=True
-        )
+        self.workers = meshes.spawn_system_actor(procs, "tensor_engine", Worker, self.id, shape)
         self.queue: deque[Command] = deque()
         self._views: dict[Layout, Any] = {}
         self._lost: frozenset[int] = frozenset()
@@ -59,13 +46,12 @@ class Connection:
         self._reported: set[float] = set()
         self._chores: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
         self.on_end: Callable[[], Any] = lambda: None  # For when no worker is left.
-        self._membership = self.workers._remote.membership
+        self._membership = meshes.membership_of(self.workers)
         self._membership.listeners.append(self._on_proc_ended)
         self._note_deaths()
-        self.is_here = wire.host_and_name(NODE.address)[1] in group.kept.values()
-        shares_process = len(set(group.kept.values())) < len(group.kept)
+        self.is_here = meshes.includes_this_process(group)
         for view in self._live:
-            view.start.broadcast(group.hostnames, group.per_host, shares_process, self.workers)
+            view.start.broadcast(group.hostnames, group.per_host, meshes.shares_processes(group), self.workers)
         self._thread = threading.Thread(target=self._serve, name="monarch-tensor", daemon=True)
         self._thread.start()
 
@@ -76,7 +62,7 @@ class Connection:
             except RuntimeError:  # This process is exiting.
                 return
 
-    def _on_proc_ended(self, rank: int, ending: wire.ExitReason) -> None:
+    def _on_proc_ended(self, rank: int, reason: meshes.ExitReason) -> None:
         self._chores.put(self._announce_deaths)
 
     def _note_deaths(self) -> frozenset[int]:
@@ -134,7 +120,7 @@ class Connection:
 
     def _collect(self, answers: list[Future[Any]]) -> None:
         for answer in answers:
-            for failure in [] if answer.exception() else itertools.chain(*answer._result().values()):
+            for failure in [] if answer.exception() else itertools.chain(*wait(answer).values()):
                 if failure.number not in self._reported and failure.lost < 0:
                     self._unreported[failure.number] = min(failure, self._unreported.get(failure.number, failure))
         for number in sorted(self._unreported)[_MOST_UNREPORTED:]:
@@ -159,22 +145,22 @@ class Connection:
 
     def _read(self, answers: Future[Any], mesh: Layout, site: int) -> list[Any]:
         try:
-            return answers._result().values()
+            return wait(answers).values()
         except SupervisionError as error:
             raise self._death(ranks_of(mesh)[error.rank or 0], site, error) from None
 
     def _death(self, rank: int, site: int, error: Exception | None = None) -> DeviceException:
-        ending, index = self.workers._remote.ended[rank], self._shape.ndslice.index(rank)
-        message = f"The tensor worker of rank {index} is gone. {ending.text}"
-        return DeviceException(error or SupervisionError(message), call_sites.frames(site), ending.path, message)
+        reason, index = meshes.ended_actors(self.workers)[rank], self._shape.ndslice.index(rank)
+        message = f"The tensor worker of rank {index} is gone. {reason.text}"
+        return DeviceException(error or SupervisionError(message), call_sites.stack(site), reason.path, message)
 
     def report(self, failure: Failure) -> Exception:
-        if failure.lost in self.workers._remote.ended:
+        if failure.lost in meshes.ended_actors(self.workers):
             return self._death(failure.lost, failure.site)
         self._reported.add(failure.number)
         self._unreported.pop(failure.number, None)
         rank = self._shape.ndslice.index(failure.rank)
-        return RemoteException(rank, tracebacks.with_source(failure.text), call_sites.frames(failure.site))
+        return RemoteException(rank, with_source(failure.text), call_sites.stack(failure.site))
 
     def close(self) -> None:
         answers = (
@@ -187,7 +173,7 @@ class Connection:
             self._membership.listeners.remove(self._on_proc_ended)
             self._chores.put(None)
             self._thread.join()
-            self.workers.stop("the tensor engine has exited")._result()
+            wait(self.workers.stop("the tensor engine has exited"))
         if self._unreported:
             raise self.report(min(self._unreported.values()))
         if not is_done:

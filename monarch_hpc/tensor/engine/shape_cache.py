@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from monarch_hpc import torch_internals
-from monarch_hpc.runtime.base.locks import RLock
+from monarch_hpc.extension.system import RLock
 from monarch_hpc.tensor.commands import Effect, Recipe, Spec, fill_both, leaves
 from monarch_hpc.torch_internals import fake_tensor, schema_of, tree_map_only
 

@@ -13,6 +13,7 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from monarch_hpc import torch_internals
+from monarch_hpc.extension.futures import wait
 from monarch_hpc.tensor.commands import Call, Spec
 from monarch_hpc.tensor.engine.client import Lane, setting
 from monarch_hpc.tensor.payload import Packer
@@ -82,7 +83,7 @@ def _ask(lane: Lane, question: Question) -> Choice:
     """If the GPUs differ, leave out the most demanding kernel until they agree."""
     with setting("block", None):
         call = Call("scaled_dot_product_attention", Packer((_answer, (question,), {})).data)
-        choices = lane.engine.ask(lane, [], call, list)._result()
+        choices = wait(lane.engine.ask(lane, [], call, list))
     kernels = {choice.kernel for choice in choices}
     if len(kernels) == 1:
         return choices[0]

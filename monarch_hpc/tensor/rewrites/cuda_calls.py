@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from monarch_hpc.extension.futures import wait
 from monarch_hpc.tensor.api.remote import Remote, inspect
 from monarch_hpc.tensor.base.patches import while_active
 from monarch_hpc.tensor.engine.client import active
@@ -26,7 +27,7 @@ def _on_workers(name: str, original: Any) -> Any:
             return remote()
         if name == "synchronize":
             inspect(None)  # The other streams may have more to launch.
-        answers = remote.call()._result().values()
+        answers = wait(remote.call()).values()
         return max(answer or 0 for answer in answers) if name in _FIGURES else None
 
     return call

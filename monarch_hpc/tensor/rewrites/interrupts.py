@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 from monarch_hpc.tensor.base.patches import while_running
 from monarch_hpc.tensor.engine.client import Shard
 
+_FINALIZER = Shard.__del__.__qualname__
+
 
 def _interrupt(*_: object) -> NoReturn:
     raise KeyboardInterrupt  # That also ends the tracing.
@@ -17,7 +19,7 @@ def _interrupt(*_: object) -> NoReturn:
 def _keeping_interrupts(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def on_unraisable(report: Any) -> Any:
         frame = sys._getframe().f_back
-        is_ours = report.exc_type is KeyboardInterrupt and "Shard.__del__" in f"{report.object!r} {report.err_msg}"
+        is_ours = report.exc_type is KeyboardInterrupt and _FINALIZER in f"{report.object!r} {report.err_msg}"
         if not is_ours or frame is None or sys.gettrace() or frame.f_code is Shard.__del__.__code__:
             return hook(report)
         frame.f_trace = _interrupt  # It is called at the frame's next line, or as that returns.

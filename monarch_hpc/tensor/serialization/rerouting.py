@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from types import FunctionType
 from typing import Any
 
-from monarch_hpc.runtime.base.imports import when_imported
+from monarch_hpc.extension.system import when_imported
 from monarch_hpc.tensor.base.patches import replacing, while_running
 from monarch_hpc.tensor.dispatch.activation import no_mesh
 

@@ -21,6 +21,8 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from monarch_hpc import torch_internals
+from monarch_hpc.extension.futures import wait
+from monarch_hpc.extension.system import frames
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.base.patches import while_running
 from monarch_hpc.tensor.commands import CALL, Call, Effect, Spec
@@ -206,7 +208,7 @@ class Generators:
         def adopt() -> None:
             with contextlib.suppress(DeviceException):
                 if answer.done() or not self._engine.is_over:
-                    for state in filter(None, answer._result()):
+                    for state in filter(None, wait(answer)):
                         _set(_DEFAULT, tensor_of(state))
                         self._state = state
             _script.ahead = None
@@ -252,8 +254,7 @@ def _get_state(generator: torch.Generator) -> torch.Tensor:
     if generator is not _DEFAULT or not _is_the_programs():
         return _get(generator)
     # These two save CUDA's state only if the script has started CUDA, so it comes along with the CPU's.
-    caller = sys._getframe(1).f_back
-    with_cuda = caller is not None and caller.f_globals.get("__name__", "") in _REWINDERS
+    with_cuda = frames.is_in_module(sys._getframe(1).f_back, _REWINDERS)
     if lane := _active_lane():
         return _issue(lane, _save, with_cuda, result=_STATE)
     _script.catch_up()
@@ -327,7 +328,7 @@ def _seed_cuda(name: str, original: Callable[..., None], *args: Any, **kwargs: A
 def _get_cuda_state(original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
     if _is_the_programs() and (lane := _active_lane()):
         return _issue(lane, _on_cuda, "get_rng_state", result=_CUDA)
-    if _is_the_programs() and (lane := _script.on_gpu) and sys._getframe(1).f_globals["__name__"] not in _REWINDERS:
+    if _is_the_programs() and (lane := _script.on_gpu) and not frames.is_in_module(sys._getframe(1), _REWINDERS):
         return download(_issue(_first_of(lane), _on_cuda, "get_rng_state", result=_CUDA), "torch.cuda.get_rng_state()")
     state = original(*args, **kwargs)
     _script.saved[state] = None, {}

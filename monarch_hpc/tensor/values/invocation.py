@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from monarch_hpc.actor import Future
+from monarch_hpc.shape import shape_of
 from monarch_hpc.tensor.commands import Call, Effect, Layout, layout_of
 from monarch_hpc.tensor.engine.checks import lane_for
 from monarch_hpc.tensor.engine.client import Lane
@@ -54,7 +55,7 @@ class Invocation:
             raise ValueError(f"Missing key {missing[0]!r}: a shard of {mesh.extent} needs each of its coordinates.")
         if not all(isinstance(at, int) for at in coordinates.values()):
             raise TypeError(f"The coordinates of a shard are whole numbers, not {coordinates}.")
-        return layout_of(mesh.slice(**coordinates)._shape)
+        return layout_of(shape_of(mesh.slice(**coordinates)))
 
 
 def _is_local(leaf: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from monarch_hpc.extension.futures import wait
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import Call, Effect, Raw, Spec
 from monarch_hpc.tensor.engine.checks import check_offset, lane_for
@@ -89,7 +90,7 @@ def download(tensor: Tensor, reader: str) -> torch.Tensor:
     """Wait for a copy on the script's CPU, if all ranks agree. `reader` names what needs it, for the error."""
     lane = lane_for(reader, [tensor])
     call = Call(reader, Packer((torch.clone, (tensor,), {})).data, effect=Effect.READS)
-    first, *others = lane.engine.ask(lane, [tensor._shard], call, lambda: zeros_for(tensor))._result()
+    first, *others = wait(lane.engine.ask(lane, [tensor._shard], call, lambda: zeros_for(tensor)))
     with locally():
         bits = [flat_bytes(one.contiguous()) for one in (first, *others) if others]
         if not all(torch.equal(bits[0], other) for other in bits[1:]):

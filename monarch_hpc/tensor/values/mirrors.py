@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from monarch_hpc import torch_internals
-from monarch_hpc.runtime.sockets import bulk
+from monarch_hpc.extension.futures import wait
+from monarch_hpc.extension.pickling import memory_at
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import CALL, FETCH, Call, Raw
 from monarch_hpc.tensor.engine.client import Shard, active, new_number
@@ -45,7 +46,7 @@ class Mirror:
     """Memory for all of one storage, of which a range stands for the ranks' bytes."""
 
     def __init__(self, shard: Shard, address: int, size: int, owner: Any, start: int = 0, stop: int | None = None):
-        self.memory: Any = bulk.memory_at(address, size, owner).obj
+        self.memory: Any = memory_at(address, size, owner).obj
         self.start, self.stop = start, size if stop is None else stop
         self.is_behind = False  # Whether the ranks may have written what the script has not seen.
         self._are_apart = False  # Whether they have written different values.
@@ -102,7 +103,7 @@ class Mirror:
         if active.block:
             active.block.release()
         engine.send()
-        first, *others = engine.backend.ask(self._command(FETCH, shard, _read, start, stop), list)._result()
+        first, *others = wait(engine.backend.ask(self._command(FETCH, shard, _read, start, stop), list))
         is_agreed = all(other == first for other in others)
         if is_agreed and self._known.startswith(self._now()):
             memoryview(self.memory).cast("B")[start:stop] = first

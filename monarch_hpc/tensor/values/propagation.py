@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from monarch_hpc import torch_internals
+from monarch_hpc.extension.futures import wait
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import CALL, FREE, Call, Spec, peers
 from monarch_hpc.tensor.engine import shape_cache
@@ -127,7 +128,7 @@ def run(invocation: Invocation, watches: bool = False) -> tuple[Any, Outcome]:
     try:
         with setting("block", None):
             answers = lane.engine.ask(lane, invocation.shards, invocation.through(outcomes.park, place, watches), list)
-            outcome = outcomes.agreed(invocation.name, answers._result())
+            outcome = outcomes.agreed(invocation.name, wait(answers))
             call = Call(invocation.name, Packer((outcomes.parked, (place,), {})).data)
             return Prediction.of(outcome).issue(invocation, call), outcome
     finally:

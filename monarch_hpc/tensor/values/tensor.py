@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from monarch_hpc import torch_internals
-from monarch_hpc.actor.tensors import HoldsShards
+from monarch_hpc.extension.calls import HoldsShards
+from monarch_hpc.shape import shape_of
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import CALL, Call, Effect, Raw
 from monarch_hpc.tensor.engine.checks import misuse
@@ -86,7 +87,7 @@ class Tensor(torch.Tensor):
         return self._sent(self.mesh, mesh, stream)
 
     def _sent(self, senders: Any, mesh: Any, stream: Any) -> Tensor:
-        return wrap(issue_transfer(self, senders._shape, mesh, stream))
+        return wrap(issue_transfer(self, shape_of(senders), mesh, stream))
 
     def slice_mesh(self, **dims: Any) -> MeshSlice:
         """Pick the ranks from which `to_mesh` sends."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from monarch_hpc import torch_internals
+from monarch_hpc.extension.system import frames
 from monarch_hpc.tensor.base.patches import while_active, while_running
 from monarch_hpc.tensor.dispatch import activation
 from monarch_hpc.tensor.engine.client import active
@@ -27,7 +28,6 @@ from monarch_hpc.tensor.without_gpu import (
     swapping,  # noqa: F401
 )
 
-_DEVICE = vars(Tensor)["device"]
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 _INDICES = (torch.Tensor.get_device, torch.get_device)
 _ABOUT_DEVICES = {torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.type, torch.Tensor.new_tensor, *_INDEXING, *_INDICES}
@@ -108,8 +108,10 @@ def _grouped(group: Callable[..., Any], *args: Any) -> Any:
 
 def _device_of(tensor: Any) -> torch.device:
     """The functions of `nn.functional` make tensors on their input's device, where no rewrite sees it."""
-    is_inside = sys._getframe(1).f_globals.get("__name__") == "torch.nn.functional"
-    return tensor._shard.meta.device if is_inside else _DEVICE.__get__(tensor)
+    meta = tensor._shard.meta
+    if meta.spec.device != "cuda" or frames.is_in_module(sys._getframe(1), ("torch.nn.functional",)):
+        return meta.device
+    return torch.device("cuda", 0)
 
 
 def _rewrite_if_needed(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +13,10 @@ from typing import Any
 import torch
 
 from monarch_hpc import torch_internals
-from monarch_hpc.runtime.calls import tracebacks
-from monarch_hpc.runtime.execution import context
-from monarch_hpc.runtime.proc import gpus
+from monarch_hpc.extension import running
+from monarch_hpc.extension.libraries import once_cuda_runs, select_gpu
+from monarch_hpc.extension.system import frames
+from monarch_hpc.extension.text import format_exception
 from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor import payload
 from monarch_hpc.tensor.commands import Call, Command, Failure, Ref, Spec, leaves, peers, place_in, prepare
@@ -26,7 +26,6 @@ from monarch_hpc.tensor.worker.groups import Group, Hub, PeerLost
 from monarch_hpc.tensor.worker.nccl import Turn
 from monarch_hpc.torch_internals import tree_leaves
 
-_ENGINE = os.path.join(os.path.dirname(__file__), "")
 _MOST_FAILURES = 256
 _DEATH_NOTICE = 2  # Seconds by which a broken connection may precede the news of its cause.
 _ECHOES = ("/gloo/", "pair closure", "failed on another rank", "ranks broke off", "communicator was aborted")
@@ -98,10 +97,10 @@ class Shards:
             return error.failure
         lost = error.rank if isinstance(error, PeerLost) else -1
         is_echo = any(mark in str(error) for mark in _ECHOES)
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename.startswith(_ENGINE):
-            frames = frames.tb_next
-        text = tracebacks.format_exception(error.with_traceback(frames))
+        trace = error.__traceback__
+        while trace and frames.is_tensor_engine(trace.tb_frame.f_code.co_filename):
+            trace = trace.tb_next
+        text = format_exception(error.with_traceback(trace))
         failure = Failure(command[2], is_echo, self.rank, command[3], text, lost)
         if len(self.new_failures) < _MOST_FAILURES:
             self.new_failures.append(failure)
@@ -140,22 +139,22 @@ class Executor:
         self.shards, self._number = shards, number
         self.inbox: SimpleQueue[list[Any] | None] = SimpleQueue()
         self.is_stopped = False
-        self._actor: Any = context.current()
+        self._actor = running.current_actor()
         self._generations: dict[int, int] = {}  # How often each of the user's groups has been rebuilt.
         self.thread = threading.Thread(target=self._serve, name=f"monarch-stream-{name}", daemon=True)
         self.thread.start()
 
     def _serve(self) -> None:
         active.worker = self
-        context.running.set((self._actor, None))  # For `current_rank()` and the debugger.
+        running.act_as(self._actor)
         try:
-            with gpus.once_cuda_runs(self._choose_stream):
+            with once_cuda_runs(self._choose_stream):
                 self._run_commands()
         except BaseException as error:  # Such as a broken CUDA context. Nobody must wait for this stream.
-            self._actor.fail(f"Its thread {self.thread.name}", error)
+            running.fail(self._actor, f"Its thread {self.thread.name}", error)
 
     def _choose_stream(self) -> None:
-        gpus.select(self.shards.gpu)
+        select_gpu(self.shards.gpu)
         if self._number:  # The main stream is CUDA's default, which actors use too.
             torch.cuda.set_stream(torch.cuda.Stream())
 

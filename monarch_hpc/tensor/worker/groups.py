@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from monarch_hpc import spmd, torch_internals
-from monarch_hpc.runtime.calls.future import Future, wait_all
+from monarch_hpc.extension.futures import Future, wait, wait_all
 from monarch_hpc.tensor.worker import nccl
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
@@ -95,7 +95,7 @@ class Group:
         while not wait_all([answer], 0.1):
             self.check()
         self.check()
-        return answer._result()
+        return wait(answer)
 
     def post(self, note: bytes) -> None:
         """Replace this member's note, and return when the others can read it."""

@@ -11,9 +11,8 @@ from functools import partial
 from typing import Any
 
 from monarch_hpc.actor import Actor, Port, current_rank, endpoint
-from monarch_hpc.runtime.calls.messenger import NODE
-from monarch_hpc.runtime.proc import gpus
-from monarch_hpc.runtime.protocol.wire import CONTROLLER
+from monarch_hpc.extension.libraries import own_gpu
+from monarch_hpc.extension.process import is_controller
 from monarch_hpc.shape import Shape
 from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor.base import flags
@@ -84,10 +83,10 @@ class Worker(Actor):
             local_rank, local_size = here.index(rank), len(here)
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         # Ranks in one process would all read the last one's, and all that the controller starts would inherit its own.
-        if not shares_process and NODE.name != CONTROLLER:
+        if not shares_process and not is_controller():
             os.environ.update(zip(names, map(str, (point.rank, len(ranks), local_rank, local_size)), strict=True))
         self._rank, self._hub = rank, Hub(rank, ranks, self._actor_at)
-        self._shards = Shards(self._hub, local_rank if shares_process else gpus.own_place(), ranks.index)
+        self._shards = Shards(self._hub, local_rank if shares_process else own_gpu(), ranks.index)
 
     def _actor_at(self, rank: int) -> Any:
         return self._peers.slice(**dict(zip(self._shape.labels, self._shape.ndslice.coordinates(rank), strict=True)))
