@@ -13,8 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from monarch_hpc import spmd, torch_internals
+from monarch_hpc import torch_internals
 from monarch_hpc.extension.futures import Future, wait, wait_all
+from monarch_hpc.spmd.hosting import served_ip
 from monarch_hpc.tensor.worker import nccl
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
@@ -36,7 +37,7 @@ class PeerLost(Exception):
 def _device() -> Any:
     if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
         return dist.ProcessGroupGloo.create_device(interface=interface.split(",")[0])
-    return dist.ProcessGroupGloo.create_device(hostname=spmd._served_ip() or "127.0.0.1")
+    return dist.ProcessGroupGloo.create_device(hostname=served_ip() or "127.0.0.1")
 
 
 class _Store(dist.Store):
