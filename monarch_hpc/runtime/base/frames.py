@@ -9,7 +9,7 @@ import functools
 import os
 import site
 import sys
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import NamedTuple
 
 import monarch_hpc
