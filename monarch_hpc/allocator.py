@@ -14,19 +14,12 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
-from monarch_hpc.actor import ChannelTransport, Future, ProcMesh, default_bootstrap_cmd
-from monarch_hpc.actor.procs.bootstrap import BootstrapCommand, Commands, describe_spawn
-from monarch_hpc.actor.procs.host_mesh import Wishes, checked_sizes, local_hosts, reach
-from monarch_hpc.actor.procs.hosts import Host
-from monarch_hpc.actor.procs.local import start_in_process
-from monarch_hpc.actor.procs.proc_mesh import Procs, new_group, start_procs
-from monarch_hpc.actor.procs.workers import serve
+from monarch_hpc.actor import BootstrapCommand, ChannelTransport, Future, ProcMesh, default_bootstrap_cmd
 from monarch_hpc.errors import UsageError
-from monarch_hpc.runtime.base import network, system
-from monarch_hpc.runtime.calls.future import Background, finished
-from monarch_hpc.runtime.calls.supervision import OwnedProcs
-from monarch_hpc.runtime.execution import context
-from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.extension import allocation, network
+from monarch_hpc.extension.allocation import Commands, Host, Procs, Siblings, Wishes
+from monarch_hpc.extension.futures import Background, finished, then, wait
+from monarch_hpc.extension.system import PYTHON_VARIABLE
 from monarch_hpc.shape import Extent, Shape
 
 __all__ = [
@@ -60,7 +53,7 @@ class AllocSpec:
     """The dimensions of the procs to allocate."""
 
     def __init__(self, constraints: AllocConstraints, /, **dims: int) -> None:
-        self.constraints, self.extent = constraints, checked_sizes(dims)
+        self.constraints, self.extent = constraints, allocation.checked_sizes(dims)
 
 
 class ChannelAddr:
@@ -77,7 +70,7 @@ class AllocHandle:
 
     def __init__(self, allocator: Allocator, extent: Extent, hosts: Future[list[Host]]) -> None:
         self._allocator, self._shape, self._hosts = allocator, Shape.of(extent), hosts
-        self.initialized: Future[bool] = hosts._then(lambda _: True)
+        self.initialized: Future[bool] = then(hosts, lambda _: True)
 
     def __await__(self) -> Generator[Any, None, AllocHandle]:
         yield from self.initialized.__await__()
@@ -90,9 +83,9 @@ class AllocHandle:
     def _start(self, setup: Callable[[], Any] | None) -> ProcMesh:
         return self._start_as(Wishes(setup), [])
 
-    def _start_as(self, wishes: Wishes, siblings: list[OwnedProcs]) -> ProcMesh:
+    def _start_as(self, wishes: Wishes, siblings: Siblings) -> ProcMesh:
         def start() -> Procs:
-            return self._allocator._start(self._shape, self._hosts._result(), wishes, siblings)
+            return self._allocator._start(self._shape, wait(self._hosts), wishes, siblings)
 
         is_ready = self._hosts.done() and not self._hosts.exception()
         return ProcMesh(self._shape, finished(start()) if is_ready else Background("an allocation.", start), True)
@@ -109,26 +102,22 @@ class Allocator:
         """Find the hosts with these ranks."""
         labels = dict((constraints and constraints.match_labels) or {})
         found = self._find_hosts(max(ranks) + 1, labels)
-        return AllocHandle(self, extent, found._then(lambda hosts: [hosts[rank] for rank in ranks]))
+        return AllocHandle(self, extent, then(found, lambda hosts: [hosts[rank] for rank in ranks]))
 
     def _find_hosts(self, count: int, labels: dict[str, str]) -> Future[list[Host]]:
-        return finished(local_hosts({"hosts": count})._hosts())
+        return finished(allocation.this_host_repeated(count))
 
     def _commands(self, wishes: Wishes) -> Commands:
         return wishes.bootstrap_command
 
-    def _start(self, shape: Shape, hosts: list[Host], wishes: Wishes, siblings: list[OwnedProcs]) -> Procs:
-        group = new_group(hosts, len(shape) // len(hosts))
-        spawn = describe_spawn(
-            group, shape.extent, wishes.name, wishes.bootstrap, wishes.proc_bind, self._commands(wishes), wishes.python
-        )
-        return start_procs(context.current(), spawn, shape, hosts, siblings)
+    def _start(self, shape: Shape, hosts: list[Host], wishes: Wishes, siblings: Siblings) -> Procs:
+        return allocation.start_processes(shape, hosts, wishes, self._commands(wishes), siblings)
 
 
 class LocalAllocator(Allocator):
     """Its actors run on threads of this process."""
 
-    def _start(self, shape: Shape, hosts: list[Host], wishes: Wishes, siblings: list[OwnedProcs]) -> Procs:
+    def _start(self, shape: Shape, hosts: list[Host], wishes: Wishes, siblings: Siblings) -> Procs:
         for_processes = {
             "proc_bind": wishes.proc_bind,
             "bootstrap_command": wishes.bootstrap_command,
@@ -136,12 +125,7 @@ class LocalAllocator(Allocator):
         }
         if given := [name for name, value in for_processes.items() if value is not None]:
             raise ValueError(f"A LocalAllocator starts no process, so {given[0]} cannot apply. Use a ProcessAllocator.")
-        procs = start_in_process(shape, wishes.bootstrap)
-        if owned := procs.owned:
-            owned.spawn = wire.replace(owned.spawn, name=wishes.name or owned.spawn.name)
-            siblings.append(owned)
-            owned.over._when_done(lambda: siblings.remove(owned))
-        return procs
+        return allocation.start_threads(shape, wishes, siblings)
 
 
 class ProcessAllocator(Allocator):
@@ -204,7 +188,7 @@ class TorchXRemoteAllocInitializer(RemoteAllocInitializer):
 
     async def initialize_alloc(self, match_labels: dict[str, str]) -> list[str]:
         from monarch_hpc.launch import commands  # TorchX is slow to import.
-        from monarch_hpc.launch.store import status  # TorchX is slow to import.
+        from monarch_hpc.launch.store import status
 
         server = await commands.server_ready(self.server_handle)
         if server is None or not server.is_running:
@@ -246,7 +230,7 @@ class RemoteAllocator(Allocator):
             if len(addresses) < count:
                 raise RuntimeError(f"The spec needs {count} hosts, but the initializer gave only {len(addresses)}.")
             known = [(address, *_servers.get(address, (None, ""))) for address in addresses[:count]]
-            return [reach([address], key_file, [hostname])[0] for address, key_file, hostname in known]
+            return [allocation.reach([address], key_file, [hostname])[0] for address, key_file, hostname in known]
 
         return Background("the initializer's addresses.", find)
 
@@ -265,9 +249,9 @@ def main() -> None:
     if args.timeout_sec is not None and not args.timeout_sec > 0:
         parser.error("--timeout-sec must be over 0")
     if args.program != _DEFAULT_PROGRAM:
-        os.environ[system.PYTHON_VARIABLE] = args.program
+        os.environ[PYTHON_VARIABLE] = args.program
     try:
-        serve(args.addr or f"tcp://0.0.0.0:{args.port}", idle_timeout=args.timeout_sec)
+        allocation.serve(args.addr or f"tcp://0.0.0.0:{args.port}", idle_timeout=args.timeout_sec)
     except (UsageError, OSError) as error:
         sys.exit(f"process_allocator: {error}")
     except KeyboardInterrupt:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from monarch_hpc import job
-from monarch_hpc.actor import ProcMesh
 from monarch_hpc.components import host_mesh
 from monarch_hpc.components.meshes import DEFAULT_MESH
+from monarch_hpc.extension.futures import wait
 from monarch_hpc.launch import commands
 from monarch_hpc.tensor.api.mesh import DeviceMesh
 from monarch_hpc.tensor.starting import spawn_tensor_engine
 
-_last: list[ProcMesh] = []
+_last_mesh = contextlib.ExitStack()
 
 
 def reserve(hosts: int, **cfg: Any) -> str:
@@ -25,11 +26,11 @@ def mesh(handle: str, gpus_per_host: int | None = None) -> DeviceMesh:
 
     By default there is a rank for each GPU, and at least one.
     """
-    while _last:
-        _last.pop().stop("the notebook has asked for a new mesh")._result()
+    _last_mesh.close()
     state = job.connect(handle)
     hosts = state[next(iter(state))]
     if gpus_per_host is None:
         gpus_per_host = max(hosts.gpus_per_host, 1)
-    _last.append(hosts.spawn_procs(per_host={"gpu": gpus_per_host}))
-    return spawn_tensor_engine(_last[0].rename(hosts="host"))
+    procs = hosts.spawn_procs(per_host={"gpu": gpus_per_host})
+    _last_mesh.callback(lambda: wait(procs.stop("the notebook has asked for a new mesh")))
+    return spawn_tensor_engine(procs.rename(hosts="host"))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import getpass
 import os
-import sys
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
@@ -14,6 +13,7 @@ from torchx.specs import AppDef, AppDryRunInfo
 
 from monarch_hpc.components import options
 from monarch_hpc.errors import UsageError
+from monarch_hpc.launch.client.attachments import attachments
 from monarch_hpc.launch.scheduler import scheduler_for
 from monarch_hpc.launch.servers import copies, lifecycle
 from monarch_hpc.launch.store import Server, status
@@ -63,7 +63,9 @@ def info(server_handle: str) -> ServerSpec | None:
 def kill(server_handle: str) -> None:
     """End the server and release its nodes. That is no fault for this controller."""
     current = status.find(server_handle)
-    if connect := sys.modules.get("monarch_hpc.launch.client.connect"):  # If it is not loaded, nothing is attached.
+    if attachments.has(current.server):
+        from monarch_hpc.launch.client import connect
+
         connect.release(current.server)
     lifecycle.kill_unless_over(current)
 

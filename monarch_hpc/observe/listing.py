@@ -7,7 +7,6 @@ import contextlib
 import os
 import shutil
 import socket
-import sys
 import threading
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -15,8 +14,9 @@ from functools import partial
 
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import processes
+from monarch_hpc.launch.client.attachments import attachments
 from monarch_hpc.launch.servers import direct
-from monarch_hpc.launch.store import SERVER_VARIABLE, Server, status
+from monarch_hpc.launch.store import Server
 
 _RECORD = "controller-"
 
@@ -30,7 +30,7 @@ class DebugAddress:
 
 
 @dataclass
-class Controller:
+class ControllerRecord:
     hostname: str
     process: processes.ProcessId
     host: str  # Its daemon.
@@ -41,15 +41,11 @@ class Controller:
         return self.hostname == socket.gethostname()
 
 
-def controllers(server: Server) -> list[Controller]:
+def controllers(server: Server) -> list[ControllerRecord]:
     """Return a server's controllers, without those that are known to have been killed."""
     run = server.last_run()
-    found = [run.load(name, Controller) for name in sorted(run.names()) if name.startswith(_RECORD)]
+    found = [run.load(name, ControllerRecord) for name in sorted(run.names()) if name.startswith(_RECORD)]
     return [one for one in found if one and (not one.is_here or one.process.alive())]
-
-
-_lock = threading.Lock()
-_servers: list[Server] = []
 
 
 def _at_exit(action: Callable[[], object]) -> None:
@@ -71,27 +67,31 @@ def _list_script(log_dir: str) -> Server:
     return server
 
 
-def _server() -> Server | None:
-    if "monarch_hpc.launch.client.connect" not in sys.modules:
-        return status.server_at(os.environ.get(SERVER_VARIABLE, ""))
-    from monarch_hpc.launch.client import connect
+class _Listing:
+    """The servers under which this controller is recorded."""
 
-    return connect.current_server() or connect._own
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.servers: list[Server] = []
+
+
+_listing = _Listing()
 
 
 def enlist(debugger: DebugAddress | None = None, only_once: bool = False) -> Server:
     """Record this controller under its server, and return that."""
-    from monarch_hpc.runtime.calls.messenger import NODE  # The commands that read the records have no use for a node.
+    from monarch_hpc.extension import process  # The commands that read the records load no actor code.
 
-    with _lock:
-        if only_once and _servers:
-            return _servers[-1]
-        server = _server() or (_servers[-1] if _servers else _list_script(f"{NODE._folder}/logs"))
+    with _listing.lock:
+        if only_once and _listing.servers:
+            return _listing.servers[-1]
+        server = attachments.current() or attachments.own
+        server = server or (_listing.servers[-1] if _listing.servers else _list_script(f"{process.folder()}/logs"))
         hostname, pid, run = socket.gethostname(), os.getpid(), server.last_run()
-        record = Controller(hostname, processes.ProcessId.of(pid), NODE.host, debugger)
+        record = ControllerRecord(hostname, processes.ProcessId.of(pid), process.host(), debugger)
         run.write(name := f"{_RECORD}{hostname}-{pid}", asdict(record))
-        if server not in _servers:
-            _servers.append(server)
+        if server not in _listing.servers:
+            _listing.servers.append(server)
             _at_exit(partial(run.remove, name))
         return server
 

@@ -16,9 +16,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
-from monarch_hpc.actor.procs.host_mesh import host_facts
+from monarch_hpc.extension.futures import wait
+from monarch_hpc.extension.hosts import host_facts
 from monarch_hpc.launch import processes
 from monarch_hpc.launch.client import connect, remote_exec
+from monarch_hpc.launch.client.attachments import attachments
 from monarch_hpc.launch.store import DamagedRecord, Server, status
 from monarch_hpc.launch.store.status import Status
 
@@ -88,7 +90,7 @@ def _has_other_controllers(current: Status) -> bool:
     if current.state == "PENDING":
         return False
     try:
-        facts = [connect.wait(host_facts(mesh), None) for mesh in remote_exec.meshes_of(current)]
+        facts = [wait(host_facts(mesh)) for mesh in remote_exec.meshes_of(current)]
     except status.ServerEnded:
         return False
     finally:
@@ -109,6 +111,6 @@ def held(current: Status) -> bool:
 
 def in_use(current: Status) -> bool:
     """Say whether a batch script, a script that has claimed the server, or any other controller depends on it."""
-    if current.record.batch or connect.is_attached(current.server) or any(map(_is_live, _claims(current.server))):
+    if current.record.batch or attachments.has(current.server) or any(map(_is_live, _claims(current.server))):
         return True
     return _has_other_controllers(current) or any(map(_is_live, _claims(current.server)))  # Asking takes a while.

@@ -5,39 +5,26 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import queue
 import signal
 import sys
 import threading
 import time
-import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import TypeVar
 
-from monarch_hpc.actor import Future
-from monarch_hpc.actor.procs.host_mesh import HostMesh, attach_hosts, local_hosts, release_hosts
+from monarch_hpc.actor import HostMesh
 from monarch_hpc.components.jobspec import JobSpec
 from monarch_hpc.components.meshes import DEFAULT_MESH, SPARES
+from monarch_hpc.extension import process
+from monarch_hpc.extension.futures import wait
+from monarch_hpc.extension.hosts import attach_hosts, local_hosts, release_hosts
 from monarch_hpc.launch import slurm
 from monarch_hpc.launch.client import outages, survivors
+from monarch_hpc.launch.client.attachments import attachments
 from monarch_hpc.launch.servers import direct, lifecycle
 from monarch_hpc.launch.store import SCRIPT_ENDED, SERVER_VARIABLE, End, Server, StoreUnwritable, status
 from monarch_hpc.launch.store.status import Status
-from monarch_hpc.runtime.controller import controller
-from monarch_hpc.runtime.execution import context
-
-T = TypeVar("T")
 
 _SAME_SIGNAL = 5  # The seconds within which all daemons report one signal.
-
-signals: queue.SimpleQueue[str] = queue.SimpleQueue()  # The names of those that SLURM has sent to the daemons.
-
-_attached: dict[str, list[HostMesh]] = defaultdict(list)
-_passed_on: dict[str, float] = {}
-_lock = threading.Lock()
-_own: Server | None = None
-_latest: Server | None = None
 
 
 class JobState:
@@ -68,12 +55,6 @@ class JobState:
         return f"JobState({', '.join(f'{name}={mesh!r}' for name, mesh in self._meshes.items())})"
 
 
-def wait(future: Future[T], timeout: float | None) -> T:
-    with warnings.catch_warnings():  # Async scripts and notebooks connect too, and the user wrote no get().
-        warnings.filterwarnings("ignore", message=".*active event loop")
-        return future.get(timeout)
-
-
 def _mention_idle_gpus(current: Status) -> None:
     hosts = current.hosts.hosts if current.hosts else []
     if current.job and len(hosts) > 1 and any(host.gpus for host in hosts):
@@ -90,18 +71,17 @@ def _on_notice(kind: str, name: str) -> None:
     """SLURM sends the signal of `--signal` only to steps. A script that is in none gets it if it has a handler."""
     if kind != "signal":
         return
-    signals.put(name)
+    attachments.signals.put(name)
     number, now = signal.Signals[f"SIG{name}"], time.monotonic()
     if name.startswith("USR") and callable(signal.getsignal(number)) and not slurm.is_in_step():
-        with _lock:
-            if now > _passed_on.get(name, 0):
-                _passed_on[name] = now + _SAME_SIGNAL
+        with attachments.lock:
+            if now > attachments.passed_on.get(name, 0):
+                attachments.passed_on[name] = now + _SAME_SIGNAL
                 os.kill(os.getpid(), number)
 
 
 def attach(current: Status, timeout: float | None = None) -> JobState:
     """Wait until the server is ready and every daemon has answered."""
-    global _latest
     deadline = None if timeout is None else time.monotonic() + timeout
     current = status.wait_until_ready(current, timeout)
     outages.guard(current)
@@ -115,21 +95,17 @@ def attach(current: Status, timeout: float | None = None) -> JobState:
         )
         for name, hosts in survivors.deal(current).items()
     }
-    _attached[current.server.handle] += meshes.values()
+    attachments.meshes.setdefault(current.server.handle, []).extend(meshes.values())
     _mention_idle_gpus(current)
     for mesh in meshes.values():
         wait(mesh.initialized, None if deadline is None else max(0.0, deadline - time.monotonic()))
-    _latest = current.server
+    attachments.latest = current.server
     return JobState(meshes)
-
-
-def is_attached(server: Server) -> bool:
-    return server.handle in _attached
 
 
 def release(server: Server) -> None:
     """End this controller's procs on a server that is about to end, so that its end is no fault."""
-    for released in [release_hosts(mesh) for mesh in _attached.pop(server.handle, [])]:
+    for released in [release_hosts(mesh) for mesh in attachments.meshes.pop(server.handle, [])]:
         with contextlib.suppress(RuntimeError, TimeoutError):
             wait(released, 30)
 
@@ -144,7 +120,7 @@ def _start_on_held_nodes() -> Server:
     @atexit.register
     def finish() -> None:
         if os.getpid() == owner:
-            controller.stop_all()  # Actors clean up while their hosts are still there.
+            process.stop_all()  # Actors clean up while their hosts are still there.
             raised = hasattr(sys, "last_value")  # No exit hook can see the status that sys.exit gave.
             server.last_run().end(End("FAILED", "the script raised") if raised else SCRIPT_ENDED)
             stack.close()
@@ -152,9 +128,19 @@ def _start_on_held_nodes() -> Server:
     return server
 
 
-def current_server() -> Server | None:
-    """Return the server that this process last attached to, or else the one that it was started for."""
-    return _latest or status.server_at(os.environ.get(SERVER_VARIABLE, ""))
+def _own_server() -> Server | None:
+    """Return the server of a script that was given none. There is none only if the store cannot be written."""
+    with attachments.lock:
+        if attachments.own is None and direct.held_nodes():
+            attachments.own = _start_on_held_nodes()
+        elif attachments.own is None:
+            direct.mention_login_node()
+            try:
+                attachments.own = direct.register_script()
+                os.environ.setdefault("MONARCH_LOG_DIR", str(attachments.own.logs))
+            except StoreUnwritable as error:
+                status.say(f"this script's output is not kept. {error}")
+        return attachments.own
 
 
 def connect(server: str | int | None = None, *, timeout: float | None = None) -> JobState:
@@ -165,22 +151,12 @@ def connect(server: str | int | None = None, *, timeout: float | None = None) ->
             script; else the nodes of the `salloc` or `sbatch` around it; else this machine.
         timeout: The seconds to wait, the queue included. By default there is no limit.
     """
-    global _own
     if server is None and not (server := os.environ.get(SERVER_VARIABLE)):
-        with _lock:
-            if _own is None and direct.held_nodes():
-                _own = _start_on_held_nodes()
-            elif _own is None:
-                direct.mention_login_node()
-                try:
-                    _own = direct.register_script()
-                    os.environ.setdefault("MONARCH_LOG_DIR", str(_own.logs))
-                except StoreUnwritable as error:
-                    status.say(f"this script's output is not kept. {error}")
-        if _own is None or _own.job_id is None:
+        own = _own_server()
+        if own is None or own.job_id is None:
             return JobState({DEFAULT_MESH: local_hosts()})
-        server = _own.handle
-    context.current()  # This controller's own daemon starts during the wait.
+        server = own.handle
+    process.start()  # This controller's own daemon starts during the wait.
     current = status.find(server)
     try:
         return attach(current, timeout)

@@ -12,11 +12,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from monarch_hpc.actor.procs.host_mesh import this_host
+from monarch_hpc.actor import this_host
 from monarch_hpc.components import options
 from monarch_hpc.components.jobspec import JobSpec
 from monarch_hpc.components.meshes import MeshRequest, parse_meshes
 from monarch_hpc.errors import UsageError
+from monarch_hpc.extension import process
 from monarch_hpc.launch import run, store
 from monarch_hpc.launch.client import claims, connect
 from monarch_hpc.launch.client.connect import JobState
@@ -24,7 +25,6 @@ from monarch_hpc.launch.servers import lifecycle
 from monarch_hpc.launch.slurm import outputs
 from monarch_hpc.launch.store import JOB_CACHE, LOCAL, SLURM, DamagedRecord, status
 from monarch_hpc.launch.store.status import Status
-from monarch_hpc.runtime.execution import context
 
 
 def _meshes(counts: Mapping[str, int]) -> list[MeshRequest]:
@@ -105,7 +105,7 @@ class JobTrait(abc.ABC):
                 if cached_path:
                     self._note(Path(cached_path))
                     self.dump(cached_path)
-                context.current()  # This controller's own daemon starts during the wait.
+                process.start()  # This controller's own daemon starts during the wait.
                 ready = status.wait_until_ready(current, self._start_timeout)
         except TimeoutError as error:
             ended = self._end(unless_shared=True)

@@ -12,39 +12,31 @@ import socket
 import threading
 
 from monarch_hpc import config
+from monarch_hpc.extension.hosts import give_up, wait_out_outages
 from monarch_hpc.launch import slurm
+from monarch_hpc.launch.client.attachments import attachments
 from monarch_hpc.launch.servers import lifecycle
 from monarch_hpc.launch.store import End
 from monarch_hpc.launch.store.status import Status, say
-from monarch_hpc.runtime.calls.messenger import NODE, handles
-from monarch_hpc.runtime.execution import context
-from monarch_hpc.runtime.protocol import wire
 
 _PAUSE = 5  # Between two questions to SLURM.
-
-_servers: dict[str, Status] = {}  # By key file, as is the next.
-_news: dict[str, queue.SimpleQueue[str]] = {}
 
 
 def guard(current: Status) -> None:
     """Call this before the server's hosts are first dialled."""
     if current.server.job_id and current.hosts:
-        context.current()
         key_file = os.path.abspath(current.server.key_file)
-        _servers[key_file] = current
-        here = [
-            wire.host_at(host.url, key_file) for host in current.hosts.hosts if host.hostname == socket.gethostname()
-        ]
-        NODE.post(NODE.daemon, wire.Guard(NODE.address, key_file, next(iter(here), "")))
+        attachments.guarded[key_file] = current
+        here = (host.url for host in current.hosts.hosts if host.hostname == socket.gethostname())
+        wait_out_outages(key_file, next(here, None), _on_outage)
 
 
-@handles(wire.Outage)
-def _on_outage(outage: wire.Outage) -> None:
-    if outage.state != "began":
-        return _news[outage.key_file].put(outage.state)
-    news = _news[outage.key_file] = queue.SimpleQueue()
+def _on_outage(key_file: str, state: str) -> None:
+    if state != "began":
+        return attachments.outage_news[key_file].put(state)
+    news = attachments.outage_news[key_file] = queue.SimpleQueue()
     with contextlib.suppress(RuntimeError):  # Python is exiting, and starts no more threads.
-        threading.Thread(target=_sit_out, args=(outage.key_file, news), name="monarch-outage", daemon=True).start()
+        threading.Thread(target=_sit_out, args=(key_file, news), name="monarch-outage", daemon=True).start()
 
 
 def _why_gone(current: Status) -> str | None:
@@ -60,12 +52,12 @@ def _why_gone(current: Status) -> str | None:
 
 
 def _sit_out(key_file: str, news: queue.SimpleQueue[str]) -> None:
-    current, state = _servers[key_file], ""
+    current, state = attachments.guarded[key_file], ""
     handle, limit = current.server.handle, config.current["outage_timeout"]
     say(f"no host of {handle} answers. Waiting while its job runs, for up to {limit} (outage_timeout).")
     while not state:
         if reason := _why_gone(current):
-            return NODE.post(NODE.daemon, wire.GiveUp(key_file, reason))
+            return give_up(key_file, reason)
         with contextlib.suppress(queue.Empty):
             state = news.get(timeout=_PAUSE)
     if state == "back":

@@ -14,11 +14,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
 
+from monarch_hpc.extension import process
 from monarch_hpc.launch import slurm
-from monarch_hpc.launch.client import connect
+from monarch_hpc.launch.client.attachments import attachments
 from monarch_hpc.launch.servers import lifecycle
 from monarch_hpc.launch.store import Server, status
-from monarch_hpc.runtime.controller import controller
 
 DEFAULT_NOTICE = 120.0
 _LAST_MINUTES = 15 * 60
@@ -32,7 +32,7 @@ class Notice:
 
 
 def _job_id() -> str | None:
-    server = connect.current_server()
+    server = attachments.current()
     return server.job_id if server else os.environ.get("SLURM_JOB_ID")
 
 
@@ -49,13 +49,7 @@ def time_left() -> float | None:
     """Return the seconds until the job's time limit, or None if it has none. Asks SLURM about every 10 s at most."""
     if not (job_id := _job_id()):
         return None
-    job, due = _last_known.get(job_id, (slurm.surrounding_job() if _in_the_job() else None, 0))
-    if time.monotonic() >= due:
-        try:
-            job, pause = slurm.job(job_id), 10
-        except slurm.SlurmError:  # Each try may take a minute, and a training loop asks at every step.
-            pause = 300 if job else 10
-        _last_known[job_id] = job, time.monotonic() + pause
+    job = slurm.recent.job(job_id, slurm.surrounding_job() if _in_the_job() else None)
     return job.time_left() if job else None
 
 
@@ -63,10 +57,10 @@ def _next_signals(timeout: float) -> set[str]:
     """Wait for a signal. Every daemon reports it, and one question to SLURM must do for them all."""
     heard = set()
     with contextlib.suppress(queue.Empty):
-        heard.add(connect.signals.get(timeout=timeout))
+        heard.add(attachments.signals.get(timeout=timeout))
         time.sleep(0.5)
         while True:
-            heard.add(connect.signals.get_nowait())
+            heard.add(attachments.signals.get_nowait())
     return heard
 
 
@@ -82,8 +76,6 @@ class _Watcher:
     """Asks SLURM about the job now and then, and at once when a signal comes."""
 
     def __init__(self) -> None:
-        self.hooks: list[Callable[[Notice], object]] = []
-        self.requeue = False
         self._holding = True  # Whether a SIGTERM to this process waits for a verdict and the hooks.
         self._terminated = False
 
@@ -91,7 +83,7 @@ class _Watcher:
         if _in_the_job() and threading.current_thread() is threading.main_thread():
             self._hold_sigterm()
             if signal.getsignal(signal.SIGUSR2) == signal.SIG_DFL:
-                signal.signal(signal.SIGUSR2, lambda *_: connect.signals.put("USR2"))
+                signal.signal(signal.SIGUSR2, lambda *_: attachments.signals.put("USR2"))
         threading.Thread(target=self._watch, name="monarch-watch-job", daemon=True).start()
 
     def _hold_sigterm(self) -> None:
@@ -101,11 +93,11 @@ class _Watcher:
         def handle(number: int, frame: FrameType | None) -> None:
             if self._holding:
                 self._terminated = True
-                connect.signals.put("own TERM")
+                attachments.signals.put("own TERM")
             elif callable(before):
                 before(number, frame)
             elif before == signal.SIG_DFL:
-                controller.on_sigterm(number, frame)
+                process.on_sigterm(number, frame)
 
         signal.signal(signal.SIGTERM, handle)
 
@@ -130,7 +122,7 @@ class _Watcher:
         began, deadline, period = time.monotonic(), None, DEFAULT_NOTICE
         heard: set[str] = set()
         while True:
-            reason, server = None, connect.current_server()
+            reason, server = None, attachments.current()
             if server and server.job_id and not server.last_run().has("hook"):
                 server.last_run().note("hook")  # While this stands, the last SIGTERM stops no daemon.
             try:
@@ -157,8 +149,8 @@ class _Watcher:
             heard = _next_signals(pause if left is None else min(pause, left - period))
 
     def _end(self, notice: Notice) -> None:
-        server, saved = connect.current_server(), True
-        for hook in list(self.hooks):
+        server, saved = attachments.current(), True
+        for hook, _ in list(attachments.ending_hooks):
             try:
                 hook(notice)
             except SystemExit:
@@ -169,7 +161,7 @@ class _Watcher:
         try:
             if server:
                 server.last_run().remove("hook")
-            if self.requeue and (why_not := _requeue(server, saved)):
+            if any(requeue for _, requeue in attachments.ending_hooks) and (why_not := _requeue(server, saved)):
                 status.say(f"the job is not requeued, because {why_not}.")
         finally:
             self._let_sigterm_through()
@@ -191,10 +183,6 @@ def _requeue(server: Server | None, saved: bool) -> str | None:
     return None
 
 
-_last_known: dict[str, tuple[slurm.Job | None, float]] = {}  # With when to ask again.
-_watcher = _Watcher()
-
-
 def on_ending(fn: Callable[[Notice], object], *, requeue: bool = False) -> None:
     """Call `fn(notice)` once, on another thread, when the time limit is near or the job is preempted.
 
@@ -207,9 +195,8 @@ def on_ending(fn: Callable[[Notice], object], *, requeue: bool = False) -> None:
         raise TypeError(f"on_ending takes a function of one notice, not {fn!r}.")
     if requeue and _in_the_job() and not shutil.which("scontrol"):
         status.say(f"this job can save, but will not be requeued, because {_NO_COMMANDS}.")
-    _watcher.hooks.append(fn)
-    _watcher.requeue |= requeue
-    if requeue and _in_the_job() and (server := connect.current_server()):
+    attachments.ending_hooks.append((fn, requeue))
+    if requeue and _in_the_job() and (server := attachments.current()):
         server.write("requeue")
-    if len(_watcher.hooks) == 1:
-        _watcher.start()
+    if len(attachments.ending_hooks) == 1:
+        _Watcher().start()

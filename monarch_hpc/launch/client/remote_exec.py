@@ -22,13 +22,13 @@ from monarch_hpc.actor import (
     endpoint,
     returns_future,
 )
-from monarch_hpc.actor.procs.host_mesh import command_hosts
 from monarch_hpc.errors import UsageError
+from monarch_hpc.extension.futures import wait
+from monarch_hpc.extension.hosts import are_lost, command_hosts
+from monarch_hpc.extension.process import synced_path
 from monarch_hpc.launch import processes
 from monarch_hpc.launch.client import connect, piping
 from monarch_hpc.launch.store.status import Status
-from monarch_hpc.runtime.base import system
-from monarch_hpc.runtime.calls.messenger import NODE
 
 
 class ExecOrder(NamedTuple):
@@ -48,7 +48,7 @@ class ExecResult(NamedTuple):
 
 def _with_workspace() -> dict[str, str]:
     """Return this proc's environment, in which a Python imports from the workspace as the proc does."""
-    if not (folders := system.synced_path(NODE._folder)):
+    if not (folders := synced_path()):
         return dict(os.environ)
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))}
 
@@ -197,6 +197,6 @@ def meshes_of(current: Status, only: str | None = None) -> list[HostMesh]:
 def command(current: Status, verb: Literal["stop_procs", "bounce"]) -> None:
     meshes = meshes_of(current)
     for done in [command_hosts(mesh, verb) for mesh in meshes]:
-        connect.wait(done, None)
+        wait(done)
     if verb == "bounce":  # A daemon answers before it ends, so the next attach could still reach the old one.
-        processes.wait_for(lambda: all(host.lost for mesh in meshes for host in mesh._hosts()), 30)
+        processes.wait_for(lambda: all(map(are_lost, meshes)), 30)

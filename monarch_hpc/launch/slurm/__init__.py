@@ -1,4 +1,7 @@
-"""SLURM's commands. Only fields that are stable across versions are read, and never `--json`."""
+"""SLURM itself. This file has its commands, and the others write and submit a batch script.
+
+Only fields that are stable across versions are read, and never `--json`.
+"""
 
 from __future__ import annotations
 
@@ -78,21 +81,38 @@ class Job:
         return "cancelled" if self.outcome or self.state == "COMPLETING" else None
 
 
-class _Unreachable:
-    """Each command tries for 20 s or more, so for a while after one has failed, questions fail at once."""
+class Recent:
+    """What SLURM has said lately. A command tries for 20 s or more before it fails, so a failure is kept too."""
 
-    until, why = 0.0, ""
+    def __init__(self) -> None:
+        self._silence = ("", 0.0)  # As is each job, with the time at which to ask again.
+        self._jobs: dict[str, tuple[Job | None, float]] = {}
+
+    def ask(self, *command: str) -> str:
+        """Run a command that only asks. For a while after SLURM has not answered, that fails at once."""
+        why, due = self._silence
+        if time.monotonic() < due:
+            raise SlurmError(why)
+        try:
+            return run(*command)
+        except SlurmError as error:
+            if error.is_silence:
+                self._silence = str(error), time.monotonic() + 20
+            raise
+
+    def job(self, job_id: str, guess: Job | None) -> Job | None:
+        """Return a job as it was last known, or else `guess`, for callers that ask at every step of a training loop."""
+        known, due = self._jobs.get(job_id, (guess, 0))
+        if time.monotonic() >= due:
+            try:
+                known, pause = job(job_id), 10
+            except SlurmError:
+                pause = 300 if known else 10
+            self._jobs[job_id] = known, time.monotonic() + pause
+        return known
 
 
-def _ask(*command: str) -> str:
-    if time.monotonic() < _Unreachable.until:
-        raise SlurmError(_Unreachable.why)
-    try:
-        return run(*command)
-    except SlurmError as error:
-        if error.is_silence:
-            _Unreachable.until, _Unreachable.why = time.monotonic() + 20, str(error)
-        raise
+recent = Recent()
 
 
 def run(*command: str, timeout: float = 60) -> str:
@@ -174,7 +194,9 @@ def queue(job_id: str | None = None) -> dict[str, Job]:
     layout = ":|,".join(_FIELDS.split()) + ":"
     only = ["--jobs", job_id] if job_id else []
     try:
-        return parse_queue(_ask("squeue", "-h", "--all", "--states=all", f"--user={os.getuid()}", *only, "-O", layout))
+        return parse_queue(
+            recent.ask("squeue", "-h", "--all", "--states=all", f"--user={os.getuid()}", *only, "-O", layout)
+        )
     except SlurmError as error:
         if "Invalid job id" in str(error):
             return {}
@@ -248,7 +270,7 @@ def accounted(job_ids: Collection[str]) -> dict[str, Job]:
 
 @functools.cache
 def configuration() -> dict[str, str]:
-    return dict(re.findall(r"^(\w+) +=[ \t]*(.*)$", _ask("scontrol", "show", "config"), re.MULTILINE))
+    return dict(re.findall(r"^(\w+) +=[ \t]*(.*)$", recent.ask("scontrol", "show", "config"), re.MULTILINE))
 
 
 def kill_wait() -> float:
@@ -275,7 +297,7 @@ def hostnames(nodes: str) -> list[str]:
 
 def gpus_of_nodes(job_id: str) -> list[set[int]]:
     """Return, for each component of a job, the numbers of GPUs that it has on its nodes."""
-    components = _ask("scontrol", "--details", "show", "job", name_of(job_id)).split("\nJobId=")
+    components = recent.ask("scontrol", "--details", "show", "job", name_of(job_id)).split("\nJobId=")
     return [set(map(int, re.findall(r"(?m)^ +Nodes=.*?[=,]gpu[^(,]*:([0-9]+)", text))) for text in components]
 
 
