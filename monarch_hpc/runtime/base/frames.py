@@ -10,7 +10,6 @@ import os
 import site
 import sys
 from types import CodeType, FrameType, ModuleType
-from typing import NamedTuple
 
 import monarch_hpc
 
@@ -18,19 +17,16 @@ PACKAGE = os.path.dirname(os.path.abspath(monarch_hpc.__file__))
 _STDLIB = os.path.dirname(os.__file__)
 
 
-class _Paths(NamedTuple):
-    """Our files and folders, relative to the package, by the role that their frames play."""
-
-    runtime: tuple[str, ...] = ("runtime/", "actor/", "extension/")
-    tensor_engine: tuple[str, ...] = ("tensor/", "torch_internals.py")
-    tools: tuple[str, ...] = ("debugger/", "observe/", "shape.py")
-    wrappers: tuple[str, ...] = ("actor/telemetry.py", "runtime/execution/exporting.py")
-    runners: tuple[str, ...] = ("runtime/execution/runner.py", "runtime/execution/async_runner.py")
-    main_loops: tuple[str, ...] = ("runtime/proc/main.py", "tensor/worker/executor.py")
-    debug_session: tuple[str, ...] = ("debugger/session.py",)
-
-
-PATHS = _Paths()
+# Our files and folders, relative to the package, by the role that their frames play.
+PATHS = {
+    "runtime": ("runtime/", "actor/", "extension/"),
+    "tensor engine": ("tensor/", "torch_internals.py"),
+    "tools": ("debugger/", "observe/", "shape.py"),
+    "wrappers": ("actor/telemetry.py", "runtime/execution/exporting.py"),
+    "runners": ("runtime/execution/runner.py", "runtime/execution/async_runner.py"),
+    "main loops": ("runtime/proc/main.py", "tensor/worker/executor.py"),
+    "debug session": ("debugger/session.py",),
+}
 
 
 def _under(folder: str, paths: tuple[str, ...]) -> tuple[str, ...]:
@@ -40,9 +36,9 @@ def _under(folder: str, paths: tuple[str, ...]) -> tuple[str, ...]:
 # The frames of this process.
 
 _OURS = f"{PACKAGE}/"
-_RUNTIME = _under(PACKAGE, PATHS.runtime)
-_TENSOR_ENGINE = _under(PACKAGE, PATHS.tensor_engine)
-_WRAPPERS = _under(PACKAGE, PATHS.wrappers)
+_RUNTIME = _under(PACKAGE, PATHS["runtime"])
+_TENSOR_ENGINE = _under(PACKAGE, PATHS["tensor engine"])
+_WRAPPERS = _under(PACKAGE, PATHS["wrappers"])
 
 
 def is_ours(file: str) -> bool:
@@ -100,9 +96,9 @@ def is_our_class(kind: type) -> bool:
 # The frames that other processes report. Only a path's last parts count, since their hosts may keep things elsewhere.
 
 _ANY_STDLIB = f"/{os.path.basename(_STDLIB)}"
-_REPORTED_INTERNALS = _under("/monarch_hpc", PATHS.runtime + PATHS.tools)
-_REPORTED_MAIN_LOOPS = _under("/monarch_hpc", PATHS.runners + PATHS.main_loops)
-_REPORTED_SESSION = _under("/monarch_hpc", PATHS.debug_session)
+_REPORTED_INTERNALS = _under("/monarch_hpc", PATHS["runtime"] + PATHS["tools"])
+_REPORTED_MAIN_LOOPS = _under("/monarch_hpc", PATHS["runners"] + PATHS["main loops"])
+_REPORTED_SESSION = _under("/monarch_hpc", PATHS["debug session"])
 _REPORTED_CARRIERS = _under(_ANY_STDLIB, ("threading.py", "asyncio/", "selectors.py", "contextlib.py", "queue.py"))
 
 

@@ -12,7 +12,7 @@ from monarch_hpc import errors
 from monarch_hpc.runtime.base import frames
 
 
-@pytest.mark.parametrize("path", list(itertools.chain(*frames.PATHS)))
+@pytest.mark.parametrize("path", list(itertools.chain(*frames.PATHS.values())))
 def test_each_listed_path_is_in_the_tree(path):
     assert Path(frames.PACKAGE, f"{path}__init__.py" if path.endswith("/") else path).is_file()
 
@@ -38,7 +38,7 @@ def test_a_frame_is_known_by_its_modules_whole_name():
 
 
 def test_another_host_may_keep_the_package_elsewhere():
-    runner = f"/elsewhere/monarch_hpc/{frames.PATHS.runners[0]}"
+    runner = f"/elsewhere/monarch_hpc/{frames.PATHS['runners'][0]}"
     assert frames.is_reported_internal(runner) and frames.is_reported_main_loop(runner)
     assert frames.is_reported_carrier(f"/elsewhere{threading.__file__}")
     assert not frames.is_reported_internal("/home/user/runtime/train.py")
