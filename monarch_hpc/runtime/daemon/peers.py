@@ -21,6 +21,11 @@ from monarch_hpc.runtime.sockets.transport import Dialled, Socket, Transport
 TICK = 0.25
 _REDIAL_TICKS = 12
 _WATCHED = 16  # Watching a connection takes descriptors, and more hosts than this do not all die at once.
+_OTHER_VERSION = "runs another version of monarch-hpc"  # This is all that a daemon of version 1 says.
+_OTHER_VERSION_WITH_ADVICE = (
+    f"{_OTHER_VERSION}. Start the workers again from the controller's environment. "
+    "If they are a server's, end it with `monarch kill` and create a new one."
+)
 
 
 class _Peer:
@@ -188,7 +193,7 @@ class Peers:
             self._accept(id, message)
         elif not isinstance(message, wire.Bye):
             known = isinstance(message, wire.Data | wire.Beat)
-            why = "has restarted, or gave this link up" if known else "runs another version of monarch-hpc"
+            why = "has restarted, or gave this link up" if known else _OTHER_VERSION_WITH_ADVICE
             self._listener.send_to(id, wire.encode(wire.Bye(why, False)))
 
     def _accept(self, id: bytes, hello: wire.Hello) -> None:
@@ -213,7 +218,8 @@ class Peers:
                 peer.link.resend()
             peer.link.receive(message)
         elif isinstance(message, wire.Bye):
-            self._lose(peer, message.reason, message.orderly)
+            reason = _OTHER_VERSION_WITH_ADVICE if message.reason == _OTHER_VERSION else message.reason
+            self._lose(peer, reason, message.orderly)
 
     def _tick(self) -> None:
         peers = list(self._by_id.values())
