@@ -51,8 +51,19 @@ _UNITS = {
 }
 _PART = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,9})?) *([a-z]+) *")
 
-_overrides: dict[str, Any] = {}
-current: dict[str, Any] = dict(_DEFAULTS)
+
+class _Settings:
+    def __init__(self) -> None:
+        self.overrides: dict[str, Any] = {}  # Replaced and never changed, so that `configured` can put one back.
+        self.current = dict(_DEFAULTS)
+
+    def replace(self, overrides: dict[str, Any]) -> None:
+        self.overrides = overrides
+        self.current.update({**_DEFAULTS, **overrides})
+
+
+_settings = _Settings()
+current = _settings.current  # Always the same plain dict, since every call reads it.
 
 
 def parse_duration(text: str) -> float:
@@ -85,26 +96,20 @@ def _checked(key: str, value: Any) -> Any:
     return value
 
 
-def _replace(overrides: dict[str, Any]) -> None:
-    global _overrides
-    _overrides = overrides
-    current.update({**_DEFAULTS, **overrides})
-
-
 def configure(**settings: Any) -> None:
     """Change settings. If any is wrong, none changes."""
-    _replace({**_overrides, **{key: _checked(key, value) for key, value in settings.items()}})
+    _settings.replace({**_settings.overrides, **{key: _checked(key, value) for key, value in settings.items()}})
 
 
 @contextmanager
 def configured(**settings: Any) -> Iterator[dict[str, Any]]:
     """Change settings for one block, and yield all of them."""
-    before = _overrides
+    before = _settings.overrides
     configure(**settings)
     try:
         yield get_global_config()
     finally:
-        _replace(before)
+        _settings.replace(before)
 
 
 def get_global_config() -> dict[str, Any]:
@@ -114,9 +119,9 @@ def get_global_config() -> dict[str, Any]:
 
 def get_runtime_config() -> dict[str, Any]:
     """Return only the settings that were changed, fit for `configure(**settings)`."""
-    return dict(_overrides)
+    return dict(_settings.overrides)
 
 
 def clear_runtime_config() -> None:
     """Go back to the defaults."""
-    _replace({})
+    _settings.replace({})

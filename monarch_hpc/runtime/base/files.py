@@ -18,27 +18,33 @@ T = TypeVar("T")
 _RESERVED = 8
 _WRITERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
-_reserve: list[int] = []
-_warned: list[bool] = []
+
+class _Reserve:
+    def __init__(self) -> None:
+        self.fds: list[int] = []
+        self.has_warned = False
+
+
+_reserve = _Reserve()
 
 
 def fill_reserve() -> None:
     with contextlib.suppress(OSError):
-        while len(_reserve) < _RESERVED:
-            _reserve.append(os.open("/", os.O_PATH))
+        while len(_reserve.fds) < _RESERVED:
+            _reserve.fds.append(os.open("/", os.O_PATH))
 
 
 def draw_on_reserve() -> None:
     """Free some descriptors, or else wait a moment for the program to."""
-    if not _reserve:
-        if not _warned:
-            _warned.append(True)
+    if not _reserve.fds:
+        if not _reserve.has_warned:
+            _reserve.has_warned = True
             where = f"process {os.getpid()} on {socket.gethostname()}"
             print(f"monarch: {where} has too many open files, so its messages wait. Close some.", file=sys.stderr)
         time.sleep(0.02)
     with contextlib.suppress(IndexError):
         for _ in range(_RESERVED // 2):
-            os.close(_reserve.pop())
+            os.close(_reserve.fds.pop())
 
 
 def despite_shortage(action: Callable[[], T]) -> T:

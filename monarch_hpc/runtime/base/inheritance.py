@@ -17,6 +17,18 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 _STANDARD, _SITE = b"\0standard", b"\0site"  # On an import path, these stand for the interpreter's own folders.
+Changes = dict[bytes, bytes | None]
+
+
+class _Inherited:
+    """What this process got as a proc. It tells the program's own changes from the rest."""
+
+    def __init__(self) -> None:
+        self.at_start: tuple[dict[bytes, bytes], Changes] | None = None  # Its environment, and its spawner's changes.
+        self.torch_settings: dict[str, Any] = {}
+
+
+_inherited = _Inherited()
 
 
 def _kind_of(entry: str, sites: list[str]) -> bytes | None:
@@ -43,7 +55,6 @@ def adopt_import_path(path: list[bytes]) -> None:
     sys.path[:] = dict.fromkeys([*entries, *own])
 
 
-Changes = dict[bytes, bytes | None]
 STARTED_WITH = "MONARCH_STARTED_WITH"  # For a server: checksums of the variables of the shell that started it.
 _OF_THE_JOB = re.compile(rb"(SLURM|SRUN|PMIX?|MONARCH)_.*|WORKSPACE_DIR")
 _OF_THE_DEVICES = re.compile(rb".*_VISIBLE_DEVICES")
@@ -51,11 +62,10 @@ _OF_THE_SHELL = re.compile(
     rb"(SSH|XDG|DBUS|TMUX|TERM|LD|CONDA|_CONDA|LMOD|__LMOD|_ModuleTable|MODULE|BASH|VSCODE|JPY).*"
     rb"|.*PATH|PYTHONHOME|VIRTUAL_ENV|HOSTNAME|HOST|HOME|DISPLAY|TMPDIR|TMP|TEMP|PWD|OLDPWD|SHLVL|STY|MPLBACKEND|_"
 )
-_at_start: list[tuple[dict[bytes, bytes], Changes]] = []  # In a proc: its environment, and its spawner's changes.
 
 
 def note_environment(inherited: Changes) -> None:
-    _at_start.append((dict(os.environb), inherited))
+    _inherited.at_start = dict(os.environb), inherited
 
 
 def _first_environment() -> tuple[dict[bytes, bytes], Changes]:
@@ -65,7 +75,7 @@ def _first_environment() -> tuple[dict[bytes, bytes], Changes]:
 
 def environment_changes(is_same_machine: bool) -> Changes:
     """Return the variables that the program has set or removed, but for those that describe a host or a job."""
-    before, inherited = _at_start[0] if _at_start else _first_environment()
+    before, inherited = _inherited.at_start or _first_environment()
     now = dict(os.environb)
     changes = {**inherited, **{name: now.get(name) for name in {**before, **now} if before.get(name) != now.get(name)}}
     return {
@@ -78,7 +88,8 @@ def environment_changes(is_same_machine: bool) -> Changes:
 def shell_variables() -> dict[bytes, bytes]:
     """Return the controller's variables that would mean the same on any host."""
     bound = (_OF_THE_JOB, _OF_THE_DEVICES, _OF_THE_SHELL)
-    variables = {} if _at_start or STARTED_WITH in os.environ else os.environb  # In a job, they are that node's.
+    # Those of a proc, or of any process in a job, are its host's.
+    variables = {} if _inherited.at_start or STARTED_WITH in os.environ else os.environb
     return {name: value for name, value in variables.items() if not any(kind.fullmatch(name) for kind in bound)}
 
 
@@ -132,7 +143,6 @@ _TORCH_SETTINGS: dict[str, Any] = {
         for kind in ("flash", "mem_efficient", "math", "cudnn")
     },
 }
-_adopted: dict[str, Any] = {}
 _WARN_ONLY = "is_deterministic_algorithms_warn_only_enabled"
 
 
@@ -154,14 +164,14 @@ def torch_settings() -> dict[str, Any]:
 
 def adopt_torch_settings(settings: Mapping[str, Any], torch: Any) -> None:
     _write(settings, torch)
-    _adopted.update(settings)
+    _inherited.torch_settings.update(settings)
 
 
 def forget_torch_settings(torch: Any) -> None:
     """Go back to torch's defaults for the settings that this proc has adopted, and has not changed since."""
-    now = torch_settings()
-    _write({name: _TORCH_SETTINGS[name] for name in _TORCH_SETTINGS if now.get(name, ()) == _adopted.get(name)}, torch)
-    _adopted.clear()
+    now, adopted = torch_settings(), _inherited.torch_settings
+    _write({name: _TORCH_SETTINGS[name] for name in _TORCH_SETTINGS if now.get(name, ()) == adopted.get(name)}, torch)
+    adopted.clear()
 
 
 def _write(settings: Mapping[str, Any], torch: Any) -> None:

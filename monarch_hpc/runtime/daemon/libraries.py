@@ -16,8 +16,15 @@ _MPI = "mpi4py.MPI"
 # it. A real launcher's PMI_FD comes first, and no name with spaces is sent to a name server.
 _NO_LAUNCHER = "MPI, which would be rank 0 of 1 in each proc. See monarch_hpc.spmd.setup_mpi, or unset PMI_PORT:0"
 _OF_A_LAUNCHER = {"PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID"}
-_worlds: list[Any] = []  # The real `COMM_WORLD`, while a stand-in has its place.
-_is_mpi_allowed = False
+
+
+class _MpiGuard:
+    def __init__(self) -> None:
+        self.real_world: Any = None  # `COMM_WORLD`, once a stand-in has taken its place.
+        self.is_world_allowed = False
+
+
+_mpi_guard = _MpiGuard()
 
 
 def guard(mesh_size: int) -> None:
@@ -64,10 +71,9 @@ def allow_worlds_of_one() -> None:
 
 def reveal_mpi_world() -> None:
     """Give `COMM_WORLD` back, now that the program has said what it should be."""
-    global _is_mpi_allowed
-    _is_mpi_allowed = True
-    if _worlds:
-        vars(sys.modules[_MPI])["COMM_WORLD"] = _worlds[0]
+    _mpi_guard.is_world_allowed = True
+    if _mpi_guard.real_world is not None:
+        vars(sys.modules[_MPI])["COMM_WORLD"] = _mpi_guard.real_world
 
 
 def _unlink_memory(mpi: Any) -> None:
@@ -79,7 +85,7 @@ def _unlink_memory(mpi: Any) -> None:
 def _hide_world(mpi: Any) -> None:
     """MPI would make each proc rank 0 of 1. Only a use of that is an error, since many modules merely import it."""
     _unlink_memory(mpi)
-    if _is_mpi_allowed:
+    if _mpi_guard.is_world_allowed:
         return
     world = mpi.COMM_WORLD
     names = {name for name in dir(world) if not name.startswith("_")}
@@ -90,7 +96,7 @@ def _hide_world(mpi: Any) -> None:
         def __getattribute__(self, name: str) -> Any:
             if name not in names:
                 return super().__getattribute__(name)
-            if _is_mpi_allowed:
+            if _mpi_guard.is_world_allowed:
                 return getattr(world, name)
             raise RuntimeError(
                 "MPI.COMM_WORLD does not span this proc mesh, so each proc would be rank 0 of 1. Right after "
@@ -114,7 +120,8 @@ def _hide_world(mpi: Any) -> None:
             return "COMM_WORLD"
 
     World.__module__ = _MPI
-    _worlds.append(world)
+    if _mpi_guard.real_world is None:
+        _mpi_guard.real_world = world
     mpi.COMM_WORLD = World()
 
 

@@ -30,8 +30,8 @@ _ALIGNMENT = 64
 _RIGHTS = socket.CMSG_SPACE(2 * ctypes.sizeof(ctypes.c_int))
 _POOL_FILES, _POOL_SECONDS = 4, 2
 
-libc.mmap.restype = ctypes.c_ssize_t
-libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+_MMAP_ARGUMENTS = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+_MMAP = ctypes.CFUNCTYPE(ctypes.c_ssize_t, *_MMAP_ARGUMENTS, use_errno=True)(("mmap", libc))
 
 
 def memory_at(address: int, size: int, owner: object) -> memoryview:
@@ -103,10 +103,10 @@ class Pool:
                 self._recent.remove(pooled)
 
 
-class _Mapping:
+class _MappedFile:
     def __init__(self, file: File) -> None:
         self.size = file.size()
-        self.address = libc.mmap(None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, file.fd, 0)
+        self.address = _MMAP(None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, file.fd, 0)
         self.errno = ctypes.get_errno()
         if self.address != -1:
             weakref.finalize(
@@ -119,7 +119,7 @@ class SharedBody:
 
     def __init__(self, manifest: wire.Manifest, file: File, to_read: bool = False) -> None:
         self.manifest = manifest
-        self._holder = _Mapping(file) if to_read else file
+        self._holder = _MappedFile(file) if to_read else file
 
     @staticmethod
     def pack(pickle: bytes, buffers: list[PickleBuffer], pool: Pool) -> SharedBody:
@@ -141,7 +141,7 @@ class SharedBody:
 
     def buffers(self) -> Iterator[memoryview | bytearray]:
         mapping = self._holder
-        assert isinstance(mapping, _Mapping)
+        assert isinstance(mapping, _MappedFile)
         if mapping.address == -1:
             raise OSError(
                 mapping.errno, f"Cannot map a message of {mapping.size:,} bytes: {os.strerror(mapping.errno)}"
