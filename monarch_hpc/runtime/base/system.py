@@ -97,7 +97,7 @@ def unlink_shared_memory(pid: int, *prefixes: str) -> None:
 
 
 def stacks_file(folder: str, name: str) -> str:
-    """Return where a node writes its stacks on `STACKS_SIGNAL`. The first line is the thread to send that to."""
+    """Return where a process writes its stacks on `STACKS_SIGNAL`. The first line is the thread to send that to."""
     return f"{folder}/{name}-stacks"
 
 

@@ -1,4 +1,4 @@
-"""A daemon's handling of messages with bulk data: to the nodes of its host, and to and from other daemons.
+"""A daemon's handling of messages with bulk data: to the processes of its host, and to and from other daemons.
 
 Between hosts the frame goes over the link, and the file over a plain connection, on a thread. A controller's daemon
 always dials, since nothing may be able to reach it. If the connection fails, as behind a firewall, the receiver fetches
@@ -16,7 +16,6 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import bulk, streams
@@ -26,11 +25,11 @@ from monarch_hpc.runtime.sockets.transport import datagram_socket, socket_files
 _PIECE, _BUFFER = 4 << 20, 1 << 20
 _PATIENCE = 30
 _RETRY = 0.005
-_SHUN = 60  # How long to use only the link after a plain connection has failed.
+_LINK_ONLY = 60  # How long to use only the link after a plain connection has failed.
 
 
 @dataclass
-class _Transfer:
+class _FileTransfer:
     peer: str
     offer: wire.Offer
     file: bulk.File
@@ -53,16 +52,10 @@ class BulkTransfer:
         self.may_listen = True
         self._sender, self._pool = datagram_socket(), bulk.Pool(loop.later)
         self._waiting: dict[str, deque[tuple[bytes, bulk.File]]] = {}
-        self._transfers: dict[tuple[bytes, bool], _Transfer] = {}  # By id, and whether it leaves.
-        self._shunned: dict[str, float] = {}
-        self.handlers: dict[type, Callable[[Any], None]] = {
-            wire.Offer: self._on_offer,
-            wire.Invite: self._on_invite,
-            wire.FetchPiece: self._on_fetch,
-            wire.Piece: self._on_piece,
-        }
+        self._transfers: dict[tuple[bytes, bool], _FileTransfer] = {}  # By id, and whether it leaves.
+        self._link_only_until: dict[str, float] = {}
 
-    def to_node(self, name: str, frame: bytes, file: bulk.File) -> None:
+    def to_process(self, name: str, frame: bytes, file: bulk.File) -> None:
         queue = self._waiting.setdefault(name, deque())
         queue.append((frame, file))
         if len(queue) == 1:
@@ -91,7 +84,7 @@ class BulkTransfer:
         else:
             action()
 
-    def forget_node(self, name: str) -> None:
+    def forget_process(self, name: str) -> None:
         self._waiting.pop(name, None)
 
     def forget_host(self, host: str) -> None:
@@ -113,21 +106,21 @@ class BulkTransfer:
     # Sending.
 
     def to_host(self, here: str, host: str, name: str, frame: bytes, file: bulk.File) -> None:
-        transfer = _Transfer(host, wire.Offer(os.urandom(8), here, host, name, frame, file.size()), file)
+        transfer = _FileTransfer(host, wire.Offer(os.urandom(8), here, host, name, frame, file.size()), file)
         self._transfers[transfer.offer.id, True] = transfer
         transfer.offer.dial_token = self._listen(transfer, here, _send_file, lambda _: None)
         self._post(wire.address(host), transfer.offer)
 
-    def _on_invite(self, invite: wire.Invite) -> None:
+    def on_invite(self, invite: wire.Invite) -> None:
         if transfer := self._transfers.get((invite.id, True)):
 
             def then(worked: bool) -> None:
                 if not worked:
-                    self._on_fetch(wire.FetchPiece(invite.id, 0))
+                    self.on_fetch_piece(wire.FetchPiece(invite.id, 0))
 
             self._stream(transfer, partial(streams.dial, invite.dial_token), _send_file, then)
 
-    def _on_fetch(self, fetch: wire.FetchPiece) -> None:
+    def on_fetch_piece(self, fetch: wire.FetchPiece) -> None:
         if transfer := self._transfers.get((fetch.id, True)):
             if fetch.offset >= transfer.offer.size:
                 return self._forget((fetch.id, True))
@@ -136,30 +129,30 @@ class BulkTransfer:
 
     # Receiving.
 
-    def _on_offer(self, offer: wire.Offer) -> None:
-        transfer = self._transfers[offer.id, False] = _Transfer(offer.sender, offer, self._pool.take(offer.size))
+    def on_offer(self, offer: wire.Offer) -> None:
+        transfer = self._transfers[offer.id, False] = _FileTransfer(offer.sender, offer, self._pool.take(offer.size))
 
         def then(worked: bool) -> None:
             if not transfer.in_pieces and (offer.id, False) in self._transfers:
                 self._continue_from(transfer, offer.size if worked else 0)
 
-        if offer.dial_token and not self._shuns(offer.sender):
+        if offer.dial_token and not self._is_link_only(offer.sender):
             self._stream(transfer, partial(streams.dial, offer.dial_token), _receive_file, then)
         elif dial_token := self._listen(transfer, offer.receiver, _receive_file, then):
             self._post(wire.address(offer.sender), wire.Invite(offer.id, dial_token))
         else:
             then(False)
 
-    def _on_piece(self, piece: wire.Piece) -> None:
+    def on_piece(self, piece: wire.Piece) -> None:
         if transfer := self._transfers.get((piece.id, False)):
             if not transfer.in_pieces:
                 transfer.in_pieces, transfer.file = True, bulk.File()  # A thread may still write to the old one.
-                self._shunned[transfer.peer] = time.monotonic() + _SHUN
+                self._link_only_until[transfer.peer] = time.monotonic() + _LINK_ONLY
             if piece.offset == transfer.file.size():  # Both ends may have begun the fetching.
                 bulk.write_all(transfer.file.fd, memoryview(piece.data), piece.offset)
                 self._continue_from(transfer, piece.offset + len(piece.data))
 
-    def _continue_from(self, transfer: _Transfer, offset: int) -> None:
+    def _continue_from(self, transfer: _FileTransfer, offset: int) -> None:
         offer = transfer.offer
         self._post(wire.address(transfer.peer), wire.FetchPiece(offer.id, offset))
         if offset >= offer.size:
@@ -168,18 +161,18 @@ class BulkTransfer:
 
     # Plain connections.
 
-    def _shuns(self, host: str) -> bool:
-        return self._shunned.get(host, 0) > time.monotonic()
+    def _is_link_only(self, host: str) -> bool:
+        return self._link_only_until.get(host, 0) > time.monotonic()
 
-    def _listen(self, transfer: _Transfer, here: str, move: Mover, then: Then) -> wire.DialToken | None:
-        if self.may_listen and not self._shuns(transfer.peer):
+    def _listen(self, transfer: _FileTransfer, here: str, move: Mover, then: Then) -> wire.DialToken | None:
+        if self.may_listen and not self._is_link_only(transfer.peer):
             with contextlib.suppress(OSError):
                 transfer.listener = listener = streams.OneShotListener(here)
                 self._stream(transfer, partial(listener.accept, _PATIENCE), move, then)
                 return listener.dial_token
         return None
 
-    def _stream(self, transfer: _Transfer, connect: Callable[[], socket.socket], move: Mover, then: Then) -> None:
+    def _stream(self, transfer: _FileTransfer, connect: Callable[[], socket.socket], move: Mover, then: Then) -> None:
         def work(file: bulk.File) -> None:
             worked = False
             with contextlib.suppress(OSError), connect() as connection:

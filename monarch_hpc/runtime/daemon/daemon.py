@@ -73,16 +73,16 @@ class Daemon:
         self._spool_sender = SpoolSender(self._loop, self._folder, self._post)
         self._forwarder = Forwarder(self._loop, self._post)
         logs = os.path.abspath(log_dir or f"{self._folder}/logs")
-        self._proc_manager = ProcManager(self._loop, self._forwarder, logs, bool(log_dir), self._on_node_ended)
+        self._proc_manager = ProcManager(self._loop, self._forwarder, logs, bool(log_dir), self._on_process_ended)
         write = self._forwarder.disk.submit
         self._inspector = Inspector(
             self._loop, self._folder, self._proc_manager, write, self._post, self._deliver, self._neighbours
         )
         self._relay = Relay(self._post, self._spawn, self._expect, self._loop.later)
-        self._peer_sockets: dict[str, PeerSocket] = {}  # The live nodes of this host.
+        self._peer_sockets: dict[str, PeerSocket] = {}  # The live processes of this host.
         self._dead: dict[str, wire.ExitReason] = {}
         self._groups: dict[str, wire.Group] = {}  # Those with procs here, and the latest that had.
-        self._defined: dict[str, dict[str, wire.Group]] = {}  # Those that each node of this host casts to.
+        self._defined: dict[str, dict[str, wire.Group]] = {}  # Those that each process of this host casts to.
         self._early: dict[str, list[Callable[[bool], None]]] = {}  # What has overtaken the spawn of its group.
         self._watchers: dict[str, dict[str, str]] = {}  # Name -> watcher -> what that calls this host.
         self._expecting: dict[str, set[str]] = {}  # Host -> who must hear if it is lost.
@@ -90,29 +90,8 @@ class Daemon:
         self._when_empty: list[Action] = []
         self._why: str | None = None
         self._idle = 0
-        self._alias = ""  # The latest of the names that nodes have for this host.
-        self._handlers: dict[type, Callable[[Any], None]] = {
-            wire.Routed: lambda routed: self._route(routed.to, routed.frame),
-            wire.Cast: self._on_cast,
-            wire.CastDone: self._relay.on_cast_done,
-            wire.Merged: self._relay.on_merged,
-            wire.Define: self._on_define,
-            wire.Watch: self._on_watch,
-            wire.Subscribe: self._on_subscribe,
-            wire.Died: lambda died: self._end_orphans(lambda owner: owner == died.address),
-            wire.HostLost: lambda lost: self._end_orphans(lambda owner: wire.host_and_name(owner)[0] == lost.host),
-            wire.Guard: lambda guard: self._peers.guard(guard, partial(self._post, guard.sender)),
-            wire.GiveUp: self._peers.give_up,
-            wire.Kill: self._on_kill,
-            wire.Control: self._on_control,
-            wire.Arrived: lambda arrived: self._deliver(arrived.name, wire.encode(arrived)),
-            wire.Leaving: self._on_leaving,
-            wire.Drain: self._on_drain,
-            wire.InspectRequest: self._inspector.on_request,
-            wire.InspectReply: self._inspector.on_reply,
-            wire.Printed: self._forwarder.on_printed,
-            **self._bulk_transfer.handlers,
-        }
+        self._alias = ""  # The latest of the names that processes have for this host.
+        self._handlers = self._handler_table()
         self._loop.add_socket(self._inbox, self._on_inbox)
         self._loop.add_reader(
             self._datagrams.fileno(), partial(self._take, partial(self._datagrams.recv, DATAGRAM_BYTES))
@@ -123,6 +102,39 @@ class Daemon:
         self.every(10, lambda: self._relay.grow_older(10))
         if idle_timeout is not None:
             self.every(idle_timeout / 10, self._count_idle_time)
+
+    def _handler_table(self) -> dict[type, Callable[[Any], None]]:
+        """Return every message that is meant for a daemon itself. Those of links end in `Peers`."""
+        return {
+            # Routing and casts.
+            wire.Routed: lambda routed: self._route(routed.to, routed.frame),
+            wire.Define: self._on_define,
+            wire.Cast: self._on_cast,
+            wire.CastDone: self._relay.on_cast_done,
+            wire.Merged: self._relay.on_merged,
+            # Bulk data between hosts.
+            wire.Offer: self._bulk_transfer.on_offer,
+            wire.Invite: self._bulk_transfer.on_invite,
+            wire.FetchPiece: self._bulk_transfer.on_fetch_piece,
+            wire.Piece: self._bulk_transfer.on_piece,
+            # Procs and their output.
+            wire.Arrived: lambda arrived: self._deliver(arrived.name, wire.encode(arrived)),
+            wire.Leaving: self._on_leaving,
+            wire.Kill: self._on_kill,
+            wire.Drain: self._on_drain,
+            wire.Printed: self._forwarder.on_printed,
+            # Deaths and outages.
+            wire.Watch: self._on_watch,
+            wire.Subscribe: self._on_subscribe,
+            wire.Died: lambda died: self._end_orphans(lambda owner: owner == died.address),
+            wire.HostLost: lambda lost: self._end_orphans(lambda owner: wire.host_and_name(owner)[0] == lost.host),
+            wire.Guard: lambda guard: self._peers.guard(guard, partial(self._post, guard.sender)),
+            wire.GiveUp: self._peers.give_up,
+            # Commands and inspection.
+            wire.Control: self._on_control,
+            wire.InspectRequest: self._inspector.on_request,
+            wire.InspectReply: self._inspector.on_reply,
+        }
 
     def serve(self) -> str:
         """Run until `stop`, or until a controller says "shutdown" or "bounce". End all procs, and return why."""
@@ -136,14 +148,8 @@ class Daemon:
             self._peers.close(f"has ended ({self._why or 'interrupted'}).", orderly=False)
             for peer_socket in self._peer_sockets.values():
                 peer_socket.close()
-            for part in (
-                self._inbox,
-                self._datagrams,
-                self._fd_socket,
-                self._bulk_transfer,
-                self._spool_sender,
-                self._forwarder.disk,
-            ):
+            sockets = self._inbox, self._datagrams, self._fd_socket
+            for part in (*sockets, self._bulk_transfer, self._spool_sender, self._forwarder.disk):
                 part.close()
             os.close(self._folder_lock)
             self._loop.close()
@@ -182,7 +188,7 @@ class Daemon:
     def _neighbours(self) -> list[str]:
         """Return a controller's workers, or a worker's controllers."""
         if self._peers.is_controller:
-            return [host for host, nodes in self._expecting.items() if nodes and host not in self._peers.aliases]
+            return [host for host, watchers in self._expecting.items() if watchers and host not in self._peers.aliases]
         watchers = map(wire.host_and_name, self._watchers.get("", {}))
         return [host for host, name in watchers if name == wire.CONTROLLER]
 
@@ -195,7 +201,7 @@ class Daemon:
 
         def end() -> None:
             self._loop.remove_reader(lifeline)
-            self._on_node_ended(wire.CONTROLLER, wire.ExitReason(host, "has ended.", socket.gethostname()))
+            self._on_process_ended(wire.CONTROLLER, wire.ExitReason(host, "has ended.", socket.gethostname()))
             self.stop("its controller has ended")
 
         self._answer_to(host)
@@ -214,7 +220,7 @@ class Daemon:
         os.kill(os.getpid(), signal.SIGSTOP)
 
     def _restore_files(self) -> None:
-        """A site's cleaner may empty the temp folder. Each node then puts its own sockets back."""
+        """A site's cleaner may empty the temp folder. Each process then puts its own sockets back."""
         os.makedirs(self._folder, 0o700, exist_ok=True)
         if not system.make_private(self._folder):
             return self.stop(f"its folder {self._folder} was removed, and another user has taken the name")
@@ -241,7 +247,7 @@ class Daemon:
         self._route(address, frame)
 
     def _take(self, receive: Callable[[], bytes]) -> None:
-        """Handle a message from a node of this host."""
+        """Handle a message from a process of this host."""
         message = wire.decode(receive())
         self._handlers[type(message)](message)
 
@@ -275,7 +281,7 @@ class Daemon:
             if name not in self._dead:
                 self._when_spawned(name, lambda spawned: self._deliver(name, frame, file) if spawned else None)
         elif file:
-            self._bulk_transfer.to_node(name, frame, file)
+            self._bulk_transfer.to_process(name, frame, file)
         elif self._bulk_transfer.holds_for(name) and type(wire.decode(frame)) is wire.Died:
             self._bulk_transfer.when_handed_over(name, partial(self._deliver, name, frame))
         else:
@@ -336,13 +342,9 @@ class Daemon:
         self._groups[group.id] = group
         self._idle = 0
         ranks = range(index * group.per_host, (index + 1) * group.per_host)
-        new = [
-            rank for rank in ranks if group.name(rank) not in self._peer_sockets and group.name(rank) not in self._dead
-        ]
-        new = [rank for rank in new if rank not in group.kept]
-        self._peer_sockets.update(
-            {name: self._transport.peer_socket(self._folder, name) for name in map(group.name, new)}
-        )
+        new = [rank for rank in ranks if rank not in group.kept and not self._has_started(group.name(rank))]
+        for name in map(group.name, new):
+            self._peer_sockets[name] = self._transport.peer_socket(self._folder, name)
         self._proc_manager.start([wire.Launch(self._folder, host, index, rank, spawn) for rank in new])
         owner_host, owner = wire.host_and_name(spawn.owner)
         self._on_watch(wire.Watch(wire.address(host), {owner_host: [owner]}, spawn.timeouts), adjust=False)
@@ -352,6 +354,9 @@ class Daemon:
         if len(self._groups) > _TOMBSTONES // 16:
             self._forget_old_groups()
 
+    def _has_started(self, name: str) -> bool:
+        return name in self._peer_sockets or name in self._dead
+
     def _forget_old_groups(self) -> None:
         for group in list(self._groups.values())[: -_TOMBSTONES // 32]:
             if not any(name.startswith(group.id) or name in group.kept.values() for name in self._peer_sockets):
@@ -360,7 +365,7 @@ class Daemon:
     def _on_kill(self, kill: wire.Kill) -> None:
         self._end_procs(kill.names, kill.reason, True, kill.deadline, kill.patience, kill.is_hasty)
         for name in kill.names:
-            if name not in self._peer_sockets and name not in self._dead:
+            if not self._has_started(name):
                 late = wire.replace(kill, names=[name])
                 self._when_spawned(name, lambda spawned, late=late: self._on_kill(late) if spawned else None)  # type: ignore[misc]
 
@@ -368,7 +373,7 @@ class Daemon:
         self, names: Iterable[str], reason: str, orderly: bool, deadline: float, patience: float, is_hasty: bool = True
     ) -> None:
         for proc in filter(None, map(self._proc_manager.procs.get, list(names))):
-            proc.verdict = proc.verdict or (reason, orderly)
+            proc.stop_reason = proc.stop_reason or (reason, orderly)
             self._deliver(proc.name, wire.encode(wire.Kill([], reason, deadline, patience, is_hasty)))
             if (delay := deadline if proc.stopped_for is None else 0) < math.inf:
                 self._loop.later(delay, partial(self._proc_manager.kill, proc))
@@ -432,8 +437,8 @@ class Daemon:
             unknown = wire.ExitReason(name, "is unknown to its daemon: it ended long ago, or the daemon has restarted.")
             self._post(subscribe.watcher, wire.Died(wire.address(subscribe.host, name), self._dead.get(name, unknown)))
 
-    def _on_node_ended(self, name: str, exit_reason: wire.ExitReason) -> None:
-        self._spool_sender.flush()  # Its last words go before the news.
+    def _on_process_ended(self, name: str, exit_reason: wire.ExitReason) -> None:
+        self._spool_sender.flush()  # Its last messages go before the news of its end.
         if peer_socket := self._peer_sockets.pop(name, None):
             peer_socket.close()
         self._inspector.forget(name)
@@ -444,7 +449,7 @@ class Daemon:
         if len(self._dead) > _TOMBSTONES:
             del self._dead[next(iter(self._dead))]
         self._defined.pop(name, None)
-        self._bulk_transfer.forget_node(name)
+        self._bulk_transfer.forget_process(name)
         news = [
             (to, wire.Died(wire.address(host, name), exit_reason)) for to, host in self._watchers.pop(name, {}).items()
         ]

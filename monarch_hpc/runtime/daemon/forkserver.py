@@ -26,7 +26,7 @@ PROC_VARIABLE = "MONARCH_PROC"
 _SWEEP_AFTER, _GRACE = 0.1, 1.0
 
 
-class _Server:
+class _ForkServer:
     def __init__(self) -> None:
         self._channel = socket.socket(fileno=int(os.environ.pop(CHANNEL_VARIABLE)))
         self._procs: dict[int, str] = {}
@@ -177,7 +177,7 @@ def main() -> None:
     system.set_name("monarch-forks")
     from monarch_hpc.runtime.proc.main import run
 
-    launch = _Server().serve()
+    launch = _ForkServer().serve()
     gc.enable()
     libraries.guard(len(launch.spawn.group.hosts) * launch.spawn.group.per_host)
     run(launch)

@@ -1,4 +1,4 @@
-"""A daemon's answer to a `InspectRequest`: it asks each of its processes, and adds what the operating system knows.
+"""A daemon's answer to an `InspectRequest`: it asks each of its processes, and adds what the operating system knows.
 
 A process that holds the GIL cannot answer. Its stacks then come from `faulthandler`, on a signal. That is the second
 choice, because it reads other threads' frames with no lock, which is safe only while they stand still.
@@ -33,8 +33,8 @@ _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
 @dataclass
-class _Round:
-    look: wire.InspectRequest
+class _Inspection:
+    request: wire.InspectRequest
     procs: dict[str, ProcStats]
     awaited: set[str]
     dump_starts: dict[str, int] = field(default_factory=dict)
@@ -50,12 +50,12 @@ def parse_dump(text: str) -> list[Thread]:
 
 
 class Inspector:
-    """Serves the looks at one daemon.
+    """Serves the inspect requests that reach one daemon.
 
     Args:
         write: Runs an action that may wait for the file system.
-        tell: Sends a frame to a node of this host.
-        neighbours: Returns the hosts that a look may go on to.
+        deliver: Sends a frame to a process of this host.
+        neighbours: Returns the hosts that a client may ask next.
     """
 
     def __init__(
@@ -65,26 +65,26 @@ class Inspector:
         proc_manager: ProcManager,
         write: Callable[[Callable[[], None]], None],
         post: Callable[[str, wire.Message], None],
-        tell: Callable[[str, bytes], None],
+        deliver: Callable[[str, bytes], None],
         neighbours: Callable[[], list[str]],
     ) -> None:
         self._loop, self._folder, self._proc_manager = loop, folder, proc_manager
-        self.has_controller = False  # Whether the daemon's parent is a node too.
-        self._write, self._post, self._tell, self._neighbours = write, post, tell, neighbours
-        self._rounds: dict[int, _Round] = {}
+        self.has_controller = False  # Whether the daemon's parent is a controller, which is asked too.
+        self._write, self._post, self._deliver, self._neighbours = write, post, deliver, neighbours
+        self._inspections: dict[int, _Inspection] = {}
         self._numbers = itertools.count()
         self._saved: dict[str, float] = {}
 
-    def on_request(self, look: wire.InspectRequest) -> None:
+    def on_request(self, request: wire.InspectRequest) -> None:
         procs = {
             name: ProcStats(name, stats.printable(proc.launch.spawn.name), proc.launch.rank, proc.pid)
             for name, proc in self._proc_manager.procs.items()
         }
-        if not look.sender:
+        if not request.sender:
             now = time.monotonic()
             self._saved = {name: when for name, when in self._saved.items() if when > now - _SAME_EVENT}
             procs = {name: proc for name, proc in procs.items() if name not in self._saved}
-            if not (procs and self._proc_manager._keeps_logs):
+            if not (procs and self._proc_manager.keeps_logs):
                 return
             self._saved.update(dict.fromkeys(procs, now))
         elif self.has_controller:
@@ -93,35 +93,37 @@ class Inspector:
             known = self._proc_manager.procs.get(name)
             proc.trouble = "starting" if not proc.pid else "stopped" if known and known.stopped_for is not None else ""
         number = next(self._numbers)
-        self._rounds[number] = round = _Round(look, procs, {name for name, proc in procs.items() if not proc.trouble})
-        for name in round.awaited:
-            self._tell(name, wire.encode(wire.InspectRequest(look.what, port=number)))
-        self._loop.later(_PATIENCE[look.what] * bool(round.awaited), partial(self._on_late, number))
+        self._inspections[number] = inspection = _Inspection(
+            request, procs, {name for name, proc in procs.items() if not proc.trouble}
+        )
+        for name in inspection.awaited:
+            self._deliver(name, wire.encode(wire.InspectRequest(request.what, port=number)))
+        self._loop.later(_PATIENCE[request.what] * bool(inspection.awaited), partial(self._on_late, number))
 
-    def on_reply(self, seen: wire.InspectReply) -> None:
-        if round := self._rounds.get(seen.port):
-            round.procs[seen.name].inside = wire.decode_as(seen.body, type=Inside)
-            self._count(seen.port, seen.name)
+    def on_reply(self, reply: wire.InspectReply) -> None:
+        if inspection := self._inspections.get(reply.port):
+            inspection.procs[reply.name].inside = wire.decode_as(reply.body, type=Inside)
+            self._count(reply.port, reply.name)
 
     def forget(self, name: str) -> None:
         """A process has ended."""
-        for number, round in list(self._rounds.items()):
-            if name in round.awaited:
-                round.procs[name].trouble = "ended"
+        for number, inspection in list(self._inspections.items()):
+            if name in inspection.awaited:
+                inspection.procs[name].trouble = "ended"
                 self._count(number, name)
 
     def _count(self, number: int, name: str) -> None:
-        awaited = self._rounds[number].awaited
+        awaited = self._inspections[number].awaited
         awaited.discard(name)
         if not awaited:
             self._finish(number)
 
     def _on_late(self, number: int) -> None:
-        if round := self._rounds.get(number):
-            for name in round.awaited if round.look.what == stats.STACKS else ():
+        if inspection := self._inspections.get(number):
+            for name in inspection.awaited if inspection.request.what == stats.STACKS else ():
                 with contextlib.suppress(OSError, ValueError):  # It is just starting, or has just ended.
-                    round.dump_starts[name] = self._ask_for_dump(name)
-            self._loop.later(_DUMP_TIME * bool(round.dump_starts), partial(self._finish, number))
+                    inspection.dump_starts[name] = self._ask_for_dump(name)
+            self._loop.later(_DUMP_TIME * bool(inspection.dump_starts), partial(self._finish, number))
 
     def _ask_for_dump(self, name: str) -> int:
         with open(system.stacks_file(self._folder, name), "rb") as file:
@@ -132,29 +134,29 @@ class Inspector:
         return size
 
     def _finish(self, number: int) -> None:
-        if (round := self._rounds.pop(number, None)) is None:
+        if (inspection := self._inspections.pop(number, None)) is None:
             return
-        for name in round.awaited:
-            proc = round.procs[name]
+        for name in inspection.awaited:
+            proc = inspection.procs[name]
             proc.trouble = "holds the GIL"
-            if name in round.dump_starts:
+            if name in inspection.dump_starts:
                 with open(system.stacks_file(self._folder, name), errors="replace") as file:
-                    file.seek(round.dump_starts[name])
+                    file.seek(inspection.dump_starts[name])
                     proc.inside = Inside(threads=parse_dump(file.read()))
-        look, procs = round.look, list(round.procs.values())
-        if look.what == stats.LOAD:
+        request, procs = inspection.request, list(inspection.procs.values())
+        if request.what == stats.LOAD:
             _measure(procs)
         found = HostStats(socket.gethostname(), time.time(), procs, self._neighbours())
-        if not look.sender:
+        if not request.sender:
             return self._write(partial(self._save, found))
-        reply = wire.Reply(look.port, 0, wire.OK, wire.encode(found))
-        if look.via:
-            return self._post(wire.address(look.via), wire.Routed(look.sender, wire.encode(reply)))
-        self._post(look.sender, reply)
+        reply = wire.Reply(request.port, 0, wire.OK, wire.encode(found))
+        if request.via:
+            return self._post(wire.address(request.via), wire.Routed(request.sender, wire.encode(reply)))
+        self._post(request.sender, reply)
 
     def _save(self, found: HostStats) -> None:
         found.neighbours = []
-        draft = Path(self._proc_manager._log_dir, f"stacks-{os.urandom(6).hex()}.draft")
+        draft = Path(self._proc_manager.log_dir, f"stacks-{os.urandom(6).hex()}.draft")
         try:
             draft.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             draft.write_bytes(msgspec.json.encode(found))

@@ -68,7 +68,7 @@ def _place(peer: _Peer) -> str:
 
 
 class Peers:
-    """Carries frames to named nodes on other hosts: once and in order, or `lost` is called for the host."""
+    """Carries frames to named processes on other hosts: once and in order, or `lost` is called for the host."""
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class Peers:
         self._loop, self._transport, self.deliver, self._lost = loop, transport, deliver, lost
         self._key_file, self._key = os.path.abspath(key_file), keys.read_key(key_file)
         self._listener, self.url = self._listen(urls, self._key)
-        self.aliases: set[str] = set()  # What nodes call this host.
+        self.aliases: set[str] = set()  # What processes call this host.
         self.is_controller = False
         self.timeouts = wire.Timeouts()
         self._by_host: dict[str, _Peer] = {}
@@ -113,10 +113,10 @@ class Peers:
     def guard(self, guard: wire.Guard, tell: Callable[[wire.Outage], None]) -> None:
         self._guards[guard.key_file] = guard, tell
 
-    def give_up(self, verdict: wire.GiveUp) -> None:
-        for peer in list(self._by_id.values()) if verdict.key_file in self._outages else ():
-            if peer.key_file == verdict.key_file:
-                self._lose(peer, f"has not answered at {_place(peer)}, and {verdict.reason}.")
+    def give_up(self, message: wire.GiveUp) -> None:
+        for peer in list(self._by_id.values()) if message.key_file in self._outages else ():
+            if peer.key_file == message.key_file:
+                self._lose(peer, f"has not answered at {_place(peer)}, and {message.reason}.")
 
     def announce_suspension(self) -> None:
         """Tell peers not to count the silence that follows."""

@@ -6,7 +6,6 @@ It waits for the environment of its procs, and from then on is like a server tha
 from __future__ import annotations
 
 import gc
-import importlib
 import math
 import os
 import shutil
@@ -16,7 +15,7 @@ import subprocess
 import time
 
 from monarch_hpc.runtime.base import inheritance, system
-from monarch_hpc.runtime.daemon import forkserver
+from monarch_hpc.runtime.daemon import forkserver, preloading
 from monarch_hpc.runtime.protocol import wire
 
 # Python and the loader have read all other variables by now, or may have.
@@ -41,8 +40,7 @@ class PreforkedServer:
         with open(os.devnull) as nothing, self.errors as errors:
             for source, target in ((nothing, 0), (errors, 1), (errors, 2)):
                 os.dup2(source.fileno(), target)
-        for module in ("actor", "runtime.proc.main"):
-            importlib.import_module(f"monarch_hpc.{module}")
+        preloading.import_ours()
         if not (changes := self._theirs.recv(1 << 16)):
             shutil.rmtree(folder, ignore_errors=True)  # The daemon has died.
             os._exit(0)

@@ -13,6 +13,8 @@ import threading
 from monarch_hpc.runtime.base import inheritance
 from monarch_hpc.runtime.protocol import wire
 
+# The actor API is a layer above the daemon, which only loads it and never calls it.
+_ACTOR_API, _PROC_MAIN = "monarch_hpc.actor", "monarch_hpc.runtime.proc.main"
 # Torch imports this for the first optimizer, which takes as long as importing torch did. Once a proc has needed it,
 # the server imports it too, and the procs that replace dead ones start without that wait.
 _LATE_MODULE = "torch._dynamo"
@@ -20,8 +22,14 @@ _NO_CUDA_INIT = "PYTORCH_NVML_BASED_CUDA_CHECK"  # Then asking for GPUs does not
 WANTED = signal.SIGURG
 
 
+def import_ours() -> None:
+    """Import what every proc needs of this package, for a server that has no spawn yet."""
+    for module in (_ACTOR_API, _PROC_MAIN):
+        importlib.import_module(module)
+
+
 def preload(spawn: wire.Spawn) -> None:
-    _import("monarch_hpc.actor")  # Before the user's folders are on the path, where a `queue.py` may lie.
+    _import(_ACTOR_API)  # Before the user's folders are on the path, where a `queue.py` may lie.
     inheritance.adopt_import_path(spawn.path)
     _import(*spawn.preload)
 
@@ -38,7 +46,7 @@ def _torch_settings() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if "TORCH" in name or "TRITON" in name}
 
 
-class _Teller:
+class _LateModuleFinder:
     """An import finder that finds nothing, and tells the server of the late module."""
 
     def __init__(self) -> None:
@@ -53,7 +61,7 @@ class _Teller:
 def tell_server_of_late_module() -> None:
     """Call this in a new proc."""
     if "torch" in sys.modules and _LATE_MODULE not in sys.modules:
-        sys.meta_path.insert(0, _Teller())
+        sys.meta_path.insert(0, _LateModuleFinder())
 
 
 class LateImport(threading.Thread):

@@ -20,7 +20,7 @@ from monarch_hpc.runtime.daemon.preforked import PreforkedServer
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets.loop import Loop
 
-Process = subprocess.Popen[bytes] | PreforkedServer
+ServerProcess = subprocess.Popen[bytes] | PreforkedServer
 
 _TICK = 0.5
 _FORKS_IN_FLIGHT = 32
@@ -30,28 +30,28 @@ _DEFAULT_COMMAND = wire.ProcCommand("", None, [], {}, True)
 
 
 @dataclass
-class Proc:
+class ManagedProc:
     name: str
     launch: wire.Launch
     capture: Capture
     oom_kills: int
     pid: int = 0
     stopped_for: float | None = None  # Seconds under SIGSTOP.
-    verdict: tuple[str, bool] | None = None  # Why the daemon ends it, and whether that is in order.
-    doomed: bool = False
+    stop_reason: tuple[str, bool] | None = None  # Why the daemon ends it, and whether that is in order.
+    is_killed: bool = False
 
 
-class _ForkServer:
+class _ServerHandle:
     """The daemon's end of one fork server."""
 
-    def __init__(self, process: Process, channel: socket.socket, errors: BinaryIO) -> None:
+    def __init__(self, process: ServerProcess, channel: socket.socket, errors: BinaryIO) -> None:
         self.process, self.channel, self.errors = process, channel, errors
-        self.procs: dict[str, Proc] = {}
-        self.waiting: deque[Proc] = deque()
+        self.procs: dict[str, ManagedProc] = {}
+        self.waiting: deque[ManagedProc] = deque()
         self.in_flight = 0
 
     @staticmethod
-    def start(command: wire.ProcCommand, env: dict[str, str]) -> _ForkServer:
+    def start(command: wire.ProcCommand, env: dict[str, str]) -> _ServerHandle:
         program = command.program or env.get(system.PYTHON_VARIABLE) or sys.executable
         channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, contextlib.ExitStack() as undo:
@@ -69,7 +69,7 @@ class _ForkServer:
                 start_new_session=True,
             )
             undo.pop_all()
-        return _ForkServer(process, channel, errors)
+        return _ServerHandle(process, channel, errors)
 
     def send_waiting(self) -> None:
         """Ask for a few procs at a time, so that neither end ever blocks on the channel."""
@@ -87,7 +87,7 @@ class _ForkServer:
         self.errors.close()
 
 
-def _close_ends(proc: Proc) -> None:
+def _close_ends(proc: ManagedProc) -> None:
     while proc.capture.ends:
         os.close(proc.capture.ends.pop())
 
@@ -123,11 +123,11 @@ class ProcManager:
         ended: Callable[[str, wire.ExitReason], None],
     ) -> None:
         self._loop, self._forwarder, self._ended = loop, forwarder, ended
-        self._log_dir, self._keeps_logs = log_dir, keeps_logs
-        self.procs: dict[str, Proc] = {}
+        self.log_dir, self.keeps_logs = log_dir, keeps_logs
+        self.procs: dict[str, ManagedProc] = {}
         self.shield: set[int] = set()
-        self._servers: dict[str, _ForkServer] = {}
-        self._retired: list[Process] = []
+        self._servers: dict[str, _ServerHandle] = {}
+        self._retired: list[ServerProcess] = []
         self.preforked: PreforkedServer | None = None
         loop.every(_TICK, self._tick)
 
@@ -138,16 +138,18 @@ class ProcManager:
             spawn = launch.spawn
             name = spawn.group.name(launch.rank)
             try:
-                self.procs[name] = proc = Proc(name, launch, Capture(self._forwarder, launch, self._log_dir), oom_kills)
+                self.procs[name] = proc = ManagedProc(
+                    name, launch, Capture(self._forwarder, launch, self.log_dir), oom_kills
+                )
                 server = self._server_for(launch)
             except (OSError, ValueError) as error:
-                self._bury(name, f"could not be started: {error}")
+                self._report_end(name, f"could not be started: {error}")
                 continue
             server.procs[name] = proc
             server.waiting.append(proc)
             server.send_waiting()
 
-    def _server_for(self, launch: wire.Launch) -> _ForkServer:
+    def _server_for(self, launch: wire.Launch) -> _ServerHandle:
         """Libraries read the environment when they are imported, so only procs with the same one share a server."""
         spawn = launch.spawn
         command = spawn.commands.get(launch.rank) or spawn.commands.get(-1) or _DEFAULT_COMMAND
@@ -158,9 +160,9 @@ class ProcManager:
         if server is None:
             preforked = self.preforked
             if preforked and not command.program and system.PYTHON_VARIABLE not in env and preforked.adopt(env):
-                server, self.preforked = _ForkServer(preforked, preforked.channel, preforked.errors), None
+                server, self.preforked = _ServerHandle(preforked, preforked.channel, preforked.errors), None
             else:
-                server = _ForkServer.start(command, env)
+                server = _ServerHandle.start(command, env)
             self._loop.add_reader(server.channel.fileno(), lambda: self._on_report(key))
         self._servers[key] = server
         return server
@@ -181,7 +183,7 @@ class ProcManager:
             proc.pid = state.pid
             server.in_flight -= 1
             server.send_waiting()
-            if proc.doomed:
+            if proc.is_killed:
                 self.kill(proc)
         elif os.WIFSTOPPED(state.status) or os.WIFCONTINUED(state.status):
             proc.stopped_for = 0 if os.WIFSTOPPED(state.status) else None
@@ -189,7 +191,7 @@ class ProcManager:
             del server.procs[state.name]
             killed = os.WIFSIGNALED(state.status) and os.WTERMSIG(state.status) == signal.SIGKILL
             memory = ": out of memory" if killed and system.oom_kills() > proc.oom_kills else ""
-            self._bury(proc.name, _describe(state.status) + memory, bool(state.status) and not proc.doomed)
+            self._report_end(proc.name, _describe(state.status) + memory, bool(state.status) and not proc.is_killed)
             for idle in [key for key, server in self._servers.items() if not server.procs][:-_IDLE_SERVERS]:
                 self._retire(idle)
 
@@ -205,7 +207,7 @@ class ProcManager:
         for proc in server.procs.values():
             self.kill(proc)
             what = "lost its parent, which" if proc.pid else "could not be started: its program"
-            self._bury(proc.name, f"{what} {how}" + (f". It said:\n{said}\n" if said else ""))
+            self._report_end(proc.name, f"{what} {how}" + (f". It said:\n{said}\n" if said else ""))
 
     def _retire(self, key: str) -> None:
         server = self._servers.pop(key)
@@ -213,21 +215,21 @@ class ProcManager:
         server.close()
         self._retired.append(server.process)
 
-    def _bury(self, name: str, what: str, is_mishap: bool = False) -> None:
+    def _report_end(self, name: str, what: str, is_mishap: bool = False) -> None:
         proc, mishap = self.procs.pop(name, None), what * is_mishap
-        what, orderly = (proc and proc.verdict) or (what, False)
+        what, orderly = (proc and proc.stop_reason) or (what, False)
         text = what if what.endswith("\n") else what + "."
         if proc:
             _close_ends(proc)
             proc.capture.close()
             lines = proc.capture.last_lines(proc.launch.spawn.settings.get("tail_log_lines", 0))
             if lines and not orderly:
-                place = f", of all in {proc.capture.path}" if self._keeps_logs else ""
+                place = f", of all in {proc.capture.path}" if self.keeps_logs else ""
                 text += f"\nIts last output{place}:\n" + "\n".join(f"  {line}" for line in lines)
         self._ended(name, wire.ExitReason(name, text.rstrip(), socket.gethostname(), orderly, mishap=mishap))
 
-    def kill(self, proc: Proc) -> None:
-        proc.doomed = True
+    def kill(self, proc: ManagedProc) -> None:
+        proc.is_killed = True
         if proc.pid and self.procs.get(proc.name) is proc:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(proc.pid, signal.SIGKILL)
@@ -238,11 +240,14 @@ class ProcManager:
             if proc.stopped_for is not None:
                 proc.stopped_for += _TICK
                 if proc.stopped_for > (limit := proc.launch.spawn.timeouts.silence):
-                    proc.verdict = (f"was stopped by SIGSTOP for over {limit:g} s (host_timeout), and killed", False)
+                    proc.stop_reason = (
+                        f"was stopped by SIGSTOP for over {limit:g} s (host_timeout), and killed",
+                        False,
+                    )
                     self.kill(proc)
         for key, server in list(self._servers.items()):
             # A server that hangs in an import would otherwise keep its procs from ever being stopped.
-            if server.procs and all(proc.doomed and not proc.pid for proc in server.procs.values()):
+            if server.procs and all(proc.is_killed and not proc.pid for proc in server.procs.values()):
                 server.process.kill()
                 self._on_server_lost(key)
 
@@ -260,4 +265,4 @@ class ProcManager:
                 process.kill()
                 process.wait()
         for name in list(self.procs):
-            self._bury(name, "was killed when its daemon ended")
+            self._report_end(name, "was killed when its daemon ended")

@@ -14,7 +14,7 @@ _FORGET_AFTER = 600
 
 
 @dataclass
-class _Gathering:
+class _OpenMerge:
     merge: tree.Merge
     parent: str
     parent_index: int
@@ -23,7 +23,7 @@ class _Gathering:
 
 
 @dataclass
-class _Passing:
+class _UnconfirmedCast:
     """A cast that some branch has not confirmed."""
 
     cast: wire.Cast
@@ -49,8 +49,8 @@ class Relay:
         later: Callable[[float, Callable[[], None]], None],
     ) -> None:
         self._post, self._spawn, self._expect, self._later = post, spawn, expect, later
-        self._gatherings: dict[tuple[str, int, int], _Gathering] = {}
-        self._receipts: dict[int, _Passing] = {}
+        self._merges: dict[tuple[str, int, int], _OpenMerge] = {}
+        self._receipts: dict[int, _UnconfirmedCast] = {}
         self._numbers = itertools.count(1)
 
     def on_cast(self, cast: wire.Cast, group: wire.Group) -> None:
@@ -58,10 +58,10 @@ class Relay:
         if isinstance(call, wire.Call) and cast.merge:
             ranks = tree.ranks_by_host(call.view, group.per_host)
             expected = sum(len(ranks.get(host, ())) for host in (cast.here, *cast.rest))
-            gathering = _Gathering(tree.Merge(expected), cast.parent, cast.parent_index)
-            self._gatherings.setdefault((call.sender, call.reply, cast.here), gathering)
-        passing = _Passing(cast, group)
-        self._pass_on(passing, cast.rest)
+            open_merge = _OpenMerge(tree.Merge(expected), cast.parent, cast.parent_index)
+            self._merges.setdefault((call.sender, call.reply, cast.here), open_merge)
+        unconfirmed = _UnconfirmedCast(cast, group)
+        self._pass_on(unconfirmed, cast.rest)
         if cast.here >= 0:
             self._serve(cast, group)
 
@@ -74,8 +74,8 @@ class Relay:
         for rank, offset in zip(ranks, ordering.offsets_of(ranks, cast.offsets), strict=True):
             self._post(group.address(rank), wire.replace(message, rank=rank, seq=message.seq + offset, via=via))
 
-    def _pass_on(self, passing: _Passing, hosts: list[int]) -> None:
-        cast, group = passing.cast, passing.group
+    def _pass_on(self, unconfirmed: _UnconfirmedCast, hosts: list[int]) -> None:
+        cast, group = unconfirmed.cast, unconfirmed.group
         sender = cast.message.sender if isinstance(cast.message, wire.Call) else cast.message.owner
         parent = group.hosts[cast.here] if cast.here >= 0 else wire.host_and_name(sender)[0]
         for branch in tree.split(hosts):
@@ -83,54 +83,54 @@ class Relay:
             # A relay that dies would leave its branch waiting on a gap for ever, so keep the cast until it confirms.
             receipt = next(self._numbers) if rest else 0
             if receipt:
-                self._receipts[receipt] = passing
-                passing.branches[receipt] = branch
+                self._receipts[receipt] = unconfirmed
+                unconfirmed.branches[receipt] = branch
             self._expect(sender, group.hosts[head])
             child = wire.replace(cast, here=head, rest=rest, parent=parent, parent_index=cast.here, receipt=receipt)
             self._post(wire.address(group.hosts[head]), child)
-        if cast.receipt and not passing.branches:
-            self._confirm(passing)
+        if cast.receipt and not unconfirmed.branches:
+            self._confirm(unconfirmed)
 
-    def _confirm(self, passing: _Passing) -> None:
-        self._post(wire.address(passing.cast.parent), wire.CastDone(passing.cast.receipt))
+    def _confirm(self, unconfirmed: _UnconfirmedCast) -> None:
+        self._post(wire.address(unconfirmed.cast.parent), wire.CastDone(unconfirmed.cast.receipt))
 
     def on_cast_done(self, done: wire.CastDone) -> None:
-        if passing := self._receipts.pop(done.receipt, None):
-            del passing.branches[done.receipt]
-            self._pass_on(passing, [])
+        if unconfirmed := self._receipts.pop(done.receipt, None):
+            del unconfirmed.branches[done.receipt]
+            self._pass_on(unconfirmed, [])
 
     def on_host_lost(self, host: str) -> None:
-        for receipt, passing in list(self._receipts.items()):
-            if passing.group.hosts[passing.branches[receipt][0]] == host:
+        for receipt, unconfirmed in list(self._receipts.items()):
+            if unconfirmed.group.hosts[unconfirmed.branches[receipt][0]] == host:
                 del self._receipts[receipt]
-                self._pass_on(passing, passing.branches.pop(receipt)[1:])
+                self._pass_on(unconfirmed, unconfirmed.branches.pop(receipt)[1:])
 
     def on_merged(self, merged: wire.Merged) -> None:
         key = (merged.to, merged.port, merged.via)
-        gathering = self._gatherings.get(key)
-        if gathering is None:
+        open_merge = self._merges.get(key)
+        if open_merge is None:
             self._post(merged.to, merged)
-        elif gathering.merge.add(merged.parts):
+        elif open_merge.merge.add(merged.parts):
             self._flush(key)
-        elif not gathering.flush_due:
-            gathering.flush_due = True
+        elif not open_merge.flush_due:
+            open_merge.flush_due = True
             self._later(_FLUSH_AFTER, partial(self._flush, key))
 
     def _flush(self, key: tuple[str, int, int]) -> None:
-        gathering = self._gatherings.get(key)
-        if gathering is None:
+        open_merge = self._merges.get(key)
+        if open_merge is None:
             return
-        gathering.flush_due = False
-        if gathering.merge.expected <= 0:
-            del self._gatherings[key]
-        if parts := gathering.merge.take():
-            to = wire.address(gathering.parent) if gathering.parent else key[0]
-            self._post(to, wire.Merged(key[0], key[1], gathering.parent_index, parts))
+        open_merge.flush_due = False
+        if open_merge.merge.expected <= 0:
+            del self._merges[key]
+        if parts := open_merge.merge.take():
+            to = wire.address(open_merge.parent) if open_merge.parent else key[0]
+            self._post(to, wire.Merged(key[0], key[1], open_merge.parent_index, parts))
 
     def grow_older(self, seconds: float) -> None:
         """Give up on merges that dead ranks keep open. Answers that come after all go straight to the caller."""
-        for key, gathering in list(self._gatherings.items()):
-            gathering.age += seconds
-            if gathering.age > _FORGET_AFTER:
-                gathering.merge.expected = 0
+        for key, open_merge in list(self._merges.items()):
+            open_merge.age += seconds
+            if open_merge.age > _FORGET_AFTER:
+                open_merge.merge.expected = 0
                 self._flush(key)

@@ -1,4 +1,4 @@
-"""The daemon's part in shortcuts: it sends the copies that nodes leave in the spool, in batches."""
+"""The daemon's part in shortcuts: it sends the copies that processes leave in the spool, in batches."""
 
 from __future__ import annotations
 

@@ -14,9 +14,8 @@ from monarch_hpc.runtime.protocol.stats import printable
 
 _GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())
 _LEFT_OUT = ("name", "filename")  # Pickle drops these of some built-in exceptions.
-Link = tuple[
-    bytes, str, int, int, bool
-]  # An exception, its summary, its cause, its context, and whether that is hidden.
+# An exception, its summary, its cause, its context, and whether that is hidden.
+Link = tuple[bytes, str, int, int, bool]
 
 
 def summary(error: BaseException) -> str:

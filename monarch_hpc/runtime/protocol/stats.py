@@ -1,4 +1,7 @@
-"""What a `InspectRequest` at a host brings back. It is plain data, so whoever looks unpickles nothing."""
+"""What an `InspectRequest` brings back from a host. It is plain data, so the client unpickles nothing.
+
+Stacks are also saved as JSON in users' logs, so the fields' keys must stay.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +10,8 @@ import msgspec
 STACKS, LOAD, SPANS = "stacks", "load", "spans"
 
 Frame = tuple[str, int, str]  # File, line and function.
-Span = tuple[
-    str, str, int, float, float | None
-]  # Kind, name, thread key, and Unix times. No end means that it still runs.
+# Kind, name, thread key, and Unix times. No end means that it still runs.
+Span = tuple[str, str, int, float, float | None]
 
 
 class Thread(msgspec.Struct):
@@ -30,7 +32,7 @@ class Inside(msgspec.Struct):
     threads: list[Thread] = []
     actors: list[ActorLoad] = []
     gpu_bytes: int | None = None
-    thread_names: list[str] = msgspec.field(default_factory=list, name="lanes")  # Its key in saved stacks.
+    thread_names: list[str] = msgspec.field(default_factory=list, name="lanes")
     spans: bytes = b""  # An encoded list of `Span`, which the daemon need not open.
 
 

@@ -44,6 +44,6 @@ def may_change(command: str) -> set[str]:
     return found
 
 
-def ending(word: str) -> str:
+def path_suffix(word: str) -> str:
     """Return what the path in a word must end with, whatever the shell's variables and working directory are."""
     return "/" + re.sub(r"^(.*([$~*}][^/]*|(^|/)\.\.?)/)?", "", os.path.normpath(word)).lstrip("/")

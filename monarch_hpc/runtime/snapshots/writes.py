@@ -51,9 +51,9 @@ class Writes:
         """Only native code comes with a path. The project's own may write anything."""
         is_own = "/" in (text := text_of(path)) and "/site-packages/" not in text and "/lib-dynload/" not in text
         if name in _NATIVE or (is_own and disk.is_within(self._place(text), self._view.root)):
-            self._lose_sight()
+            self._mark_unseen()
 
-    def _lose_sight(self) -> None:
+    def _mark_unseen(self) -> None:
         if not self._is_unseen:
             self._is_unseen = True
             self._mark(self._view.root, UNSEEN)
@@ -109,7 +109,7 @@ class Writes:
         if len(self._others[kind]) < _MAX_OTHERS[kind]:
             self._others[kind].add(place)
         else:
-            self._lose_sight()
+            self._mark_unseen()
         return place in self._others[kind]
 
     def _mark(self, place: str, what: str) -> None:
@@ -149,10 +149,10 @@ class Writes:
         view, command = self._view, " ".join(map(text_of, words if isinstance(words, list | tuple) else [words]))
         if commands.is_python(command):
             if env is not None and not ({*map(os.fsdecode, env)} >= _KEPT):
-                self._lose_sight()
+                self._mark_unseen()
             return
         if not commands.is_harmless(command):
-            self._lose_sight()
+            self._mark_unseen()
         scripts = []
         for file in filter(None, (view.files.get(view.find(word)) for word in commands.words(command))):
             if not commands.runs_python(command) and view.is_outdated(file):
@@ -161,5 +161,5 @@ class Writes:
                 scripts += [os.fsdecode(disk.read(file.path))] if file.path.endswith((".sh", ".bash")) else []
         for word in commands.may_change("\n".join([command, *scripts])):
             for path in self._by_name.get(os.path.basename(word.rstrip("/")), ()):
-                if path.endswith(commands.ending(word)) or path == view.find(word):
+                if path.endswith(commands.path_suffix(word)) or path == view.find(word):
                     self._mark(path, NAMED)

@@ -1,4 +1,4 @@
-"""Ports that admit only the holders of a ticket, which travels over the authenticated link."""
+"""Ports that admit only the holders of a dial token, which travels over the authenticated link."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def place_of(host: str) -> str:
 
 
 def listen_as(host: str) -> tuple[socket.socket, wire.DialToken]:
-    """Listen where peers reach `host`, which is this one. The ticket has a new secret."""
+    """Listen where peers reach `host`, which is this one. The dial token has a new secret."""
     place = place_of(host)
     # Here a host's name may mean loopback, while peers know it by another address.
     listener = network.listen(place if place in network.resolve(place) or place == "localhost" else "")

@@ -70,7 +70,7 @@ class Loop(Timers):
         self.touched: set[Socket] = set()
         self._posted: deque[Action] = deque()
         self._signals: dict[int, Any] = {}
-        self._is_brisk, self._crowded_until = False, 0.0
+        self._is_busy, self._crowded_until = False, 0.0
         self._wakeup_fd, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.add_reader(self._wakeup_fd, self._run_posted)
 
@@ -113,13 +113,13 @@ class Loop(Timers):
         That helps only while no other process wants the core. A poll that overruns shows that one does.
         """
         began, events = time.monotonic(), []
-        if self._is_brisk and began > self._crowded_until:
+        if self._is_busy and began > self._crowded_until:
             while not (events := self._epoll.poll(0, 256)) and time.monotonic() < began + _POLL:
                 os.sched_yield()
             if time.monotonic() > began + _OVERRUN:
                 self._crowded_until = began + _CROWDED
         events = events or self._epoll.poll(timeout, 256)
-        self._is_brisk = time.monotonic() < began + _POLL
+        self._is_busy = time.monotonic() < began + _POLL
         return events
 
     def turn(self) -> None:
@@ -139,7 +139,7 @@ class Loop(Timers):
         for signum, previous in self._signals.items():
             signal.signal(signum, previous)
             signal.set_wakeup_fd(-1)
-        ringer, self._wakeup_writer = self._wakeup_writer, -1
-        os.close(ringer)
+        writer, self._wakeup_writer = self._wakeup_writer, -1
+        os.close(writer)
         os.close(self._wakeup_fd)
         self._epoll.close()

@@ -1,4 +1,4 @@
-"""A host's spool: a pipe in which its nodes leave small frames for the daemon.
+"""A host's spool: a pipe in which its processes leave small frames for the daemon.
 
 A write is whole or nothing, wakes nobody unless the daemon is watching, and outlives its writer.
 """

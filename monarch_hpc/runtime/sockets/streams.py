@@ -1,7 +1,7 @@
 """Plain connections for bulk bytes, which CURVE is too slow for.
 
-One end opens a listener for a single connection, and sends its ticket over the authenticated link. Only the bytes of
-buffers travel this way, never a pickle. Like gloo's and NCCL's, they are not encrypted.
+One end opens a listener for a single connection, and sends its dial token over the authenticated link. Only the bytes
+of buffers travel this way, never a pickle. Like gloo's and NCCL's, they are not encrypted.
 """
 
 from __future__ import annotations
@@ -16,19 +16,19 @@ import time
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import dial_tokens
 
-_TOKEN_BYTES = dial_tokens.SECRET_BYTES // 2
+_HALF_SECRET = dial_tokens.SECRET_BYTES // 2
 _STRANGERS = 64
 CONNECT_TIMEOUT = 3
 
 
 class OneShotListener:
-    """Listens as `host`, which is this one, until a peer shows the token."""
+    """Listens as `host`, which is this one, until a peer shows the first half of the secret."""
 
     def __init__(self, host: str) -> None:
         self._listener, self.dial_token = dial_tokens.listen_as(host)
 
     def accept(self, timeout: float) -> socket.socket:
-        """Return the connection that shows the token, and close the listener."""
+        """Return that peer's connection, and close the listener."""
         deadline, poll = time.monotonic() + timeout, select.poll()
         callers: dict[int, socket.socket] = {}
         try:
@@ -37,7 +37,7 @@ class OneShotListener:
                 fd = ready[-1][0]
                 if fd in callers:
                     poll.unregister(fd)
-                    if self._has_token(caller := callers.pop(fd)):
+                    if self._knows_secret(caller := callers.pop(fd)):
                         return caller
                     caller.close()
                     continue
@@ -52,9 +52,9 @@ class OneShotListener:
             for caller in (*callers.values(), self._listener):
                 caller.close()
 
-    def _has_token(self, caller: socket.socket) -> bool:
+    def _knows_secret(self, caller: socket.socket) -> bool:
         with contextlib.suppress(OSError):
-            if hmac.compare_digest(caller.recv(_TOKEN_BYTES), self.dial_token.secret[:_TOKEN_BYTES]):
+            if hmac.compare_digest(caller.recv(_HALF_SECRET), self.dial_token.secret[:_HALF_SECRET]):
                 caller.sendall(_countersign(self.dial_token))
                 return True
         return False
@@ -66,15 +66,15 @@ class OneShotListener:
 
 
 def _countersign(dial_token: wire.DialToken) -> bytes:
-    return dial_token.secret[_TOKEN_BYTES:]
+    return dial_token.secret[_HALF_SECRET:]
 
 
 def dial(dial_token: wire.DialToken) -> socket.socket:
-    """Connect to a listener. It must know the other half of the token, or a stranger has taken over its port."""
+    """Connect to a listener. It must know the other half of the secret, or a stranger has taken over its port."""
     connection = socket.create_connection((dial_token.place, dial_token.port), CONNECT_TIMEOUT)
     try:
-        connection.sendall(dial_token.secret[:_TOKEN_BYTES])
-        if not hmac.compare_digest(connection.recv(_TOKEN_BYTES), _countersign(dial_token)):
+        connection.sendall(dial_token.secret[:_HALF_SECRET])
+        if not hmac.compare_digest(connection.recv(_HALF_SECRET), _countersign(dial_token)):
             raise ConnectionError("The other end does not know the token.")
     except BaseException:
         connection.close()

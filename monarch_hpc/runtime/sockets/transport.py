@@ -4,9 +4,9 @@ Within a host, each process reads one ZeroMQ inbox in the daemon's private folde
 one secret on both ends, so a stranger's bytes never reach Python. No socket has a high-water mark, since ZeroMQ would
 drop messages or block a relay at it; senders bound memory with credit instead.
 
-Beside each inbox is a *datagram socket*. It wakes one thread where ZeroMQ wakes three, so a small call or
-answer takes it whenever it has room. Only messages that may overtake others do. The *fd socket*, another datagram
-socket, takes the descriptors of `bulk` data. A `OneWay` socket is either end of a shortcut between hosts.
+Beside each inbox are two Unix datagram sockets. The one called the *datagram socket* wakes one thread where ZeroMQ
+wakes three, so a small message that may overtake others takes it whenever it has room. The *fd socket* takes the
+descriptors of `bulk` data. A `OneWay` socket is either end of a shortcut between hosts.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ _DATAGRAM_REST = 0.005  # After finding a datagram socket full. In a flood ZeroM
 
 
 def socket_files(folder: str, name: str) -> tuple[str, str, str]:
-    """Return the paths of a node's inbox, datagram socket and fd socket."""
+    """Return the paths of a process's inbox, datagram socket and fd socket."""
     inbox = f"{folder}/{name or 'daemon'}"
     return inbox, f"{inbox}-dg", f"{inbox}-fd"
 
@@ -120,7 +120,7 @@ class Dialled(Socket):
 
 
 class OneWay(Socket):
-    """An end of shortcuts. It either serves or dials, and each connection has its ticket's token for a key."""
+    """An end of shortcuts. It either serves or dials, and each connection has its dial token's secret for a key."""
 
     def serve(self, listener: socket.socket, dial_token: DialToken) -> None:
         listener.setblocking(False)
