@@ -22,17 +22,17 @@ def stacks_arguments(parser: argparse.ArgumentParser) -> None:
 
 def stacks(args: argparse.Namespace) -> None:
     """Show where every proc is, with the odd ranks first."""
+    from monarch_hpc.extension import inspection
     from monarch_hpc.observe import collecting, stacks
-    from monarch_hpc.runtime.protocol import stats
 
     current = collecting.find(args.handle, or_latest=True)
     if args.saved or current.over:
-        picture = collecting.saved(current)
+        job = collecting.saved(current)
     else:
-        with contextlib.closing(collecting.Survey(current)) as links:
-            picture = links.look(stats.STACKS)
+        with contextlib.closing(collecting.ServerInspector(current)) as inspector:
+            job = inspector.collect(inspection.STACKS)
     width = shutil.get_terminal_size().columns
-    print(json.dumps(stacks.to_json(picture), indent=2) if args.json else stacks.render(picture, width))
+    print(json.dumps(stacks.to_json(job), indent=2) if args.json else stacks.render(job, width))
 
 
 def top_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,8 +49,8 @@ def top(args: argparse.Namespace) -> None:
 
     if not 0.1 <= args.interval < math.inf:
         raise UsageError(f"--interval takes seconds from 0.1 up, not {args.interval:g}.")
-    with contextlib.closing(collecting.Survey(collecting.find(args.handle))) as links:
-        samples = top.samples(links, args.interval, args.sort)
+    with contextlib.closing(collecting.ServerInspector(collecting.find(args.handle))) as inspector:
+        samples = top.samples(inspector, args.interval, args.sort)
         if args.json:
             rows, silent = next(samples)
             print(json.dumps({"rows": [row._asdict() for row in rows], "silent_hosts": silent}, indent=2))
@@ -67,20 +67,18 @@ def trace(args: argparse.Namespace) -> None:
     """Write the latest spans of all procs on one timeline, for Perfetto."""
     import msgspec
 
+    from monarch_hpc.extension import inspection
     from monarch_hpc.launch.store import status
     from monarch_hpc.observe import collecting, trace
-    from monarch_hpc.runtime.protocol import stats
 
-    with contextlib.closing(collecting.Survey(collecting.find(args.handle))) as links:
-        picture = links.look(stats.SPANS)
-    events = trace.events(picture)
+    with contextlib.closing(collecting.ServerInspector(collecting.find(args.handle))) as inspector:
+        job = inspector.collect(inspection.SPANS)
+    events = trace.events(job)
     try:
         Path(args.output).write_bytes(msgspec.json.encode({"traceEvents": events, "displayTimeUnit": "ms"}))
     except OSError as error:
         raise UsageError(f"Cannot write {args.output}: {error.strerror}. Give another file with -o.") from None
-    if missing := picture.silent + [
-        f"{one.label} ({one.sight.trouble})" for one in picture.procs() if one.sight.trouble
-    ]:
+    if missing := job.silent + [f"{one.label} ({one.stats.trouble})" for one in job.procs() if one.stats.trouble]:
         status.say(f"no answer from {', '.join(missing)}.")
     count = sum(event["ph"] == "X" for event in events)
     status.say(f"wrote {count:,} spans to {args.output}. Open it at https://ui.perfetto.dev.")

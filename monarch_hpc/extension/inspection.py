@@ -1,5 +1,18 @@
-"""What daemons report of their processes. It is plain data, so whoever inspects a job unpickles nothing."""
+"""Asking daemons about their processes. The answers are plain data, so whoever inspects a job unpickles nothing."""
 
-from monarch_hpc.runtime.protocol.stats import LOAD, SPANS, STACKS, Frame, HostStats, ProcStats, Span
+from monarch_hpc.runtime.daemon.inspect_client import InspectClient, InspectedProc, JobStats
+from monarch_hpc.runtime.protocol.stats import LOAD, SPANS, STACKS, Frame, HostStats, Span
+from monarch_hpc.runtime.protocol.wire import Malformed
 
-__all__ = ["LOAD", "SPANS", "STACKS", "Frame", "HostStats", "ProcStats", "Span"]
+__all__ = [
+    "LOAD",
+    "SPANS",
+    "STACKS",
+    "Frame",
+    "HostStats",
+    "InspectClient",
+    "InspectedProc",
+    "JobStats",
+    "Malformed",
+    "Span",
+]

@@ -5,13 +5,14 @@ A `ProcGroup` is all the procs of one `spawn_procs`. Ranks here are ranks in tha
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from monarch_hpc.actor import ActorMesh, Future, HostMesh, ProcMesh
 from monarch_hpc.actor.calls.actor_mesh import spawn_actors
 from monarch_hpc.actor.procs.proc_mesh import mesh_of, run_on
 from monarch_hpc.runtime.calls import membership, supervision
+from monarch_hpc.runtime.calls.future import outcome
 from monarch_hpc.runtime.calls.membership import Membership
 from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.controller import console
@@ -29,6 +30,7 @@ __all__ = [
     "group_of",
     "includes_this_process",
     "is_original",
+    "known_of_ranks",
     "membership_of",
     "mesh_of",
     "owned_procs",
@@ -94,6 +96,23 @@ def membership_of(actors: ActorMesh[Any]) -> Membership:
 def ended_actors(actors: ActorMesh[Any]) -> Mapping[int, ExitReason]:
     """Return why each actor that is known to be gone has ended, by rank. The mapping stays up to date."""
     return actors._remote.ended
+
+
+def known_of_ranks(
+    mesh: HostMesh | ProcMesh | ActorMesh[Any],
+) -> tuple[Callable[[int], str] | None, Callable[[int], ExitReason | None] | None]:
+    """Return functions from a rank to its host's name and to why it has ended, or None for what is not known here.
+
+    This sends nothing and waits for nothing.
+    """
+    if isinstance(mesh, ActorMesh):
+        return group_of(mesh).hostname, ended_actors(mesh).get
+    started: Future[Any] = mesh._shared.hosts if isinstance(mesh, HostMesh) else mesh._procs
+    if not (known := started.done() and outcome(started)[0]):
+        return None, None
+    if isinstance(mesh, HostMesh):
+        return lambda rank: known[rank].hostname, lambda rank: known[rank].lost
+    return known.group.hostname, known.owned.membership.ended.get if known.owned else None
 
 
 def set_forwarding(procs: ProcMesh, is_on: bool, window: float | None = None) -> Future[None]:

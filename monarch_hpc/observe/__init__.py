@@ -1,4 +1,5 @@
 """Looking into a running job from outside: `monarch stacks`, `top` and `trace`.
 
-`survey` asks the daemons that the store names. The other modules turn its answers into text and files.
+`collecting` asks the daemons that the store names. `stacks`, `top` and `trace` turn the answers into text and files.
+`listing` puts a controller in the store. `tables` and `log_options` serve meshes' display and `logging_option`.
 """

@@ -8,39 +8,31 @@ from html import escape
 from typing import Any
 
 from monarch_hpc.actor import ActorMesh, HostMesh, ProcMesh, ValueMesh
-from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.shape import Point
+from monarch_hpc.extension import meshes
+from monarch_hpc.shape import Point, shape_of
 
 _ROWS = 32
-_short = reprlib.Repr()
-_short.maxstring = _short.maxother = 200
-_short.maxdict = _short.maxlist = _short.maxtuple = 16
 
 Columns = dict[str, Callable[[int], str]]  # Each takes a rank of the whole mesh, of which a view has only some.
 
 
-def _known(future: Future[Any]) -> Any:
-    return future._result() if future.done() and not future.exception() else None
+def _shorten(value: Any) -> str:
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = 200
+    short.maxdict = short.maxlist = short.maxtuple = 16
+    return short.repr(value)
 
 
-def _state(ending: Any) -> str:
-    return "live" if not ending else "stopped" if ending.orderly else "failed"
+def _state(reason: meshes.ExitReason | None) -> str:
+    return "live" if not reason else "stopped" if reason.orderly else "failed"
 
 
 def _columns(mesh: HostMesh | ProcMesh | ActorMesh[Any] | ValueMesh[Any]) -> Columns:
     if isinstance(mesh, ValueMesh):
-        return {"value": lambda rank: _short.repr(mesh.get(mesh._shape.ndslice.index(rank)))}
-    if isinstance(mesh, ActorMesh):
-        remote = mesh._remote
-        return {"host": remote.membership.group.hostname, "state": lambda rank: _state(remote.ended.get(rank))}
-    if isinstance(mesh, HostMesh):
-        hosts = _known(mesh._shared.hosts)
-        columns: Columns = {"host": lambda rank: hosts[rank].hostname, "state": lambda rank: _state(hosts[rank].lost)}
-        return columns if hosts else {}
-    if not (procs := _known(mesh._procs)):
-        return {}
-    columns = {"host": procs.group.hostname}
-    return columns | ({"state": lambda rank: _state(procs.owned.membership.ended.get(rank))} if procs.owned else {})
+        return {"value": lambda rank: _shorten(mesh.get(shape_of(mesh).ndslice.index(rank)))}
+    hostname, exit_reason = meshes.known_of_ranks(mesh)
+    columns: Columns = {"host": hostname} if hostname else {}
+    return columns | ({"state": lambda rank: _state(exit_reason(rank))} if exit_reason else {})
 
 
 def html(mesh: HostMesh | ProcMesh | ActorMesh[Any] | ValueMesh[Any]) -> str:
@@ -50,7 +42,7 @@ def html(mesh: HostMesh | ProcMesh | ActorMesh[Any] | ValueMesh[Any]) -> str:
     columns, count = _columns(mesh), len(mesh)
     rows = [
         row("td", [index, *Point(index, mesh.extent).values(), *(cell(rank) for cell in columns.values())])
-        for index, rank in zip(range(_ROWS), mesh._shape.ndslice, strict=False)
+        for index, rank in zip(range(_ROWS), shape_of(mesh).ndslice, strict=False)
     ]
     title = f"ValueMesh({mesh.extent})" if isinstance(mesh, ValueMesh) else repr(mesh)
     more = f"<p>... and {count - _ROWS:,} more</p>" if count > _ROWS else ""

@@ -1,4 +1,4 @@
-"""A table of procs and actors. Rates come from two looks."""
+"""A table of procs and actors. Rates come from two samples."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from monarch_hpc.observe.collecting import Picture, Proc, Survey
-from monarch_hpc.runtime.protocol import stats
+from monarch_hpc.extension.inspection import LOAD, InspectedProc, JobStats
+from monarch_hpc.observe.collecting import ServerInspector
 
 _FIRST_PAUSE = 0.5
 _PIPE_WIDTH = 200
@@ -48,25 +48,25 @@ class Row(NamedTuple):
 Sample = tuple[list[Row], list[str]]  # With the hosts that have not answered.
 
 
-def _calls(proc: Proc) -> dict[tuple[str, int], int]:
+def _calls(proc: InspectedProc) -> dict[tuple[str, int], int]:
     """Count by name and, among namesakes, by order."""
     seen: Counter[str] = Counter()
     calls = {}
-    for actor in proc.sight.inside.actors:
+    for actor in proc.stats.inside.actors:
         seen[actor.name] += 1
         calls[actor.name, seen[actor.name]] = actor.calls
     return calls
 
 
-def _rows_of(proc: Proc, before: Proc | None) -> Iterator[Row]:
-    sight, cpu, earlier = proc.sight, None, _calls(before) if before else {}
+def _rows_of(proc: InspectedProc, before: InspectedProc | None) -> Iterator[Row]:
+    stats, cpu, earlier = proc.stats, None, _calls(before) if before else {}
     seconds = max(proc.host.time - before.host.time, 1e-3) if before else 1
     if before:
-        cpu = round(100 * max(sight.cpu_seconds - before.sight.cpu_seconds, 0) / seconds, 1)
-    row = Row(proc.label, proc.host.hostname, sight.pid, cpu, sight.memory_bytes, sight.inside.gpu_bytes)
-    if not sight.inside.actors:
-        yield row._replace(note=sight.trouble)
-    for actor, key in zip(sight.inside.actors, _calls(proc), strict=True):
+        cpu = round(100 * max(stats.cpu_seconds - before.stats.cpu_seconds, 0) / seconds, 1)
+    row = Row(proc.label, proc.host.hostname, stats.pid, cpu, stats.memory_bytes, stats.inside.gpu_bytes)
+    if not stats.inside.actors:
+        yield row._replace(note=stats.trouble)
+    for actor, key in zip(stats.inside.actors, _calls(proc), strict=True):
         rate = round(max(actor.calls - earlier[key], 0) / seconds, 1) if key in earlier else None
         own = row._replace(actor=actor.name, queue=actor.queued, calls_per_second=rate)
         for name, age in actor.running[:1]:
@@ -74,20 +74,20 @@ def _rows_of(proc: Proc, before: Proc | None) -> Iterator[Row]:
         yield own
 
 
-def rows(now: Picture, before: Picture) -> list[Row]:
-    earlier = {(proc.host.hostname, proc.sight.name, proc.sight.pid): proc for proc in before.procs()}
+def rows(now: JobStats, before: JobStats) -> list[Row]:
+    earlier = {(proc.host.hostname, proc.stats.name, proc.stats.pid): proc for proc in before.procs()}
     return [
         row
         for proc in now.procs()
-        for row in _rows_of(proc, earlier.get((proc.host.hostname, proc.sight.name, proc.sight.pid)))
+        for row in _rows_of(proc, earlier.get((proc.host.hostname, proc.stats.name, proc.stats.pid)))
     ]
 
 
-def samples(survey: Survey, interval: float, order: str | None) -> Iterator[Sample]:
-    before, pause = survey.look(stats.LOAD), min(_FIRST_PAUSE, interval)
+def samples(inspector: ServerInspector, interval: float, order: str | None) -> Iterator[Sample]:
+    before, pause = inspector.collect(LOAD), min(_FIRST_PAUSE, interval)
     while True:
-        survey.idle(pause)
-        now = survey.look(stats.LOAD)
+        inspector.idle(pause)
+        now = inspector.collect(LOAD)
         found = rows(now, before)
         yield sorted(found, key=lambda row: -(getattr(row, _ORDERS[order]) or 0)) if order else found, now.silent
         before, pause = now, interval

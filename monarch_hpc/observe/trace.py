@@ -7,9 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from monarch_hpc.observe.collecting import Picture, Proc
-from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.protocol.stats import Span
+from monarch_hpc.extension.inspection import InspectedProc, JobStats, Span
 
 
 def _track_for(tracks: list[list[float]], began: float, ended: float) -> int:
@@ -26,7 +24,7 @@ def _track_for(tracks: list[list[float]], began: float, ended: float) -> int:
     return index
 
 
-def _events_of(proc: Proc, pid: int, spans: list[Span], origin: float) -> Iterator[dict[str, Any]]:
+def _events_of(proc: InspectedProc, pid: int, spans: list[Span], origin: float) -> Iterator[dict[str, Any]]:
     def metadata(name: str, tid: int, /, **args: Any) -> dict[str, Any]:
         return {"ph": "M", "name": name, "pid": pid, "tid": tid, "args": args}
 
@@ -39,20 +37,20 @@ def _events_of(proc: Proc, pid: int, spans: list[Span], origin: float) -> Iterat
         track = 0 if kind == "log" else _track_for(tracks.setdefault(thread_key, []), began, until)
         if (thread_key, track) not in tids:
             tids[thread_key, track] = len(tids) + 1
-            yield metadata("thread_name", len(tids), name=proc.sight.inside.thread_names[thread_key])
+            yield metadata("thread_name", len(tids), name=proc.stats.inside.thread_names[thread_key])
         start = round((began - origin) * 1e6)
         event = {"name": name, "cat": kind, "pid": pid, "tid": tids[thread_key, track], "ts": start}
         if kind == "log":
             yield event | {"ph": "i", "s": "t"}
         else:
-            args = {"actor": proc.sight.inside.thread_names[thread_key], **({} if ended else {"unfinished": True})}
+            args = {"actor": proc.stats.inside.thread_names[thread_key], **({} if ended else {"unfinished": True})}
             yield event | {"ph": "X", "dur": round((until - origin) * 1e6) - start, "args": args}
 
 
-def events(picture: Picture) -> list[dict[str, Any]]:
+def events(job: JobStats) -> list[dict[str, Any]]:
     """Return the trace's events. Its time 0 is the start of the earliest span."""
-    procs = [proc for proc in picture.procs() if proc.sight.inside.spans]
-    spans = [wire.decode_as(proc.sight.inside.spans, type=list[Span]) for proc in procs]
+    procs = [proc for proc in job.procs() if proc.stats.inside.spans]
+    spans = [proc.spans() for proc in procs]
     origin = min((span[3] for own in spans for span in own), default=0)
     return [
         event

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, NoReturn
 
 from monarch_hpc import config
 from monarch_hpc.actor import ActorError, Future, context
-from monarch_hpc.rdma.backends.tcp import Deadline, Exposed
+from monarch_hpc.extension.futures import Background
+from monarch_hpc.rdma.backends import Deadline, Exposed
+from monarch_hpc.rdma.backends.tcp import TcpExposed
 from monarch_hpc.rdma.memory import Region
-from monarch_hpc.runtime.calls.future import Background
 
 __all__ = ["RDMAAction", "RDMABuffer", "get_rdma_backend", "is_available", "is_ibverbs_available", "is_rdma_available"]
 
@@ -19,7 +20,7 @@ _AT_ONCE = 16
 
 def get_rdma_backend() -> str:
     """Return "tcp", or "none" if `rdma_allow_tcp_fallback` is off. There is no "ibverbs" backend."""
-    return Exposed.backend if config.current["rdma_allow_tcp_fallback"] else "none"
+    return TcpExposed.backend if config.current["rdma_allow_tcp_fallback"] else "none"
 
 
 def is_available() -> bool:
@@ -44,7 +45,7 @@ class RDMABuffer:
         if not is_available():
             raise RuntimeError("RDMA is not available: there is no ibverbs backend. Set rdma_allow_tcp_fallback=True.")
         self._size, self._read_only = region.size, region.read_only
-        self._exposed = Exposed(region)
+        self._exposed: Exposed = TcpExposed(region)
         self.owner = str(context().actor_instance)
         self.backend = self._exposed.backend
 
@@ -67,7 +68,7 @@ class RDMABuffer:
         return f"RDMABuffer({self._size:,} bytes of {self.owner})"
 
 
-class _Transfer(NamedTuple):
+class _Operation(NamedTuple):
     buffer: RDMABuffer
     local: Region
     size: int
@@ -78,13 +79,13 @@ class RDMAAction:
     """A batch of transfers, which run at once and in no order. It can be submitted again."""
 
     def __init__(self) -> None:
-        self._transfers: list[_Transfer] = []
+        self._transfers: list[_Operation] = []
 
     def read_remote(self, dst: Any, buffer: RDMABuffer) -> RDMAAction:
         local = Region(dst, to_write=True)
         if local.size < buffer.size():
             raise ValueError(f"The destination has {local.size:,} bytes, fewer than the buffer's {buffer.size():,}.")
-        return self._add(_Transfer(buffer, local, buffer.size(), True))
+        return self._add(_Operation(buffer, local, buffer.size(), True))
 
     def write_remote(self, buffer: RDMABuffer, src: Any) -> RDMAAction:
         local = Region(src)
@@ -92,9 +93,9 @@ class RDMAAction:
             raise ValueError(f"The source has {local.size:,} bytes, more than the buffer's {buffer.size():,}.")
         if buffer._read_only:
             raise ValueError("This buffer's memory is read-only. Make it from a bytearray or a tensor.")
-        return self._add(_Transfer(buffer, local, local.size, False))
+        return self._add(_Operation(buffer, local, local.size, False))
 
-    def _add(self, new: _Transfer) -> RDMAAction:
+    def _add(self, new: _Operation) -> RDMAAction:
         for old in self._transfers:
             written, other = (new, old) if new.reading else (old, new)
             if written.reading and written.local.overlaps(written.size, other.local, other.size):
@@ -114,7 +115,7 @@ class RDMAAction:
         return Background(f"{len(transfers)} RDMA transfers.", lambda: _run(transfers, timeout))
 
 
-def _run(transfers: list[_Transfer], timeout: float) -> None:
+def _run(transfers: list[_Operation], timeout: float) -> None:
     """Return or raise only when nothing touches the local memory any more."""
     deadline = Deadline(timeout)
     with ThreadPoolExecutor(_AT_ONCE, "monarch-rdma") as pool:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from monarch_hpc.runtime.sockets import bulk
+from monarch_hpc.extension.pickling import memory_at
 
 
 class Region:
@@ -80,4 +80,4 @@ def _is_flat(torch: Any, tensor: Any) -> bool:
 
 
 def _memory_of(tensor: Any) -> memoryview:
-    return bulk.memory_at(tensor.data_ptr(), tensor.nbytes, tensor)
+    return memory_at(tensor.data_ptr(), tensor.nbytes, tensor)

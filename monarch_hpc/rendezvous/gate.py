@@ -21,8 +21,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from monarch_hpc.rendezvous import owners
-from monarch_hpc.rendezvous.pmi import World
-from monarch_hpc.rendezvous.store import Store
+from monarch_hpc.rendezvous.pmi import PmiServer
+from monarch_hpc.rendezvous.store import StoreServer
 
 Ends = tuple[str, int, str, int]
 Serve = Callable[[bytes, StreamReader, StreamWriter, str], Awaitable[None]]
@@ -59,14 +59,14 @@ class _Gate:
         self._vouchers: list[_Voucher] = []
         self._unknown: dict[StreamWriter, None] = {}  # The oldest first.
         self._refused: set[str] = set()
-        self._visits: dict[Any, StreamWriter] = {}
+        self._connections: dict[Any, StreamWriter] = {}
         self._admitted: set[StreamWriter] = set()
 
     async def run(self, listeners: list[int], control: socket.socket) -> None:
         """Accept until the proc hangs up, and then serve the clients that remain."""
         servers = []
         for fd in listeners:
-            servers.append(await asyncio.start_server(self._visit, sock=(listener := socket.socket(fileno=fd))))
+            servers.append(await asyncio.start_server(self._on_connection, sock=(listener := socket.socket(fileno=fd))))
             listener.listen(1 << 16)  # All ranks come at once, but asyncio accepts as many at a time as it lets wait.
         control.setblocking(False)
         with contextlib.suppress(OSError):
@@ -74,12 +74,12 @@ class _Gate:
         for server in servers:
             server.close()
         control.close()
-        for writer in set(self._visits.values()) - self._admitted:
+        for writer in set(self._connections.values()) - self._admitted:
             writer.close()
-        await asyncio.gather(*self._visits, return_exceptions=True)
+        await asyncio.gather(*self._connections, return_exceptions=True)
 
-    async def _visit(self, reader: StreamReader, writer: StreamWriter) -> None:
-        self._visits[asyncio.current_task()] = writer
+    async def _on_connection(self, reader: StreamReader, writer: StreamWriter) -> None:
+        self._connections[asyncio.current_task()] = writer
         try:
             with contextlib.suppress(OSError, EOFError):
                 await self._admit(reader, writer)
@@ -87,7 +87,7 @@ class _Gate:
             writer.close()
             self._unknown.pop(writer, None)
             self._admitted.discard(writer)
-            del self._visits[asyncio.current_task()]
+            del self._connections[asyncio.current_task()]
 
     async def _admit(self, reader: StreamReader, writer: StreamWriter) -> None:
         connection = writer.get_extra_info("socket")
@@ -155,21 +155,21 @@ def _vouch(link: socket.socket) -> None:
 
 
 def main() -> None:
-    """Read an order from the proc, and answer with what keeps it from being carried out, or with null."""
+    """Read a request from the proc, and answer with its error or with null. The arguments are signals to ignore."""
     # SLURM sends its warnings to every process of a job, and ranks need their store to save a checkpoint.
-    for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(signum, signal.SIG_IGN)
+    for signum in sys.argv[1:]:
+        signal.signal(int(signum), signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     control = socket.socket(fileno=0)
     with control.makefile("rb") as file:
-        order = json.loads(file.readline())
+        request = json.loads(file.readline())
     try:
         owners.check()
-        link = None if "listeners" in order else _dial(**order)
+        link = None if "listeners" in request else _dial(**request)
     except OSError as error:
         return control.sendall(_line(str(error)))
     control.sendall(_line(None))
     if link:
         return _vouch(link)
-    server = World(order["hostnames"]) if order["protocol"] == "pmi" else Store()
-    asyncio.run(_Gate(order["secret"], server.serve).run(order["listeners"], control))
+    server = PmiServer(request["hostnames"]) if request["protocol"] == "pmi" else StoreServer()
+    asyncio.run(_Gate(request["secret"], server.serve).run(request["listeners"], control))

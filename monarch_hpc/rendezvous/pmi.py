@@ -20,7 +20,9 @@ def _mapping(hostnames: list[str]) -> str:
     return f"(vector,{','.join(map(str, blocks))})".replace(" ", "")
 
 
-class World:
+class PmiServer:
+    """Serves the ranks of one MPI world."""
+
     def __init__(self, hostnames: list[str]) -> None:
         """`hostnames` has an entry for each rank."""
         self._size, self._is_broken = len(hostnames), False

@@ -23,19 +23,19 @@ def _sized(data: bytes) -> bytes:
 
 
 @dataclass
-class _Round:
+class _GroupRound:
     number: int
     members: set[str] = field(default_factory=set)
     is_over: bool = False
 
 
-class Store:
+class StoreServer:
     def __init__(self) -> None:
         self.values: dict[bytes, bytes] = {}
         self.queues: dict[bytes, deque[bytes]] = defaultdict(deque)
         self.waiting: dict[bytes, dict[_Client, None]] = defaultdict(dict)
-        self.round = _Round(0)
-        self.rounds: dict[str, _Round] = {}  # The last that each process has joined.
+        self.round = _GroupRound(0)
+        self.rounds: dict[str, _GroupRound] = {}  # The last that each process has joined.
 
     async def serve(self, first: bytes, reader: StreamReader, writer: StreamWriter, process: str) -> None:
         client, query = _Client(self, reader, writer, process), first[0]
@@ -67,7 +67,7 @@ class Store:
 class _Client:
     """One connection. A query's method reads its arguments, and returns the answer if one is due."""
 
-    def __init__(self, store: Store, reader: StreamReader, writer: StreamWriter, process: str) -> None:
+    def __init__(self, store: StoreServer, reader: StreamReader, writer: StreamWriter, process: str) -> None:
         self._store, self._read, self._writer, self._process = store, reader.readexactly, writer, process
         self._round = store.rounds.get(process, store.round)
         self._has_joined = self._is_member = False
@@ -76,7 +76,7 @@ class _Client:
     def _join(self) -> None:
         store = self._store
         if store.round.is_over or self._process in store.round.members:
-            store.round = _Round(store.round.number + 1)
+            store.round = _GroupRound(store.round.number + 1)
         self._round = store.rounds[self._process] = store.round
         self._has_joined = True
 

@@ -7,17 +7,16 @@ import runpy
 import sys
 
 from monarch_hpc.actor import Actor, ProcMesh, context, endpoint, returns_future
-from monarch_hpc.actor.procs.proc_mesh import run_on
-from monarch_hpc.runtime.base import network
-from monarch_hpc.runtime.base.network import AddrType
-from monarch_hpc.runtime.proc import gpus
+from monarch_hpc.extension import libraries, network
+from monarch_hpc.extension.futures import wait
+from monarch_hpc.extension.meshes import group_of, run_on
+from monarch_hpc.extension.network import AddrType
+from monarch_hpc.shape import shape_of
 from monarch_hpc.spmd import hosting
 from monarch_hpc.spmd.mpi import setup_mpi
 from monarch_hpc.spmd.variables import set_variables
 
 __all__ = ["SPMDActor", "setup_mpi", "setup_torch_elastic_env", "setup_torch_elastic_env_async"]
-
-_served_ip = hosting.served_ip
 
 
 def _checked_port(port: int) -> int:
@@ -33,8 +32,8 @@ async def setup_torch_elastic_env_async(
     if (master_addr is None) != (master_port is None):
         raise ValueError("Give both master_addr and master_port, or neither.")
     place = master_addr or use_ipaddr, _checked_port(master_port or 0)
-    meetings = await run_on(hosting.first_of(procs), hosting.serve, "torch", procs, *place)
-    await run_on(procs, set_variables, meetings.values()[0])
+    infos = await run_on(hosting.first_of(procs), hosting.serve, "torch", procs, *place)
+    await run_on(procs, set_variables, infos.values()[0])
 
 
 def setup_torch_elastic_env(
@@ -45,16 +44,16 @@ def setup_torch_elastic_env(
     The last dimension counts the procs of a host. Each call starts an empty store on rank 0's host, by default at a
     free port. It admits only your own processes on the mesh's hosts.
     """
-    returns_future(setup_torch_elastic_env_async)(procs, master_addr, master_port, use_ipaddr)._result()
+    wait(returns_future(setup_torch_elastic_env_async)(procs, master_addr, master_port, use_ipaddr))
 
 
 def _join(addr: str, port: int) -> None:
     """No rank connects before the store is up, or it might reach a stranger who has taken the port."""
     me = context().actor_instance
     procs, port = me.proc_mesh, _checked_port(port)
-    occasion = (me.name, procs._group.id, repr(procs._shape), addr, port)
-    meetings = run_on(hosting.first_of(procs), hosting.serve, "torch", procs, addr, port, occasion).get()
-    set_variables(meetings.values()[0], me.rank)
+    key = (me.name, group_of(procs).id, repr(shape_of(procs)), addr, port)
+    infos = run_on(hosting.first_of(procs), hosting.serve, "torch", procs, addr, port, key).get()
+    set_variables(infos.values()[0], me.rank)
 
 
 class SPMDActor(Actor):
@@ -77,7 +76,7 @@ class SPMDActor(Actor):
         if len(script_args) <= is_module:
             raise ValueError('script_args is [path, *args] or ["-m", module, *args].')
         _join(master_addr, master_port)
-        gpus.leave_to_program()
+        libraries.leave_gpus_to_program()
         sys.argv = list(script_args[is_module:])
         sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.abspath(sys.argv[0])))
         try:

@@ -15,19 +15,16 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from monarch_hpc.actor import ProcMesh
-from monarch_hpc.actor.procs.proc_mesh import run_on
-from monarch_hpc.runtime.base import network, system
-from monarch_hpc.runtime.base.network import AddrType
-from monarch_hpc.runtime.calls.messenger import NODE
-from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.sockets import dial_tokens
+from monarch_hpc.extension import network, process, system
+from monarch_hpc.extension.meshes import group_of, run_on
+from monarch_hpc.extension.network import AddrType
+from monarch_hpc.shape import shape_of
 from monarch_hpc.spmd import nccl
 
 _RELEASE_SECONDS = 3  # For the server of procs that have just ended to give up its port.
-_helpers: list[subprocess.Popen[bytes]] = []
 
 
-class Meeting(NamedTuple):
+class RendezvousInfo(NamedTuple):
     """What all ranks need to know."""
 
     addr: str
@@ -38,11 +35,10 @@ class Meeting(NamedTuple):
 
 def served_ip() -> str | None:
     """Return the address of this host by which the controller reaches it, if that is over the network."""
-    url = wire.url_and_key(NODE.host)[0]
-    if not url.startswith("tcp://"):
+    if not (place := process.served_at()):
         return None
-    known = network.resolve(dial_tokens.place_of(NODE.host))
-    if any(not network.is_routable(ip) for ip in known) and socket.gethostname().lower() not in url:
+    known = network.resolve(place)
+    if any(not network.is_routable(ip) for ip in known) and socket.gethostname().lower() not in place:
         return "127.0.0.1"
     return next((ip for ip in known if network.is_routable(ip) and ip in network.own_ips()), network.reachable_ip())
 
@@ -72,20 +68,21 @@ def first_of(procs: ProcMesh) -> ProcMesh:
 
 def _others(procs: ProcMesh) -> list[ProcMesh]:
     """Return one proc on each of the mesh's hosts but this one."""
-    group, ranks = procs._group, procs._shape.ndslice
+    group, ranks = group_of(procs), shape_of(procs).ndslice
     by_host = {group.hosts[rank // group.per_host]: rank for rank in ranks}
     del by_host[group.hosts[ranks.offset // group.per_host]]
     return [procs.slice(**dict(zip(procs.extent, ranks.coordinates(rank), strict=True))) for rank in by_host.values()]
 
 
-def _start_helper(**order: Any) -> socket.socket:
-    """Return the link to a new process. The order goes that way too, since all users can read a command line."""
-    _helpers[:] = [helper for helper in _helpers if helper.poll() is None]
+def _start_gate(**request: Any) -> socket.socket:
+    """Return the link to a new process. The request goes that way too, since all users can read a command line."""
+    _gates.processes[:] = [child for child in _gates.processes if child.poll() is None]
     link, theirs = socket.socketpair()
     with theirs:
-        command = [sys.executable, "-S", *system.python_args("rendezvous.gate")]
-        _helpers.append(subprocess.Popen(command, stdin=theirs.fileno(), pass_fds=order.get("listeners", ())))
-    link.sendall(json.dumps(order).encode() + b"\n")
+        ignored = [str(int(signum)) for signum in system.WARNINGS]
+        command = [sys.executable, "-S", *system.python_args("rendezvous.gate"), *ignored]
+        _gates.processes.append(subprocess.Popen(command, stdin=theirs.fileno(), pass_fds=request.get("listeners", ())))
+    link.sendall(json.dumps(request).encode() + b"\n")
     with link.makefile("rb") as file:
         if failure := json.loads(file.readline() or '"Its process died. This proc\'s output says why."'):
             link.close()
@@ -97,7 +94,7 @@ def _vouch(addr: str, port: int, secret: str, master_ip: str | None) -> list[ncc
     here = socket.gethostname()
     if is_loopback(addr) and _public_ip() != master_ip:
         raise ValueError(f"On {here}, master_addr {addr!r} means that host itself. Give rank 0's address, or none.")
-    _start_helper(secret=secret, host=master_ip or addr, port=port, ips=list(network.own_ips())).close()
+    _start_gate(secret=secret, host=master_ip or addr, port=port, ips=list(network.own_ips())).close()
     return nccl.own_choice()
 
 
@@ -117,14 +114,14 @@ def _listen(ip: str, port: int) -> socket.socket:
         time.sleep(0.05)
 
 
-class _Server:
+class _GateHandle:
     """This proc's latest server of one protocol. The proc holds the port, so no stranger can take it between two."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._listeners: dict[tuple[str, int], socket.socket] = {}
         self._link: socket.socket | None = None
-        self._latest: dict[object, Meeting] = {}
+        self._latest: dict[object, RendezvousInfo] = {}
 
     def hold(self, procs: ProcMesh, addr: str, port: int = 0) -> tuple[int, list[socket.socket]]:
         """Listen wherever a client of `addr` may connect."""
@@ -151,38 +148,46 @@ class _Server:
             self._listeners.pop(place).close()
         self._link = None
 
-    def start(self, protocol: str, procs: ProcMesh, addr: str, port: int, occasion: object) -> Meeting:
+    def start(self, protocol: str, procs: ProcMesh, addr: str, port: int, key: object) -> RendezvousInfo:
         with self._lock:
-            if occasion is None or occasion not in self._latest:
+            if key is None or key not in self._latest:
                 self._retire(port)
                 port, listeners = self.hold(procs, addr, port)
                 secret, fds = os.urandom(16).hex(), [listener.fileno() for listener in listeners]
-                names = list(map(procs._group.hostname, procs._shape.ndslice)) if protocol == "pmi" else []
-                self._link = _start_helper(secret=secret, protocol=protocol, hostnames=names, listeners=fds)
+                names = list(map(group_of(procs).hostname, shape_of(procs).ndslice)) if protocol == "pmi" else []
+                self._link = _start_gate(secret=secret, protocol=protocol, hostnames=names, listeners=fds)
                 master_ip = _public_ip()
                 vouching = [run_on(proc, _vouch, addr, port, secret, master_ip) for proc in _others(procs)]
                 choices = [nccl.own_choice(), *(future.get().values()[0] for future in vouching)]
-                self._latest[occasion] = Meeting(addr, port, os.urandom(8).hex(), nccl.can_connect(choices))
-            return self._latest[occasion]
+                self._latest[key] = RendezvousInfo(addr, port, os.urandom(8).hex(), nccl.can_connect(choices))
+            return self._latest[key]
 
 
-_servers: dict[str, _Server] = defaultdict(_Server)
+class _Gates:
+    """What this proc has started of `rendezvous.gate`."""
+
+    def __init__(self) -> None:
+        self.servers: dict[str, _GateHandle] = defaultdict(_GateHandle)  # By protocol.
+        self.processes: list[subprocess.Popen[bytes]] = []  # Those of vouchers too, until they have been reaped.
+
+
+_gates = _Gates()
 
 
 def hold_port(procs: ProcMesh, addr: str) -> int:
     """Return a free port, which is kept for the store that this proc starts next."""
-    return _servers["torch"].hold(procs, addr)[0]
+    return _gates.servers["torch"].hold(procs, addr)[0]
 
 
 def serve(
-    protocol: str, procs: ProcMesh, addr: str | AddrType | None = None, port: int = 0, occasion: object = None
-) -> Meeting:
+    protocol: str, procs: ProcMesh, addr: str | AddrType | None = None, port: int = 0, key: object = None
+) -> RendezvousInfo:
     """Start an empty server, and return when all hosts can use it. Call this in the mesh's first proc.
 
     Args:
         protocol: "torch" or "pmi".
         addr: What the ranks call this host, or else the kind of address to find.
-        occasion: Calls with the same one share a server.
+        key: Calls with the same one share a server.
     """
     addr = addr if isinstance(addr, str) else own_address(addr)
-    return _servers[protocol].start(protocol, procs, addr, port, occasion)
+    return _gates.servers[protocol].start(protocol, procs, addr, port, key)

@@ -5,17 +5,14 @@ from __future__ import annotations
 import os
 import socket
 import sys
-import threading
 
-from monarch_hpc.actor import ActorError, ProcMesh, current_rank
-from monarch_hpc.actor.procs.proc_mesh import run_on
-from monarch_hpc.runtime.base import system
-from monarch_hpc.runtime.daemon import libraries
+from monarch_hpc.actor import Actor, ActorError, ProcMesh, current_rank, endpoint
+from monarch_hpc.extension import libraries
+from monarch_hpc.extension.futures import on_done, wait
+from monarch_hpc.extension.meshes import run_on, spawn_system_actor
 from monarch_hpc.spmd import hosting
 
 _SPEAK_PMI = ("MPICH", "Intel MPI", "MVAPICH")
-_links: list[socket.socket] = []
-_lock = threading.Lock()  # One rank's refusal may arrive while another is still loading.
 
 
 def setup_mpi(procs: ProcMesh, *, span: bool = True) -> None:
@@ -25,21 +22,46 @@ def setup_mpi(procs: ProcMesh, *, span: bool = True) -> None:
         span: If false, each proc, and each program that it starts, is a world of its own. That works with any MPI.
     """
     if not span:
-        run_on(procs, libraries.allow_worlds_of_one)._result()
+        wait(run_on(procs, libraries.allow_worlds_of_one))
         return
-    meeting = run_on(hosting.first_of(procs), hosting.serve, "pmi", procs)._result().values()[0]
+    info = wait(run_on(hosting.first_of(procs), hosting.serve, "pmi", procs)).values()[0]
+    starters = spawn_system_actor(procs, "setup_mpi", MpiStarter)
+    step = starters.prepare.call(info)  # Starting blocks until all ranks do, so first see that all can.
     try:
-        run_on(procs, _prepare, meeting)._result()  # Starting blocks until all ranks do, so first see that all can.
-    except ActorError:
-        run_on(procs, _start_alone)._result()
-        raise
-    run_on(procs, _start)._result()
+        try:
+            wait(step)
+        except ActorError:
+            wait(step := starters.start_alone.call())
+            raise
+        wait(step := starters.start.call())
+    finally:
+        on_done(step, starters.stop)  # Even after Ctrl-C, no rank may drop a step that the others take.
 
 
-def _prepare(meeting: hosting.Meeting) -> None:
-    with _lock:
+class MpiStarter(Actor):
+    """Takes one proc through the steps in order, though one rank's refusal may come while another is still loading."""
+
+    _link: socket.socket | None = None
+
+    @endpoint(instrument=False)
+    def prepare(self, info: hosting.RendezvousInfo) -> None:
         _load()
-        _links.append(socket.create_connection((meeting.addr, meeting.port)))
+        self._link = socket.create_connection((info.addr, info.port))
+
+    @endpoint(instrument=False)
+    def start(self) -> None:
+        assert self._link
+        _start(self._link)
+
+    @endpoint(instrument=False)
+    def start_alone(self) -> None:
+        """MPI aborts the process if it is used before it has started."""
+        if self._link:
+            self._link.close()
+        with libraries.letting_mpi_start():
+            if (module := sys.modules.get("mpi4py.MPI")) and not module.Is_initialized():
+                module.Init_thread()
+                libraries.unlink_mpi_memory()
 
 
 def _load() -> None:
@@ -60,18 +82,10 @@ def _load() -> None:
         raise RuntimeError(f"mpi4py uses {vendor}, which cannot span a proc mesh. {advice}")
 
 
-def _start_alone() -> None:
-    """MPI aborts the process if it is used before it has started."""
-    with _lock, libraries.letting_mpi_start():
-        if (module := sys.modules.get("mpi4py.MPI")) and not module.Is_initialized():
-            module.Init_thread()
-            system.unlink_shared_memory(os.getpid(), system.MPICH_MEMORY)
-
-
-def _start() -> None:
+def _start(link: socket.socket) -> None:
     from mpi4py import MPI
 
-    point, link = current_rank(), _links.pop()
+    point = current_rank()
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Only for a moment, or libraries and child processes would take these for their own.
     variables = {"PMI_FD": link.detach(), "PMI_RANK": point.rank, "PMI_SIZE": point.extent.nelements}
@@ -88,6 +102,6 @@ def _start() -> None:
     for communicator in (MPI.COMM_WORLD, MPI.COMM_SELF):
         communicator.Set_errhandler(MPI.ERRORS_RETURN)
     MPI.COMM_WORLD.Barrier()
-    system.unlink_shared_memory(os.getpid(), system.MPICH_MEMORY)  # All ranks have mapped it by now.
+    libraries.unlink_mpi_memory()  # All ranks have mapped it by now.
     if (size := MPI.COMM_WORLD.size) != point.extent.nelements:
         raise RuntimeError(f"MPI made a world of {size} in a mesh of {point.extent}. Use `pip install mpich`.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from monarch_hpc.runtime.base import network
+from monarch_hpc.extension import network
 
 Interface = tuple[str, str]  # A name and an address.
 

@@ -7,19 +7,19 @@ import os
 from typing import Any
 
 from monarch_hpc.actor import Point, current_rank
-from monarch_hpc.runtime.base import imports, network
+from monarch_hpc.extension import network, system
 from monarch_hpc.spmd import hosting
 
 _RENDEZVOUS = "torch.distributed.rendezvous"
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"  # With this, rank 0 starts no store, and is a client like the rest.
 
 
-def set_variables(meeting: hosting.Meeting, point: Point | None = None) -> None:
+def set_variables(info: hosting.RendezvousInfo, point: Point | None = None) -> None:
     point = current_rank() if point is None else point
     size, per_host = point.extent.nelements, (point.extent.sizes or [1])[-1]
     variables = {
-        "MASTER_ADDR": meeting.addr,
-        "MASTER_PORT": meeting.port,
+        "MASTER_ADDR": info.addr,
+        "MASTER_PORT": info.port,
         "RANK": point.rank,
         "WORLD_SIZE": size,
         "LOCAL_RANK": point.rank % per_host,
@@ -29,12 +29,12 @@ def set_variables(meeting: hosting.Meeting, point: Point | None = None) -> None:
         "ROLE_RANK": point.rank,
         "ROLE_WORLD_SIZE": size,
         "ROLE_NAME": "rank",
-        "TORCHELASTIC_RUN_ID": meeting.id,
+        "TORCHELASTIC_RUN_ID": info.id,
         _AGENT_STORE: True,
     }
     # Left to itself, gloo takes the address of the host's name, which may be loopback.
-    is_local = hosting.is_loopback(meeting.addr)
-    ip = "127.0.0.1" if is_local else hosting.served_ip() or network.reachable_ip(toward=meeting.addr)
+    is_local = hosting.is_loopback(info.addr)
+    ip = "127.0.0.1" if is_local else hosting.served_ip() or network.reachable_ip(toward=info.addr)
     defaults = {
         "TORCHELASTIC_RESTART_COUNT": "0",
         "TORCHELASTIC_MAX_RESTARTS": "0",
@@ -43,11 +43,11 @@ def set_variables(meeting: hosting.Meeting, point: Point | None = None) -> None:
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
         "GLOO_SOCKET_IFNAME": (interface := network.interface_of(ip)),
     }
-    if is_local or os.environ.get("MONARCH_INTERFACE") or not meeting.nccl_can_choose:
+    if is_local or os.environ.get("MONARCH_INTERFACE") or not info.nccl_can_choose:
         defaults["NCCL_SOCKET_IFNAME"] = f"={interface}"  # Without "=", it is a prefix.
     os.environ.update({name: value for name, value in defaults.items() if name not in os.environ})
     os.environ.update({name: str(value) for name, value in variables.items()})
-    imports.when_imported(_RENDEZVOUS, lambda _: _allow_other_ports(meeting.port))
+    system.when_imported(_RENDEZVOUS, lambda _: _allow_other_ports(info.port))
 
 
 def _allow_other_ports(served_port: int) -> None:

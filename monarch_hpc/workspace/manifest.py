@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import stat
@@ -35,9 +36,6 @@ class Files(NamedTuple):
     sources: dict[str, str]
 
 
-_digests: dict[str, tuple[tuple[int, int, int], str]] = {}
-
-
 def is_safe(path: str) -> bool:
     """Say whether a path names something under a target, whatever is there."""
     return "\0" not in path and _NO_NAMES.isdisjoint(path.split("/"))
@@ -53,20 +51,22 @@ def as_sent(entry: Entry, last_piece: bytes) -> Entry:
     return entry if stamp.startswith("(") or stamp == _digest(last_piece) else (mode, "", part)
 
 
+def _digest_of_file(path: str, version: tuple[int, int, int]) -> str:
+    fd = os.open(path, os.O_RDONLY)  # A file object would take as long again.
+    try:
+        return _digest(os.read(fd, version[0]))
+    finally:
+        os.close(fd)
+
+
+_digest_of_settled_file = functools.cache(_digest_of_file)
+
+
 def _stamp(path: str, facts: os.stat_result, now: int) -> str:
     version = (facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns)
     if facts.st_size > _HASHED:
         return str(version)
-    if (known := _digests.get(path)) and known[0] == version:
-        return known[1]
-    fd = os.open(path, os.O_RDONLY)  # A file object would take as long again.
-    try:
-        digest = _digest(os.read(fd, facts.st_size))
-    finally:
-        os.close(fd)
-    if now - facts.st_ctime_ns > _SETTLED:
-        _digests[path] = (version, digest)
-    return digest
+    return (_digest_of_settled_file if now - facts.st_ctime_ns > _SETTLED else _digest_of_file)(path, version)
 
 
 def _visit(folder: str, prefix: str, part: Part, files: Files, now: int) -> None:

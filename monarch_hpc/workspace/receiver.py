@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 from monarch_hpc.actor import Actor, endpoint
 from monarch_hpc.errors import UsageError
-from monarch_hpc.runtime.base import system
-from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.extension import process
 from monarch_hpc.workspace.manifest import Entry, Part, Piece
 from monarch_hpc.workspace.mirror import Mirror
 
@@ -24,11 +23,11 @@ def target(variable: str) -> str:
             f"CONDA_PREFIX is not set on {socket.gethostname()}, so the environment has nowhere to go. "
             "Start the workers with it, as in `monarch create -arg env=CONDA_PREFIX=/tmp/env`."
         )
-    return os.path.abspath(os.environ.get(variable) or system.default_workspace(NODE._folder))
+    return os.path.abspath(os.environ.get(variable) or process.default_workspace())
 
 
 @dataclass
-class Order:
+class SyncRequest:
     """What a host is to mirror under the folder that one of its variables names."""
 
     id: str
@@ -57,15 +56,15 @@ class Receiver(Actor):
             ) from None
 
     @endpoint(instrument=False)
-    def inodes(self, order: Order) -> list[int]:
+    def inodes(self, request: SyncRequest) -> list[int]:
         """Only a target with its source's inode can be that very folder."""
-        folders = [os.path.join(target(order.variable), part.remote) for part in order.parts]
+        folders = [os.path.join(target(request.variable), part.remote) for part in request.parts]
         return [os.stat(folder).st_ino if os.path.isdir(folder) else -1 for folder in folders]
 
     @endpoint(instrument=False)
-    def claim(self, order: Order, marks: list[tuple[int, str]]) -> None:
+    def claim(self, request: SyncRequest, marks: list[tuple[int, str]]) -> None:
         """Take each part but those whose target has the inode and shows the mark that the sender has left."""
-        root = target(order.variable)
+        root = target(request.variable)
 
         def is_source(part: Part, inode: int, mark: str) -> bool:
             folder = os.path.join(root, part.remote)
@@ -73,14 +72,16 @@ class Receiver(Actor):
                 os.path.isdir(folder) and os.stat(folder).st_ino == inode and (not mark or mark in os.listdir(folder))
             )
 
-        sources = {part.remote for part, mark in zip(order.parts, marks, strict=True) if is_source(part, *mark)}
+        sources = {part.remote for part, mark in zip(request.parts, marks, strict=True) if is_source(part, *mark)}
         # A part under one that is its source would be written into the source.
         inside = tuple(f"{remote}/".lstrip("/") for remote in sources)
-        self._parts = [part.remote for part in order.parts if not f"{part.remote}/".startswith(inside)]
-        moves = {old: os.path.join(target(variable), path).rstrip("/") for old, (variable, path) in order.moves.items()}
+        self._parts = [part.remote for part in request.parts if not f"{part.remote}/".startswith(inside)]
+        moves = {
+            old: os.path.join(target(variable), path).rstrip("/") for old, (variable, path) in request.moves.items()
+        }
         self._mirror = Mirror(root, moves)
         with self._writing(root):
-            if self._parts and not self._mirror.claim(order.id):
+            if self._parts and not self._mirror.claim(request.id):
                 self._parts = []
 
     @endpoint(instrument=False)
@@ -102,5 +103,5 @@ class Receiver(Actor):
         self._mirror.close()
         if import_path:
             folders = [os.path.join(self._mirror.root, folder).rstrip("/") for folder in import_path]
-            system.write_synced_path(NODE._folder, [*folders, *system.synced_path(NODE._folder)])
+            process.extend_synced_path(folders)
         return [path for path in self._mirror.changed if path.endswith(".py")]
