@@ -16,7 +16,6 @@ import monarch_hpc
 PACKAGE = os.path.dirname(os.path.abspath(monarch_hpc.__file__))
 _STDLIB = os.path.dirname(os.__file__)
 
-
 # Our files and folders, relative to the package, by the role that their frames play.
 PATHS = {
     "runtime": ("runtime/", "actor/", "extension/"),

@@ -20,7 +20,7 @@ _STANDARD, _SITE = b"\0standard", b"\0site"  # On an import path, these stand fo
 Changes = dict[bytes, bytes | None]
 
 
-class _Inherited:
+class _Inheritance:
     """What this process got as a proc. It tells the program's own changes from the rest."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class _Inherited:
         self.torch_settings: dict[str, Any] = {}
 
 
-_inherited = _Inherited()
+_inherited = _Inheritance()
 
 
 def _kind_of(entry: str, sites: list[str]) -> bytes | None:

@@ -93,12 +93,11 @@ class Inspector:
             known = self._proc_manager.procs.get(name)
             proc.trouble = "starting" if not proc.pid else "stopped" if known and known.stopped_for is not None else ""
         number = next(self._numbers)
-        self._inspections[number] = inspection = _Inspection(
-            request, procs, {name for name, proc in procs.items() if not proc.trouble}
-        )
-        for name in inspection.awaited:
+        awaited = {name for name, proc in procs.items() if not proc.trouble}
+        self._inspections[number] = _Inspection(request, procs, awaited)
+        for name in awaited:
             self._deliver(name, wire.encode(wire.InspectRequest(request.what, port=number)))
-        self._loop.later(_PATIENCE[request.what] * bool(inspection.awaited), partial(self._on_late, number))
+        self._loop.later(_PATIENCE[request.what] * bool(awaited), partial(self._on_late, number))
 
     def on_reply(self, reply: wire.InspectReply) -> None:
         if inspection := self._inspections.get(reply.port):

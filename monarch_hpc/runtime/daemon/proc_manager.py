@@ -38,7 +38,7 @@ class ManagedProc:
     pid: int = 0
     stopped_for: float | None = None  # Seconds under SIGSTOP.
     stop_reason: tuple[str, bool] | None = None  # Why the daemon ends it, and whether that is in order.
-    is_killed: bool = False
+    is_killed: bool = False  # If it has no pid yet, it is killed as soon as it has.
 
 
 class _ServerHandle:
@@ -138,9 +138,8 @@ class ProcManager:
             spawn = launch.spawn
             name = spawn.group.name(launch.rank)
             try:
-                self.procs[name] = proc = ManagedProc(
-                    name, launch, Capture(self._forwarder, launch, self.log_dir), oom_kills
-                )
+                capture = Capture(self._forwarder, launch, self.log_dir)
+                self.procs[name] = proc = ManagedProc(name, launch, capture, oom_kills)
                 server = self._server_for(launch)
             except (OSError, ValueError) as error:
                 self._report_end(name, f"could not be started: {error}")
@@ -240,10 +239,7 @@ class ProcManager:
             if proc.stopped_for is not None:
                 proc.stopped_for += _TICK
                 if proc.stopped_for > (limit := proc.launch.spawn.timeouts.silence):
-                    proc.stop_reason = (
-                        f"was stopped by SIGSTOP for over {limit:g} s (host_timeout), and killed",
-                        False,
-                    )
+                    proc.stop_reason = f"was stopped by SIGSTOP for over {limit:g} s (host_timeout), and killed", False
                     self.kill(proc)
         for key, server in list(self._servers.items()):
             # A server that hangs in an import would otherwise keep its procs from ever being stopped.

@@ -53,8 +53,8 @@ class PicklingState:
 
         self.classes: weakref.WeakKeyDictionary[type, Class] = weakref.WeakKeyDictionary()
         self.classes_by_id: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
-        self.named_classes: list[type] = []  # This keeps them alive, as the next does the latest local ones.
-        self.recent_classes: deque[type] = deque(maxlen=256)
+        self.named_classes: list[type] = []  # Kept alive for good.
+        self.recent_classes: deque[type] = deque(maxlen=256)  # Local ones, kept alive for a while.
 
         self.sent_parameters: dict[int, int] = {}  # A serial number for each tensor, by its id.
         self.new_serial = itertools.count().__next__
@@ -143,10 +143,8 @@ class Holder:
             mark, known, stamp = self._sent.get(name) or (None, 0, Stamp("", 0, 0, 0))
             is_assigned = not (mark and mark.matches(value))
             version = stamp.version + (is_assigned or known != checksum)
-            stamp, mark = (
-                Stamp(process.id, version, version if is_assigned else stamp.assigned, size),
-                Mark(value, size),
-            )
+            stamp = Stamp(process.id, version, version if is_assigned else stamp.assigned, size)
+            mark = Mark(value, size)
             self._sent[name] = mark, checksum, stamp
         return stamp, mark
 

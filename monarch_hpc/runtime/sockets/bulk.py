@@ -109,9 +109,8 @@ class _MappedFile:
         self.address = _MMAP(None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, file.fd, 0)
         self.errno = ctypes.get_errno()
         if self.address != -1:
-            weakref.finalize(
-                self, libc.munmap, ctypes.c_void_p(self.address), ctypes.c_size_t(self.size)
-            ).atexit = False
+            region = ctypes.c_void_p(self.address), ctypes.c_size_t(self.size)
+            weakref.finalize(self, libc.munmap, *region).atexit = False
 
 
 class SharedBody:
