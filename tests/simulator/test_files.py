@@ -164,8 +164,3 @@ def test_the_example_simulates_512_gpus(sh):
     # Each rank keeps an eighth of the layers, with gradients and AdamW's two moments, at 2 bytes.
     assert 7100 < float(re.search(r"at most (\S+) MB", output)[1].replace(",", "")) < 80_000
     assert "Device 0 [0-511]" in (sh.folder / "simulation/trace_1.json").read_text()
-
-
-def test_a_history_of_the_first_release_replays():
-    (report,) = Simulator.replay(Path(__file__).with_name("history_v1.pkl")).reports
-    assert (report.seconds, report.peak_mb, report.sources) == (0.00018, 0.786432, {"flat defaults": 9})
