@@ -17,7 +17,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
 
@@ -138,12 +138,17 @@ class NodeAgent:
 
     def _announce(self) -> None:
         """Exchange addresses. Rank 0 writes them to the store, which makes the server ready."""
-        try:
+        with self._writing():
             self._exchange_addresses()
-        except OSError as error:
-            self._give_up(f"{socket.gethostname()} cannot write to {self.run.path}: {error.strerror}")
         if self._marked_over():
             self._leave_by = 0
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._give_up(f"{socket.gethostname()} cannot write to {self.run.path}: {error.strerror}")
 
     def _give_up(self, reason: str) -> None:
         self._log(reason)
@@ -154,17 +159,30 @@ class NodeAgent:
     def _exchange_addresses(self) -> None:
         node = os.environ.get("SLURMD_NODENAME", "") if self.server.job_id else ""
         me = asdict(HostRecord(self.mesh, socket.gethostname(), self._daemon.url, node, system.gpu_count()))
-        self.run.write(f"rank-{self.rank}", me)
         table, source, why_not = None, "slurm" if self.server.job_id else "local", ""
-        try:
-            if self._mpi:
-                table = [HostRecord(**host) for host in self._mpi.gather(me, timeout=10 + self.size / 20)]
-                source = "mpi"
-        except MpiFailed as error:
-            why_not = str(error)
-            self._log(f"taking ranks from SLURM's variables, because {error}")
+        if not os.access(self.run.path, os.W_OK):  # A node that cannot write must fail the launch, whatever MPI does.
+            self.run.write(f"rank-{self.rank}", me)
+        if self._mpi:
+            timeout = 10 + self.size / 20
+            if self.rank:
+                threading.Thread(target=self._stand_by, args=(me, timeout), name="_stand_by", daemon=True).start()
+            try:
+                table, source = [HostRecord(**host) for host in self._mpi.gather(me, timeout)], "mpi"
+            except MpiFailed as error:
+                why_not = str(error)
+                self._log(f"taking ranks from SLURM's variables, because {error}")
+        if table is None:
+            self.run.write(f"rank-{self.rank}", me)
         if self.rank == 0 and (table := table or self._gather_files()):
             self.run.write("hosts", asdict(Hosts(table, source, why_not, os.environ.get("SLURM_STEP_ID", ""))))
+
+    def _stand_by(self, me: dict[str, object], timeout: float) -> None:
+        """MPI may fail on rank 0 alone, and wait for it here or even work. Its file asks for everyone's at once."""
+        enough = {"hosts", f"rank-{self.rank}"}
+        with self._writing():
+            processes.wait_for(lambda: self.run.names() & {"rank-0", *enough}, timeout, 0.05)
+            if not self.run.names() & enough:
+                self.run.write(f"rank-{self.rank}", me)
 
     def _gather_files(self) -> list[HostRecord] | None:
         names = [f"rank-{rank}" for rank in range(self.size)]

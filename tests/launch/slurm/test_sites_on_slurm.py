@@ -79,6 +79,44 @@ def test_ranks_come_from_slurm_where_mpi_is_missing_wrong_or_stuck(lab):
     assert user.monarch("exec", handles[-1], "--mesh", "b", "--", "hostname").endswith("\nnode2")
 
 
+def test_daemons_write_their_addresses_only_when_mpi_fails_and_then_at_once(lab):
+    user = lab.up(2)
+
+    def start(**env):
+        handle = user.monarch("create", "--mesh", "m:2", **env)
+        info = user.json("info", "--wait", handle)
+        [server] = lab.state.glob(f"home/*/.monarch/slurm/*/{info['name']}")
+        files = sorted(path.stem for path in server.glob("run-0/rank-*"))
+        log = (server / "logs/daemon-1.log").read_text()
+        user.monarch("kill", handle)
+        return info["ranks_from"], files, log
+
+    assert start()[:2] == ("mpi", [])
+
+    user.write("first/mpi4py/__init__.py", """
+        import os, time
+        if os.environ["SLURM_PROCID"] == "0":
+            raise ImportError("not on this node")
+        time.sleep(1000)
+    """)  # fmt: skip
+    source, files, log = start(PYTHONPATH="first")
+    assert (source, files) == ("slurm", ["rank-0", "rank-1"])
+    assert "no answer" not in log  # The server was ready while the second host's MPI still waited.
+    lab.assert_clean()
+
+
+def test_a_site_that_refuses_a_request_for_all_memory_gets_none(lab):
+    user = lab.up(1)
+    refuse = 'grep -qx -- "#SBATCH --mem=0" "$1" && { echo "sbatch: error: no --mem here" >&2; exit 1; }'
+    user.write("bin/sbatch", f'#!/bin/sh\n{refuse}\nPATH=${{PATH#*:}} exec sbatch "$@"\n')
+    strict = {"PATH": f"{user.folder}/bin:{user.env['PATH']}"}
+    user.monarch("kill", user.monarch("create", "--sbatch=--hold", **strict))
+    [script] = lab.state.glob("home/*/.monarch/slurm/*/*_submission.sh")
+    assert "--exclusive" in script.read_text()
+    assert "--mem" not in script.read_text()
+    assert "no --mem here" in user.run("monarch", "create", "--sbatch=--mem=0", status=1, **strict).stderr
+
+
 def test_a_job_that_ends_while_mpi_waits_for_a_host_leaves_no_memory_behind(lab):
     user = lab.up(2)
     # The second host's MPI never starts, and one daemon stands still before it has handlers for signals.
