@@ -6,7 +6,6 @@ import argparse
 import json
 import sys
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from monarch_hpc.errors import UsageError
@@ -68,18 +67,8 @@ def list_servers(args: argparse.Namespace) -> None:
     table = [["HANDLE", "NAME", "STATE", "MESHES", "AGE", "LEFT", "REASON"]]
     for row in rows:
         meshes = ",".join(f"{name}:{hosts}" for name, hosts in row["meshes"].items())
-        name = " ".join(row["name"].split())
-        table.append(
-            [
-                row["server_handle"],
-                name,
-                row["state"],
-                meshes,
-                _span(row["age"]),
-                _span(row["time_left"]),
-                row["reason"],
-            ]
-        )
+        name, times = " ".join(row["name"].split()), (_span(row["age"]), _span(row["time_left"]))
+        table.append([row["server_handle"], name, row["state"], meshes, *times, row["reason"]])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for cells in table:
         print("  ".join(map(str.ljust, cells, widths)).rstrip())
@@ -112,9 +101,7 @@ def logs(args: argparse.Namespace) -> None:
     """Print the output of the job, its daemons and its ranks, also after it has ended."""
     from monarch_hpc.launch.store import logs, status
 
-    # Logs matter most just after the end, when there is no live server to default to.
-    past = status.everything(ended_too=True) if args.handle is None else []
-    current = past[-1] if past and all(one.over for one in past) else _find(args)
+    current = status.find_or_latest(args.handle)  # Logs matter most just after the end.
     for source, line in logs.lines(current, args.mesh, args.rank, args.follow):
         record = {"source": source.label, "rank": source.rank, "line": line}
         print(json.dumps(record) if args.json else f"[{source.label}] {line}", flush=args.follow)
@@ -181,14 +168,10 @@ def bounce(args: argparse.Namespace) -> None:
 
 def kill(args: argparse.Namespace) -> None:
     """End a server and release its nodes."""
-    from monarch_hpc.launch import store
     from monarch_hpc.launch.servers import lifecycle
     from monarch_hpc.launch.store import status
 
-    current = None
-    if args.handle is None and (cached := store.read_json(Path(store.JOB_CACHE))):
-        current = status.live(str(cached.get("handle")))
-    current = current or _find(args)
+    current = status.find_or_cached(args.handle)
     lifecycle.kill_unless_over(current)
     if current.over:
-        print(f"monarch: {current.server.handle} had already ended ({current.state}).", file=sys.stderr)
+        status.say(f"{current.server.handle} had already ended ({current.state}).")

@@ -6,7 +6,6 @@ Every daemon imports this, so TorchX loads only when an `AppDef` is made.
 
 from __future__ import annotations
 
-import argparse
 import json
 import shlex
 import sys
@@ -31,6 +30,8 @@ from monarch_hpc.components.options import parse_time
 from monarch_hpc.errors import UsageError
 
 if TYPE_CHECKING:
+    import argparse
+
     from torchx.specs import AppDef, Role
 
 # With `-m`, Python itself would import a `types.py` of the working directory before any of our code could object.
@@ -189,6 +190,8 @@ class JobSpec:
 
 
 def argv_parser() -> argparse.ArgumentParser:
+    import argparse  # A controller imports this file too.
+
     parser = argparse.ArgumentParser(
         prog="python -m monarch_hpc.launch",
         description="What a server's script runs: `begin`, `serve` on every host, and `script` for a controller in the "

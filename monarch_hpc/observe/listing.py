@@ -7,7 +7,6 @@ import contextlib
 import os
 import shutil
 import socket
-import threading
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -67,31 +66,21 @@ def _list_script(log_dir: str) -> Server:
     return server
 
 
-class _Listing:
-    """The servers under which this controller is recorded."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.servers: list[Server] = []
-
-
-_listing = _Listing()
-
-
 def enlist(debugger: DebugAddress | None = None, only_once: bool = False) -> Server:
     """Record this controller under its server, and return that."""
     from monarch_hpc.extension import process  # The commands that read the records load no actor code.
 
-    with _listing.lock:
-        if only_once and _listing.servers:
-            return _listing.servers[-1]
-        server = attachments.current() or attachments.own
-        server = server or (_listing.servers[-1] if _listing.servers else _list_script(f"{process.folder()}/logs"))
+    with attachments.listing_lock:
+        listed = attachments.listed
+        if only_once and listed:
+            return listed[-1]
+        server = attachments.current() or attachments.own or (listed[-1] if listed else None)
+        server = server or _list_script(f"{process.folder()}/logs")
         hostname, pid, run = socket.gethostname(), os.getpid(), server.last_run()
         record = ControllerRecord(hostname, processes.ProcessId.of(pid), process.host(), debugger)
         run.write(name := f"{_RECORD}{hostname}-{pid}", asdict(record))
-        if server not in _listing.servers:
-            _listing.servers.append(server)
+        if server not in listed:
+            listed.append(server)
             _at_exit(partial(run.remove, name))
         return server
 

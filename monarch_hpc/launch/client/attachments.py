@@ -22,7 +22,8 @@ class Attachments:
         self.own: Server | None = None  # The one that `job.connect()` has made for a script that was given none.
         self.latest: Server | None = None  # The one that it last attached to.
         self.meshes: dict[str, list[HostMesh]] = {}  # By handle.
-        # A SIGTERM's handler puts here too, which only this kind of queue allows.
+        self.listed: list[Server] = []  # Those under which commands can find this controller.
+        self.listing_lock = threading.Lock()  # A listing may stall on the store, and must hold up no signal.
         self.signals: queue.SimpleQueue[str] = queue.SimpleQueue()  # The names of those that SLURM has sent.
         self.passed_on: dict[str, float] = {}  # Until when a report of each signal repeats one that the script got.
         self.ending_hooks: list[tuple[Callable[[Any], object], bool]] = []  # Each with whether it asks for a requeue.

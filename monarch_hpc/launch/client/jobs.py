@@ -63,8 +63,8 @@ class JobTrait(abc.ABC):
 
     _start_timeout: float | None = None
 
-    def __init__(self, **spec: Any) -> None:
-        self._spec = json.loads(json.dumps(spec, default=os.fspath))  # The constructor's arguments.
+    def __init__(self, **arguments: Any) -> None:
+        self._arguments = json.loads(json.dumps(arguments, default=os.fspath))  # As a job file has them.
         self._handle: str | None = None
         self._loaded = False
 
@@ -131,7 +131,7 @@ class JobTrait(abc.ABC):
         """Take over a live and equal job of the cache. If there is none, end its other jobs that are not in use."""
         noted = _noted(path)
         for cached, current in noted:
-            if not current.record.batch and (type(cached), cached._spec) == (type(self), self._spec):
+            if not current.record.batch and (type(cached), cached._arguments) == (type(self), self._arguments):
                 self._handle = cached._handle
                 return
         for cached, current in noted:
@@ -164,7 +164,7 @@ class JobTrait(abc.ABC):
 
     def _content(self) -> dict[str, Any]:
         kind = next(name for name, known in _KINDS.items() if isinstance(self, known))
-        return {"kind": kind, "spec": self._spec, "handle": self._handle}
+        return {"kind": kind, "spec": self._arguments, "handle": self._handle}
 
     def dumps(self) -> bytes:
         return json.dumps({"format": store.FORMAT, **self._content()}).encode()
@@ -180,8 +180,8 @@ class ProcessJob(JobTrait):
         super().__init__(meshes=dict(meshes), env=dict(env or {}))
 
     def _job_spec(self) -> JobSpec:
-        meshes = _meshes(self._spec["meshes"])
-        return JobSpec("process_job", LOCAL, meshes, env={mesh.name: self._spec["env"] for mesh in meshes})
+        meshes = _meshes(self._arguments["meshes"])
+        return JobSpec("process_job", LOCAL, meshes, env={mesh.name: self._arguments["env"] for mesh in meshes})
 
 
 class LocalJob(JobTrait):
@@ -206,7 +206,7 @@ class LocalJob(JobTrait):
 
     def state(self, cached_path: str | None = JOB_CACHE) -> JobState:
         self.apply()
-        return JobState({name: this_host() for name in self._spec["hosts"]})
+        return JobState({name: this_host() for name in self._arguments["hosts"]})
 
     def kill(self) -> None:
         super().kill()
@@ -254,24 +254,26 @@ class SlurmJob(JobTrait):
     def add_mesh(self, name: str, num_nodes: int) -> None:
         if self.active:
             raise RuntimeError("The job has started, so it cannot take another mesh. Call kill() first.")
-        self._spec["meshes"][name] = num_nodes
+        self._arguments["meshes"][name] = num_nodes
 
     def _job_spec(self) -> JobSpec:
-        spec = self._spec
-        log_dir = os.path.abspath(spec["log_dir"] or ".")
+        given = self._arguments
+        log_dir = os.path.abspath(given["log_dir"] or ".")
         os.makedirs(log_dir, exist_ok=True)
-        extra = [spec["slurm_args"]] if isinstance(spec["slurm_args"], str) else spec["slurm_args"]
-        cfg = {key: spec[key] for key in ("partition", "account", "qos", "gpus_per_node", "cpus_per_task", "mem")}
-        cfg["time"], cfg["python"] = spec["time_limit"], spec["python_exe"]
-        more = options.clean({key: spec[key] for key in self._cfg_keys})
+        extra = [given["slurm_args"]] if isinstance(given["slurm_args"], str) else given["slurm_args"]
+        cfg = {key: given[key] for key in ("partition", "account", "qos", "gpus_per_node", "cpus_per_task", "mem")}
+        cfg["time"], cfg["python"] = given["time_limit"], given["python_exe"]
+        more = options.clean({key: given[key] for key in self._cfg_keys})
         cfg["sbatch"] = [
             shlex.quote(f"--output={outputs.pattern(log_dir, 'slurm_%j.out')}"),
-            f"--ntasks-per-node={spec['ntasks_per_node']}",
-            "--exclusive" if spec["exclusive"] else "--exclusive=",
+            f"--ntasks-per-node={given['ntasks_per_node']}",
+            "--exclusive" if given["exclusive"] else "--exclusive=",
             *(re.sub(r"""^\s*#SBATCH(.*?)(\s#[^"'\n]*)?$""", r"\1", flag, flags=re.MULTILINE) for flag in extra),
             more.pop("sbatch", ""),
         ]
-        return JobSpec(spec["job_name"], SLURM, _meshes(spec["meshes"]), options=cfg | more, port=spec["monarch_port"])
+        return JobSpec(
+            given["job_name"], SLURM, _meshes(given["meshes"]), options=cfg | more, port=given["monarch_port"]
+        )
 
 
 _KINDS: dict[str, type[JobTrait]] = {kind.__name__: kind for kind in (LocalJob, ProcessJob, SlurmJob)}

@@ -1,1 +1,1 @@
-"""Starting a server, with its copy of the code, and ending it."""
+"""Checking and starting a server, with its copy of the code, and ending it."""

@@ -236,6 +236,18 @@ def find(handle: str | int | None = None) -> Status:
     raise UnknownServer(text)
 
 
+def find_or_latest(handle: str | None) -> Status:
+    """Like `find`, but with no handle and no live server, return the one that was made last."""
+    past = everything(ended_too=True) if handle is None else []
+    return past[-1] if past and all(one.over for one in past) else find(handle)
+
+
+def find_or_cached(handle: str | None) -> Status:
+    """Like `find`, but with no handle, prefer the live job that a script has noted in the working directory."""
+    cached = store.read_json(Path(store.JOB_CACHE)) if handle is None else None
+    return (live(str(cached.get("handle"))) if cached else None) or find(handle)
+
+
 def _marks(current: Status) -> object:
     server = current.server
     last = server.last_run()
