@@ -77,3 +77,7 @@ class Counter:
 
     def describe(self, prefix):
         return f"{prefix}{self.total.tolist()}"
+
+
+def draws():
+    return shards(torch.rand(()))

@@ -1,0 +1,1 @@
+from tensors.fixtures import engine, mesh, procs  # noqa: F401
