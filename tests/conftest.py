@@ -3,7 +3,6 @@
 import gc
 import os
 import signal
-import sys
 import threading
 import time
 
@@ -16,6 +15,7 @@ from lab import Lab
 from shell import Shell
 
 from monarch_hpc import actor, config
+from monarch_hpc.runtime.controller import controller
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -127,7 +127,7 @@ def nothing_leaks(request):
     yield
     config.clear_runtime_config()
     actor.shutdown_context().get(60)
-    sys.modules["monarch_hpc.runtime.controller.faults"].settle()
+    controller.here().faults.settle()
     actor.unhandled_fault_hook = default
     assert not unexpected
     settled(lambda: holdings() - before)

@@ -4,7 +4,6 @@ from monarch_hpc.actor.calls.actor_mesh import ActorMesh
 from monarch_hpc.actor.calls.declaration import Actor, concurrent_endpoint, endpoint
 from monarch_hpc.actor.calls.endpoints import Accumulator, Endpoint, as_endpoint, send
 from monarch_hpc.actor.calls.value_mesh import ValueMesh
-from monarch_hpc.actor.features import config, debug_controller
 from monarch_hpc.actor.instance import (
     Context,
     context,
@@ -27,12 +26,13 @@ from monarch_hpc.actor.procs.workers import (
     run_worker_loop_until_shutdown,
     start_worker_loop_forever,
 )
-from monarch_hpc.actor.singletons import get_or_spawn_controller
+from monarch_hpc.actor.settings import config
+from monarch_hpc.actor.singletons import debug_controller, get_or_spawn_controller
 from monarch_hpc.actor.telemetry import get_meter, span, traced
 from monarch_hpc.errors import ActorError, CallCancelled, DeadlockError, SupervisionError
 from monarch_hpc.runtime.calls.future import Future, returns_future
 from monarch_hpc.runtime.calls.reports import MeshFailure
-from monarch_hpc.runtime.controller.faults import default_hook as unhandled_fault_hook
+from monarch_hpc.runtime.controller.controller import default_fault_hook as unhandled_fault_hook
 from monarch_hpc.runtime.execution.channel import Channel, Port, PortReceiver
 from monarch_hpc.shape import Extent, Point, Shape, Slice
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 from monarch_hpc.actor.procs.proc_mesh import ProcMesh, mesh_of
 from monarch_hpc.runtime.calls import membership
-from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.calls.future import Future, then
 from monarch_hpc.runtime.calls.supervision import Lineage, Owner
 from monarch_hpc.runtime.execution import context as running_context
-from monarch_hpc.runtime.execution import deadlock, settling  # noqa: F401  (their handlers)
-from monarch_hpc.runtime.protocol import tree, wire
+from monarch_hpc.runtime.execution.wiring import runtime
+from monarch_hpc.runtime.protocol import tree
 from monarch_hpc.shape import Point, Shape
 
 
@@ -70,7 +69,8 @@ class Instance(Identity):
 
     @property
     def proc_id(self) -> str:
-        return NODE.name if NODE.name != wire.CONTROLLER else f"controller-{_digest(NODE.address)}"
+        messenger = runtime().messenger
+        return f"controller-{_digest(messenger.address)}" if messenger.is_controller else messenger.name
 
     @property
     def actor_id(self) -> ActorId:
@@ -103,7 +103,7 @@ def context() -> Context:
 
 def current_rank() -> Point:
     """Return this actor's place in the view that the caller used; outside an endpoint, where it was spawned."""
-    owner, call = running_context.running.get() or (running_context.process(), None)
+    owner, call = running_context.running.get() or (runtime().owner, None)
     return tree.point_in(call.view, call.rank) if call else tree.point_in(*owner.lineage[-1][2:])
 
 
@@ -119,10 +119,9 @@ def current_actor_name() -> str:
 @functools.cache
 def this_proc() -> ProcMesh:
     """Return this process, as a mesh with no dimensions."""
-    running_context.current()
-    return mesh_of(membership.group_of_node(NODE.address), Shape.of({}))
+    return mesh_of(membership.group_of_process(runtime().messenger.address), Shape.of({}))
 
 
 def shutdown_context() -> Future[None]:
     """Stop all that the controller owns. Unlike the script's end, this drops queued messages."""
-    return running_context.process().stop_children("the context was shut down")._then(lambda _: None)
+    return then(runtime().owner.stop_children("the context was shut down"), lambda _: None)

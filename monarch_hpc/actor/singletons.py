@@ -6,43 +6,54 @@ import functools
 import threading
 from typing import Any, TypeVar
 
-from monarch_hpc.actor.calls.actor_mesh import ActorMesh, spawn_actors
+from monarch_hpc.actor.calls.actor_mesh import ActorMesh, sender_of, spawn_actors
 from monarch_hpc.actor.instance import this_proc
-from monarch_hpc.actor.procs.proc_mesh import ProcMesh, mesh_of, run_on
+from monarch_hpc.actor.procs.proc_mesh import ProcMesh, group_of, mesh_of, run_on
+from monarch_hpc.runtime.base.hooks import Hook
 from monarch_hpc.runtime.calls import membership
-from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.calls.future import Future, then, wait
 from monarch_hpc.runtime.calls.pending import Pending
-from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Shape
 
 A = TypeVar("A")
 
-_lock = threading.Lock()
-_meshes: dict[str, ActorMesh[Any]] = {}
+
+class _Singletons:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.meshes: dict[str, ActorMesh[Any]] = {}
+
+
+_singletons = _Singletons()  # Only the controller's has any.
 
 
 def get_or_spawn_controller(name: str, Class: type[A], /, *args: Any, **kwargs: Any) -> Future[A]:
     """Return a future of the one actor of this name, which the first request builds. Its failure is no fault."""
-    context.current()
     found = run_on(_controller(), _get_or_spawn_controller, name, Class, args, kwargs)
-    return found._then(lambda meshes: meshes.get(0))
+    return then(found, lambda meshes: meshes.get(0))
 
 
 @functools.cache
 def _controller() -> ProcMesh:
-    return mesh_of(membership.group_of_node(NODE.controller), Shape.of({}))
+    return mesh_of(membership.group_of_process(runtime().messenger.controller), Shape.of({}))
 
 
 def _get_or_spawn_controller(name: str, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with _lock:
-        known = _meshes.get(name)
-        if known is None or any(ending.orderly for ending in known._remote.ended.values()):
-            here = this_proc()
-            _meshes[name] = spawn_actors(context.process(), here._group, here._shape, name, kind, args, kwargs, True)
+    meshes = _singletons.meshes
+    with _singletons.lock:
+        known = meshes.get(name)
+        if known is None or any(ending.orderly for ending in sender_of(known).ended.values()):
+            here = group_of(this_proc())
+            meshes[name] = spawn_actors(runtime().owner, here, Shape.of({}), name, kind, args, kwargs, True)
             known = None
-        remote = _meshes[name]._remote
+        remote = sender_of(meshes[name])
     if known is None or remote.ended:  # Raises if it has failed. Later requests need not queue behind its work.
-        Pending(remote, remote.route_to(0), remote.spec.view, wire.READY).start(b"")._result()
-    return _meshes[name]
+        wait(Pending(remote, remote.route_to(0), remote.spec.view, wire.READY).start(b""))
+    return meshes[name]
+
+
+def debug_controller() -> Any:
+    """Return the debugger's actor, and start its server if no breakpoint has."""
+    return Hook.DEBUG_CONTROLLER.load()()

@@ -10,7 +10,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast, overload
 
-from monarch_hpc.runtime.execution import activity, exporting
+from monarch_hpc.runtime.execution import activity, context, exporting
+from monarch_hpc.runtime.execution.wiring import runtime
 
 F = TypeVar("F", bound=Callable[..., Any])
 Attributes = Mapping[str, Any] | None
@@ -22,14 +23,15 @@ def span(name: str) -> Iterator[None]:
     if not isinstance(name, str):
         raise TypeError(f'A span takes a name, as in span("load"), not {name!r}. To decorate a function, use @traced.')
     with exporting.span(name):
-        if thread_key := activity.thread_key():
-            activity.open_spans[id(key := object())] = opened = (activity.SPAN, name, thread_key, time.monotonic())
+        if owner := context.current_if_started():
+            log, key = runtime().log, object()
+            log.open[id(key)] = opened = (activity.SPAN, name, activity.thread_key_of(owner), time.monotonic())
         try:
             yield
         finally:
-            if thread_key:
-                del activity.open_spans[id(key)]
-                activity.spans.append((*opened, time.monotonic()))
+            if owner:
+                del log.open[id(key)]
+                log.spans.append((*opened, time.monotonic()))
 
 
 @overload

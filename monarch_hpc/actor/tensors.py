@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from monarch_hpc.actor import features
+from monarch_hpc.runtime.base.hooks import Hook
 from monarch_hpc.runtime.pickling.base import PickleAgain
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -17,7 +17,7 @@ class HoldsShards(PickleAgain):
 
 
 def engine() -> Any:
-    return features.load("tensor.actors")
+    return Hook.TENSOR_ENGINE.load()
 
 
 def takes_shards(verb: F) -> F:

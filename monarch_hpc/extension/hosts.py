@@ -12,8 +12,7 @@ from monarch_hpc.actor.procs.host_mesh import (
     local_hosts,
     release_hosts,
 )
-from monarch_hpc.runtime.calls.messenger import NODE, handles
-from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import wire
 
 __all__ = [
@@ -40,13 +39,12 @@ def wait_out_outages(key_file: str, url_here: str | None, on_outage: Callable[[s
         key_file: An absolute path.
         url_here: That of the one among them that is on this machine, if there is one.
         on_outage: Gets the key file, and "began", "back" or "lost". It runs on the I/O thread, and must not block.
-            A process has one such function for all its keys: the latest.
     """
-    context.current()
-    handles(wire.Outage)(lambda outage: on_outage(outage.key_file, outage.state))
-    NODE.post(NODE.daemon, wire.Guard(NODE.address, key_file, wire.host_at(url_here, key_file) if url_here else ""))
+    runtime().host_news.outages[key_file] = on_outage
+    messenger, here = runtime().messenger, wire.host_at(url_here, key_file) if url_here else ""
+    messenger.post(messenger.daemon, wire.Guard(messenger.address, key_file, here))
 
 
 def give_up(key_file: str, reason: str) -> None:
     """End the wait in an outage: the silent hosts with this key are gone."""
-    NODE.post(NODE.daemon, wire.GiveUp(key_file, reason))
+    runtime().messenger.post(runtime().messenger.daemon, wire.GiveUp(key_file, reason))

@@ -9,14 +9,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from monarch_hpc.actor import ActorMesh, Future, HostMesh, ProcMesh
-from monarch_hpc.actor.calls.actor_mesh import spawn_actors
+from monarch_hpc.actor.calls.actor_mesh import sender_of, spawn_actors
+from monarch_hpc.actor.procs import proc_mesh
 from monarch_hpc.actor.procs.proc_mesh import mesh_of, run_on
-from monarch_hpc.runtime.calls import membership, supervision
-from monarch_hpc.runtime.calls.future import outcome
+from monarch_hpc.runtime.calls import membership
+from monarch_hpc.runtime.calls.future import finished, outcome
 from monarch_hpc.runtime.calls.membership import Membership
-from monarch_hpc.runtime.calls.messenger import NODE
-from monarch_hpc.runtime.controller import console
+from monarch_hpc.runtime.controller import console, controller
 from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol.wire import ExitReason
 from monarch_hpc.runtime.protocol.wire import Group as ProcGroup
 from monarch_hpc.shape import Shape, Slice, shape_of
@@ -47,22 +48,22 @@ def spawn_system_actor(procs: ProcMesh, name: str, kind: type, *args: Any, outli
     Args:
         outlives_caller: This process owns it, and not the actor that is running.
     """
-    owner = context.process() if outlives_caller else context.current()
+    owner = runtime().owner if outlives_caller else context.current()
     return spawn_actors(owner, group_of(procs), shape_of(procs), name, kind, args, {}, internal=True)
 
 
 def controller_procs() -> ProcMesh:
     """Return the controller's process, as a mesh with no dimensions."""
-    return mesh_of(membership.group_of_node(NODE.controller), Shape.of({}))
+    return mesh_of(membership.group_of_process(runtime().messenger.controller), Shape.of({}))
 
 
 def owned_procs() -> list[ProcMesh]:
     """Return meshes that hold each live proc that this process has spawned, apart from this process itself."""
-    found = []
-    for procs in list(supervision.owned_procs.values()):
+    found, here = [], runtime().messenger.address
+    for procs in list(runtime().supervisor.procs.values()):
         group, ended = procs.spawn.group, procs.membership.ended
         if not (procs.membership.stopping or procs.over.done()):
-            ranks = [rank for rank in procs.shape.ndslice if rank not in ended and group.address(rank) != NODE.address]
+            ranks = [rank for rank in procs.shape.ndslice if rank not in ended and group.address(rank) != here]
             singles = (Shape([], Slice(offset=rank, sizes=[], strides=[])) for rank in ranks)
             found += [mesh_of(group, shape) for shape in ([procs.shape] if len(ranks) == len(procs.shape) else singles)]
     return found
@@ -70,12 +71,12 @@ def owned_procs() -> list[ProcMesh]:
 
 def group_of(mesh: ProcMesh | ActorMesh[Any]) -> ProcGroup:
     """Return the group of which a mesh has some or all procs."""
-    return mesh._group if isinstance(mesh, ProcMesh) else membership_of(mesh).group
+    return proc_mesh.group_of(mesh) if isinstance(mesh, ProcMesh) else membership_of(mesh).group
 
 
 def includes_this_process(group: ProcGroup) -> bool:
     """Say whether some rank of a group runs in this process."""
-    return NODE.name in group.kept.values()
+    return runtime().messenger.name in group.kept.values()
 
 
 def shares_processes(group: ProcGroup) -> bool:
@@ -90,12 +91,12 @@ def is_original(mesh: HostMesh | ProcMesh) -> bool:
 
 def membership_of(actors: ActorMesh[Any]) -> Membership:
     """Return what this process knows of the actors' procs: which have `ended`, and the `listeners` that hear of it."""
-    return actors._remote.membership
+    return sender_of(actors).membership
 
 
 def ended_actors(actors: ActorMesh[Any]) -> Mapping[int, ExitReason]:
     """Return why each actor that is known to be gone has ended, by rank. The mapping stays up to date."""
-    return actors._remote.ended
+    return sender_of(actors).ended
 
 
 def known_of_ranks(
@@ -117,4 +118,6 @@ def known_of_ranks(
 
 def set_forwarding(procs: ProcMesh, is_on: bool, window: float | None = None) -> Future[None]:
     """In the controller, choose whether procs' output is shown, and for how many seconds equal lines are merged."""
-    return console.choose(group_of(procs).id, shape_of(procs).ranks(), console.Forwarding(is_on, window))
+    if not (root := controller.here()):  # Output goes only there.
+        return finished(None)
+    return root.console.choose(group_of(procs).id, shape_of(procs).ranks(), console.Forwarding(is_on, window))

@@ -6,52 +6,51 @@ import os
 from collections.abc import Callable
 
 from monarch_hpc.runtime.base import system
-from monarch_hpc.runtime.calls.messenger import NODE
-from monarch_hpc.runtime.controller import console, controller
-from monarch_hpc.runtime.execution import cell, context
+from monarch_hpc.runtime.controller import controller
+from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import dial_tokens
 from monarch_hpc.runtime.sockets.transport import socket_files
 
 
 def start() -> None:
-    """Make this process a controller, unless it is one already or is a proc. Most functions here need that."""
-    context.current()
+    """Make this process a controller, unless it is one already or is a proc. Any other use of the runtime does too."""
+    runtime()
 
 
 def is_controller() -> bool:
     """Say whether this process runs the script."""
-    return NODE.name == wire.CONTROLLER
+    return controller.here() is not None
 
 
 def address() -> str:
     """Return the address of this process, which no other has."""
-    return NODE.address
+    return runtime().messenger.address
 
 
 def host() -> str:
     """Return the id of this host's daemon, as `ProcGroup.hosts` has it."""
-    return NODE.host
+    return runtime().messenger.host
 
 
 def served_at() -> str | None:
     """Return the name or IP at which this host's daemon is reached, if that is over the network."""
-    return dial_tokens.place_of(NODE.host) if wire.url_and_key(NODE.host)[0].startswith("tcp://") else None
+    return dial_tokens.place_of(host()) if wire.url_and_key(host())[0].startswith("tcp://") else None
 
 
 def may_be_dialled() -> bool:
     """Say whether other hosts can be expected to connect here. A controller's host often admits nobody."""
-    return NODE.may_be_dialled(NODE.address)
+    return runtime().messenger.may_be_dialled(address())
 
 
 def folder() -> str:
     """Return the private folder of this host's daemon, which ends with it."""
-    return NODE._folder
+    return runtime().messenger.folder
 
 
 def started_at() -> float:
     """Return when this process joined its daemon, as a time to compare with those of files."""
-    return os.stat(socket_files(folder(), NODE.name)[0]).st_ctime
+    return os.stat(socket_files(folder(), runtime().messenger.name)[0]).st_ctime
 
 
 def default_workspace() -> str:
@@ -75,17 +74,18 @@ def watch(address: str, on_end: Callable[[], object]) -> None:
     def notify(reason: wire.ExitReason, whole_host: bool) -> None:
         on_end()
 
-    NODE.watch([address], lambda _: notify)
+    runtime().messenger.watch([address], lambda _: notify)
 
 
 def say(line: str) -> None:
     """In the controller, show a line in its turn among the procs' output."""
-    console.say(line)
+    if root := controller.here():
+        root.console.say(line)
 
 
 def drain_output_before_reply() -> None:
     """Have all that this proc has written reach the controller before its next answer does."""
-    cell.printed[0] = True
+    runtime().registry.replies.has_printed = True
 
 
 def stop_all() -> None:

@@ -1,6 +1,6 @@
 """Plain connections between procs, for raw bytes. One end listens, and sends the other its `DialToken` in a call."""
 
-from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol.wire import DialToken
 from monarch_hpc.runtime.sockets.streams import CONNECT_TIMEOUT, OneShotListener, dial, limit_silence, receive_into
 
@@ -9,4 +9,4 @@ __all__ = ["CONNECT_TIMEOUT", "DialToken", "dial", "limit_silence", "listen", "r
 
 def listen() -> OneShotListener:
     """Listen for one connection, where other hosts reach this one."""
-    return OneShotListener(NODE.host)
+    return OneShotListener(runtime().messenger.host)

@@ -99,7 +99,7 @@ def send_with_shards(caller: Any, send: Callable[[], Any]) -> Any:
         result = send()
     lane = ticket.lane
     assert lane
-    owes_reply = isinstance(result, Future | calls.Stream)
+    owes_reply = isinstance(result, Future | calls.AnswerStream)
     try:
         if owes_reply:
             check = lane.engine.ask(lane, [tensor._shard for tensor in ticket.tensors], _NOTHING, tuple)
@@ -109,8 +109,8 @@ def send_with_shards(caller: Any, send: Callable[[], Any]) -> Any:
     def checked(answer: Future[Any]) -> Future[Any]:
         return following(gather([check, answer]), lambda: (wait(check), wait(answer))[1])
 
-    if isinstance(result, calls.Stream):
-        return calls.Stream([checked(answer) for answer in result])
+    if isinstance(result, calls.AnswerStream):
+        return calls.AnswerStream([checked(answer) for answer in result])
     return checked(result) if owes_reply else result
 
 

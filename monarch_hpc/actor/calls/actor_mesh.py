@@ -6,15 +6,14 @@ import inspect
 from collections.abc import Generator
 from typing import Any, Generic, TypeVar
 
-from monarch_hpc.actor import features
 from monarch_hpc.actor.calls.declaration import MethodFacts, inspect_class, named_arguments
 from monarch_hpc.actor.calls.endpoints import Endpoint, PlainMethod
-from monarch_hpc.runtime.calls import codec, supervision
+from monarch_hpc.runtime.base.hooks import Hook
+from monarch_hpc.runtime.calls import codec
 from monarch_hpc.runtime.calls.future import Future, failed, finished
-from monarch_hpc.runtime.calls.messenger import NODE
-from monarch_hpc.runtime.calls.senders import ActorSender, remote_of
+from monarch_hpc.runtime.calls.senders import ActorSender
 from monarch_hpc.runtime.calls.supervision import OwnedActors, Owner
-from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.pickling.pickler import CONTROLLER, NEW
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Mesh, Shape
@@ -39,7 +38,8 @@ class Awaited(Mesh):
         self.initialized.get(timeout)
         return self
 
-    _repr_html_ = features.as_table
+    def _repr_html_(self) -> str:
+        return Hook.HTML_TABLE.load()(self)
 
 
 class ActorMesh(Awaited, Generic[T]):
@@ -93,10 +93,13 @@ class ActorMesh(Awaited, Generic[T]):
         return f"ActorMesh({self._remote.spec.name!r}, {self._remote.spec.kind}, {self.extent})"
 
 
+def sender_of(mesh: ActorMesh[Any]) -> ActorSender:
+    return mesh._remote
+
+
 def _received(encoded: bytes, shape: Shape) -> ActorMesh[Any]:
-    context.current()
     spec, group, methods = wire.decode_as(encoded, type=tuple[wire.ActorSpec, wire.Group, dict[str, MethodFacts]])
-    return ActorMesh(remote_of(spec, group), shape, methods)
+    return ActorMesh(runtime().senders.sender_for(spec, group), shape, methods)
 
 
 def spawn_actors(
@@ -127,9 +130,11 @@ def spawn_actors(
         bound = inspect.signature(kind.__init__, follow_wrapped=False).bind(None, *args, **kwargs)
         return named_arguments(kind.__name__, bound)
 
-    is_here = group.address(shape.ndslice.offset) == NODE.controller
-    body = codec.dumps((kind, args, kwargs), CONTROLLER if is_here else NEW, parts)
-    owned = OwnedActors(owner, supervision.new_actor_spec(owner, name, kind, shape, is_async, internal), group, body)
+    messenger, supervisor = runtime().messenger, runtime().supervisor
+    is_here = group.address(shape.ndslice.offset) == messenger.controller
+    body = codec.dumps(messenger, (kind, args, kwargs), CONTROLLER if is_here else NEW, parts)
+    spec = supervisor.new_actor_spec(owner, name, kind, shape, is_async, internal)
+    owned = OwnedActors(supervisor, owner, spec, group, body)
     mesh: ActorMesh[Any] = ActorMesh(owned.remote, shape, methods, owned.initialized)
     mesh._owned, mesh._kind = owned, kind
     return mesh

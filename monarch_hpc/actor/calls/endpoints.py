@@ -9,19 +9,18 @@ from types import GenericAlias
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from monarch_hpc.actor.calls.declaration import MethodFacts, named_arguments
-from monarch_hpc.actor.calls.mapping import Mapping
+from monarch_hpc.actor.calls.mapping import MapResults
 from monarch_hpc.actor.calls.value_mesh import ValueMesh
 from monarch_hpc.actor.tensors import engine, takes_shards
 from monarch_hpc.runtime.calls import codec
 from monarch_hpc.runtime.calls.future import Background, Future
-from monarch_hpc.runtime.calls.messenger import NODE
 from monarch_hpc.runtime.calls.pending import Pending, PendingAll, PendingEach, PendingStream
 from monarch_hpc.runtime.calls.senders import ActorSender, Route
 from monarch_hpc.runtime.execution import context
-from monarch_hpc.runtime.execution.channel import PendingSend, Port
-from monarch_hpc.runtime.execution.registry import on_undeliverable
+from monarch_hpc.runtime.execution.channel import PendingSend, Port, leads_anywhere
+from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import tree, wire
-from monarch_hpc.shape import Shape
+from monarch_hpc.shape import Shape, shape_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -29,7 +28,7 @@ A = TypeVar("A")
 _ANY_ARGUMENTS = MethodFacts(True, False, [("args", int(inspect.Parameter.VAR_POSITIONAL), False)])
 
 
-class Stream(Iterator[Future[R]]):
+class AnswerStream(Iterator[Future[R]]):
     """One future per actor, in order of arrival. `async for` gives the values."""
 
     def __init__(self, futures: Iterable[Future[R]]) -> None:
@@ -52,7 +51,7 @@ class Endpoint(Generic[P, R]):
     def __init__(self, mesh: Any, name: str, facts: MethodFacts, adds_port: bool = False) -> None:
         self._mesh, self._name, self._facts, self._adds_port = mesh, name, facts, adds_port
         self._remote: ActorSender = mesh._remote
-        self._shape: Shape = mesh._shape
+        self._shape: Shape = shape_of(mesh)
         self._view = tree.encode_view(self._shape)
         self._route = self._remote.route(self._view)
         self._method = f"+{name}" if adds_port else name
@@ -69,7 +68,8 @@ class Endpoint(Generic[P, R]):
             self._accepted.add(form)
         if not kwargs and codec.ATOMS.issuperset(map(type, args)):
             return codec.dumps_plain((args, kwargs))
-        return codec.dumps((args, kwargs), route.audience, partial(self._name_arguments, args, kwargs))
+        roots = partial(self._name_arguments, args, kwargs)
+        return codec.dumps(self._remote.messenger, (args, kwargs), route.audience, roots)
 
     def _signature(self) -> inspect.Signature:
         return self._facts.signature(self._facts.has_port or self._adds_port)
@@ -81,9 +81,8 @@ class Endpoint(Generic[P, R]):
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[ValueMesh[R]]:
         """Call every actor. The future fails on the first error, without waiting for the other ranks."""
         body = self._pickle(self._route, args, kwargs)
-        return PendingAll(self._remote, self._route, self._view, self._method, partial(ValueMesh, self._shape)).start(
-            body
-        )
+        wrap = partial(ValueMesh, self._shape)
+        return PendingAll(self._remote, self._route, self._view, self._method, wrap).start(body)
 
     @takes_shards
     def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
@@ -106,10 +105,10 @@ class Endpoint(Generic[P, R]):
         return Pending(self._remote, route, self._view, self._method).start(body)
 
     @takes_shards
-    def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> Stream[R]:
+    def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> AnswerStream[R]:
         """Call every actor, and take the answers as they come."""
         body = self._pickle(self._route, args, kwargs)
-        return Stream(PendingStream(self._remote, self._route, self._view, self._method).start(body).futures)
+        return AnswerStream(PendingStream(self._remote, self._route, self._view, self._method).start(body).futures)
 
     @takes_shards
     def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
@@ -122,7 +121,7 @@ class Endpoint(Generic[P, R]):
 
     def map(
         self, items: Iterable[Any], *, ordered: bool = True, retries: int = 0, progress: bool | None = None
-    ) -> Mapping[R]:
+    ) -> MapResults[R]:
         """Give each item to the next free actor, and yield the results, in `for` or `async for`.
 
         Args:
@@ -134,18 +133,18 @@ class Endpoint(Generic[P, R]):
         def call(rank: int, item: Any) -> Future[R]:
             return self._call_rank(rank, (item,), {})
 
-        return Mapping(self._title, call, self._route.ranks, self._remote.ended, items, ordered, retries, progress)
+        return MapResults(self._title, call, self._route.ranks, self._remote, items, ordered, retries, progress)
 
     def _send(self, route: Route, body: wire.Body, port: Port[Any] | None) -> None:
         remote, now = self._remote, context.running.get()
-        if port and port._number:
-            PendingSend(remote, route, self._view, self._method, port).start(body, port=(port._address, port._number))
+        if port and leads_anywhere(port):
+            PendingSend(remote, route, self._view, self._method, port).send(body)
             return
         sender = now[0].id if now else ""
-        call = wire.Call(remote.spec.id, 0, NODE.address, 0, self._view, self._method, body, 0, sender)
+        call = wire.Call(remote.spec.id, 0, remote.messenger.address, 0, self._view, self._method, body, 0, sender)
         for rank in remote.send(route, call):
             notice = wire.Undeliverable(sender, call.mesh, rank, self._title, remote.ended[rank])
-            NODE.soon(partial(on_undeliverable, notice))
+            remote.messenger.soon(partial(runtime().registry.on_undeliverable, notice))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(
@@ -227,7 +226,7 @@ def run_in_turn(actors: Any, function: Callable[..., Any], if_async: Callable[..
 
 def after_queued_calls(actors: Any) -> Future[Any]:
     """Return a future that is done when each actor has ended, or has taken all that this process has sent it."""
-    remote, view = actors._remote, tree.encode_view(actors._shape)
+    remote, view = actors._remote, tree.encode_view(shape_of(actors))
     return PendingEach(remote, remote.route(view), view, wire.READY).start(b"")
 
 

@@ -5,17 +5,18 @@ from __future__ import annotations
 import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sized
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from monarch_hpc.errors import SupervisionError
 from monarch_hpc.runtime.calls import reports
-from monarch_hpc.runtime.calls.future import Future, Promise, failed, finished
-from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.calls.future import Future, Promise, failed, on_done, wait
+from monarch_hpc.runtime.calls.senders import ActorSender
 
 R = TypeVar("R")
 
 
-class _Task(NamedTuple):
+class _Item(NamedTuple):
     number: int
     item: Any
     retries: int
@@ -58,28 +59,30 @@ class _Dealer(Generic[R]):
         self,
         call: Callable[[int, Any], Future[R]],
         ranks: list[int],
-        ended: dict[int, wire.ExitReason],
+        sender: ActorSender,
         items: Iterable[Any],
         ordered: bool,
         retries: int,
         bar: _Bar,
     ) -> None:
-        self._call, self._ranks, self._ended, self._ordered, self._bar = call, ranks, ended, ordered, bar
-        self._tasks = (_Task(number, item, retries) for number, item in enumerate(items))
+        self._call, self._ranks, self._ended, self._ordered, self._bar = call, ranks, sender.ended, ordered, bar
+        self._excuse = partial(reports.excuse, sender.messenger)
+        self._tasks = (_Item(number, item, retries) for number, item in enumerate(items))
         self._free = deque(ranks)
-        self._again: deque[_Task] = deque()
-        self._running: dict[Future[R], tuple[int, _Task]] = {}
+        self._again: deque[_Item] = deque()
+        self._running: dict[Future[R], tuple[int, _Item]] = {}
         self._answered: deque[Future[R]] = deque()
         self._outcomes: dict[int, Future[R]] = {}
         self._read = self._given = 0
-        self._wakeup = finished(None)
+        self._wakeup: Promise[None] = Promise()
+        self._wakeup.set(None)
         self._is_over = False
         self.has_just_raised = False
 
     def next(self) -> R:
         try:
             while wakeup := self._step():
-                wakeup._result()
+                wait(wakeup)
         except BaseException:
             self._bar.stop(erase=True)
             raise
@@ -100,7 +103,7 @@ class _Dealer(Generic[R]):
         self._answered.clear()
         while self._running:
             self._running.popitem()[0].cancel()
-        self._wakeup._set(None)
+        self._wakeup.set(None)
         self._bar.stop()
 
     def _step(self) -> Future[None] | None:
@@ -125,12 +128,12 @@ class _Dealer(Generic[R]):
         outcome = self._outcomes.pop(self._given, None)
         self._given += 1
         if not (self._running or self._outcomes or self._is_over):
-            reports.excuse(self._ended[rank] for rank in self._ranks if rank in self._ended)
+            self._excuse(self._ended[rank] for rank in self._ranks if rank in self._ended)
             self.cancel()
         if outcome is None:
             raise end
         try:
-            return outcome._value()
+            return wait(outcome)
         except Exception as error:
             self.has_just_raised = True
             self._bar.stop(erase=True)  # The caller may never ask again.
@@ -144,7 +147,7 @@ class _Dealer(Generic[R]):
             rank = self._free.popleft()
             # With no actor left, a call to a dead one raises the error that explains why.
             if (was_dead := rank in self._ended) and (self._free or self._running):
-                reports.excuse([self._ended[rank]])
+                self._excuse([self._ended[rank]])
                 continue
             task = self._next_task()
             if task is None:
@@ -155,9 +158,9 @@ class _Dealer(Generic[R]):
             except Exception as error:  # It cannot be pickled.
                 future = failed(error)
             self._running[future] = (rank, task._replace(retries=0) if was_dead else task)
-            future._when_done(lambda future=future: self._ring(future))  # type: ignore[misc]
+            on_done(future, partial(self._on_answer, future))
 
-    def _next_task(self) -> _Task | None:
+    def _next_task(self) -> _Item | None:
         if self._again:
             return self._again.popleft()
         try:
@@ -168,9 +171,9 @@ class _Dealer(Generic[R]):
         self._read += task is not None
         return task
 
-    def _ring(self, future: Future[R]) -> None:
+    def _on_answer(self, future: Future[R]) -> None:
         self._answered.append(future)
-        self._wakeup._set(None)
+        self._wakeup.set(None)
 
     def _collect(self, future: Future[R]) -> None:
         rank, task = self._running.pop(future)
@@ -213,16 +216,16 @@ class _Results(Generic[R]):
         self.close()
 
 
-class _Loop(_Results[R]):
+class _Iteration(_Results[R]):
     """One loop over the results. Leaving it cancels the rest, unless an item's error is what ended it."""
 
-    def __init__(self, mapping: Mapping[R]) -> None:
+    def __init__(self, mapping: MapResults[R]) -> None:
         self._mapping, self._dealer = mapping, mapping._dealer
 
-    def __iter__(self) -> _Loop[R]:
+    def __iter__(self) -> _Iteration[R]:
         return self
 
-    def __aiter__(self) -> _Loop[R]:
+    def __aiter__(self) -> _Iteration[R]:
         return self
 
     def __del__(self) -> None:
@@ -230,7 +233,7 @@ class _Loop(_Results[R]):
             self.close()
 
 
-class Mapping(_Results[R]):
+class MapResults(_Results[R]):
     """The results. Items are read, and dealt, as this is iterated.
 
     An item's error is raised in its place, and the rest follow if you ask for them. Leaving a loop in any other way,
@@ -242,7 +245,7 @@ class Mapping(_Results[R]):
         title: str,
         call: Callable[[int, Any], Future[R]],
         ranks: list[int],
-        ended: dict[int, wire.ExitReason],
+        sender: ActorSender,
         items: Iterable[Any],
         ordered: bool,
         retries: int,
@@ -250,13 +253,13 @@ class Mapping(_Results[R]):
     ) -> None:
         if retries < 0:
             raise ValueError(f"retries counts reruns, so it cannot be {retries}.")
-        self._dealer = _Dealer(call, ranks, ended, items, ordered, retries, _Bar(title, items, progress))
+        self._dealer = _Dealer(call, ranks, sender, items, ordered, retries, _Bar(title, items, progress))
 
     def __iter__(self) -> Iterator[R]:
-        return _Loop(self)
+        return _Iteration(self)
 
     def __aiter__(self) -> AsyncIterator[R]:
-        return _Loop(self)
+        return _Iteration(self)
 
     def __del__(self) -> None:
         if hasattr(self, "_dealer"):

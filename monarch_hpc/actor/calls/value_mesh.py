@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from monarch_hpc.actor import features
+from monarch_hpc.runtime.base.hooks import Hook
 from monarch_hpc.shape import Mesh, Point, Shape
 
 T = TypeVar("T")
@@ -48,7 +48,8 @@ class ValueMesh(Mesh, Generic[T]):
         more = [f"  ... and {len(self) - _SHOWN} more"] if len(self) > _SHOWN else []
         return "\n".join([f"ValueMesh({self.extent}):", *rows, *more])
 
-    _repr_html_ = features.as_table
+    def _repr_html_(self) -> str:
+        return Hook.HTML_TABLE.load()(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ValueMesh, (self._shape, self._values)

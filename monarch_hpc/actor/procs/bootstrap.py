@@ -12,9 +12,9 @@ from typing import Any
 from monarch_hpc import config
 from monarch_hpc.actor.procs import gpus
 from monarch_hpc.runtime.base import inheritance, system
-from monarch_hpc.runtime.calls import codec, messenger
-from monarch_hpc.runtime.calls.messenger import NODE
-from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.calls import codec
+from monarch_hpc.runtime.calls.messenger import timeouts
+from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.pickling import main_module
 from monarch_hpc.runtime.pickling.pickler import NEW
 from monarch_hpc.runtime.protocol import wire
@@ -73,7 +73,7 @@ def describe_spawn(
     python: str | None = None,
 ) -> wire.Spawn:
     """Return the request for a group's procs, which get this process's script, directory and settings."""
-    context.current()
+    messenger = runtime().messenger
     if proc_bind is not None and len(proc_bind) != group.per_host:
         raise ValueError(f"proc_bind length ({len(proc_bind)}) must equal procs_per_host ({group.per_host})")
     if unknown := [key for binding in proc_bind or () for key in binding if key not in _BIND_KEYS]:
@@ -87,12 +87,12 @@ def describe_spawn(
     # A bootstrap may set variables that torch reads only when it is imported.
     with_torch = config.current["preload_torch"] and not (bootstrap or proc_bind)
     loaded = [module for module in ("asyncio", *["torch"] * with_torch) if module in sys.modules]
-    is_here = set(group.hosts) == {NODE.host}
+    is_here = set(group.hosts) == {messenger.host}
     return wire.Spawn(
         group=group,
         name=name or "procs",
-        owner=NODE.address,
-        controller=NODE.controller,
+        owner=messenger.address,
+        controller=messenger.controller,
         python=system.VERSIONS,
         cwd=os.getcwdb(),
         path=inheritance.import_path(),
@@ -107,5 +107,5 @@ def describe_spawn(
         preload=loaded,
         bootstrap=codec.dumps_in_band(bootstrap, NEW, lambda: {"bootstrap": bootstrap}) if bootstrap else b"",
         settings=config.get_runtime_config(),
-        timeouts=messenger.timeouts("host_spawn_ready_timeout"),
+        timeouts=timeouts("host_spawn_ready_timeout"),
     )

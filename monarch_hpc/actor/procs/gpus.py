@@ -6,8 +6,8 @@ import sys
 
 from monarch_hpc.actor.procs.hosts import Host
 from monarch_hpc.runtime.base import system
-from monarch_hpc.runtime.calls.future import gather
-from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.calls.future import gather, on_done, outcome, wait
+from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Extent
 
@@ -45,7 +45,8 @@ def warn_of_sharing(spawn: wire.Spawn, extent: Extent, hosts: list[Host]) -> Non
                 file=sys.stderr,
             )
 
-    if all(host.id == NODE.host for host in hosts) and NODE.name == wire.CONTROLLER:
+    messenger = runtime().messenger
+    if messenger.is_controller and all(host.id == messenger.host for host in hosts):
         return warn([system.gpu_count()])
     facts = gather(host.facts() for host in hosts if not host.lost)
-    facts._when_done(lambda: None if facts._outcome()[1] else warn([one.gpus for one in facts._result()]))
+    on_done(facts, lambda: None if outcome(facts)[1] else warn([one.gpus for one in wait(facts)]))

@@ -6,24 +6,23 @@ import copy
 import math
 import os
 import socket
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import monarch_hpc
-from monarch_hpc.actor import features
 from monarch_hpc.actor.calls.actor_mesh import Awaited
 from monarch_hpc.actor.procs.bootstrap import Commands, describe_spawn
-from monarch_hpc.actor.procs.hosts import Host, OnNotice
+from monarch_hpc.actor.procs.hosts import Host
 from monarch_hpc.actor.procs.proc_mesh import ProcMesh, new_group, start_procs
 from monarch_hpc.runtime.base import keys, network, system
-from monarch_hpc.runtime.calls import supervision
-from monarch_hpc.runtime.calls.future import Background, Future, failed, finished, flatten, gather
-from monarch_hpc.runtime.calls.messenger import NODE, handles
+from monarch_hpc.runtime.base.hooks import Hook
+from monarch_hpc.runtime.calls.caller import OnNotice
+from monarch_hpc.runtime.calls.future import Background, Future, failed, finished, flatten, gather, then, wait
 from monarch_hpc.runtime.calls.supervision import OwnedProcs
 from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.protocol.wire import HostFacts
 from monarch_hpc.shape import Extent, Shape
@@ -69,21 +68,21 @@ class HostMesh(Awaited):
         return view
 
     def _hosts(self) -> list[Host]:
-        hosts = self._shared.hosts._result()
+        hosts = wait(self._shared.hosts)
         return [hosts[rank] for rank in self._shape.ndslice] if hosts else []
 
     def _allocate(self, procs: Extent) -> Any:
         return self._allocator._allocate(procs, self._constraints, list(self._shape.ndslice))
 
     def _facts(self) -> list[HostFacts]:
-        hosts = self._allocate(self.extent)._hosts._result() if self._allocator else self._hosts()
-        return [host.facts()._result() for host in hosts]
+        hosts = wait(self._allocate(self.extent)._hosts) if self._allocator else self._hosts()
+        return [wait(host.facts()) for host in hosts]
 
     @property
     def initialized(self) -> Future[bool]:
         """Done once every host has answered."""
-        facts = self._shared.hosts._then(lambda _: gather(host.facts()._then(_checked) for host in self._hosts()))
-        return flatten(facts)._then(lambda _: True)
+        facts = then(self._shared.hosts, lambda _: gather(then(host.facts(), _checked) for host in self._hosts()))
+        return then(flatten(facts), lambda _: True)
 
     @property
     def cpus_per_host(self) -> int:
@@ -141,7 +140,7 @@ class HostMesh(Awaited):
             conda: Also mirror the conda environment to each host's `$CONDA_PREFIX`, with its editable installs.
             auto_reload: Reload the changed modules in live procs. Actors keep their state, and run the new code.
         """
-        return features.load("workspace.sync").start(self, workspace, conda, auto_reload)
+        return Hook.SYNC_WORKSPACE.load()(self, workspace, conda, auto_reload)
 
     def alive(self) -> HostMesh:
         """Return a mesh of the hosts that have not been lost, with the one dimension `hosts`."""
@@ -168,15 +167,15 @@ class HostMesh(Awaited):
         self._shared.is_shut_down = True
 
         def shut_down() -> None:
-            self.stop()._result()
-            workers = [host for host in self._hosts() if host.id != NODE.host]
-            _release(workers)._result()
+            wait(self.stop())
+            workers = [host for host in self._hosts() if host.id != runtime().messenger.host]
+            wait(_release(workers))
             for answer in [host.ask("shutdown") for host in workers]:
                 answer.exception()  # A worker that is gone needs no ending.
             if self._shared.on_shutdown:
                 self._shared.on_shutdown()
 
-        return context.process().finish_before_exit(Background("the workers to shut down.", shut_down))
+        return runtime().owner.finish_before_exit(Background("the workers to shut down.", shut_down))
 
     async def __aenter__(self) -> HostMesh:
         if self._shared.is_shut_down:
@@ -216,7 +215,7 @@ def _checked(facts: HostFacts) -> None:
 
 
 def _stop_all(meshes: Iterable[OwnedProcs], reason: str, patience: float | None = None) -> Future[None]:
-    return gather([procs.stop(reason, patience) for procs in list(meshes)])._then(lambda _: None)
+    return then(gather([procs.stop(reason, patience) for procs in list(meshes)]), lambda _: None)
 
 
 def mesh_over(shape: Shape, hosts: Future[list[Host]], on_shutdown: Callable[[], Any] | None = None) -> HostMesh:
@@ -238,9 +237,8 @@ def this_host() -> HostMesh:
 
 def local_hosts(sizes: Mapping[str, int] | None = None) -> HostMesh:
     """Return a mesh in which every host is this one. By default it has one, in the dimension `hosts`."""
-    context.current()
     shape = Shape.of({"hosts": 1} if sizes is None else sizes)
-    return mesh_over(shape, finished([Host(NODE.host, socket.gethostname())] * len(shape)))
+    return mesh_over(shape, finished([Host(runtime().messenger.host, socket.gethostname())] * len(shape)))
 
 
 def reach(urls: Iterable[str], key_file: str | Path | None, hostnames: Iterable[str] | None = None) -> list[Host]:
@@ -270,20 +268,9 @@ def attach_hosts(
         on_shutdown: Runs after `shutdown()` has ended the daemons.
     """
     hosts = reach(urls, key_file, hostnames)
-    for host in hosts if on_notice else ():
-        _on_notices[host.id] = on_notice
+    if on_notice:
+        runtime().host_news.notices.update({host.id: on_notice for host in hosts})
     return mesh_over(Shape.of({"hosts": len(hosts)}), finished(hosts), on_shutdown)
-
-
-_on_notices: dict[str, Any] = {}
-
-
-@handles(wire.Notice)
-def _on_notice(notice: wire.Notice) -> None:
-    if on_notice := _on_notices.get(notice.host):
-        threading.Thread(
-            target=on_notice, args=(notice.kind, notice.detail), name="monarch-notice", daemon=True
-        ).start()
 
 
 def host_facts(hosts: HostMesh) -> Future[list[HostFacts]]:
@@ -292,7 +279,7 @@ def host_facts(hosts: HostMesh) -> Future[list[HostFacts]]:
 
 def command_hosts(hosts: HostMesh, verb: str) -> Future[None]:
     """Have daemons end all procs, whoever owns them ("stop_procs"), or restart ("bounce")."""
-    return gather(host.ask(verb) for host in hosts._hosts())._then(lambda _: None)
+    return then(gather(host.ask(verb) for host in hosts._hosts()), lambda _: None)
 
 
 def release_hosts(hosts: HostMesh) -> Future[None]:
@@ -301,6 +288,6 @@ def release_hosts(hosts: HostMesh) -> Future[None]:
 
 
 def _release(hosts: list[Host]) -> Future[None]:
-    ids = {host.id for host in hosts}
-    there = [procs for procs in list(supervision.owned_procs.values()) if not ids.isdisjoint(procs.spawn.group.hosts)]
+    ids, owned = {host.id for host in hosts}, list(runtime().supervisor.procs.values())
+    there = [procs for procs in owned if not ids.isdisjoint(procs.spawn.group.hosts)]
     return _stop_all(there, "its hosts were released", patience=1)

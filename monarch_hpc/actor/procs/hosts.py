@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Callable
 from functools import partial
 
-from monarch_hpc.runtime.calls import messenger
-from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.calls.future import Future, on_done, then
+from monarch_hpc.runtime.calls.messenger import timeouts
 from monarch_hpc.runtime.calls.pending import Question, ask_daemon
-from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import dial_tokens
-
-OnNotice = Callable[[str, str], None]
 
 
 class Host:
     """Watched from the first question on. Once lost it stays so; a new attach makes a new `Host`."""
 
     def __init__(self, id: str, hostname: str | None = None) -> None:
-        context.current()
+        self._messenger = runtime().messenger
         self.id, self.url = id, wire.url_and_key(id)[0]
         self.hostname = hostname or (dial_tokens.place_of(id) if self.url.startswith("tcp") else socket.gethostname())
         self.lost: wire.ExitReason | None = None
@@ -31,9 +27,8 @@ class Host:
     def facts(self) -> Future[wire.HostFacts]:
         """Return what the host said when first asked."""
         if self._facts is None:
-            NODE.watch(
-                [wire.address(self.id)], lambda _: self._on_lost, messenger.timeouts("mesh_attach_config_timeout")
-            )
+            limits = timeouts("mesh_attach_config_timeout")
+            self._messenger.watch([wire.address(self.id)], lambda _: self._on_lost, limits)
             self._facts = self._ask("facts")
         return self._facts
 
@@ -42,15 +37,15 @@ class Host:
         return self._ask(verb)
 
     def _ask(self, verb: str) -> Future[wire.HostFacts]:
-        question = Question() if self.lost else ask_daemon(self.id, verb)
+        question = Question(self._messenger) if self.lost else ask_daemon(self._messenger, self.id, verb)
         self._questions.add(question)
-        question._when_done(partial(self._questions.discard, question))
+        on_done(question, partial(self._questions.discard, question))
         if self.lost:
             self._on_lost(self.lost, True)
-        return question._then(partial(wire.decode_as, type=wire.HostFacts))
+        return then(question, partial(wire.decode_as, type=wire.HostFacts))
 
     def _on_lost(self, ending: wire.ExitReason, whole_host: bool) -> None:
         self.lost = ending
         for question in list(self._questions):
             question.close()
-            question._fail(RuntimeError(f"The worker {self.url} on {self.hostname} {ending.text}"))
+            question.fail(RuntimeError(f"The worker {self.url} on {self.hostname} {ending.text}"))

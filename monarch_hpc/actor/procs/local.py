@@ -13,10 +13,10 @@ from monarch_hpc.actor.procs.host_mesh import checked_sizes, local_hosts
 from monarch_hpc.actor.procs.proc_mesh import ProcMesh, Procs
 from monarch_hpc.runtime.base import system
 from monarch_hpc.runtime.calls import membership
-from monarch_hpc.runtime.calls.future import Future, finished, returns_future
-from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.calls.future import Future, finished, on_done, returns_future, wait
 from monarch_hpc.runtime.calls.supervision import OwnedProcs
-from monarch_hpc.runtime.execution import context, registry
+from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Shape
 
@@ -32,11 +32,11 @@ class _InProcess(OwnedProcs):
                 )
 
         def stop_actors() -> None:
-            actors = registry.stop(lambda cell: cell.group is not None and cell.group.id == group.id, reason)
-            actors._when_done(lambda: NODE.soon(end))
-            NODE.timers.later(patience or config.seconds("stop_actor_timeout"), end)
+            actors = runtime().registry.stop(lambda cell: cell.group is not None and cell.group.id == group.id, reason)
+            on_done(actors, lambda: self._messenger.soon(end))
+            self._messenger.timers.later(patience or config.seconds("stop_actor_timeout"), end)
 
-        NODE.soon(stop_actors)
+        self._messenger.soon(stop_actors)
         return self.over
 
 
@@ -44,11 +44,11 @@ def start_in_process(shape: Shape, setup: Callable[[], Any] | None = None) -> Pr
     """Make this process every proc of a mesh. `setup` runs once."""
     owner = context.current()
     if setup and inspect.iscoroutinefunction(setup):
-        returns_future(setup)()._result()
+        wait(returns_future(setup)())
     elif setup:
         setup()
-    group = membership.group_of_node(NODE.address, len(shape))
-    return Procs(group, _InProcess(owner, describe_spawn(group, shape.extent), shape, {}))
+    group = membership.group_of_process(runtime().messenger.address, len(shape))
+    return Procs(group, _InProcess(runtime().supervisor, owner, describe_spawn(group, shape.extent), shape, {}))
 
 
 def _sizes(gpus: int | None, hosts: int) -> dict[str, int]:

@@ -5,18 +5,18 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from monarch_hpc.runtime.calls import reports
+from monarch_hpc.runtime.calls.future import on_done
 from monarch_hpc.runtime.calls.supervision import OwnedProcs
-from monarch_hpc.runtime.execution.channel import PortReceiver
-from monarch_hpc.runtime.execution.flow import Valve
+from monarch_hpc.runtime.execution.channel import open_local
 from monarch_hpc.runtime.protocol import wire
 
 
-class _Event(NamedTuple):
+class _RankAndReason(NamedTuple):
     rank: int
     reason: str
 
 
-class ProcEvent(_Event):
+class ProcEvent(_RankAndReason):
     """A `Crashed` for a failed actor, or a `Stopped` for a proc that has ended."""
 
     Crashed: type[ProcEvent]
@@ -38,16 +38,13 @@ class ProcMonitor:
     """Yields events until every proc has ended."""
 
     def __init__(self, procs: OwnedProcs) -> None:
-        self._events: PortReceiver[ProcEvent | None] = PortReceiver(False, Valve(0, False))
+        self._put, self._events = open_local()  # None marks the end.
         procs.monitor = self._on_end
-        procs.over._when_done(lambda: self._put(None))
+        on_done(procs.over, lambda: self._put(None))
 
     def _on_end(self, rank: int, ending: wire.ExitReason, is_actor: bool) -> None:
         if is_actor == ending.in_actor:  # A proc's death is one event, however many actors it had.
             self._put((Crashed if is_actor else Stopped)(rank, reports.report(ending)))
-
-    def _put(self, event: ProcEvent | None) -> None:
-        self._events._match(message=lambda: event)
 
     def __aiter__(self) -> ProcMonitor:
         return self

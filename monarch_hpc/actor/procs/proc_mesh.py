@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from monarch_hpc.actor import features
 from monarch_hpc.actor.calls.actor_mesh import Awaited, spawn_actors
 from monarch_hpc.actor.calls.declaration import Actor, endpoint
 from monarch_hpc.actor.calls.value_mesh import ValueMesh
@@ -15,12 +17,13 @@ from monarch_hpc.actor.procs import gpus
 from monarch_hpc.actor.procs.hosts import Host
 from monarch_hpc.actor.procs.monitor import ProcMonitor
 from monarch_hpc.actor.tensors import engine, takes_shards
+from monarch_hpc.runtime.base.hooks import Hook
 from monarch_hpc.runtime.calls import membership, reports
-from monarch_hpc.runtime.calls.future import Background, Future, failed, finished, flatten
-from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.calls.future import Background, Future, failed, finished, flatten, on_done, then, wait
 from monarch_hpc.runtime.calls.supervision import OwnedProcs, Owner
-from monarch_hpc.runtime.controller import console
+from monarch_hpc.runtime.controller import controller
 from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Shape
 
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
 
 A = TypeVar("A")
 _MOST_PER_HOST = 4096
+_LISTING_DELAY = 0.5  # A script that is over by then never touches the store.
 _RESPAWN_PATIENCE = 0.1  # Survivors may be stuck in a collective with the dead.
 
 
@@ -43,15 +47,29 @@ class Procs:
 
 
 def start_procs(owner: Owner, spawn: wire.Spawn, shape: Shape, hosts: list[Host], siblings: list[OwnedProcs]) -> Procs:
-    if NODE.name == wire.CONTROLLER:
-        console.remember_streams(spawn.group.id)
-        features.enlist_soon()
-    owned = OwnedProcs(owner, spawn, shape, {index: host.lost for index, host in enumerate(hosts) if host.lost})
+    if root := controller.here():
+        root.console.remember_streams(spawn.group.id)
+        _register_soon()
+    lost = {index: host.lost for index, host in enumerate(hosts) if host.lost}
+    owned = OwnedProcs(runtime().supervisor, owner, spawn, shape, lost)
     gpus.warn_of_sharing(spawn, shape.extent, hosts)
     siblings.append(owned)
-    owned.over._when_done(lambda: console.forget_streams(spawn.group.id))
-    owned.over._when_done(lambda: siblings.remove(owned))
+    if root:
+        on_done(owned.over, functools.partial(root.console.forget_streams, spawn.group.id))
+    on_done(owned.over, lambda: siblings.remove(owned))
     return Procs(spawn.group, owned, hosts, siblings)
+
+
+@functools.cache
+def _register_soon() -> None:
+    """Let `monarch stacks` and its like find this controller."""
+
+    def register() -> None:
+        with contextlib.suppress(OSError):  # Even the import fails if there are too many open files.
+            Hook.REGISTER_CONTROLLER.load()()
+
+    thread = threading.Thread(target=register, name="monarch-list", daemon=True)
+    runtime().messenger.later(_LISTING_DELAY, lambda: thread.start() if threading.main_thread().is_alive() else None)
 
 
 class ProcMesh(Awaited):
@@ -70,17 +88,17 @@ class ProcMesh(Awaited):
 
     @property
     def _group(self) -> wire.Group:
-        return self._procs._result().group
+        return wait(self._procs).group
 
     @property
     def initialized(self) -> Future[bool]:
         """Done once every proc has run `bootstrap`."""
-        return flatten(self._procs._then(lambda procs: procs.owned.initialized if procs.owned else finished(True)))
+        return flatten(then(self._procs, lambda procs: procs.owned.initialized if procs.owned else finished(True)))
 
     @takes_shards
     def spawn(self, name: str, Class: type[A], /, *args: Any, **kwargs: Any) -> A:
         """Start an actor `Class(*args, **kwargs)` on each proc, and return their mesh at once."""
-        procs = self._procs._result()
+        procs = wait(self._procs)
         mesh: Any = spawn_actors(context.current(), procs.group, self._shape, name, Class, args, kwargs)
         if procs.owned and procs.owned.membership.stopping:
             mesh._ready = failed(RuntimeError("`ProcMesh` has already been stopped. Spawn new procs for new actors."))
@@ -110,14 +128,14 @@ class ProcMesh(Awaited):
             stream_to_client: Show their lines, tagged with the rank. Without it, only procs on this host show any.
             aggregate_window_sec: Hold lines for so long, and show equal ones once.
         """
-        return features.load("observe.log_options").apply(self, stream_to_client, aggregate_window_sec, level)
+        return Hook.LOGGING_OPTION.load()(self, stream_to_client, aggregate_window_sec, level)
 
     def sync_workspace(self, workspace: Any, conda: bool = False, auto_reload: bool = False) -> Future[None]:
         """Like `HostMesh.sync_workspace`, with these procs' own `$WORKSPACE_DIR` and `$CONDA_PREFIX`."""
-        return features.load("workspace.sync").start(self, workspace, conda, auto_reload)
+        return Hook.SYNC_WORKSPACE.load()(self, workspace, conda, auto_reload)
 
     def _owned(self, verb: str) -> OwnedProcs:
-        owned = self._procs._result().owned
+        owned = wait(self._procs).owned
         if not (owned and self._original):
             raise ValueError(f"Only the handle that spawn_procs returned can {verb} a proc mesh, not a view or a copy.")
         return owned
@@ -136,18 +154,18 @@ class ProcMesh(Awaited):
             keep_live: Replace only the dead.
             spares: Hosts to take the place of dead ones.
         """
-        old, procs = self._owned("respawn"), self._procs._result()
+        old, procs = self._owned("respawn"), wait(self._procs)
 
         def replace() -> ProcMesh:
             _hosts_for(procs.hosts, spares)  # If the spares are too few, fail before anything is lost.
             if not keep_live:
-                old.stop("it is being respawned", _RESPAWN_PATIENCE)._result()
+                wait(old.stop("it is being respawned", _RESPAWN_PATIENCE))
             hosts, ended = _hosts_for(procs.hosts, spares), dict(old.membership.ended)
             kept = {rank: procs.group.name(rank) for rank in self._shape.ndslice if rank not in ended}
             group = new_group(hosts, procs.group.per_host, kept)
             new = start_procs(old.owner, wire.replace(old.spawn, group=group), self._shape, hosts, procs.siblings)
-            NODE.soon(old.hand_over)
-            reports.excuse([*ended.values(), *old.actor_endings])
+            runtime().messenger.soon(old.hand_over)
+            reports.excuse(runtime().messenger, [*ended.values(), *old.actor_endings])
             return ProcMesh(self._shape, finished(new), original=True).get()
 
         return Background(f"the procs of {old.spawn.name} to be replaced.", replace)
@@ -164,12 +182,14 @@ class ProcMesh(Awaited):
         """The host of a mesh of one proc."""
         if len(self) != 1:
             raise ValueError(f"host_mesh needs a mesh of one proc, but this has {self.extent}. Slice it first.")
+        from monarch_hpc.actor.procs.host_mesh import mesh_over
+
         index = self._shape.ndslice.offset // self._group.per_host
         host = Host(self._group.hosts[index], self._group.hostnames[index])
-        return features.load("actor.procs.host_mesh").mesh_over(Shape.of({}), finished([host]))
+        return mesh_over(Shape.of({}), finished([host]))
 
     async def __aenter__(self) -> ProcMesh:
-        owned = self._procs._result().owned
+        owned = wait(self._procs).owned
         if owned and owned.membership.stopping:
             raise RuntimeError("`ProcMesh` has already been stopped.")
         return self
@@ -187,6 +207,10 @@ class ProcMesh(Awaited):
 def mesh_of(group: wire.Group, shape: Shape) -> ProcMesh:
     """Return a handle to procs that somebody else owns."""
     return ProcMesh(shape, finished(Procs(group)))
+
+
+def group_of(procs: ProcMesh) -> wire.Group:
+    return procs._group
 
 
 def _received(group: bytes, shape: Shape) -> ProcMesh:
@@ -228,5 +252,5 @@ def run_on(procs: ProcMesh, function: Callable[..., A], *args: Any) -> Future[Va
     except BaseException:
         runner.stop()
         raise
-    result._when_done(runner.stop)
+    on_done(result, runner.stop)
     return result

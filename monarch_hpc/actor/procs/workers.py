@@ -16,7 +16,7 @@ from monarch_hpc.actor.procs.host_mesh import HostMesh, mesh_over, reach
 from monarch_hpc.errors import UsageError
 from monarch_hpc.runtime.base import keys, network
 from monarch_hpc.runtime.calls.future import Background, Future, finished
-from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.execution import context
 from monarch_hpc.shape import Shape
 
 
@@ -32,7 +32,7 @@ def enable_transport(transport: str) -> None:
     """
     wanted = transport.strip().lower()
     wanted = wanted if wanted in ("ipc", "tcp") else network.to_url(transport)
-    if NODE.address and wanted != (used := config.current["default_transport"]):
+    if context.started and wanted != (used := config.current["default_transport"]):
         raise RuntimeError(f"The transport is already {used}, and cannot become {wanted}. Call enable_transport first.")
     config.configure(default_transport=wanted)
 

@@ -79,6 +79,11 @@ def is_from_file(code: CodeType, file: object) -> bool:
     return code.co_filename == file
 
 
+def function_in(code: CodeType, package: ModuleType) -> tuple[str, str] | None:
+    """Return the names of a function's file and of the function, if it is a package's."""
+    return (os.path.basename(code.co_filename), code.co_name) if belongs_to(code.co_filename, package) else None
+
+
 def is_in_module(frame: FrameType | None, names: tuple[str, ...]) -> bool:
     """Say whether a frame runs in one of the modules with exactly these names."""
     return frame is not None and frame.f_globals.get("__name__") in names

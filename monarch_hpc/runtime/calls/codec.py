@@ -8,7 +8,7 @@ from typing import Any
 
 from monarch_hpc import config
 from monarch_hpc.runtime.calls.future import loads_outcome
-from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.calls.messenger import Messenger
 from monarch_hpc.runtime.pickling import pickler
 from monarch_hpc.runtime.pickling.pickler import ANYONE, CONTROLLER, Audience, Pickler, Roots
 from monarch_hpc.runtime.pickling.tensors import check_size
@@ -19,14 +19,9 @@ NONE = pickle.dumps(None, 5)
 ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
 
 _LONGEST_PICKLE = (4 << 30) - (1 << 20)
-_pool = bulk.Pool(NODE.later)
 
 
-def audience_at(address: str) -> Audience:
-    return CONTROLLER if address == NODE.controller else ANYONE
-
-
-def dumps(value: Any, audience: Audience = ANYONE, roots: Roots | None = None) -> Body:
+def dumps(messenger: Messenger, value: Any, audience: Audience = ANYONE, roots: Roots | None = None) -> Body:
     """Take a snapshot of a value, for a message's body. `roots` names its parts for an error."""
     if type(value) in ATOMS:
         return dumps_plain(value)
@@ -35,7 +30,12 @@ def dumps(value: Any, audience: Audience = ANYONE, roots: Roots | None = None) -
     if not (buffers := packer.buffers):
         return body
     check_size(len(body) + sum(buffer.raw().nbytes for buffer in buffers))
-    return bulk.SharedBody.pack(body, buffers, _pool)
+    return bulk.SharedBody.pack(body, buffers, messenger.pool)
+
+
+def dumps_for(messenger: Messenger, address: str, value: Any, roots: Roots | None = None) -> Body:
+    """Like `dumps`, for one process. The controller needs none of the script's definitions."""
+    return dumps(messenger, value, CONTROLLER if address == messenger.controller else ANYONE, roots)
 
 
 def dumps_plain(value: Any) -> bytes:

@@ -8,20 +8,34 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable
-from typing import ClassVar
 
 from monarch_hpc import config
-from monarch_hpc.runtime.base.frames import is_installed
+from monarch_hpc.runtime.base.frames import belongs_to, is_installed
 from monarch_hpc.runtime.protocol import wire
 
 
-class Exit:
-    # Set once the script has ended. It says what the running code is part of: `wire.WORK`, `LOOP` or `DAEMON`.
-    origin: Callable[[], int] | None = None
-    stage = wire.DRAINING
-    is_patient = False  # All is being stopped, and only the controller limits how long that takes.
-    sent = 0  # The messages that other work has sent since the script ended.
-    failures: ClassVar[deque[wire.ActorEnded]] = deque(maxlen=128)  # The latest here. Owners may not have heard yet.
+class ExitState:
+    def __init__(self) -> None:
+        # Set once the script has ended. It says what the running code is part of: `wire.WORK`, `LOOP` or `DAEMON`.
+        self.origin: Callable[[], int] | None = None
+        self.stage = wire.DRAINING
+        self.is_patient = False  # All is being stopped, and only the controller limits how long that takes.
+        self.sent = 0  # The messages that other work has sent since the script ended.
+        self.failures: deque[wire.ActorEnded] = deque(maxlen=128)  # The latest here. Owners may not have heard yet.
+        self.reason = ""  # Why this proc is being stopped.
+        self.is_proc_ending = False  # Then all who have called its actors hear of that from the daemon.
+
+    def counts(self, origin: int) -> bool:
+        """Say whether the script's end waits for a call now."""
+        return origin == wire.WORK or (origin == wire.LOOP and self.stage > wire.DRAINING)
+
+    def patience(self) -> float | None:
+        """Return the `patience` with which to stop a mesh now."""
+        return math.inf if self.is_patient else None
+
+    def limit(self, setting: str) -> float:
+        """Return the seconds that a part of stopping may take now."""
+        return math.inf if self.is_patient else config.seconds(setting)
 
 
 # The `daemon` flag that a thread inherits from an actor in the controller. Python would wait for such a thread before
@@ -42,19 +56,4 @@ def is_at_work(thread: threading.Thread) -> bool:
     users = [code for code in codes if not is_installed(code.co_filename)]
     if not users or any("main_thread" in code.co_names for code in users):
         return False
-    return codes[0].co_filename != threading.__file__
-
-
-def counts(origin: int) -> bool:
-    """Say whether the script's end waits for a call now."""
-    return origin == wire.WORK or (origin == wire.LOOP and Exit.stage > wire.DRAINING)
-
-
-def patience() -> float | None:
-    """Return the `patience` with which to stop a mesh now."""
-    return math.inf if Exit.is_patient else None
-
-
-def limit(setting: str) -> float:
-    """Return the seconds that a part of stopping may take now."""
-    return math.inf if Exit.is_patient else config.seconds(setting)
+    return not belongs_to(codes[0].co_filename, threading)

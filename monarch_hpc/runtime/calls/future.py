@@ -23,12 +23,20 @@ T = TypeVar("T")
 U = TypeVar("U")
 P = ParamSpec("P")
 
-blocked: dict[int, Future[Any]] = {}  # What each thread waits for with no timeout.
-runtime_locks: list[Any] = []  # While a thread holds one of these, no answer can come.
+
+class _Waits:
+    """What the threads of this process wait for."""
+
+    def __init__(self) -> None:
+        self.blocked: dict[int, Future[Any]] = {}  # By thread, if it has no timeout.
+        self.runtime_locks: list[Any] = []  # While a thread holds one of these, no answer can come.
+
+
+waits = _Waits()
 
 
 def is_in_runtime() -> bool:
-    return any(lock._is_owned() for lock in runtime_locks)
+    return any(lock._is_owned() for lock in waits.runtime_locks)
 
 
 class Future(Generic[T]):
@@ -104,7 +112,7 @@ class Future(Generic[T]):
     def _wait(self, timeout: float | None) -> None:
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"A timeout is a number of seconds from 0 up, not {timeout}.")
-        thread = get_ident()
+        thread, blocked = get_ident(), waits.blocked
         try:
             if timeout is None:
                 blocked[thread] = self
@@ -179,14 +187,10 @@ class Future(Generic[T]):
                 return
             callback()
 
-    def _then(self, convert: Callable[[T], U]) -> Future[U]:
-        """Return a future of the converted value."""
-        return _Converted(self, convert)
-
     # For subclasses.
 
     def _needs(self) -> list[tuple[str, str, int, int]]:
-        """Return the node, mesh, rank and port of each answer without which this cannot finish."""
+        """Return the process, mesh, rank and port of each answer without which this cannot finish."""
         return []
 
     def _is_awaited(self) -> bool:

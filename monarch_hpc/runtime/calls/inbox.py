@@ -80,10 +80,10 @@ class Inbox:
             self._io.epoll.register(fd, _EXCLUSIVE)
         self._io.epoll.register(inbox.fileno(), select.EPOLLIN)
         self._io.epoll.register(fd_socket.fileno(), select.EPOLLIN)
-        self._thread = threading.Thread(target=self._serve, name="monarch-io", daemon=True)
+        self.thread = threading.Thread(target=self._serve, name="monarch-io", daemon=True)
 
     def start(self) -> None:
-        self._thread.start()
+        self.thread.start()
 
     def soon(self, action: Action) -> None:
         self._posted.append(action)
@@ -230,8 +230,8 @@ class Inbox:
         """Stop reading, and say whether that worked: a handler may be stuck on a full terminal."""
         self._closed = True
         self._io.notify()
-        self._thread.join(2)
-        if self._thread.is_alive() or not self.dispatch_lock.acquire(timeout=2):
+        self.thread.join(2)
+        if self.thread.is_alive() or not self.dispatch_lock.acquire(timeout=2):
             return False
         for part in (self._inbox, self._datagrams, self._fd_socket, self._shortcut_socket):
             part.close()

@@ -1,4 +1,4 @@
-"""What this node knows of a group of procs: which are gone, and who wants to hear of it."""
+"""What this process knows of a group of procs: which are gone, and who wants to hear of it."""
 
 from __future__ import annotations
 
@@ -6,19 +6,18 @@ import os
 import socket
 from collections.abc import Callable, Iterable
 from functools import partial
-from weakref import WeakValueDictionary
 
-from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.calls.messenger import Messenger
 from monarch_hpc.runtime.protocol import wire
 
 Listener = Callable[[int, wire.ExitReason], None]
 
 
 class Membership:
-    """One per group in a process; get it from `membership_of`."""
+    """One per group in a process; get it from `Senders.membership_of`."""
 
-    def __init__(self, group: wire.Group) -> None:
-        self.group = group
+    def __init__(self, messenger: Messenger, group: wire.Group) -> None:
+        self._messenger, self.group = messenger, group
         self.ended: dict[int, wire.ExitReason] = {}
         self.listeners: list[Listener] = []
         self.stopping = False  # Its owner, in this process, has asked it to.
@@ -28,14 +27,17 @@ class Membership:
     def watch(self, ranks: Iterable[int], limits: wire.Timeouts | None = None) -> None:
         new = {self.group.address(rank): rank for rank in ranks if rank not in self._watched and rank not in self.ended}
         if new:
-            NODE.watch(new, lambda address: partial(self.end, new[address]), limits)
+            self._messenger.watch(new, lambda address: partial(self.end, new[address]), limits)
             self._watched.update(new.values())
 
     def define(self) -> None:
-        """Make the group known to this node's daemon, which relays casts to it."""
+        """Make the group known to this process's daemon, which relays casts to it."""
         if not self._defined:
-            NODE.post(NODE.daemon, wire.Define(NODE.name, self.group.id, self.group))
+            self._define_as(self.group)
             self._defined = True
+
+    def _define_as(self, group: wire.Group | None) -> None:
+        self._messenger.post(self._messenger.daemon, wire.Define(self._messenger.name, self.group.id, group))
 
     def end(self, rank: int, ending: wire.ExitReason, whole_host: bool) -> None:
         if rank in self.ended:
@@ -46,26 +48,18 @@ class Membership:
         for listener in list(self.listeners):
             listener(rank, ending)
         if self._defined and self.is_over():
-            NODE.post(NODE.daemon, wire.Define(NODE.name, self.group.id, None))
+            self._define_as(None)
 
     def is_over(self) -> bool:
         return len(self.ended) == len(self.group.hosts) * self.group.per_host
-
-
-_memberships: WeakValueDictionary[str, Membership] = WeakValueDictionary()
-
-
-def membership_of(group: wire.Group) -> Membership:
-    with NODE.lock:
-        return _memberships.setdefault(group.id, Membership(group))
 
 
 def new_group_id() -> str:
     return os.urandom(6).hex()
 
 
-def group_of_node(address: str, size: int = 1, hostname: str | None = None) -> wire.Group:
-    """Return a new group whose ranks are all one node that is already running."""
+def group_of_process(address: str, size: int = 1, hostname: str | None = None) -> wire.Group:
+    """Return a new group whose ranks are all one process that is already running."""
     host, name = wire.host_and_name(address)
     return wire.Group(
         new_group_id(), [host], [hostname or socket.gethostname()], size, dict.fromkeys(range(size), name)

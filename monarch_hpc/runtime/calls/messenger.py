@@ -1,4 +1,4 @@
-"""This process as a node: its address, its sockets, and its watch on other nodes.
+"""This process's end of the network: its address, its sockets, and its watch on other processes.
 
 Any thread sends, with no hop. Everything else belongs to the I/O thread, or to a waiter in its place (see `inbox`):
 handlers and timers run there, must never block, and other threads reach them through `soon`.
@@ -11,13 +11,13 @@ import os
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from monarch_hpc import config
 from monarch_hpc.runtime.base import files, system
 from monarch_hpc.runtime.base.locks import RLock
-from monarch_hpc.runtime.calls import future
 from monarch_hpc.runtime.calls.inbox import Inbox
 from monarch_hpc.runtime.calls.shortcuts import Shortcuts
 from monarch_hpc.runtime.protocol import wire
@@ -25,11 +25,10 @@ from monarch_hpc.runtime.sockets import bulk
 from monarch_hpc.runtime.sockets.loop import Action, Timers
 from monarch_hpc.runtime.sockets.transport import PeerSocket, Transport, socket_files
 
-Handler = TypeVar("Handler", bound=Callable[[Any], None])
+Handlers = dict[type, Callable[[Any], None]]
 OnEnd = Callable[[wire.ExitReason, bool], None]  # Also told whether the whole host is gone.
 
 _EXITING = "This process is exiting, and its meshes have been stopped."
-_handlers: dict[type, Callable[[Any], None]] = {}
 
 
 class Sink(Protocol):
@@ -38,48 +37,44 @@ class Sink(Protocol):
     def deliver(self, rank: int, status: int, body: wire.Body) -> None: ...
 
 
-def handles(kind: type[wire.Message]) -> Callable[[Handler], Handler]:
-    """Have the I/O thread call the decorated function for each message of a kind."""
-
-    def register(handler: Handler) -> Handler:
-        _handlers[kind] = handler
-        return handler
-
-    return register
-
-
 def timeouts(connect: str = "message_delivery_timeout") -> wire.Timeouts:
     return wire.Timeouts(*map(config.seconds, ("host_timeout", "mesh_orphan_timeout", connect, "outage_timeout")))
 
 
 class Messenger:
-    """Does nothing until `start`."""
+    """Does nothing until `open`."""
 
     def __init__(self) -> None:
-        self.address = self.host = self.name = self.daemon = self.controller = ""
+        self.address = self.host = self.name = self.daemon = self.controller = self.folder = ""
         self.lock = RLock()  # Held to use a peer socket, and to number a message.
         self.ports: dict[int, Sink] = {}
         self.new_port = itertools.count(1).__next__
         self.timers = Timers()
+        self.pool = bulk.Pool(self.later)
+        self._is_numbering = False
+        self._cut_in: deque[tuple[Any, ...]] = deque()
         self._peer_sockets: dict[str, PeerSocket] = {}
         self._watching: dict[str, dict[str, list[OnEnd]]] = {}
         self._closed = ""
         self.is_daemon_alive: Callable[[], bool] = lambda: True  # A proc dies with its daemon.
         self._orphaned: wire.ExitReason | None = None
 
-    def start(self, folder: str, host: str, name: str, controller: str) -> None:
-        self._folder, self._transport = folder, Transport()
+    def open(self, folder: str, host: str, name: str, controller: str, handlers: Handlers) -> None:
+        """Make the sockets. `handlers` says what to do with each kind of message."""
+        self.folder, self._transport = folder, Transport()
         self.host, self.name, self.controller = host, name, controller
         self.address, self.daemon = wire.address(host, name), wire.address(host)
         shortcut_socket = self._transport.one_way(sends=False)
-        self.inbox = Inbox(*self._transport.inbox(folder, name), shortcut_socket, _handlers, self.timers)
+        self.inbox = Inbox(*self._transport.inbox(folder, name), shortcut_socket, handlers, self.timers)
         self._shortcuts = Shortcuts(self, self._transport, folder, shortcut_socket)
-        _handlers.update(self._shortcuts.handlers)
+        handlers.update(self._shortcuts.handlers)
         self._connect(self.daemon)
-        future.runtime_locks += [self.lock, self.inbox.dispatch_lock]
         self.timers.every(2, self._restore_files)
+
+    def start(self) -> None:
+        """Start the I/O thread."""
         self.inbox.start()
-        self.post(self.daemon, wire.Arrived(name))
+        self.post(self.daemon, wire.Arrived(self.name))
         os.register_at_fork(after_in_child=self._disown)
 
     def post(self, address: str, message: wire.Message) -> None:
@@ -105,6 +100,21 @@ class Messenger:
             except OSError:  # It has no descriptors for a new connection.
                 self._post_by_daemon(address, wire.encode(message))
 
+    def in_order(self, send: Callable[..., None], *args: Any) -> None:
+        """Run a function that numbers a message and sends it. Hold `lock`.
+
+        A finalizer or signal handler may cut in on the thread that is doing so. Its message then goes right after.
+        """
+        if self._is_numbering:
+            return self._cut_in.append((send, *args))
+        try:
+            self._is_numbering = True
+            send(*args)
+        finally:
+            self._is_numbering = False
+            while self._cut_in:
+                self.in_order(*self._cut_in.popleft())
+
     def _refusal(self) -> BaseException:
         """At exit a daemon thread ends without a word, as Python is about to make it."""
         is_exiting = self._closed == _EXITING and threading.current_thread().daemon
@@ -116,10 +126,8 @@ class Messenger:
 
     def _restore_files(self) -> None:
         """The daemon makes its folder anew if a site's cleaner has removed it."""
-        if not all(map(os.path.exists, socket_files(self._folder, self.name)[::2])) and system.make_private(
-            self._folder
-        ):
-            self.inbox.restore_files(self._folder, self.name)
+        if not all(map(os.path.exists, socket_files(self.folder, self.name)[::2])) and system.make_private(self.folder):
+            self.inbox.restore_files(self.folder, self.name)
 
     def _post_bulk(self, address: str, message: wire.Message) -> None:
         if self._closed:
@@ -127,7 +135,7 @@ class Messenger:
 
         def send() -> None:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-                bulk.send(sender, socket_files(self._folder, "")[2], address, *bulk.detach(message))
+                bulk.send(sender, socket_files(self.folder, "")[2], address, *bulk.detach(message))
 
         while self.is_daemon_alive():
             try:
@@ -135,6 +143,10 @@ class Messenger:
                 return files.fill_reserve()
             except (FileNotFoundError, ConnectionError):  # The daemon is starting, or puts its socket back.
                 time.sleep(0.005)
+
+    @property
+    def is_controller(self) -> bool:
+        return self.name == wire.CONTROLLER
 
     def may_be_dialled(self, address: str) -> bool:
         """A controller's host is often a login node, which admits no connections."""
@@ -151,7 +163,7 @@ class Messenger:
     def watch(
         self, addresses: Iterable[str], on_end: Callable[[str], OnEnd], limits: wire.Timeouts | None = None
     ) -> None:
-        """Call `on_end(address)(...)` once on the I/O thread when a node or daemon is gone, or if it is already."""
+        """Call `on_end(address)(...)` once on the I/O thread when a process or daemon is gone, or if it is already."""
         callbacks = {address: on_end(address) for address in addresses if address != self.address}
         limits = limits or timeouts()
 
@@ -168,6 +180,20 @@ class Messenger:
 
         self.soon(subscribe)
 
+    def on_reply(self, reply: wire.Reply) -> None:
+        if sink := self.ports.get(reply.port):
+            sink.deliver(reply.rank, reply.status, reply.body)
+
+    def on_answer(self, answer: wire.Answer) -> None:
+        if sink := self.ports.get(answer.port):
+            sink.deliver(answer.rank, wire.OK, answer.body)
+
+    def on_merged(self, merged: wire.Merged) -> None:
+        if sink := self.ports.get(merged.port):
+            for ranks, status, body in merged.parts:
+                for rank in ranks if status != wire.ELSEWHERE else ():
+                    sink.deliver(rank, status, body)
+
     def on_died(self, died: wire.Died) -> None:
         host, name = wire.host_and_name(died.address)
         for callback in self._watching.get(host, {}).pop(name, ()):
@@ -179,14 +205,14 @@ class Messenger:
                 callback(lost.exit_reason, True)
 
     def lose_daemon(self, ending: wire.ExitReason) -> None:
-        """Without its own daemon a node can reach nobody, now or later."""
+        """Without its own daemon a process can reach nobody, now or later."""
         self._orphaned = ending
         for host in list(self._watching):
             self.on_host_lost(wire.HostLost(host, ending))
 
     def _connect(self, address: str) -> PeerSocket:
         peer_socket = self._peer_sockets[address] = self._transport.peer_socket(
-            self._folder, wire.host_and_name(address)[1]
+            self.folder, wire.host_and_name(address)[1]
         )
         return peer_socket
 
@@ -205,7 +231,7 @@ class Messenger:
             peer_sockets, self._peer_sockets = self._peer_sockets, {}
             self._shortcuts.close()
             for address, peer_socket in peer_sockets.items():
-                peer_socket.close(flush=self.name != wire.CONTROLLER and address != self.address)
+                peer_socket.close(flush=not self.is_controller and address != self.address)
         if is_shut:
             self._transport.close()
 
@@ -213,29 +239,3 @@ class Messenger:
         self.lock = RLock()
         self._inherited, self._peer_sockets = self._peer_sockets, {}
         self._closed = "A forked child cannot use its parent's meshes. Start it with multiprocessing's `spawn` method."
-
-
-NODE = Messenger()
-handles(wire.Arrived)(lambda _: None)
-handles(wire.Died)(NODE.on_died)
-handles(wire.HostLost)(NODE.on_host_lost)
-
-
-@handles(wire.Reply)
-def on_reply(reply: wire.Reply) -> None:
-    if sink := NODE.ports.get(reply.port):
-        sink.deliver(reply.rank, reply.status, reply.body)
-
-
-@handles(wire.Answer)
-def _on_answer(answer: wire.Answer) -> None:
-    if sink := NODE.ports.get(answer.port):
-        sink.deliver(answer.rank, wire.OK, answer.body)
-
-
-@handles(wire.Merged)
-def _on_merged(merged: wire.Merged) -> None:
-    if sink := NODE.ports.get(merged.port):
-        for ranks, status, body in merged.parts:
-            for rank in ranks if status != wire.ELSEWHERE else ():
-                sink.deliver(rank, status, body)

@@ -10,38 +10,38 @@ from typing import Any, NoReturn, TypeVar
 
 from monarch_hpc.errors import CallCancelled
 from monarch_hpc.runtime.calls import codec, reports
-from monarch_hpc.runtime.calls.future import Future, Promise, gather, wait_all
-from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.calls.future import Future, Promise, gather, on_done, wait, wait_all
+from monarch_hpc.runtime.calls.messenger import Messenger
 from monarch_hpc.runtime.calls.senders import ActorSender, Route
 from monarch_hpc.runtime.protocol import tree, wire
 
 T = TypeVar("T")
 _ERROR_GRACE = 0.1  # A death makes its peers raise. Their errors wait this long for the news of it.
-_INQUIRIES, _INQUIRY_TIME = 16, 0.25
+_QUERIES, _QUERY_TIME = 16, 0.25
 
 
 class Question(Promise[bytes]):
     """The one answer to a message that the runtime answers itself, sent with `port`."""
 
-    __slots__ = ("port",)
+    __slots__ = ("_ports", "port")
 
-    def __init__(self, about: str = "") -> None:
+    def __init__(self, messenger: Messenger, about: str = "") -> None:
         super().__init__(about)
-        self.port = NODE.new_port()
-        NODE.ports[self.port] = self
+        self.port, self._ports = messenger.new_port(), messenger.ports
+        self._ports[self.port] = self
 
     def deliver(self, rank: int, status: int, body: wire.Body) -> None:
         self.close()
         self._set(body)
 
     def close(self) -> None:
-        NODE.ports.pop(self.port, None)
+        self._ports.pop(self.port, None)
 
 
-def ask_daemon(host: str, verb: str) -> Question:
+def ask_daemon(messenger: Messenger, host: str, verb: str) -> Question:
     """Send a `Control`. If the host is lost, the question stays open."""
-    question = Question(f"an answer from the worker at {wire.url_and_key(host)[0]}.")
-    NODE.post(wire.address(host), wire.Control(verb, NODE.address, question.port))
+    question = Question(messenger, f"an answer from the worker at {wire.url_and_key(host)[0]}.")
+    messenger.post(wire.address(host), wire.Control(verb, messenger.address, question.port))
     return question
 
 
@@ -76,34 +76,35 @@ class Pending(Future[T]):
         self.remote, self._route, self._view, self._method = remote, route, view, method
         self._left = set(route.members)
         self._unread: reports.UnreadFailures | None = None
-        self._port = NODE.new_port()
+        self._port = remote.messenger.new_port()
 
     def start(
         self, body: wire.Body, spawn: tuple[wire.ActorSpec, bytes] | None = None, port: tuple[str, int] | None = None
     ) -> Any:
-        remote, route = self.remote, self._route
-        call = wire.Call(remote.spec.id, 0, NODE.address, 0, self._view, self._method, body, self._port)
+        remote, route, messenger = self.remote, self._route, self.remote.messenger
+        call = wire.Call(remote.spec.id, 0, messenger.address, 0, self._view, self._method, body, self._port)
         call.spawn, call.port = spawn, port
         if remote.ended and self._all_or_none and not route.members.isdisjoint(list(remote.ended)):
             # The others might hang in a collective. Only find out whether they have failed too.
             call.method, call.body = wire.READY, b""
-        NODE.ports[self._port] = self
+        messenger.ports[self._port] = self
         try:
             gone = remote.send(route, call, self._merges)
         except BaseException:
-            NODE.ports.pop(self._port, None)
+            messenger.ports.pop(self._port, None)
             raise
         if not route.whole:
             for rank in route.ranks:
                 remote.asked[rank] += 1
         for rank in gone:
-            NODE.soon(partial(self.deliver, rank, wire.DEAD, b""))
+            messenger.soon(partial(self.deliver, rank, wire.DEAD, b""))
         return self
 
     def _block(self, timeout: float | None) -> bool:
         """Read the answers on this thread, until something else comes."""
-        inbox = NODE.inbox
-        if NODE.lock._is_owned() or inbox.dispatch_lock._is_owned():
+        messenger = self.remote.messenger
+        inbox = messenger.inbox
+        if messenger.lock._is_owned() or inbox.dispatch_lock._is_owned():
             return super()._block(timeout)
         waiter, deadline = inbox.waiter(), None if timeout is None else time.monotonic() + timeout
         try:
@@ -142,7 +143,7 @@ class Pending(Future[T]):
         """Take a good answer. This may be interrupted at any point, and then run again."""
         self._count(rank)
         self._finish(partial(codec.loads, body))
-        NODE.ports.pop(self._port, None)
+        self.remote.messenger.ports.pop(self._port, None)
 
     def _on_failure(self, rank: int, status: int, body: wire.Body) -> None:
         if status == wire.DEAD or not self._loaders:  # A cancelled call's error is nobody's concern.
@@ -150,15 +151,15 @@ class Pending(Future[T]):
 
     def _settle(self) -> None:
         if not self._left:
-            NODE.ports.pop(self._port, None)
+            self.remote.messenger.ports.pop(self._port, None)
 
     def _loader(self, rank: int, status: int, body: wire.Body) -> Callable[[], Any]:
         load = partial(_load, self.remote, self._view, self._method, rank, status, body)
         if status == wire.ERROR:
-            return reports.Unread(body, load)
+            return reports.UnreadError(self.remote.unread_errors, body, load)
         if status != wire.DEAD:
             return load
-        self._unread = self._unread or reports.UnreadFailures()
+        self._unread = self._unread or reports.UnreadFailures(self.remote.messenger)
         self._unread.add(self.remote.ended[rank])
         return partial(_read, self._unread, load)
 
@@ -167,7 +168,8 @@ class Pending(Future[T]):
             return False
         self._finish(partial(_load, self.remote, self._view, self._method, self._route.ranks[0], wire.CANCELLED, b""))
         method = wire.INTERRUPT if interrupt else wire.CANCEL
-        call = wire.Call(self.remote.spec.id, 0, NODE.address, 0, self._view, method, wire.encode(self._port), 0)
+        address = self.remote.messenger.address
+        call = wire.Call(self.remote.spec.id, 0, address, 0, self._view, method, wire.encode(self._port), 0)
         self.remote.send(self._route, call)
         return True
 
@@ -177,18 +179,18 @@ class Pending(Future[T]):
 
     def _describe(self) -> str:
         call = f"{self.remote.spec.name}.{self._method.strip('<>+')}"
-        needs = self._needs()
+        needs, messenger = self._needs(), self.remote.messenger
         if not needs:
             return f"the call {call}, which has been answered since."
-        questions = {rank: Question() for _, _, rank, _ in needs[:_INQUIRIES]}
-        for address, mesh, rank, port in needs[:_INQUIRIES]:
-            NODE.post(address, wire.StatusQuery(mesh, rank, NODE.address, questions[rank].port, port))
-        wait_all(questions.values(), _INQUIRY_TIME)
+        questions = {rank: Question(messenger) for _, _, rank, _ in needs[:_QUERIES]}
+        for address, mesh, rank, port in needs[:_QUERIES]:
+            messenger.post(address, wire.StatusQuery(mesh, rank, messenger.address, questions[rank].port, port))
+        wait_all(questions.values(), _QUERY_TIME)
         index = tree.decode_view(self._view).ndslice.index
         states: dict[tuple[str, str], list[int]] = {}
         for rank, question in questions.items():
             question.close()
-            state = question._value().decode() if question.done() else "its proc is starting, or holds the GIL"
+            state = wait(question).decode() if question.done() else "its proc is starting, or holds the GIL"
             states.setdefault((self.remote.membership.group.hostname(rank), state), []).append(index(rank))
         lines = [f"  {reports.format_ranks(ranks)} on {host}: {state}" for (host, state), ranks in states.items()]
         late = reports.format_ranks(index(need[2]) for need in needs)
@@ -218,7 +220,7 @@ class PendingAll(Pending[T]):
         if status == wire.DEAD:
             return super()._on_failure(rank, status, body)
         if not self._errors:
-            NODE.timers.later(_ERROR_GRACE, self._raise_if_hosts_live)
+            self.remote.messenger.timers.later(_ERROR_GRACE, self._raise_if_hosts_live)
         self._errors[rank] = (status, body)
 
     def _settle(self) -> None:
@@ -234,9 +236,9 @@ class PendingAll(Pending[T]):
         """A host's death takes longer to be sure of than a proc's. So ask those that have not answered."""
         if self._loaders:
             return
-        group = self.remote.membership.group
-        hosts = {group.hosts[rank // group.per_host] for rank in self._left} - {NODE.host}
-        gather([ask_daemon(host, "facts") for host in hosts])._when_done(self._raise_errors)
+        group, messenger = self.remote.membership.group, self.remote.messenger
+        hosts = {group.hosts[rank // group.per_host] for rank in self._left} - {messenger.host}
+        on_done(gather([ask_daemon(messenger, host, "facts") for host in hosts]), self._raise_errors)
 
     def _raise_errors(self) -> None:
         if self._loaders:
@@ -252,7 +254,7 @@ class PendingAll(Pending[T]):
             }
             raise reports.actor_error(raised)  # type: ignore[arg-type]
 
-        self._finish(reports.Unread(body, load))
+        self._finish(reports.UnreadError(self.remote.unread_errors, body, load))
 
 
 class PendingSpawn(PendingAll[T]):
@@ -280,6 +282,9 @@ class PendingEach(Pending[None]):
             self._set(None)
         super()._settle()
 
+    def give_up(self) -> None:
+        self._set(None)
+
 
 class PendingStream(PendingEach):
     """One future per rank, finished in the order in which the answers come."""
@@ -288,16 +293,16 @@ class PendingStream(PendingEach):
 
     def __init__(self, remote: ActorSender, route: Route, view: bytes, method: str) -> None:
         super().__init__(remote, route, view, method)
-        self.futures: list[Future[Any]] = [_Streamed(self) for _ in route.ranks]
+        self.futures = [_Streamed(self) for _ in route.ranks]
         self._unfinished = deque(self.futures)
 
     def _take(self, rank: int, body: wire.Body) -> None:
         if self._count(rank):
-            self._unfinished.popleft()._finish(partial(codec.loads, body))
+            self._unfinished.popleft().finish(partial(codec.loads, body))
             self._settle()
 
     def _on_failure(self, rank: int, status: int, body: wire.Body) -> None:
-        self._unfinished.popleft()._finish(self._loader(rank, status, body))
+        self._unfinished.popleft().finish(self._loader(rank, status, body))
 
     def _is_awaited(self) -> bool:
         return any(future._is_awaited() for future in self.futures)

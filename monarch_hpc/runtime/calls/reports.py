@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from monarch_hpc.errors import ActorError, SupervisionError
 from monarch_hpc.runtime.calls import tracebacks
-from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.calls.messenger import Messenger
 from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.shape import Point
 
@@ -68,16 +68,26 @@ def actor_error(raised: Mapping[Point | None, wire.Raised]) -> ActorError:
     return located(ActorError(tracebacks.restore(first), "\n\n".join(paragraphs)), point, first.hostname)
 
 
-_met: deque[str] = deque(maxlen=256)  # The places of the latest errors that were read or shown.
-_unread: weakref.WeakSet[Unread] = weakref.WeakSet()
+class UnreadErrors:
+    """The errors of this process's calls that nobody has looked at yet."""
+
+    def __init__(self) -> None:
+        self.met: deque[str] = deque(maxlen=256)  # The places of the latest errors that were read or shown.
+        self.errors: weakref.WeakSet[UnreadError] = weakref.WeakSet()
+
+    def show(self) -> None:
+        """Call this at exit, once no more answers come."""
+        for error in list(self.errors):
+            error.show()
 
 
-class Unread:
+class UnreadError:
     """Loads an endpoint's error. If that never happens it is shown, unless the program has met the same before."""
 
-    def __init__(self, body: bytes, load: Callable[[], Any]) -> None:
+    def __init__(self, unread: UnreadErrors, body: bytes, load: Callable[[], Any]) -> None:
         self._raised, self._load, self._is_met = wire.decode_as(body, type=wire.Raised), load, False
-        _unread.add(self)
+        self._met = unread.met
+        unread.errors.add(self)
 
     def __call__(self) -> Any:
         self._meet()
@@ -86,9 +96,9 @@ class Unread:
     def _meet(self) -> bool:
         """Say whether it is news."""
         place = self._raised.traceback.partition(f"\n{self._raised.summary}")[0]
-        is_new, self._is_met = not self._is_met and place not in _met, True
+        is_new, self._is_met = not self._is_met and place not in self._met, True
         if is_new:
-            _met.append(place)
+            self._met.append(place)
         return is_new
 
     def show(self) -> None:
@@ -98,12 +108,6 @@ class Unread:
             print(f"{text}\n{raised.traceback}\n", end="", file=sys.stderr)
 
     __del__ = show
-
-
-def show_unread() -> None:
-    """Call this at exit, once no more answers come."""
-    for error in list(_unread):
-        error.show()
 
 
 def supervision_error(call: str, ending: wire.ExitReason, point: Point | None) -> SupervisionError:
@@ -123,23 +127,28 @@ class MeshFailure:
         return f"MeshFailure(mesh_name={self.mesh_name}, crashed_ranks={self.crashed_ranks}, event={self.report()})"
 
 
-def _tell_controller(noticed: wire.FailureSeen) -> None:
-    if NODE.address == NODE.controller:  # Its exit would overtake a message to itself.
-        NODE.soon(partial(NODE.inbox.handle, wire.encode(noticed)))
+def reason_of(failure: MeshFailure) -> wire.ExitReason:
+    return failure._ending
+
+
+def _tell_controller(messenger: Messenger, seen: wire.FailureSeen) -> None:
+    if messenger.address == messenger.controller:  # Its exit would overtake a message to itself.
+        messenger.soon(partial(messenger.inbox.handle, wire.encode(seen)))
     else:
-        NODE.post(NODE.controller, noticed)
+        messenger.post(messenger.controller, seen)
 
 
-def excuse(endings: Iterable[wire.ExitReason]) -> None:
+def excuse(messenger: Messenger, endings: Iterable[wire.ExitReason]) -> None:
     """Tell the controller that the program knows of these failures, so it need not exit for them."""
     for cause in {ending.cause for ending in endings if not ending.orderly}:
-        _tell_controller(wire.FailureSeen(cause, 0))
+        _tell_controller(messenger, wire.FailureSeen(cause, 0))
 
 
 class UnreadFailures:
     """The failures that have failed one future. They count as handled once that is read."""
 
-    def __init__(self) -> None:
+    def __init__(self, messenger: Messenger) -> None:
+        self._messenger = messenger
         self._endings: list[wire.ExitReason] = []
         self._read = False
 
@@ -147,10 +156,10 @@ class UnreadFailures:
         if ending.orderly:
             return
         self._endings.append(ending)
-        _tell_controller(wire.FailureSeen(ending.cause, 0 if self._read else 1))
-        dropped = partial(_tell_controller, wire.FailureSeen(ending.cause, -1))
-        weakref.finalize(self, NODE.soon, dropped).atexit = False
+        _tell_controller(self._messenger, wire.FailureSeen(ending.cause, 0 if self._read else 1))
+        dropped = partial(_tell_controller, self._messenger, wire.FailureSeen(ending.cause, -1))
+        weakref.finalize(self, self._messenger.soon, dropped).atexit = False
 
     def read(self) -> None:
         self._read = True
-        excuse(self._endings)
+        excuse(self._messenger, self._endings)

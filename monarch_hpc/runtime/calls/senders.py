@@ -4,30 +4,28 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from monarch_hpc import config
-from monarch_hpc.runtime.calls.exiting import Exit, counts
-from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.calls.membership import Listener, Membership, membership_of
-from monarch_hpc.runtime.calls.messenger import NODE, handles
-from monarch_hpc.runtime.calls.reports import actor_path
+from monarch_hpc.runtime.calls.exiting import ExitState
+from monarch_hpc.runtime.calls.future import Promise, wait
+from monarch_hpc.runtime.calls.membership import Listener, Membership
+from monarch_hpc.runtime.calls.messenger import Messenger
+from monarch_hpc.runtime.calls.reports import UnreadErrors, actor_path
 from monarch_hpc.runtime.pickling.pickler import Audience
 from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.runtime.protocol.ordering import Counters, Runs, despite_interrupts
 
 MESSAGE_COST = 1024  # What a queued message takes beyond its body.
 _WINDOW = 8 << 20
-_NO_RUNS: Runs = []
 ByRank = dict[int, int]
 _LAST_REPLIES = 0.5  # The news of an orderly exit can overtake the replies sent before it.
 
 
 def credit_window() -> int:
-    """Return the bytes that a sender may have on their way to one actor, or to the channels of one node."""
+    """Return the bytes that a sender may have on their way to one actor, or to the channels of one process."""
     return min(_WINDOW, config.current["mailbox_bytes"])
 
 
@@ -40,24 +38,25 @@ class Route:
     """The way to some ranks. Those on this host, or a lone one, get a message each; other hosts get one cast."""
 
     def __init__(self, remote: ActorSender, ranks: list[int]) -> None:
-        group = remote.membership.group
+        group, messenger = remote.membership.group, remote.messenger
         self.ranks = ranks
         self.members = frozenset(ranks)
         self.whole = len(ranks) == remote.size
         self.direct = {
             rank: group.address(rank)
             for rank in ranks
-            if len(ranks) == 1 or group.hosts[rank // group.per_host] == NODE.host
+            if len(ranks) == 1 or group.hosts[rank // group.per_host] == messenger.host
         }
         self.far = sorted({rank // group.per_host for rank in ranks if rank not in self.direct})
         self.uncredited = 0
-        self.audience = Audience(is_controller=set(self.direct.values()) == {NODE.controller} and not self.far, has={})
+        is_controller = set(self.direct.values()) == {messenger.controller} and not self.far
+        self.audience = Audience(is_controller=is_controller, has={})
         remote.membership.watch(ranks)
         if self.far:
             remote.membership.define()
 
 
-class _CreditWait(Future[None]):
+class _CreditWait(Promise[None]):
     __slots__ = ("_rank", "_remote")
 
     def __init__(self, remote: ActorSender, rank: int) -> None:
@@ -72,12 +71,14 @@ class _CreditWait(Future[None]):
 
 
 class ActorSender:
-    """One per actor mesh in a process, so that all its handles share one order; get it from `remote_of`.
+    """One per actor mesh in a process, so that all its handles share one order; get it from `Senders.sender_for`.
 
     It lives while a handle does, and while an actor that it has sent to does, since that expects its next number.
     """
 
-    def __init__(self, spec: wire.ActorSpec, membership: Membership) -> None:
+    def __init__(self, senders: Senders, spec: wire.ActorSpec, membership: Membership) -> None:
+        self.messenger, self.unread_errors = senders.messenger, senders.unread_errors
+        self._exit, self._expected = senders.exit, senders.expected
         self.spec, self.membership = spec, membership
         self.shape = tree.decode_view(spec.view)
         self.size = len(self.shape)
@@ -110,8 +111,8 @@ class ActorSender:
 
     def send(self, route: Route, call: wire.Call, merge: bool = False) -> Sequence[int]:
         """Send a call to the ranks that are not known to have ended, and return the others."""
-        if Exit.origin and call.method[0] != "<":
-            call.origin = Exit.origin()
+        if self._exit.origin and call.method[0] != "<":
+            call.origin = self._exit.origin()
         if self.ended and (gone := [rank for rank in list(self.ended) if rank in route.members]):
             for rank in route.members.difference(gone):
                 self._enqueue(self.route_to(rank), wire.replace(call), False)
@@ -122,21 +123,21 @@ class ActorSender:
     def _enqueue(self, route: Route, call: wire.Call, merge: bool) -> None:
         if self._is_short and call.method[0] != "<":
             self._wait_for_credit(route)
-        with NODE.lock:
-            in_turn(self._number, route, call, merge)
+        with self.messenger.lock:
+            self.messenger.in_order(self._number, route, call, merge)
 
     def _number(self, route: Route, call: wire.Call, merge: bool) -> None:
         counters, owed = self._counters, None
         if route not in self.unflushed:
-            _expected.add(self)
-            if counts(call.origin) and call.method != wire.FLUSH:
+            self._expected.add(self)
+            if self._exit.counts(call.origin) and call.method != wire.FLUSH:
                 self.unflushed.add(route)
         route.uncredited = size = route.uncredited + len(call.body) + MESSAGE_COST
         if is_worth_credit(size):
             call.credit, route.uncredited = size, 0
             owed = {rank: self._owed.get(rank, 0) + size for rank in route.ranks}
         before = counters.offsets if route.whole else counters.of(route.ranks)
-        whole, runs = counters.whole, counters.runs() if route.far else _NO_RUNS
+        whole, runs = counters.whole, counters.runs() if route.far else []
         try:
             self._post(route, call, merge, whole, before, runs, owed)
         except (KeyboardInterrupt, SystemExit):
@@ -156,19 +157,20 @@ class ActorSender:
             self._is_short = True
         if route.far:
             call.seq = whole
-            NODE.post(NODE.daemon, wire.Cast(self.membership.group.id, -1, route.far, call, runs, merge))
+            cast = wire.Cast(self.membership.group.id, -1, route.far, call, runs, merge)
+            self.messenger.post(self.messenger.daemon, cast)
         for rank, address in route.direct.items():
             call.rank, call.seq = rank, whole + before.get(rank, 0)
-            NODE.post(address, call)
+            self.messenger.post(address, call)
 
     def _wait_for_credit(self, route: Route) -> None:
         while True:
-            with NODE.lock:
+            with self.messenger.lock:
                 if not (full := self._full_ranks(route)):
                     return
-                wait = _CreditWait(self, full[0])
-                self._credit_waits.append(wait)
-            wait._result()
+                room = _CreditWait(self, full[0])
+                self._credit_waits.append(room)
+            wait(room)
 
     def _full_ranks(self, route: Route) -> list[int]:
         window = credit_window()
@@ -177,11 +179,11 @@ class ActorSender:
         return [rank for rank in full if rank in route.members]
 
     def on_credit(self, rank: int, size: int) -> None:
-        with NODE.lock:
+        with self.messenger.lock:
             if (owed := self._owed.pop(rank, 0) - size) > 0:
                 self._owed[rank] = owed
             while self._credit_waits:
-                self._credit_waits.pop()._set(None)
+                self._credit_waits.pop().set(None)
 
     def end(self, rank: int, ending: wire.ExitReason) -> None:
         """Record that an actor is gone. Its owner hears of it before any call fails."""
@@ -191,9 +193,9 @@ class ActorSender:
                 self.on_end(rank, ending)
             self.ended[rank] = ending
             self.on_credit(rank, sys.maxsize)
-            with NODE.lock:
+            with self.messenger.lock:
                 if self._has_no_live_receiver():
-                    _expected.discard(self)
+                    self._expected.discard(self)
 
     def _has_no_live_receiver(self) -> bool:
         sent_to = self._counters.offsets
@@ -204,44 +206,12 @@ class ActorSender:
     def on_proc_ended(self, rank: int, ending: wire.ExitReason) -> None:
         if rank in self.shape.ndslice:
             self.end(rank, ending)
-            NODE.timers.later(_LAST_REPLIES * ending.orderly, partial(self._fail_pending, rank))
+            self.messenger.timers.later(_LAST_REPLIES * ending.orderly, partial(self._fail_pending, rank))
 
     def _fail_pending(self, rank: int) -> None:
-        for sink in list(NODE.ports.values()):
+        for sink in list(self.messenger.ports.values()):
             if getattr(sink, "remote", None) is self:
                 sink.deliver(rank, wire.DEAD, b"")
-
-
-_remotes: weakref.WeakValueDictionary[str, ActorSender] = weakref.WeakValueDictionary()
-_expected: set[ActorSender] = set()
-_numbering = False
-_cut_in: deque[tuple[Any, ...]] = deque()
-
-
-def in_turn(send: Callable[..., None], *args: Any) -> None:
-    """Number a message and send it. Hold the node's lock.
-
-    A finalizer or signal handler may cut in on the thread that is doing so. Its message then goes right after.
-    """
-    global _numbering
-    if _numbering:
-        return _cut_in.append((send, *args))
-    try:
-        _numbering = True
-        send(*args)
-    finally:
-        _numbering = False
-        while _cut_in:
-            in_turn(*_cut_in.popleft())
-
-
-def take_unflushed() -> list[tuple[ActorSender, Route]]:
-    """Return the routes that have carried work since they were last returned."""
-    with NODE.lock:
-        found = [(remote, route) for remote in list(_expected) for route in list(remote.unflushed)]
-        for remote, route in found:
-            remote.unflushed.discard(route)
-    return found
 
 
 def _tell_of_proc(reference: weakref.ref[ActorSender], rank: int, ending: wire.ExitReason) -> None:
@@ -249,29 +219,47 @@ def _tell_of_proc(reference: weakref.ref[ActorSender], rank: int, ending: wire.E
         remote.on_proc_ended(rank, ending)
 
 
-def remote_of(
-    spec: wire.ActorSpec, group: wire.Group, prepare: Callable[[ActorSender], None] | None = None
-) -> ActorSender:
-    with NODE.lock:
-        remote = _remotes.get(spec.id)
-        if remote is None:
-            remote = _remotes[spec.id] = ActorSender(spec, membership_of(group))
-            if prepare:
-                prepare(remote)
-            remote.membership.listeners.append(listener := partial(_tell_of_proc, weakref.ref(remote)))
-            weakref.finalize(remote, NODE.soon, partial(remote.membership.listeners.remove, listener)).atexit = False
-            for rank, ending in list(remote.membership.ended.items()):
-                NODE.soon(partial(remote.on_proc_ended, rank, ending))
-    return remote
+class Senders:
+    """This process's one `ActorSender` for each actor mesh, and its one `Membership` for each group of procs."""
 
+    def __init__(self, messenger: Messenger, exit: ExitState) -> None:
+        self.messenger, self.exit, self.unread_errors = messenger, exit, UnreadErrors()
+        self.expected: set[ActorSender] = set()  # Kept alive, since an actor expects their next number.
+        self._by_mesh: weakref.WeakValueDictionary[str, ActorSender] = weakref.WeakValueDictionary()
+        self._memberships: weakref.WeakValueDictionary[str, Membership] = weakref.WeakValueDictionary()
 
-@handles(wire.Credit)
-def _on_credit(credit: wire.Credit) -> None:
-    if remote := _remotes.get(credit.mesh):
-        remote.on_credit(credit.rank, credit.size)
+    def membership_of(self, group: wire.Group) -> Membership:
+        with self.messenger.lock:
+            return self._memberships.setdefault(group.id, Membership(self.messenger, group))
 
+    def sender_for(
+        self, spec: wire.ActorSpec, group: wire.Group, prepare: Callable[[ActorSender], None] | None = None
+    ) -> ActorSender:
+        with self.messenger.lock:
+            remote = self._by_mesh.get(spec.id)
+            if remote is None:
+                remote = self._by_mesh[spec.id] = ActorSender(self, spec, self.membership_of(group))
+                if prepare:
+                    prepare(remote)
+                remote.membership.listeners.append(listener := partial(_tell_of_proc, weakref.ref(remote)))
+                forget = partial(remote.membership.listeners.remove, listener)
+                weakref.finalize(remote, self.messenger.soon, forget).atexit = False
+                for rank, ending in list(remote.membership.ended.items()):
+                    self.messenger.soon(partial(remote.on_proc_ended, rank, ending))
+        return remote
 
-@handles(wire.ActorEnded)
-def on_actor_ended(ended: wire.ActorEnded) -> None:
-    if remote := _remotes.get(ended.mesh):
-        remote.end(ended.rank, ended.exit_reason)
+    def take_unflushed(self) -> list[tuple[ActorSender, Route]]:
+        """Return the routes that have carried work since they were last returned."""
+        with self.messenger.lock:
+            found = [(remote, route) for remote in list(self.expected) for route in list(remote.unflushed)]
+            for remote, route in found:
+                remote.unflushed.discard(route)
+        return found
+
+    def on_credit(self, credit: wire.Credit) -> None:
+        if remote := self._by_mesh.get(credit.mesh):
+            remote.on_credit(credit.rank, credit.size)
+
+    def on_actor_ended(self, ended: wire.ActorEnded) -> None:
+        if remote := self._by_mesh.get(ended.mesh):
+            remote.end(ended.rank, ended.exit_reason)

@@ -1,10 +1,10 @@
-"""Direct connections between nodes on different hosts that exchange many small messages.
+"""Direct connections between processes on different hosts that exchange many small messages.
 
 A shortcut only makes a frame come sooner. The sender first leaves a copy in its host's spool, and the daemons carry
 that like any other message. So a shortcut needs no acknowledgements, and neither a firewall, a broken connection nor
 the sender's death loses anything. A receiver that gets only the copies gives the shortcut up.
 
-A shortcut runs one way. Its key is made by the end that listens, and travels through the daemons. Nodes on the
+A shortcut runs one way. Its key is made by the end that listens, and travels through the daemons. Processes on the
 controller's host never listen, and nor do those at a site that limits ports.
 """
 
@@ -30,13 +30,13 @@ from monarch_hpc.runtime.sockets.loop import Action
 from monarch_hpc.runtime.sockets.spool import FRAME_BYTES, Spool
 from monarch_hpc.runtime.sockets.transport import OneWay, Transport
 
-_BUSY = 64  # Messages to one node within a second.
-_MOST = 32  # For each node and direction, so that a job's connections never grow with the square of its procs.
+_BUSY = 64  # Messages to one process within a second.
+_MOST = 32  # For each process and direction, so that a job's connections never grow with the square of its procs.
 _PATIENCE = 0.25  # Seconds for which only copies may come.
 _REST = 30  # Seconds before a shortcut is asked for again.
 
 
-class _Node(Protocol):
+class _Messenger(Protocol):
     address: str
     host: str
     lock: threading.RLock
@@ -49,7 +49,7 @@ class _Node(Protocol):
     def watch(self, addresses: Iterable[str], on_end: Callable[[str], Callable[..., None]]) -> None: ...
 
 
-class _Exit(NamedTuple):
+class _Outgoing(NamedTuple):
     socket: OneWay
     spool: Spool
 
@@ -62,17 +62,18 @@ class _Arrivals:
 
 
 class Shortcuts:
-    """Those from and to one node. `send` and `close` need the node's lock; all else runs as its handlers do."""
+    """Those from and to one process. `send` and `close` need the messenger's lock; all else runs as its handlers do."""
 
-    def __init__(self, node: _Node, transport: Transport, folder: str, shortcut_socket: OneWay) -> None:
-        self._node, self._transport, self._folder, self._shortcut_socket = node, transport, folder, shortcut_socket
+    def __init__(self, messenger: _Messenger, transport: Transport, folder: str, shortcut_socket: OneWay) -> None:
+        self._messenger, self._transport, self._folder = messenger, transport, folder
+        self._shortcut_socket = shortcut_socket
         self._new_number = itertools.count().__next__
         self._counts: Counter[str] = Counter()
         self._count_until = 0.0
         self._asked: set[str] = set()
         self._watched: set[str] = set()
         self._offered: dict[str, OneWay] = {}
-        self._exits: dict[str, _Exit] = {}
+        self._outgoing: dict[str, _Outgoing] = {}
         self._arrivals: dict[str, _Arrivals] = {}
         self._ticket: wire.DialToken | None = None
         self.handlers: dict[type, Callable[[Any], None]] = {
@@ -84,23 +85,23 @@ class Shortcuts:
         }
 
     def close(self) -> None:
-        for address in [*self._offered, *self._exits]:
-            self._close_exit(address)
+        for address in [*self._offered, *self._outgoing]:
+            self._close_outgoing(address)
 
     def _may_listen(self, address: str) -> bool:
-        return self._node.may_be_dialled(address) and "MONARCH_PORTS" not in os.environ
+        return self._messenger.may_be_dialled(address) and "MONARCH_PORTS" not in os.environ
 
     def _watch(self, address: str) -> None:
         def forget(*_: object) -> None:
             self._watched.remove(address)
             self._asked.discard(address)
-            self._close_exit(address)
+            self._close_outgoing(address)
             if arrivals := self._arrivals.pop(address, None):
                 self._hang_up(arrivals)
 
         if address not in self._watched:
             self._watched.add(address)
-            self._node.watch([address], lambda _: forget)
+            self._messenger.watch([address], lambda _: forget)
 
     # Sending.
 
@@ -108,8 +109,8 @@ class Shortcuts:
         """Say whether the frame is on its way. It must be one that may overtake others."""
         if len(frame) > FRAME_BYTES:
             return False
-        if way := self._exits.get(address):
-            sent = wire.encode(wire.ShortcutFrame(self._node.address, address, self._new_number(), frame))
+        if way := self._outgoing.get(address):
+            sent = wire.encode(wire.ShortcutFrame(self._messenger.address, address, self._new_number(), frame))
             if way.spool.write(sent):
                 way.socket.try_send(sent)
                 return True
@@ -124,68 +125,68 @@ class Shortcuts:
         self._counts[address] += 1
         if self._counts[address] == _BUSY and len(self._asked) < _MOST:
             self._asked.add(address)
-            self._node.soon(partial(self._ask, address))
+            self._messenger.soon(partial(self._ask, address))
 
     def _ask(self, address: str) -> None:
-        node, ticket = self._node, None
+        messenger, ticket = self._messenger, None
         self._watch(address)
-        self._close_exit(address)
-        if not (self._may_listen(address) or self._may_listen(node.address)):
+        self._close_outgoing(address)
+        if not (self._may_listen(address) or self._may_listen(messenger.address)):
             return
         socket = self._offered[address] = self._transport.one_way(sends=True)
         if not self._may_listen(address):
             with contextlib.suppress(OSError):  # The receiver then refuses.
-                listener, ticket = dial_tokens.listen_as(node.host)
+                listener, ticket = dial_tokens.listen_as(messenger.host)
                 socket.serve(listener, ticket)
-        node.post(address, wire.ShortcutAsked(node.address, ticket))
+        messenger.post(address, wire.ShortcutAsked(messenger.address, ticket))
 
     def _on_granted(self, granted: wire.ShortcutGranted) -> None:
         if socket := self._offered.get(granted.receiver):
             with contextlib.suppress(OSError):  # Without the spool, the daemons go on carrying the messages.
-                way = _Exit(socket, Spool(self._folder))
+                way = _Outgoing(socket, Spool(self._folder))
                 if granted.dial_token:
                     socket.dial(granted.dial_token)
-                self._exits[granted.receiver] = way
+                self._outgoing[granted.receiver] = way
                 del self._offered[granted.receiver]
 
     def _on_refused(self, refused: wire.ShortcutRefused) -> None:
-        self._close_exit(refused.receiver)
-        self._node.later(_REST, partial(self._asked.discard, refused.receiver))
+        self._close_outgoing(refused.receiver)
+        self._messenger.later(_REST, partial(self._asked.discard, refused.receiver))
 
-    def _close_exit(self, address: str) -> None:
-        with self._node.lock:
+    def _close_outgoing(self, address: str) -> None:
+        with self._messenger.lock:
             if socket := self._offered.pop(address, None):
                 socket.close()
-            if way := self._exits.pop(address, None):
+            if way := self._outgoing.pop(address, None):
                 way.socket.close()
                 way.spool.close()
 
     # Receiving.
 
     def _on_asked(self, asked: wire.ShortcutAsked) -> None:
-        node, sender = self._node, asked.sender
-        reply: wire.Message = wire.ShortcutRefused(node.address)
+        messenger, sender = self._messenger, asked.sender
+        reply: wire.Message = wire.ShortcutRefused(messenger.address)
         has_room = sender in self._arrivals or len(self._arrivals) < _MOST
-        if has_room and self._may_listen(node.address) != bool(asked.dial_token):
+        if has_room and self._may_listen(messenger.address) != bool(asked.dial_token):
             self._watch(sender)
             arrivals = self._arrivals.setdefault(sender, _Arrivals())
             self._hang_up(arrivals)
-            node.inbox.open_shortcut_socket(self._is_new)
+            messenger.inbox.open_shortcut_socket(self._is_new)
             with contextlib.suppress(OSError):
                 if asked.dial_token:
                     self._shortcut_socket.dial(asked.dial_token)
                 elif not self._ticket:
-                    listener, self._ticket = dial_tokens.listen_as(node.host)
+                    listener, self._ticket = dial_tokens.listen_as(messenger.host)
                     self._shortcut_socket.serve(listener, self._ticket)
                 arrivals.dialled, arrivals.deadline = asked.dial_token, None
-                reply = wire.ShortcutGranted(node.address, self._ticket)
-        node.post(sender, reply)
+                reply = wire.ShortcutGranted(messenger.address, self._ticket)
+        messenger.post(sender, reply)
 
     def _hang_up(self, arrivals: _Arrivals) -> None:
         if arrivals.dialled:
             self._shortcut_socket.hang_up(arrivals.dialled)
             arrivals.dialled = None
-            self._node.soon(int)  # That may have used up the signal for another sender's frame.
+            self._messenger.soon(int)  # That may have used up the signal for another sender's frame.
 
     def _is_new(self, sent: wire.ShortcutFrame) -> bool:
         if (arrivals := self._arrivals.get(sent.sender)) is None:
@@ -195,16 +196,16 @@ class Shortcuts:
 
     def _on_frame(self, sent: wire.ShortcutFrame) -> None:
         if self._is_new(sent):
-            self._node.inbox.handle(sent.frame)
+            self._messenger.inbox.handle(sent.frame)
 
     def _on_copies(self, copies: wire.Copies) -> None:
         arrivals = self._arrivals.get(copies.sender) or _Arrivals()  # An ended sender's last copies still count.
         new = [frame for number, frame in copies.frames if arrivals.dedup.as_copy(number)]
         for frame in new:
-            self._node.inbox.handle(frame)
+            self._messenger.inbox.handle(frame)
         if new and arrivals.deadline is None:
             arrivals.deadline = time.monotonic() + _PATIENCE
         elif new and arrivals.deadline and time.monotonic() > arrivals.deadline:
             arrivals.deadline = math.inf
             self._hang_up(arrivals)
-            self._node.post(copies.sender, wire.ShortcutRefused(self._node.address))
+            self._messenger.post(copies.sender, wire.ShortcutRefused(self._messenger.address))

@@ -12,20 +12,15 @@ from typing import Any, TypeVar
 from monarch_hpc import config
 from monarch_hpc.errors import SupervisionError
 from monarch_hpc.runtime.calls import reports
-from monarch_hpc.runtime.calls.future import Future, Promise, gather
-from monarch_hpc.runtime.calls.membership import Membership, membership_of
-from monarch_hpc.runtime.calls.messenger import NODE, handles
+from monarch_hpc.runtime.calls.future import Future, Promise, gather, on_done
 from monarch_hpc.runtime.calls.pending import PendingEach, PendingSpawn
-from monarch_hpc.runtime.calls.senders import ActorSender, remote_of
+from monarch_hpc.runtime.calls.senders import ActorSender, Senders
 from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.shape import Shape
 
 T = TypeVar("T")
 NO_DIMENSIONS = tree.encode_view(Shape.of({}))
 Lineage = list[tuple[str, str, bytes, int]]
-
-_mesh_numbers = itertools.count()
-owned_procs: dict[str, OwnedProcs] = {}  # By group, whichever actor of this process owns them.
 
 
 class Owner:
@@ -51,7 +46,7 @@ class Owner:
     def finish_before_exit(self, work: Future[T]) -> Future[T]:
         """Have `stop_children` wait for some work too."""
         self._work.add(work)
-        work._when_done(lambda: self._work.discard(work))
+        on_done(work, lambda: self._work.discard(work))
         return work
 
     def stop_children(self, reason: str, patience: float | None = None) -> Future[Any]:
@@ -65,12 +60,14 @@ class Owner:
 class OwnedActors:
     """An actor mesh, spawned by making this."""
 
-    def __init__(self, owner: Owner, spec: wire.ActorSpec, group: wire.Group, body: wire.Body) -> None:
-        self._owner = owner
-        self._stopped: Future[None] | None = None
+    def __init__(
+        self, supervisor: Supervisor, owner: Owner, spec: wire.ActorSpec, group: wire.Group, body: wire.Body
+    ) -> None:
+        self._supervisor, self._owner = supervisor, owner
+        self._stopped: PendingEach | None = None
         self._gone = 0
         owner.children.append(self)
-        self.remote = remote_of(spec, group, self._adopt)
+        self.remote = supervisor.senders.sender_for(spec, group, self._adopt)
         call = PendingSpawn(self.remote, self.remote.route(spec.view), spec.view, wire.SPAWN, lambda _: None)
         self.initialized: Future[None] = call.start(body, (spec, wire.encode(group)))
 
@@ -84,7 +81,7 @@ class OwnedActors:
     def _on_end(self, rank: int, ending: wire.ExitReason) -> None:
         remote = self.remote
         if self.is_live_at(rank) and not (ending.orderly or remote.membership.stopping):
-            procs = owned_procs.get(remote.membership.group.id)
+            procs = self._supervisor.procs.get(remote.membership.group.id)
             if procs:
                 procs.actor_endings.append(ending)
             if procs and procs.monitor:
@@ -97,13 +94,14 @@ class OwnedActors:
             self._disown()
 
     def stop(self, reason: str, patience: float | None = None) -> Future[None]:
-        with NODE.lock:
+        messenger = self.remote.messenger
+        with messenger.lock:
             if self._stopped is None:
                 remote, view = self.remote, self.remote.spec.view
                 self._stopped = call = PendingEach(remote, remote.route(view), view, wire.STOP)
                 call.start(reason.encode(errors="replace"))
-                call._when_done(lambda: NODE.soon(lambda: self._on_stopped(reason)))
-        NODE.soon(partial(_give_up, weakref.ref(self._stopped), patience or config.seconds("stop_actor_timeout")))
+                on_done(call, lambda: messenger.soon(lambda: self._on_stopped(reason)))
+        messenger.soon(partial(_give_up, weakref.ref(self._stopped), patience or config.seconds("stop_actor_timeout")))
         return self._stopped
 
     def _on_stopped(self, reason: str) -> None:
@@ -115,25 +113,17 @@ class OwnedActors:
             self._owner.children.remove(self)
 
 
-def _give_up(stopping: weakref.ref[Future[None]], left: float) -> None:
+def _give_up(stopping: weakref.ref[PendingEach], left: float) -> None:
     """Wait in steps, or a program that stops many actors would keep a timer for each."""
     if (call := stopping()) and not call.done():
         if left > 0:
-            NODE.timers.later(min(left, 1), partial(_give_up, stopping, left - 1))
+            call.remote.messenger.timers.later(min(left, 1), partial(_give_up, stopping, left - 1))
         else:
-            call._set(None)
+            call.give_up()
 
 
 def stopped(reason: str, hostname: str) -> wire.ExitReason:
     return wire.ExitReason("", f"It was stopped: {reason}.", hostname, orderly=True)
-
-
-def new_actor_spec(owner: Owner, name: str, kind: type, shape: Shape, is_async: bool, internal: bool) -> wire.ActorSpec:
-    id = f"{NODE.address}\0{next(_mesh_numbers)}"
-    qualified = f"{kind.__module__}.{kind.__name__}"
-    return wire.ActorSpec(
-        id, name, qualified, tree.encode_view(shape), owner.lineage, is_async, internal, hasattr(kind, "__cleanup__")
-    )
 
 
 class OwnedProcs:
@@ -143,27 +133,30 @@ class OwnedProcs:
         lost: The hosts, by index, that are already known to be gone.
     """
 
-    def __init__(self, owner: Owner, spawn: wire.Spawn, shape: Shape, lost: dict[int, wire.ExitReason]) -> None:
+    def __init__(
+        self, supervisor: Supervisor, owner: Owner, spawn: wire.Spawn, shape: Shape, lost: dict[int, wire.ExitReason]
+    ) -> None:
         group = spawn.group
+        self._supervisor, self._messenger = supervisor, supervisor.senders.messenger
         self.owner, self.spawn, self.shape = owner, spawn, shape
-        self.membership: Membership = membership_of(group)
+        self.membership = supervisor.senders.membership_of(group)
         self.monitor: Callable[[int, wire.ExitReason, bool], None] | None = None  # Also told whether an actor crashed.
         self.actor_endings: list[wire.ExitReason] = []
         self._starting = set(shape.ndslice).difference(group.kept)
-        self._unread = reports.UnreadFailures()
-        self.initialized: Future[bool] = Promise(lambda: f"the {self._name_ranks(set(self._starting))} to start.")
-        self.over: Future[None] = Promise(f"the procs of {spawn.name} to end.")
+        self._unread = reports.UnreadFailures(self._messenger)
+        self.initialized: Promise[bool] = Promise(lambda: f"the {self._name_ranks(set(self._starting))} to start.")
+        self.over: Promise[None] = Promise(f"the procs of {spawn.name} to end.")
         owner.children.append(self)
-        owned_procs[group.id] = self
+        supervisor.procs[group.id] = self
         self.membership.listeners.append(self._on_end)
         for rank in shape.ndslice:
             if ending := lost.get(rank // group.per_host):
-                NODE.soon(lambda rank=rank, ending=ending: self.membership.end(rank, ending, True))  # type: ignore[misc]
+                self._messenger.soon(lambda rank=rank, ending=ending: self.membership.end(rank, ending, True))  # type: ignore[misc]
         self.membership.watch([rank for rank in shape.ndslice if rank // group.per_host not in lost], spawn.timeouts)
         hosts = [index for index in range(len(group.hosts)) if index not in lost]
-        NODE.post(NODE.daemon, wire.Cast(group.id, -1, hosts, spawn))
+        self._messenger.post(self._messenger.daemon, wire.Cast(group.id, -1, hosts, spawn))
         if not self._starting:
-            self.initialized._set(True)
+            self.initialized.set(True)
 
     def _name_ranks(self, ranks: set[int]) -> str:
         return f"proc mesh {self.spawn.name} ({reports.format_ranks(ranks)})"
@@ -172,9 +165,9 @@ class OwnedProcs:
         self._starting.discard(ready.rank)
         if raised := ready.error:
             point = tree.point_in(tree.encode_view(self.shape), ready.rank)
-            self.initialized._finish(lambda: _raise(reports.actor_error({point: raised})))
+            self.initialized.finish(lambda: _raise(reports.actor_error({point: raised})))
         elif not self._starting:
-            self.initialized._set(True)
+            self.initialized.set(True)
 
     def _on_end(self, rank: int, ending: wire.ExitReason) -> None:
         if self.monitor:
@@ -184,11 +177,11 @@ class OwnedProcs:
             self.owner.on_failure(reports.MeshFailure(self.spawn.name, rank, wire.replace(ending, text=text)))
         if rank in self._starting and ending.orderly:
             # The news of a failed bootstrap, which says more, may be just behind.
-            NODE.timers.later(0.2 * (not self.membership.stopping), lambda: self._fail_start(rank, ending))
+            self._messenger.timers.later(0.2 * (not self.membership.stopping), lambda: self._fail_start(rank, ending))
         elif rank in self._starting:
             self._fail_start(rank, ending)
         if self.membership.is_over():
-            NODE.timers.later(0, self.hand_over)
+            self._messenger.timers.later(0, self.hand_over)
 
     def _fail_start(self, rank: int, ending: wire.ExitReason) -> None:
         unread, point = self._unread, tree.point_in(tree.encode_view(self.shape), rank)
@@ -199,7 +192,7 @@ class OwnedProcs:
             raise reports.located(error, point, ending.hostname)
 
         unread.add(ending)
-        self.initialized._finish(load)
+        self.initialized.finish(load)
 
     def _has_own_actor_at(self, rank: int) -> bool:
         return any(
@@ -213,8 +206,8 @@ class OwnedProcs:
             return
         self.owner.children.remove(self)
         self.membership.listeners.remove(self._on_end)
-        self.over._set(None)
-        NODE.timers.later(1, lambda: owned_procs.pop(self.membership.group.id))
+        self.over.set(None)
+        self._messenger.timers.later(1, lambda: self._supervisor.procs.pop(self.membership.group.id))
 
     def stop(self, reason: str, patience: float | None = None) -> Future[None]:
         """Stop the procs. One whose endpoint still runs after `patience` seconds does not wait for it.
@@ -234,7 +227,7 @@ class OwnedProcs:
         for index, ranks in tree.ranks_by_host(tree.encode_view(self.shape), group.per_host).items():
             if names := [group.name(rank) for rank in ranks if rank not in self.membership.ended]:
                 kill = wire.Kill(names, f"was stopped: {reason}", deadline, patience, is_hasty)
-                NODE.post(wire.address(group.hosts[index]), kill)
+                self._messenger.post(wire.address(group.hosts[index]), kill)
         return self.over
 
 
@@ -242,7 +235,22 @@ def _raise(error: BaseException) -> Any:
     raise error
 
 
-@handles(wire.ProcReady)
-def _on_proc_ready(ready: wire.ProcReady) -> None:
-    if procs := owned_procs.get(ready.group):
-        procs.on_ready(ready)
+class Supervisor:
+    """What the owners in one process share."""
+
+    def __init__(self, senders: Senders) -> None:
+        self.senders = senders
+        self.procs: dict[str, OwnedProcs] = {}  # By group, whichever actor owns them.
+        self._mesh_numbers = itertools.count()
+
+    def new_actor_spec(
+        self, owner: Owner, name: str, kind: type, shape: Shape, is_async: bool, internal: bool
+    ) -> wire.ActorSpec:
+        id = f"{self.senders.messenger.address}\0{next(self._mesh_numbers)}"
+        qualified = f"{kind.__module__}.{kind.__name__}"
+        view, has_cleanup = tree.encode_view(shape), hasattr(kind, "__cleanup__")
+        return wire.ActorSpec(id, name, qualified, view, owner.lineage, is_async, internal, has_cleanup)
+
+    def on_proc_ready(self, ready: wire.ProcReady) -> None:
+        if procs := self.procs.get(ready.group):
+            procs.on_ready(ready)

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import linecache
-import os
 import re
 import socket
 import sys
 import traceback
 
-from monarch_hpc.runtime.base import system
+from monarch_hpc.runtime.base import frames
 from monarch_hpc.runtime.calls import codec
 from monarch_hpc.runtime.pickling import namespaces
 from monarch_hpc.runtime.pickling.exceptions import stand_in, summary
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.protocol.stats import printable
 
-_RUNTIME = (os.path.join(system.PACKAGE, "runtime", ""), os.path.join(system.PACKAGE, "actor", ""))
 _BARE_FRAME = re.compile(r'^([ |]*)File "(.+)", line (\d+), in .*\n(?!\1  )', re.MULTILINE)
 
 
@@ -25,7 +23,7 @@ def format_exception(error: BaseException) -> str:
     whole = traceback.TracebackException.from_exception(error)
     parts = [whole]
     for part in parts:
-        part.stack[:] = [frame for frame in part.stack if not frame.filename.startswith(_RUNTIME)]
+        part.stack[:] = [frame for frame in part.stack if not frames.is_runtime(frame.filename)]
         parts += filter(None, (part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or ())))
     text = "".join(whole.format()).rstrip()
     if isinstance(error, ModuleNotFoundError):

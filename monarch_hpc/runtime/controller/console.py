@@ -9,13 +9,12 @@ import codecs
 import contextlib
 import sys
 import time
-from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TextIO
 
 from monarch_hpc.runtime.base.redraws import Redraws
 from monarch_hpc.runtime.calls.future import Future, Promise, wait_all
-from monarch_hpc.runtime.calls.messenger import NODE, handles
+from monarch_hpc.runtime.calls.messenger import Messenger
 from monarch_hpc.runtime.controller import folding
 from monarch_hpc.runtime.controller.screen import Screen
 from monarch_hpc.runtime.protocol import wire
@@ -23,8 +22,6 @@ from monarch_hpc.runtime.protocol import wire
 _HOLD = 1.0  # How long an unfinished line waits for its end, and a line for its equals from a large mesh.
 _BAR_PERIOD = 10.0  # Between two lines for one progress bar.
 _LONGEST_LINE = 1 << 16
-
-_screen = Screen()
 
 
 class Forwarding(NamedTuple):
@@ -34,13 +31,79 @@ class Forwarding(NamedTuple):
     window: float | None
 
 
-@dataclass
-class _Group:
-    streams: tuple[TextIO, TextIO] | None = None
-    choices: dict[int, Forwarding] = field(default_factory=dict)
-    sources: dict[tuple[int, int], _Source] = field(default_factory=dict)  # By rank and stream.
-    ranks: set[int] = field(default_factory=set)  # Those that have printed.
-    folds: dict[tuple[int, float | None], folding.Fold] = field(default_factory=dict)  # By stream and window.
+class Console:
+    def __init__(self, messenger: Messenger) -> None:
+        self.messenger, self.screen = messenger, Screen()
+        self._groups: dict[str, _ProcsOutput] = {}
+
+    def remember_streams(self, group: str) -> None:
+        """Have a group's procs write to this process's streams as they are now."""
+        self.screen.start()
+        self._groups.setdefault(group, _ProcsOutput(self)).streams = (sys.stdout, sys.stderr)
+
+    def forget_streams(self, group: str) -> None:
+        """A group's procs have ended."""
+        if group in self._groups:
+            self._groups.pop(group).release()
+            self.screen.catch_up()
+
+    def choose(self, group: str, ranks: list[int], forwarding: Forwarding) -> Future[None]:
+        """Show what is held back, and then forward some ranks' output in another way."""
+        done: Promise[None] = Promise("the output of procs to be shown.")
+
+        def change() -> None:
+            known = self._groups.setdefault(group, _ProcsOutput(self))
+            known.release()
+            known.choices.update(dict.fromkeys(ranks, forwarding))
+            self.screen.then(partial(done.set, None))
+
+        self.screen.start()
+        self.messenger.soon(change)
+        return done
+
+    def say(self, line: str) -> None:
+        """Show a line of our own, in its turn among the procs' output."""
+        self.screen.start()
+        self.screen.write(sys.stderr, f"{line}\n")
+
+    def flush(self, timeout: float | None) -> None:
+        """Wait until all that has come is shown."""
+        released: Promise[None] = Promise("")
+
+        def release() -> None:
+            for group in list(self._groups.values()):
+                group.release()
+            released.set(None)
+
+        self.messenger.soon(release)
+        with contextlib.suppress(KeyboardInterrupt):
+            wait_all([released], 5)
+            self.screen.flush(timeout)
+
+    def on_output(self, output: wire.Output) -> None:
+        group = self._groups.get(output.group) or self._groups.setdefault(output.group, _ProcsOutput(self))
+        key = (output.rank, output.stream)
+        source = group.sources.pop(key, None) or _StreamOutput(group, output)
+        source.take(output.data)
+        if output.data:
+            group.sources[key] = source
+            printed = wire.Printed(self.messenger.address, len(output.data))
+            self.screen.then(partial(self.messenger.post, wire.address(output.host), printed))
+        elif not (group.sources or group.streams):  # An actor spawned these procs, so nobody else tells of their end.
+            self.forget_streams(output.group)
+        self.screen.catch_up()
+
+
+class _ProcsOutput:
+    """The output of one group of procs."""
+
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self.streams: tuple[TextIO, TextIO] | None = None
+        self.choices: dict[int, Forwarding] = {}
+        self.sources: dict[tuple[int, int], _StreamOutput] = {}  # By rank and stream.
+        self.ranks: set[int] = set()  # Those that have printed.
+        self.folds: dict[tuple[int, float | None], folding.Fold] = {}  # By stream and window.
 
     def stream(self, index: int) -> TextIO:
         now = (sys.stdout, sys.stderr)
@@ -53,12 +116,12 @@ class _Group:
             self._close_fold(key, self.folds[key])
         if key not in self.folds:
             self.folds[key] = folding.Fold(name, 0 if window else folding.RANKS_SHOWN)
-            NODE.timers.later(window or _HOLD, partial(self._close_fold, key, self.folds[key]))
+            self.console.messenger.timers.later(window or _HOLD, partial(self._close_fold, key, self.folds[key]))
         return self.folds[key]
 
     def _close_fold(self, key: tuple[int, float | None], fold: folding.Fold) -> None:
         if self.folds.get(key) is fold:
-            _screen.write(self.stream(key[0]), self.folds.pop(key).summary())
+            self.console.screen.write(self.stream(key[0]), self.folds.pop(key).summary())
 
     def release(self) -> None:
         """Show what is held back."""
@@ -68,66 +131,14 @@ class _Group:
             self._close_fold(key, fold)
 
 
-_groups: dict[str, _Group] = {}
-
-
-def remember_streams(group: str) -> None:
-    """Have a group's procs write to this process's streams as they are now."""
-    _screen.start()
-    _groups.setdefault(group, _Group()).streams = (sys.stdout, sys.stderr)
-
-
-def forget_streams(group: str) -> None:
-    """A group's procs have ended."""
-    if group in _groups:
-        _groups.pop(group).release()
-        _screen.catch_up()
-
-
-def choose(group: str, ranks: list[int], forwarding: Forwarding) -> Future[None]:
-    """Show what is held back, and then forward some ranks' output in another way."""
-    done: Future[None] = Promise("the output of procs to be shown.")
-
-    def change() -> None:
-        known = _groups.setdefault(group, _Group())
-        known.release()
-        known.choices.update(dict.fromkeys(ranks, forwarding))
-        _screen.then(partial(done._set, None))
-
-    _screen.start()
-    NODE.soon(change)
-    return done
-
-
-def say(line: str) -> None:
-    """Show a line of our own, in its turn among the procs' output."""
-    _screen.start()
-    _screen.write(sys.stderr, f"{line}\n")
-
-
-def flush(timeout: float | None) -> None:
-    """Wait until all that has come is shown."""
-    released: Future[None] = Promise("")
-
-    def release() -> None:
-        for group in list(_groups.values()):
-            group.release()
-        released._set(None)
-
-    NODE.soon(release)
-    with contextlib.suppress(KeyboardInterrupt):
-        wait_all([released], 5)
-        _screen.flush(timeout)
-
-
-class _Source:
+class _StreamOutput:
     """One stream of one proc."""
 
-    def __init__(self, group: _Group, output: wire.Output) -> None:
-        self.group = group
+    def __init__(self, group: _ProcsOutput, output: wire.Output) -> None:
+        self.group, self._screen, self._timers = group, group.console.screen, group.console.messenger.timers
         group.ranks.add(output.rank)
         self._name, self._rank, self._index = output.name, output.rank, output.stream - 1
-        self._is_local = output.host == NODE.host
+        self._is_local = output.host == group.console.messenger.host
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self._redraws = Redraws()
         self._unfinished = ""
@@ -149,11 +160,11 @@ class _Source:
             self.release()
         elif (self._unfinished or self._redraws.held) and not self._has_timer:
             self._has_timer = True
-            NODE.timers.later(_HOLD, self._on_timer)
+            self._timers.later(_HOLD, self._on_timer)
 
     def _take_text(self, text: str) -> None:
         if self._is_as_printed():
-            return _screen.write(self.group.stream(self._index), text)
+            return self._screen.write(self.group.stream(self._index), text)
         *lines, self._unfinished = (self._unfinished + text).split("\n")
         self._show([_as_drawn(line) for line in lines] if "\r" in text else lines)
 
@@ -162,8 +173,8 @@ class _Source:
         if self._redraws.held and not self._is_as_printed():
             due = max(due, self._bar_shown + _BAR_PERIOD)
         # While the screen is behind, the rest of the line may be waiting in the proc's pipe.
-        if (wait := max(due - time.monotonic(), _HOLD * _screen.is_behind)) > 0:
-            return NODE.timers.later(wait, self._on_timer)
+        if (wait := max(due - time.monotonic(), _HOLD * self._screen.is_behind)) > 0:
+            return self._timers.later(wait, self._on_timer)
         self._has_timer = False
         self.release()
 
@@ -181,7 +192,7 @@ class _Source:
             if window or len(group.ranks) > folding.RANKS_SHOWN:
                 lines = group.fold(self._name, self._index, window).add(self._rank, lines)
             tag = f"[{self._name} {self._rank}] "
-            _screen.write(group.stream(self._index), tag + f"\n{tag}".join(lines) + "\n" if lines else "")
+            self._screen.write(group.stream(self._index), tag + f"\n{tag}".join(lines) + "\n" if lines else "")
 
 
 def _as_drawn(line: str) -> str:
@@ -190,16 +201,3 @@ def _as_drawn(line: str) -> str:
 
 def _is_terminal(stream: TextIO) -> bool:
     return getattr(stream, "isatty", bool)()
-
-
-@handles(wire.Output)
-def _on_output(output: wire.Output) -> None:
-    group, key = _groups.get(output.group) or _groups.setdefault(output.group, _Group()), (output.rank, output.stream)
-    source = group.sources.pop(key, None) or _Source(group, output)
-    source.take(output.data)
-    if output.data:
-        group.sources[key] = source
-        _screen.then(partial(NODE.post, wire.address(output.host), wire.Printed(NODE.address, len(output.data))))
-    elif not (group.sources or group.streams):  # An actor spawned these procs, so nobody else tells of their end.
-        forget_streams(output.group)
-    _screen.catch_up()

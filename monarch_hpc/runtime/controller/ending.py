@@ -16,11 +16,11 @@ from typing import Any
 
 from monarch_hpc import config
 from monarch_hpc.runtime.calls import exiting
-from monarch_hpc.runtime.calls.future import Future, gather, wait_all
-from monarch_hpc.runtime.calls.membership import Membership, membership_of
-from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.calls.future import Future, gather, wait, wait_all
+from monarch_hpc.runtime.calls.membership import Membership
 from monarch_hpc.runtime.calls.pending import Question
 from monarch_hpc.runtime.calls.reports import format_ranks
+from monarch_hpc.runtime.calls.senders import Senders
 from monarch_hpc.runtime.calls.supervision import OwnedActors, Owner
 from monarch_hpc.runtime.controller import faults
 from monarch_hpc.runtime.protocol import wire
@@ -35,7 +35,8 @@ _SILENT = "a proc that is starting or holds the GIL"
 class ScriptEnd:
     """All its waits share one deadline, from its making."""
 
-    def __init__(self) -> None:
+    def __init__(self, senders: Senders) -> None:
+        self._senders, self._messenger = senders, senders.messenger
         self._deadline = time.monotonic() + config.seconds("exit_timeout")
         self._memberships: dict[str, Membership] = {}
         self._questions: dict[str, Question] = {}
@@ -46,31 +47,31 @@ class ScriptEnd:
         self._ended_before: set[tuple[str, int]] = set()
         self.work: list[wire.Work] = []
 
-    def _nodes(self) -> dict[str, int]:
+    def _processes(self) -> dict[str, int]:
         """Return the rank of each live process, by its address."""
-        nodes = {}
+        processes = {}
         for membership in self._memberships.values():
             ranks = range(len(membership.group.hosts) * membership.group.per_host)
-            nodes.update({membership.group.address(rank): rank for rank in ranks if rank not in membership.ended})
-        return {**nodes, NODE.address: 0}
+            processes.update({membership.group.address(rank): rank for rank in ranks if rank not in membership.ended})
+        return {**processes, self._messenger.address: 0}
 
     def _ask_all(self, stage: int) -> bool:
         """Set `work`, and say whether anything else has changed since the last round."""
-        nodes, changed, work = self._nodes(), False, []
-        for address in nodes:
+        processes, changed, work = self._processes(), False, []
+        for address in processes:
             if address in self._questions:
                 changed = True  # Its answer will be to an old question.
             else:
-                question = self._questions[address] = Question()
+                question = self._questions[address] = Question(self._messenger)
                 failures = self._failures.pop(address, [])
-                NODE.post(address, wire.Settle(NODE.address, question.port, stage, failures))
+                self._messenger.post(address, wire.Settle(self._messenger.address, question.port, stage, failures))
                 changed |= bool(failures)
-        wait_all([self._questions[address] for address in nodes], _ROUND)
-        for address, rank in nodes.items():
+        wait_all([self._questions[address] for address in processes], _ROUND)
+        for address, rank in processes.items():
             if not self._questions[address].done():
                 work.append(wire.Work(_SILENT, rank))
                 continue
-            state = wire.decode_as(self._questions.pop(address)._value(), type=wire.Unsettled)
+            state = wire.decode_as(wait(self._questions.pop(address)), type=wire.Unsettled)
             changed |= self._sent.get(address) != state.sent or bool(state.failures)
             self._sent[address] = state.sent
             work += state.work
@@ -78,7 +79,7 @@ class ScriptEnd:
                 self._failures[wire.owner_of(failure.mesh)].append(failure)
             for group, ended in state.groups:
                 if group.id not in self._memberships:
-                    membership = self._memberships[group.id] = membership_of(group)
+                    membership = self._memberships[group.id] = self._senders.membership_of(group)
                     membership.watch(range(len(group.hosts) * group.per_host))
                     changed = True
                 work += [wire.Work("the news of a dead proc", lost) for lost in self._unheard(group.id, set(ended))]

@@ -13,120 +13,111 @@ from collections import Counter
 from queue import SimpleQueue
 
 from monarch_hpc import config
-from monarch_hpc.runtime.calls.messenger import NODE, handles
-from monarch_hpc.runtime.calls.reports import MeshFailure, format_ranks
+from monarch_hpc.runtime.base.hooks import Hook
+from monarch_hpc.runtime.calls.messenger import Messenger
+from monarch_hpc.runtime.calls.reports import MeshFailure, format_ranks, reason_of
 from monarch_hpc.runtime.protocol import wire
 
 _ACTOR_FAULT_TIMEOUT = 5
 _POLL = 0.25
 
-_queue: SimpleQueue[MeshFailure | threading.Event] = SimpleQueue()
-_thread: list[threading.Thread] = []
-_open: dict[str, MeshFailure] = {}  # By cause: printed, and not yet raised to any caller.
-_printed: dict[str, float] = {}
-_handled: set[str] = set()
-_unread: Counter[str] = Counter()
-exiting = threading.Event()
 
+class FaultMonitor:
+    def __init__(self, messenger: Messenger) -> None:
+        self._messenger = messenger
+        self._queue: SimpleQueue[MeshFailure | threading.Event] = SimpleQueue()
+        self._open: dict[str, MeshFailure] = {}  # By cause: printed, and not yet raised to any caller.
+        self._printed: dict[str, float] = {}
+        self._handled: set[str] = set()
+        self._unread: Counter[str] = Counter()
+        self.exiting = threading.Event()
+        # Start it early: no thread can start while the interpreter exits.
+        self.thread = threading.Thread(target=self._serve, name="monarch-faults", daemon=True)
 
-def start() -> None:
-    """Call this early: no thread can start while the interpreter exits."""
-    _thread.append(threading.Thread(target=_serve, name="monarch-faults", daemon=True))
-    _thread[0].start()
+    def submit(self, failure: MeshFailure) -> None:
+        """Hand a failure to the fault hook, on a thread of its own."""
+        self._queue.put(failure)
 
+    def _serve(self) -> None:
+        while True:
+            item = self._queue.get()
+            if isinstance(item, threading.Event):
+                item.set()
+                continue
+            try:
+                Hook.FAULT_HOOK.load()(item)
+            except BaseException as error:
+                if not isinstance(error, SystemExit):
+                    traceback.print_exc()
+                self._open[reason_of(item).cause] = item
+                self._handled.discard(reason_of(item).cause)
+                return self._exit(f"{item.report()}\nmonarch: exiting, because the fault hook raised.")
 
-def submit(failure: MeshFailure) -> None:
-    """Hand a failure to the fault hook, on a thread of its own."""
-    _queue.put(failure)
+    def report(self, failure: MeshFailure) -> None:
+        """Do what the default hook does."""
+        ending = reason_of(failure)
+        if ending.cause in self._open:
+            return
+        self._open[ending.cause] = failure
+        # Ranks that fail in the same way at the same time print once.
+        what, now = ending.text.partition("\n")[2] if ending.in_actor else ending.cause, time.monotonic()
+        if what and now - self._printed.get(what, -60) < _ACTOR_FAULT_TIMEOUT:
+            say(f"monarch: so has {format_ranks(failure.crashed_ranks)} of {failure.mesh_name}, on {ending.hostname}.")
+        else:
+            say(f"monarch: {failure.report()}")
+        self._printed[what] = now
+        if not is_interactive():
+            longest = config.seconds("fault_timeout")
+            soonest = min(_ACTOR_FAULT_TIMEOUT, longest) if ending.in_actor else longest
+            self._messenger.later(soonest, lambda: self._check(ending.cause, now + longest))
 
+    def _check(self, cause: str, deadline: float) -> None:
+        if cause in self._handled or self.exiting.is_set():
+            return
+        if self._unread[cause] > 0 and time.monotonic() < deadline:
+            return self._messenger.timers.later(_POLL, lambda: self._check(cause, deadline))
+        threading.Thread(target=self._exit, args=(self.verdict(),), name="monarch-exit", daemon=True).start()
 
-def _serve() -> None:
-    while True:
-        item = _queue.get()
-        if isinstance(item, threading.Event):
-            item.set()
-            continue
-        try:
-            sys.modules["monarch_hpc.actor"].unhandled_fault_hook(item)
-        except BaseException as error:
-            if not isinstance(error, SystemExit):
-                traceback.print_exc()
-            _open[item._ending.cause] = item
-            _handled.discard(item._ending.cause)
-            return _exit(f"{item.report()}\nmonarch: exiting, because the fault hook raised.")
+    def verdict(self) -> str:
+        """Return why the exit status must be 1, or nothing."""
+        names = sorted({failure.mesh_name for cause, failure in list(self._open.items()) if cause not in self._handled})
+        if not names or is_interactive():
+            return ""
+        return (
+            f"monarch: exiting with status 1, because nothing handled the failure of {', '.join(names)}. To carry on, "
+            "catch SupervisionError from a call to it, or set monarch_hpc.actor.unhandled_fault_hook."
+        )
 
+    def settle(self) -> str:
+        """Let the hook see the failures that have come so far, and return the verdict."""
+        seen = threading.Event()
+        self._messenger.soon(lambda: self._queue.put(seen) if self.thread.is_alive() else seen.set())
+        if threading.current_thread() is not self.thread:
+            seen.wait(5)
+        return self.verdict()
 
-def default_hook(failure: MeshFailure) -> None:
-    """Print the report. Then exit with status 1, unless the failure is raised to a caller in time."""
-    ending = failure._ending
-    if ending.cause in _open:
-        return
-    _open[ending.cause] = failure
-    # Ranks that fail in the same way at the same time print once.
-    what, now = ending.text.partition("\n")[2] if ending.in_actor else ending.cause, time.monotonic()
-    if what and now - _printed.get(what, -60) < _ACTOR_FAULT_TIMEOUT:
-        say(f"monarch: so has {format_ranks(failure.crashed_ranks)} of {failure.mesh_name}, on {ending.hostname}.")
-    else:
-        say(f"monarch: {failure.report()}")
-    _printed[what] = now
-    if not is_interactive():
-        longest = config.seconds("fault_timeout")
-        soonest = min(_ACTOR_FAULT_TIMEOUT, longest) if ending.in_actor else longest
-        NODE.later(soonest, lambda: _check(ending.cause, now + longest))
+    def _exit(self, why: str) -> None:
+        """Exit from a thread, whatever the main one is doing."""
+        say(why)
+        if self.exiting.is_set() or is_interactive():
+            return
+        self.exiting.set()
+        atexit._run_exitfuncs()
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os._exit(1)
+
+    def on_failure_seen(self, seen: wire.FailureSeen) -> None:
+        if seen.unread:
+            self._unread[seen.cause] += seen.unread
+        else:
+            self._handled.add(seen.cause)
 
 
 def is_interactive() -> bool:
     return hasattr(sys, "ps1") or bool(sys.flags.inspect) or "ipykernel" in sys.modules
 
 
-def _check(cause: str, deadline: float) -> None:
-    if cause in _handled or exiting.is_set():
-        return
-    if _unread[cause] > 0 and time.monotonic() < deadline:
-        return NODE.timers.later(_POLL, lambda: _check(cause, deadline))
-    threading.Thread(target=_exit, args=(verdict(),), name="monarch-exit", daemon=True).start()
-
-
-def verdict() -> str:
-    """Return why the exit status must be 1, or nothing."""
-    names = sorted({failure.mesh_name for cause, failure in list(_open.items()) if cause not in _handled})
-    if not names or is_interactive():
-        return ""
-    return (
-        f"monarch: exiting with status 1, because nothing handled the failure of {', '.join(names)}. To carry on, "
-        "catch SupervisionError from a call to it, or set monarch_hpc.actor.unhandled_fault_hook."
-    )
-
-
-def settle() -> str:
-    """Let the hook see the failures that have come so far, and return the verdict."""
-    seen = threading.Event()
-    NODE.soon(lambda: _queue.put(seen) if _thread and _thread[0].is_alive() else seen.set())
-    if threading.current_thread() not in _thread:
-        seen.wait(5)
-    return verdict()
-
-
 def say(text: str) -> None:
     with contextlib.suppress(OSError, ValueError):
         print(f"{text}\n", end="", file=sys.stderr, flush=True)  # In one write, so that no other line cuts in.
-
-
-def _exit(why: str) -> None:
-    """Exit from a thread, whatever the main one is doing."""
-    say(why)
-    if exiting.is_set() or is_interactive():
-        return
-    exiting.set()
-    atexit._run_exitfuncs()
-    with contextlib.suppress(OSError, ValueError):
-        sys.stdout.flush()
-    os._exit(1)
-
-
-@handles(wire.FailureSeen)
-def _on_noticed(noticed: wire.FailureSeen) -> None:
-    if noticed.unread:
-        _unread[noticed.cause] += noticed.unread
-    else:
-        _handled.add(noticed.cause)

@@ -15,13 +15,12 @@ from types import CoroutineType
 from typing import Any
 
 from monarch_hpc import config
-from monarch_hpc.runtime.calls import exiting
-from monarch_hpc.runtime.calls.exiting import Exit
 from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.calls.inbox import Inbox
 from monarch_hpc.runtime.calls.reports import MeshFailure
-from monarch_hpc.runtime.execution import activity, breakpoints, context, tasks
-from monarch_hpc.runtime.execution.cell import Cell, Key, answer, logger
+from monarch_hpc.runtime.execution import activity, context, tasks
+from monarch_hpc.runtime.execution.breakpoints import Breakpoints
+from monarch_hpc.runtime.execution.cell import Cell, Key, logger
 from monarch_hpc.runtime.execution.runner import BaseRunner
 from monarch_hpc.runtime.protocol import wire
 
@@ -31,17 +30,17 @@ _YIELD_EVERY = 32
 class _Selector(selectors.EpollSelector):
     """Makes an idle loop a waiter of the inbox."""
 
-    def __init__(self) -> None:
+    def __init__(self, inbox: Inbox) -> None:
         super().__init__()
         self._epoll: select.epoll = self._selector  # type: ignore[attr-defined]
-        self._keys, self._shared = self.get_map(), NODE.inbox.shared
-        NODE.inbox.share(self._epoll)
+        self._keys, self._inbox, self._shared = self.get_map(), inbox, inbox.shared
+        inbox.share(self._epoll)
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         ready = []
         for fd, event in self._epoll.poll(-1 if timeout is None else min(max(timeout, 0), 3600), 256):
             if fd in self._shared:
-                NODE.inbox.read()
+                self._inbox.read()
             elif key := self._keys.get(fd):
                 # An error or a hang-up counts as both.
                 may_read, may_write = bool(event & ~select.EPOLLOUT), bool(event & ~select.EPOLLIN)
@@ -60,11 +59,11 @@ def _name_of(task: asyncio.Task[Any]) -> str:
 class AsyncRunner(BaseRunner):
     """One task, the pump, runs messages one at a time. Concurrent endpoints and hooks get tasks of their own."""
 
-    def __init__(self, cell: Cell) -> None:
-        super().__init__(cell)
-        self._loop = asyncio.SelectorEventLoop(_Selector())
+    def __init__(self, cell: Cell, log: activity.SpanLog, breakpoints: Breakpoints) -> None:
+        super().__init__(cell, log, breakpoints)
+        self._loop = asyncio.SelectorEventLoop(_Selector(cell.messenger.inbox))
         self._wakeup: asyncio.Future[None] | None = None
-        self._running: dict[asyncio.Task[Any], wire.Call] = {}
+        self.running: dict[asyncio.Task[Any], wire.Call] = {}
         self._cancelled: set[asyncio.Task[Any]] = set()
         self._side_tasks: set[asyncio.Task[None]] = set()
         self._doomed: dict[asyncio.Task[Any], float] = {}  # Endless loops, and since when they are to be cancelled.
@@ -130,10 +129,10 @@ class AsyncRunner(BaseRunner):
         await self._cancel_and_wait(self._side_tasks, None)
         if not cell.ending.orderly:  # type: ignore[union-attr]
             cell.refuse_owed()
-        await asyncio.wait([self.stop_children().as_asyncio()], timeout=exiting.limit("mesh_terminate_timeout") + 1)
+        await asyncio.wait([self.stop_children().as_asyncio()], timeout=cell.exit.limit("mesh_terminate_timeout") + 1)
         if cleanup := getattr(self.actor, "__cleanup__", None):
             is_set = "cleanup_timeout" in config.get_runtime_config()
-            limit = config.seconds("cleanup_timeout") if is_set else exiting.limit("cleanup_timeout")
+            limit = config.seconds("cleanup_timeout") if is_set else cell.exit.limit("cleanup_timeout")
             try:
                 if inspect.isawaitable(result := cleanup(cell.error)):
                     await asyncio.wait_for(result, limit)
@@ -171,8 +170,8 @@ class AsyncRunner(BaseRunner):
         if task is self._pump:
             cell.current, cell.since = call, began
         else:
-            activity.open_spans[id(call)] = (activity.ENDPOINT, call.method.strip("+"), self.thread_key, began)
-        self._running[task] = call
+            self._log.open[id(call)] = (activity.ENDPOINT, call.method.strip("+"), self.thread_key, began)
+        self.running[task] = call
         has_port, method = False, None
         try:
             method = self.method_of(call)
@@ -181,35 +180,35 @@ class AsyncRunner(BaseRunner):
             result = function(*args, **kwargs)
             if type(result) is CoroutineType or (method.is_async and inspect.isawaitable(result)):
                 result = await result
-            if breakpoints.sessions:
-                breakpoints.end(cell, call)
+            if self._breakpoints.sessions:
+                self._breakpoints.end(cell, call)
             if not has_port:
                 cell.reply_value(call, result)
         except BaseException as error:
-            breakpoints.end(cell, call, error)
+            self._breakpoints.end(cell, call, error)
             if isinstance(error, asyncio.CancelledError) and self._is_cancelled(task):
                 self._on_cancelled(call, has_port)
             else:
                 cell.on_error(call, error, has_port)
-        del self._running[task]
+        del self.running[task]
         self._cancelled.discard(task)
         while _is_cancelling(task, False):
             task.uncancel()
         if method and method.instrument:
-            activity.spans.append((activity.ENDPOINT, method.name, self.thread_key, began, time.monotonic()))
+            self._log.spans.append((activity.ENDPOINT, method.name, self.thread_key, began, time.monotonic()))
         if task is self._pump:
             cell.current = None
         else:
-            del activity.open_spans[id(call)]
+            del self._log.open[id(call)]
         cell.calls += 1
 
     def _is_cancelled(self, task: asyncio.Task[Any]) -> bool:
         """At the script's end, an endless loop that it awaits may have been cancelled in its place."""
-        return task in self._cancelled or _is_cancelling(task, True) or Exit.origin is not None
+        return task in self._cancelled or _is_cancelling(task, True) or self.cell.exit.origin is not None
 
     def _on_cancelled(self, call: wire.Call, has_port: bool) -> None:
         if not self.cell.ending:
-            answer(call, wire.CANCELLED, b"")
+            self.cell.replies.answer(call, wire.CANCELLED, b"")
         elif not has_port and call.reply:
             self.cell.owed[id(call)] = call
 
@@ -244,11 +243,11 @@ class AsyncRunner(BaseRunner):
 
     def wake(self) -> None:
         if threading.get_ident() == self.thread and not self.cell.failures:
-            self._ring()
+            self._notify()
         else:
-            self._in_loop(self._ring)
+            self._in_loop(self._notify)
 
-    def _ring(self) -> None:
+    def _notify(self) -> None:
         if self.cell.failures:
             self._start_hooks()
         if self._wakeup and not self._wakeup.done():
@@ -260,7 +259,7 @@ class AsyncRunner(BaseRunner):
             task.cancel()
 
     def _cancel_running(self, key: Key | None) -> None:
-        for task, call in self._running.items():
+        for task, call in self.running.items():
             if key is None or key == (call.sender, call.reply):
                 self._cancel(task)
 
@@ -272,49 +271,49 @@ class AsyncRunner(BaseRunner):
 
     def work(self, has_queue: bool) -> list[tuple[str, int]]:
         cell, found = self.cell, []
-        if (call := cell.current) and self._pump not in self._running:
+        if (call := cell.current) and self._pump not in self.running:
             return [(cell.title(call), wire.WORK)]
         for task in asyncio.all_tasks(self._loop):
-            call, look = self._running.get(task), tasks.Task(task, self.thread)
-            if not call and (task is self._pump or self._is_a_librarys(task, look)):
+            call, seen = self.running.get(task), tasks.TaskView(task, self.thread)
+            if not call and (task is self._pump or self._is_a_librarys(task, seen)):
                 continue
             name = cell.title(call) if call else f"the task {_name_of(task)} of {cell.lineage[-1][0]}"
-            state, blocks_queue = look.state, has_queue and task is self._pump
-            if state == tasks.State.BUSY:
-                if blocks_queue or not call or exiting.counts(call.origin):
+            state, blocks_queue = seen.state, has_queue and task is self._pump
+            if state == tasks.TaskState.BUSY:
+                if blocks_queue or not call or cell.exit.counts(call.origin):
                     found.append((name, wire.WAIT if tasks.calls_awaited_by(task) else wire.WORK))
-            elif state == tasks.State.LOOPING:
+            elif state == tasks.TaskState.LOOPING:
                 found.append((name, wire.WORK if blocks_queue else wire.LOOP))
-                if look.is_endless and not look.is_consumer and (blocks_queue or Exit.stage > wire.DRAINING):
+                if seen.is_endless and not seen.is_consumer and (blocks_queue or cell.exit.stage > wire.DRAINING):
                     self._in_loop(self._end_loop, task, name)
-            elif call and (blocks_queue or (call.reply and call.sender != NODE.controller)):
+            elif call and (blocks_queue or (call.reply and call.sender != cell.messenger.controller)):
                 found += [(name, wire.WAIT)] * blocks_queue
-                if Exit.stage == wire.UNBLOCKING:
+                if cell.exit.stage == wire.UNBLOCKING:
                     self._in_loop(self._cancel_call, task, call)
         return found
 
-    def _is_a_librarys(self, task: asyncio.Task[Any], look: tasks.Task) -> bool:
+    def _is_a_librarys(self, task: asyncio.Task[Any], seen: tasks.TaskView) -> bool:
         """Such a task is cancelled at the end, as `asyncio.run` would."""
-        return look.is_a_librarys and task not in self._side_tasks and task is not self._pump
+        return seen.is_a_librarys and task not in self._side_tasks and task is not self._pump
 
     def _cancel_call(self, task: asyncio.Task[Any], call: wire.Call) -> None:
-        if self._running.get(task) is call:
+        if self.running.get(task) is call:
             self._cancel(task)
 
     def _end_loop(self, task: asyncio.Task[Any], name: str) -> None:
         """Cancel an endless loop, but give it some time to leave a `with` block first."""
-        look, since = tasks.Task(task, self.thread), self._doomed.setdefault(task, time.monotonic())
+        seen, since = tasks.TaskView(task, self.thread), self._doomed.setdefault(task, time.monotonic())
         is_late = time.monotonic() > since + config.seconds("stop_actor_timeout")
-        if look.is_endless and task not in self._cancelled and (is_late or not look.is_in_block):
-            if look.is_in_block:
+        if seen.is_endless and task not in self._cancelled and (is_late or not seen.is_in_block):
+            if seen.is_in_block:
                 logger.warning("The endless loop of %s is cancelled inside a `with` block.", name)
             self._cancel(task)
 
     def origin(self) -> int:
         task = asyncio.current_task(self._loop)
-        if task is None or self._is_a_librarys(task, look := tasks.Task(task, self.thread)):
+        if task is None or self._is_a_librarys(task, seen := tasks.TaskView(task, self.thread)):
             return wire.DAEMON
-        return wire.LOOP if look.is_endless else wire.WORK
+        return wire.LOOP if seen.is_endless else wire.WORK
 
     def awaited(self) -> list[Future[Any]]:
         return super().awaited() + (tasks.calls_awaited_by(self._pump) if self.cell.current else [])

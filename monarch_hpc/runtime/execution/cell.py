@@ -11,21 +11,18 @@ from typing import Any, Protocol
 from monarch_hpc.errors import ActorError, CallCancelled, SupervisionError
 from monarch_hpc.runtime.base.locks import RLock
 from monarch_hpc.runtime.calls import codec, tracebacks
-from monarch_hpc.runtime.calls.exiting import Exit
-from monarch_hpc.runtime.calls.future import Future, Promise
-from monarch_hpc.runtime.calls.messenger import NODE
-from monarch_hpc.runtime.calls.reports import MeshFailure, actor_path
+from monarch_hpc.runtime.calls.caller import Caller
+from monarch_hpc.runtime.calls.future import Future, Promise, on_done
+from monarch_hpc.runtime.calls.reports import MeshFailure, actor_path, reason_of
 from monarch_hpc.runtime.calls.supervision import Owner, stopped
 from monarch_hpc.runtime.execution.channel import Port
-from monarch_hpc.runtime.execution.flow import post
 from monarch_hpc.runtime.execution.mailbox import Mailbox
+from monarch_hpc.runtime.execution.replies import Replies
 from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.runtime.protocol.stats import printable
 
 logger = logging.getLogger("monarch_hpc")
 Key = tuple[str, int]  # A call's sender and port.
-
-printed = [False]  # Whether this proc has printed since it last answered.
 
 
 class Runner(Protocol):
@@ -36,80 +33,38 @@ class Runner(Protocol):
     def awaited(self) -> list[Future[Any]]: ...
 
 
-def answer(call: wire.Call, status: int, body: wire.Body) -> None:
-    if call.port:
-        address, number = call.port
-        post(address, wire.Reply(number, tree.point_in(call.view, call.rank).rank, status, body))
-        return _release_sender(call)
-    if not call.reply:
-        return
-    # What the endpoint printed reaches the controller's screen before its answer reaches the caller.
-    detour, printed[0] = printed[0], False
-    if detour:
-        NODE.post(NODE.daemon, wire.Drain(NODE.name))
-    if not isinstance(body, bytes):
-        NODE.post(call.sender, wire.Reply(call.reply, call.rank, status, body))
-        if call.via is not None:
-            NODE.post(NODE.daemon, wire.Merged(call.sender, call.reply, call.via, [([call.rank], wire.ELSEWHERE, b"")]))
-    elif call.via is not None:
-        NODE.post(NODE.daemon, wire.Merged(call.sender, call.reply, call.via, [([call.rank], status, body)]))
-    elif detour:
-        NODE.post(NODE.daemon, wire.Routed(call.sender, wire.encode(wire.Reply(call.reply, call.rank, status, body))))
-    elif status == wire.OK:
-        NODE.post(call.sender, wire.Answer(call.reply, call.rank, body))
-    else:
-        NODE.post(call.sender, wire.Reply(call.reply, call.rank, status, body))
-
-
-def _dump_result(call: wire.Call, value: Any) -> wire.Body:
-    if type(value) in codec.ATOMS:
-        return codec.dumps_plain(value)
-    audience = codec.audience_at(call.port[0] if call.port else call.sender)
-    return codec.dumps(value, audience, lambda: {"The result": value})
-
-
-def _release_sender(call: wire.Call) -> None:
-    """Say that the channel of a `send` needs no word of this actor's end. Being numbered, this follows the answer."""
-    post(call.sender, wire.Reply(call.reply, call.rank, wire.OK, b""))
-
-
-def _give_credit(call: wire.Call) -> None:
-    """For a call that takes no room in the mailbox."""
-    if call.credit:
-        NODE.post(call.sender, wire.Credit(call.mesh, call.rank, call.credit))
-
-
 class ResponsePort(Port[Any]):
     """What an explicit-port endpoint answers through. Until then, or until it is sent on, the actor owes the answer."""
 
     def __init__(self, cell: Cell, call: wire.Call) -> None:
         address, number = call.port or (call.sender, call.reply)
         super().__init__(address, number, tree.point_in(call.view, call.rank).rank if call.port else call.rank)
-        self._call, self._owed = wire.replace(call, body=b""), cell.owed
+        self._call, self._owed, self._replies = wire.replace(call, body=b""), cell.owed, cell.replies
         if number:
             self._owed[id(self._call)] = self._call
 
     def _deliver(self, reply: wire.Reply) -> None:
         self._owed.pop(id(self._call), None)
-        answer(self._call, reply.status, reply.body)
+        self._replies.answer(self._call, reply.status, reply.body)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._owed.pop(id(self._call), None) and self._call.port:
-            _release_sender(self._call)
+            self._replies.release_sender(self._call)
         return super().__reduce__()
 
 
 class Cell(Owner):
     """Exists from the first message on, which may overtake the spawn, until the actor's code has ended."""
 
-    is_proc_ending = False  # Then all who have called its actors hear of that from the daemon.
-
-    def __init__(self, mesh: str, rank: int, launch: Callable[[Cell, wire.Call], None]) -> None:
+    def __init__(
+        self, caller: Caller, replies: Replies, mesh: str, rank: int, launch: Callable[[Cell, wire.Call], None]
+    ) -> None:
         super().__init__(f"{mesh}\0{rank}", [("", "", b"", rank)])
         self.mesh, self.rank, self._launch = mesh, rank, launch
+        self.messenger, self.exit, self.replies = caller.messenger, caller.exit, replies
         self.spec: wire.ActorSpec | None = None
         self.runner: Runner | None = None
-        self.mailbox = Mailbox()
+        self.mailbox = Mailbox(caller.messenger)
         self.asleep = False
         self.failures: deque[MeshFailure] = deque()
         self.chores: deque[Callable[[Any], Any]] = deque()  # For the actor's thread, between messages.
@@ -120,12 +75,12 @@ class Cell(Owner):
         self.calls = 0
         self.ending: wire.ExitReason | None = None
         self.error: BaseException | None = None
-        self.over: Future[None] = Promise("an actor to stop.")
+        self.over: Promise[None] = Promise("an actor to stop.")
         self._ending_lock = RLock()
 
     def receive(self, call: wire.Call) -> None:
         if self.ending:
-            _give_credit(call)
+            self.replies.give_credit(call)
             return self._refuse(call)
         for ready in self.mailbox.order[call.sender].accept(call.seq, call):
             if ready.method[0] == "<" and ready.method != wire.READY:
@@ -143,7 +98,7 @@ class Cell(Owner):
             self.runner.wake()
 
     def _control(self, call: wire.Call) -> None:
-        _give_credit(call)
+        self.replies.give_credit(call)
         if call.spawn:
             spec, group = call.spawn
             self.spec = spec
@@ -154,7 +109,7 @@ class Cell(Owner):
             self.stop(call.body.decode())
             self._refuse(call)
         elif call.method == wire.FLUSH:
-            answer(call, wire.OK, codec.NONE)
+            self.replies.answer(call, wire.OK, codec.NONE)
         else:
             key = (call.sender, wire.decode_as(call.body))
             self.cancelled.add(key)
@@ -170,18 +125,18 @@ class Cell(Owner):
         if self.ending and not self.ending.orderly:
             self._refuse(call)
         else:
-            answer(call, status, body)
+            self.replies.answer(call, status, body)
 
     def reply_value(self, call: wire.Call, value: Any) -> None:
         if call.reply:
-            self.reply(call, wire.OK, codec.NONE if value is None else _dump_result(call, value))
+            self.reply(call, wire.OK, codec.NONE if value is None else self.replies.dump_result(call, value))
 
     def on_error(self, call: wire.Call, error: BaseException, has_port: bool) -> None:
         """Pass an endpoint's exception to its caller if one waits for the result. Otherwise, fail."""
         if isinstance(error, Exception) and call.reply and not has_port:
             return self.reply(call, wire.ERROR, wire.encode(tracebacks.capture(error, self.title(call))))
         if self._is_due_to_exit(error):
-            return answer(call, wire.CANCELLED, b"")
+            return self.replies.answer(call, wire.CANCELLED, b"")
         self.fail(f"Its endpoint {self.title(call)}", error)
         if not has_port and call.reply:
             self._refuse(call)
@@ -189,9 +144,8 @@ class Cell(Owner):
     def _is_due_to_exit(self, error: BaseException) -> bool:
         """The script's end cancels idle endpoints and then stops all actors at once, which is no caller's fault."""
         cause = error.exception if isinstance(error, ActorError) else error
-        return bool(Exit.origin) and isinstance(
-            cause, (CallCancelled, SupervisionError) if self.ending else CallCancelled
-        )
+        expected = (CallCancelled, SupervisionError) if self.ending else CallCancelled
+        return bool(self.exit.origin) and isinstance(cause, expected)
 
     def on_failure(self, failure: MeshFailure) -> None:
         self.failures.append(failure)
@@ -215,7 +169,7 @@ class Cell(Owner):
         why = f"{self.path} did not handle that, and has failed too."
         if error:
             why += f" Its __supervise__ raised:\n{tracebacks.format_exception(error)}"
-        first = failure._ending
+        first = reason_of(failure)
         self._fail(f"{first.text}\n{why}", first.path or self.path, error or RuntimeError(failure.report()), first)
 
     def end(self, reason: str, orderly: bool) -> None:
@@ -242,13 +196,13 @@ class Cell(Owner):
                 ending = wire.replace(ending, text=printable(ending.text), path=ending.path or self.path)
                 ended = wire.ActorEnded(self.mesh, self.rank, ending)
                 if not ending.orderly:
-                    Exit.failures.append(ended)  # First, since the script's end does not wait for an ended actor.
+                    self.exit.failures.append(ended)  # First, since the script's end does not wait for an ended actor.
                 self.ending = ending
                 if not ending.orderly or not cancel:
-                    if printed[0]:
-                        NODE.post(NODE.daemon, wire.Drain(NODE.name))
-                    NODE.post(wire.owner_of(self.mesh), ended)
-                NODE.soon(self._refuse_queued)
+                    if self.replies.has_printed:
+                        self.replies.drain_output()
+                    self.messenger.post(wire.owner_of(self.mesh), ended)
+                self.messenger.soon(self._refuse_queued)
         if self.runner and cancel:
             self.runner.cancel_all()
         self.wake()
@@ -257,26 +211,27 @@ class Cell(Owner):
 
     def _refuse_queued(self) -> None:
         early = [call for order in self.mailbox.order.values() for call in order.early.values()]
-        others = [] if self.is_proc_ending else self.mailbox.order.keys() - {wire.owner_of(self.mesh)}
+        others = [] if self.exit.is_proc_ending else self.mailbox.order.keys() - {wire.owner_of(self.mesh)}
         self.mailbox.order.clear()
         for call in early:
-            _give_credit(call)
+            self.replies.give_credit(call)
         for call in [*iter(self.mailbox.take, None), *early]:
             self._refuse(call)
         for sender in others:  # So that they can forget this actor.
             assert self.ending
-            NODE.post(sender, wire.ActorEnded(self.mesh, self.rank, self.ending))
+            self.messenger.post(sender, wire.ActorEnded(self.mesh, self.rank, self.ending))
 
     def _refuse(self, call: wire.Call) -> None:
         with self._ending_lock:  # The owner must hear first.
             ending = self.ending
         assert ending
         if call.method == wire.STOP:
-            self.over._when_done(lambda: answer(call, wire.OK, codec.NONE))
+            on_done(self.over, lambda: self.replies.answer(call, wire.OK, codec.NONE))
         elif call.reply:
-            answer(wire.replace(call, via=None), wire.DEAD, wire.encode(ending))
+            self.replies.answer(wire.replace(call, via=None), wire.DEAD, wire.encode(ending))
         elif call.method[0] != "<":
-            NODE.post(call.sender, wire.Undeliverable(call.actor, self.mesh, self.rank, self.title(call), ending))
+            notice = wire.Undeliverable(call.actor, self.mesh, self.rank, self.title(call), ending)
+            self.messenger.post(call.sender, notice)
 
     def refuse_owed(self) -> None:
         while self.owed:
@@ -287,4 +242,4 @@ class Cell(Owner):
         self.refuse_owed()
         self.error = self.runner = None
         self.failures.clear()
-        self.over._set(None)
+        self.over.set(None)

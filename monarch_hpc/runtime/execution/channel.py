@@ -11,12 +11,11 @@ from typing import Any, Generic, TypeVar
 from monarch_hpc.errors import CallCancelled
 from monarch_hpc.runtime.base.locks import RLock
 from monarch_hpc.runtime.calls import codec, reports
-from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.calls.flow import Valve
+from monarch_hpc.runtime.calls.future import Future, Promise
 from monarch_hpc.runtime.calls.pending import PendingEach
 from monarch_hpc.runtime.calls.senders import MESSAGE_COST, ActorSender, Route
 from monarch_hpc.runtime.execution import context
-from monarch_hpc.runtime.execution.flow import Valve, post, wait_for_room
 from monarch_hpc.runtime.protocol import tree, wire
 
 T = TypeVar("T")
@@ -31,27 +30,33 @@ class Port(Generic[T]):
 
     def send(self, value: T) -> None:
         """Send a value. This waits only while the channel's unread messages are over `mailbox_bytes`."""
-        self._send(wire.OK, codec.dumps(value, codec.audience_at(self._address)))
+        self._send(wire.OK, value)
 
     def exception(self, error: BaseException) -> None:
         """Make the reader raise `error`."""
-        self._send(wire.RAISE, codec.dumps(error, codec.audience_at(self._address)))
+        self._send(wire.RAISE, error)
 
-    def _send(self, status: int, body: wire.Body) -> None:
+    def _send(self, status: int, value: object) -> None:
+        caller = context.caller()
+        body = codec.dumps_for(caller.messenger, self._address, value)
         if self._once and self._used:
             raise RuntimeError("This port takes one message, and has had it. Use Channel.open() for more.")
         if self._number:
-            wait_for_room(self._address, self._number, context.current())
+            caller.channels.wait_for_room(self._address, self._number, context.current())
         self._used = True
         self._deliver(wire.Reply(self._number, self._rank, status, body))
 
     def _deliver(self, reply: wire.Reply) -> None:
         if self._number:  # A broadcast's port leads nowhere.
-            context.current()
-            post(self._address, reply)
+            context.caller().channels.post(self._address, reply)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Port, (self._address, self._number, self._rank, self._once), {"_used": self._used}
+
+
+def leads_anywhere(port: Port[Any]) -> bool:
+    """Say whether anybody reads a port. That of a broadcast has no reader."""
+    return bool(port._number)
 
 
 class PendingSend(PendingEach):
@@ -63,19 +68,22 @@ class PendingSend(PendingEach):
         super().__init__(remote, route, view, method)
         self._channel = channel
 
+    def send(self, body: wire.Body) -> None:
+        self.start(body, port=(self._channel._address, self._channel._number))
+
     def _on_failure(self, rank: int, status: int, body: wire.Body) -> None:
         index, ending = tree.point_in(self._view, rank).rank, self.remote.ended[rank]
         self._channel._deliver(wire.Reply(self._channel._number, index, wire.DEAD, wire.encode(ending)))
 
 
-class _Receipt(Future[T]):
+class _Receipt(Promise[T]):
     """A `recv()`. While nobody waits for it, after a timeout or cancellation, it gives up its place in the line."""
 
     __slots__ = ("_receiver", "_withdrawn")
     _is_receipt = True
 
     def __init__(self, receiver: PortReceiver[T]) -> None:
-        super().__init__()
+        super().__init__("a message on a channel.")
         self._receiver, self._withdrawn = receiver, False
 
     def _when_done(self, callback: Callable[[], Any]) -> None:
@@ -108,9 +116,6 @@ class _Receipt(Future[T]):
             self._fail(CallCancelled("The recv() was cancelled."))
             return True
 
-    def _describe(self) -> str:
-        return "a message on a channel."
-
 
 class PortReceiver(Generic[T]):
     """The receiving end of a channel. It stays in the process that opened it."""
@@ -142,25 +147,23 @@ class PortReceiver(Generic[T]):
 
     def _hand_out(self) -> None:
         while self._messages and self._receipts:
-            self._receipts.popleft()._finish(message := self._messages.popleft())
+            self._receipts.popleft().finish(message := self._messages.popleft())
             self._valve.on_read(_size_of(message))
-        # A wait keeps the channel open even if the program holds nothing but the waiting task.
-        (_awaited.add if self._receipts else _awaited.discard)(self)
+        awaited = self._valve.channels.awaited
+        (awaited.add if self._receipts else awaited.discard)(self)
 
     def __reduce__(self) -> Any:
         raise TypeError("A PortReceiver cannot be sent. Open the channel where it is read, and send its Port.")
 
 
-_awaited: set[PortReceiver[Any]] = set()
-
-
 class _WeakSink:
     def __init__(self, receiver: PortReceiver[Any], number: int) -> None:
         self.valve = valve = receiver._valve
+        messenger = valve.channels.messenger
 
         def close(_: Any) -> None:
-            NODE.ports.pop(number, None)
-            NODE.soon(valve.resume)
+            messenger.ports.pop(number, None)
+            messenger.soon(valve.resume)
 
         self._receiver = weakref.ref(receiver, close)
 
@@ -178,7 +181,7 @@ def _load(rank: int | None, status: int, body: wire.Body) -> Any:
         raise reports.actor_error({None: wire.decode_as(body, type=wire.Raised)})
     if status == wire.DEAD:
         ending = wire.decode_as(body, type=wire.ExitReason)
-        reports.excuse([ending])
+        reports.excuse(context.caller().messenger, [ending])
         raise reports.supervision_error("send", ending, None)
     if status == wire.RAISE:
         raise codec.loads(body)
@@ -199,8 +202,15 @@ class Channel(Generic[T]):
 
 
 def _open(once: bool, ranked: bool) -> tuple[Port[Any], PortReceiver[Any]]:
-    is_the_scripts = context.current() is context.process() and NODE.name == wire.CONTROLLER
-    number = NODE.new_port()
-    receiver: PortReceiver[Any] = PortReceiver(ranked, Valve(number, is_the_scripts))
-    NODE.ports[number] = _WeakSink(receiver, number)
-    return Port(NODE.address, number, once=once), receiver
+    caller = context.caller()
+    is_the_scripts = context.current() is caller.owner and caller.messenger.is_controller
+    number = caller.messenger.new_port()
+    receiver: PortReceiver[Any] = PortReceiver(ranked, Valve(caller.channels, number, is_the_scripts))
+    caller.messenger.ports[number] = _WeakSink(receiver, number)
+    return Port(caller.messenger.address, number, once=once), receiver
+
+
+def open_local() -> tuple[Callable[[Any], None], PortReceiver[Any]]:
+    """Open a queue within this process, which pickles nothing and never waits. Return its `put` and its receiver."""
+    receiver: PortReceiver[Any] = PortReceiver(False, Valve(context.caller().channels, 0, False))
+    return lambda value: receiver._match(message=lambda: value), receiver

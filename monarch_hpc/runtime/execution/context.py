@@ -1,42 +1,42 @@
-"""Which actor the running code belongs to, and which message it is handling."""
+"""Which process and which actor the running code belongs to, and which message it is handling.
+
+Only the API's entry points and unpickling look the process's runtime up here. All other objects are handed their parts.
+"""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
 from contextvars import ContextVar
 
+from monarch_hpc.runtime.base.hooks import Hook
+from monarch_hpc.runtime.calls.caller import Caller
 from monarch_hpc.runtime.calls.supervision import Owner
-from monarch_hpc.runtime.controller import controller
 from monarch_hpc.runtime.protocol import wire
 
 # The call is None outside an endpoint.
 running: ContextVar[tuple[Owner, wire.Call | None] | None] = ContextVar("monarch_running", default=None)
-_process: list[Owner] = []
+started: Caller | None = None  # Set once, by a proc's main function or the start of a controller.
 _starting = threading.Lock()
-when_started: list[Callable[[], None]] = []  # What a new controller runs.
+
+
+def caller() -> Caller:
+    """Return this process's runtime. The first use in a process that is no proc makes it a controller."""
+    if started:
+        return started
+    with _starting:
+        return started or Hook.START_CONTROLLER.load()()
+
+
+def install(runtime: Caller) -> None:
+    global started
+    started = runtime
 
 
 def current() -> Owner:
-    """Return the running actor. The first use in a process that is no proc makes it a controller."""
+    """Return the running actor, or else the owner of what this process does outside any."""
     now = running.get()
-    return now[0] if now else process()
+    return now[0] if now else caller().owner
 
 
 def current_if_started() -> Owner | None:
-    return current() if _process else None
-
-
-def process() -> Owner:
-    """Return the owner of what this process does outside any actor."""
-    if not _process:
-        with _starting:
-            if not _process:
-                _process.append(controller.start())
-                for hook in when_started:
-                    hook()
-    return _process[0]
-
-
-def become_proc(owner: Owner) -> None:
-    _process.append(owner)
+    return current() if started else None

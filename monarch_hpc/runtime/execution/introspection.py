@@ -1,4 +1,4 @@
-"""A process's answer to a `InspectRequest`. This runs on the I/O thread, while the actors go on."""
+"""A process's answer to an `InspectRequest`. This runs on the I/O thread, while the actors go on."""
 
 from __future__ import annotations
 
@@ -9,19 +9,26 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from monarch_hpc.runtime.execution import activity, registry
+from monarch_hpc.runtime.calls.messenger import Messenger
+from monarch_hpc.runtime.execution import activity
 from monarch_hpc.runtime.execution.cell import Cell
+from monarch_hpc.runtime.execution.registry import ActorRegistry
 from monarch_hpc.runtime.protocol import stats, wire
 from monarch_hpc.runtime.protocol.stats import ActorLoad, Frame, Inside, Thread, printable
 
 
-def look_inside(what: str) -> Inside:
-    cells = [cell for cell in list(registry.live.values()) if cell.spec]
+def answer(messenger: Messenger, registry: ActorRegistry, log: activity.SpanLog, request: wire.InspectRequest) -> None:
+    inside = wire.encode(_inspect(registry, log, request.what))
+    messenger.post(messenger.daemon, wire.InspectReply(request.port, messenger.name, inside))
+
+
+def _inspect(registry: ActorRegistry, log: activity.SpanLog, what: str) -> Inside:
+    cells = [cell for cell in registry.actors() if cell.spec]
     if what == stats.STACKS:
         return Inside(threads=_threads(cells))
     if what == stats.LOAD:
-        return Inside(actors=[_load(cell) for cell in cells if cell.runner], gpu_bytes=_gpu_bytes())
-    return _spans(cells)
+        return Inside(actors=[_load(log, cell) for cell in cells if cell.runner], gpu_bytes=_gpu_bytes())
+    return _spans(log, cells)
 
 
 def _name(cell: Cell) -> str:
@@ -42,7 +49,7 @@ def _threads(cells: list[Cell]) -> list[Thread]:
         if ident != threading.get_ident()
     ]
     # An endpoint that awaits is on no thread's stack.
-    tasks = [(cell, task) for cell, runner in runners for task in list(getattr(runner, "_running", ()))]
+    tasks = [(cell, task) for cell, runner in runners for task in list(getattr(runner, "running", ()))]
     return threads + [Thread(_name(cell), frames) for cell, task in tasks if (frames := _awaiting(task.get_coro()))]
 
 
@@ -54,11 +61,11 @@ def _awaiting(coroutine: Any) -> list[Frame]:
     return frames
 
 
-def _running(cell: Cell) -> list[tuple[str, float]]:
+def _running(log: activity.SpanLog, cell: Cell) -> list[tuple[str, float]]:
     """Return the endpoints that an actor is in, and when each began."""
     running = [
         (name, began)
-        for kind, name, (owner, _, _), began in list(activity.open_spans.values())
+        for kind, name, (owner, _, _), began in list(log.open.values())
         if owner == id(cell) and kind == activity.ENDPOINT
     ]
     if call := cell.current:
@@ -66,40 +73,34 @@ def _running(cell: Cell) -> list[tuple[str, float]]:
     return sorted(running, key=lambda one: one[1])
 
 
-def _load(cell: Cell) -> ActorLoad:
-    running = [(name, time.monotonic() - began) for name, began in _running(cell)]
+def _load(log: activity.SpanLog, cell: Cell) -> ActorLoad:
+    running = [(name, time.monotonic() - began) for name, began in _running(log, cell)]
     return ActorLoad(_name(cell), len(cell.mailbox.queue), cell.calls, running)
 
 
 def _gpu_bytes() -> int | None:
-    """Ask torch, and only if the program has started CUDA: a look must not."""
+    """Ask torch, and only if the program has started CUDA: inspection must not."""
     cuda: Any = sys.modules.get("torch.cuda")
     if not getattr(cuda, "_initialized", False):
         return None
     return sum(map(cuda.memory_reserved, range(cuda.device_count())))
 
 
-def _spans(cells: list[Cell]) -> Inside:
+def _spans(log: activity.SpanLog, cells: list[Cell]) -> Inside:
     unix = time.time() - time.monotonic()
-    found: list[tuple[str, str, activity.ThreadKey, float, float | None]] = [*activity.spans]
-    found += [(*span, None) for span in list(activity.open_spans.values()) if span[0] == activity.SPAN]
+    found: list[tuple[str, str, activity.ThreadKey, float, float | None]] = [*log.spans]
+    found += [(*span, None) for span in list(log.open.values()) if span[0] == activity.SPAN]
     for cell in cells:
         if runner := getattr(cell, "runner", None):
-            shown = {method.name for method in list(runner._methods.values()) if method.instrument}
+            shown = {method.name for method in list(runner.methods.values()) if method.instrument}
             found += [
                 (activity.ENDPOINT, name, runner.thread_key, began, None)
-                for name, began in _running(cell)
+                for name, began in _running(log, cell)
                 if name in shown
             ]
-    thread_names: dict[activity.ThreadKey, int] = {}
+    keys: dict[activity.ThreadKey, int] = {}
     spans = [
-        (
-            kind,
-            printable(name),
-            thread_names.setdefault(thread_key, len(thread_names)),
-            began + unix,
-            ended and ended + unix,
-        )
-        for kind, name, thread_key, began, ended in found
+        (kind, printable(name), keys.setdefault(key, len(keys)), began + unix, ended and ended + unix)
+        for kind, name, key, began, ended in found
     ]
-    return Inside(thread_names=[printable(name) for _, name, _ in thread_names], spans=wire.encode(spans))
+    return Inside(thread_names=[printable(name) for _, name, _ in keys], spans=wire.encode(spans))

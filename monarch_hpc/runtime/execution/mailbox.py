@@ -6,7 +6,7 @@ import contextlib
 from collections import defaultdict, deque
 
 from monarch_hpc import config
-from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.calls.messenger import Messenger
 from monarch_hpc.runtime.calls.senders import MESSAGE_COST
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.protocol.ordering import Reorder
@@ -15,7 +15,8 @@ from monarch_hpc.runtime.protocol.ordering import Reorder
 class Mailbox:
     """The I/O thread puts and the actor's thread takes. Each counter has one writer, so there is no lock."""
 
-    def __init__(self) -> None:
+    def __init__(self, messenger: Messenger) -> None:
+        self._messenger = messenger
         self.order: defaultdict[str, Reorder[wire.Call]] = defaultdict(Reorder)
         self.queue: deque[wire.Call] = deque()
         self._put = self._taken = 0
@@ -41,7 +42,7 @@ class Mailbox:
     def _give_credit(self) -> None:
         with contextlib.suppress(IndexError):
             while not self.queue or self._put - self._taken <= config.current["mailbox_bytes"]:
-                NODE.post(*self._held.popleft())
+                self._messenger.post(*self._held.popleft())
 
     def holds(self, sender: str, port: int) -> bool:
         """Say whether a call is queued. For port 0, say whether credit is held back from the sender."""

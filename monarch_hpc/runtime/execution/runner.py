@@ -14,11 +14,11 @@ from types import CodeType, CoroutineType
 from typing import Any
 
 from monarch_hpc.runtime.base import files, system
-from monarch_hpc.runtime.calls import codec, exiting, future, tracebacks
+from monarch_hpc.runtime.calls import codec, future, tracebacks
 from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.calls.messenger import NODE
-from monarch_hpc.runtime.execution import activity, breakpoints, context, exporting
-from monarch_hpc.runtime.execution.cell import Cell, Key, ResponsePort, answer, logger
+from monarch_hpc.runtime.execution import activity, context, exporting
+from monarch_hpc.runtime.execution.breakpoints import Breakpoints
+from monarch_hpc.runtime.execution.cell import Cell, Key, ResponsePort, logger
 from monarch_hpc.runtime.pickling.functions import closed_over
 from monarch_hpc.runtime.protocol import wire
 
@@ -65,18 +65,18 @@ class Interrupted(KeyboardInterrupt):
 class BaseRunner:
     """What sync and async actors share."""
 
-    def __init__(self, cell: Cell) -> None:
-        self.cell = cell
+    def __init__(self, cell: Cell, log: activity.SpanLog, breakpoints: Breakpoints) -> None:
+        self.cell, self._log, self._breakpoints = cell, log, breakpoints
         self.actor: Any = None
         self.thread = threading.get_ident()
         self.thread_key = activity.thread_key_of(cell)
-        self._methods: dict[str, Method] = {}
+        self.methods: dict[str, Method] = {}
         breakpoints.catch()
 
     def construct(self, spawn: wire.Call) -> None:
         cell = self.cell
         context.running.set((cell, None))
-        answer(spawn, wire.OK, codec.NONE)
+        cell.replies.answer(spawn, wire.OK, codec.NONE)
         if cell.ending:
             return
         cell.current, cell.since = spawn, time.monotonic()
@@ -98,11 +98,11 @@ class BaseRunner:
                 cell.fail("Its hook", error)
         while not cell.ending and (call := cell.mailbox.take()):
             if cell.cancelled and (call.sender, call.reply) in cell.cancelled:
-                answer(call, wire.CANCELLED, b"")
+                cell.replies.answer(call, wire.CANCELLED, b"")
             elif call.method[0] != "<":
                 return call
             elif call.method == wire.READY:
-                answer(call, wire.OK, codec.NONE)
+                cell.replies.answer(call, wire.OK, codec.NONE)
             else:
                 cell.cancelled.discard((call.sender, wire.decode_as(call.body)))
         return None
@@ -112,14 +112,14 @@ class BaseRunner:
 
     def method_of(self, call: wire.Call) -> Method:
         """A leading + asks for a response port, for a method that is no endpoint."""
-        method = self._methods.get(call.method)
+        method = self.methods.get(call.method)
         if method is None:
             name = call.method.removeprefix("+")
             function = getattr(self.actor, name)
             options = getattr(function, "_monarch_endpoint", Options())
             has_port = options.explicit_response_port or name != call.method
             method = Method(name, has_port, is_async(function, name), options.concurrent, options.instrument)
-            self._methods[call.method] = method
+            self.methods[call.method] = method
         return method
 
     def bind(self, call: wire.Call, method: Method) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
@@ -140,7 +140,7 @@ class BaseRunner:
 
     def stop_children(self) -> Future[Any]:
         context.running.set((self.cell, None))
-        return self.cell.stop_children("its owner has ended", exiting.patience())
+        return self.cell.stop_children("its owner has ended", self.cell.exit.patience())
 
     def let_go(self) -> None:
         """The actor's code has ended. What it has written must be in its files before anybody hears of that."""
@@ -154,12 +154,12 @@ class BaseRunner:
 
     def awaited(self) -> list[Future[Any]]:
         """Return what the actor waits for, and takes no message until it has."""
-        return list(filter(None, [future.blocked.get(self.thread)]))
+        return list(filter(None, [future.waits.blocked.get(self.thread)]))
 
     def work(self, has_queue: bool) -> list[tuple[str, int]]:
         """At the script's end, name what the actor has left to do, each with its kind."""
         call = self.cell.current
-        if not call or not (has_queue or exiting.counts(call.origin)):
+        if not call or not (has_queue or self.cell.exit.counts(call.origin)):
             return []
         return [(self.cell.title(call), wire.WAIT if self.awaited() else wire.WORK)]
 
@@ -179,9 +179,9 @@ def runs_endpoint(code: CodeType) -> bool:
 
 
 class SyncRunner(BaseRunner):
-    def __init__(self, cell: Cell) -> None:
-        super().__init__(cell)
-        self._waiter = NODE.inbox.waiter()
+    def __init__(self, cell: Cell, log: activity.SpanLog, breakpoints: Breakpoints) -> None:
+        super().__init__(cell, log, breakpoints)
+        self._waiter = cell.messenger.inbox.waiter()
         self._interruptible: wire.Call | None = None
         self._interrupting = False
         self._interrupt_lock = threading.Lock()
@@ -198,10 +198,10 @@ class SyncRunner(BaseRunner):
                 self._run(call)
                 del call
             elif self.may_sleep() and self._waiter.sleep():
-                NODE.inbox.read()
+                cell.messenger.inbox.read()
         if not cell.ending.orderly:
             cell.refuse_owed()
-        future.wait_all([self.stop_children()], exiting.limit("mesh_terminate_timeout") + 1)
+        future.wait_all([self.stop_children()], cell.exit.limit("mesh_terminate_timeout") + 1)
         if cleanup := getattr(self.actor, "__cleanup__", None):
             try:
                 cleanup(cell.error)
@@ -232,22 +232,22 @@ class SyncRunner(BaseRunner):
             if type(result) is CoroutineType:
                 result.close()
                 raise TypeError(f"{cell.title(call)} returned a coroutine. Make the actor's endpoints `async def`.")
-            if breakpoints.sessions:
-                breakpoints.end(cell, call)
+            if self._breakpoints.sessions:
+                self._breakpoints.end(cell, call)
             if not has_port:
                 cell.reply_value(call, result)
         except Interrupted:
             self._interruptible = None
-            breakpoints.end(cell, call)
+            self._breakpoints.end(cell, call)
             if cell.ending and call.reply:
                 cell.owed[id(call)] = call
             else:
-                answer(call, wire.CANCELLED, b"")
+                cell.replies.answer(call, wire.CANCELLED, b"")
         except BaseException as error:
-            breakpoints.end(cell, call, error)
+            self._breakpoints.end(cell, call, error)
             cell.on_error(call, error, has_port)
         if method and method.instrument:
-            activity.spans.append((activity.ENDPOINT, method.name, self.thread_key, cell.since, time.monotonic()))
+            self._log.spans.append((activity.ENDPOINT, method.name, self.thread_key, cell.since, time.monotonic()))
         cell.current = None
         cell.calls += 1
 

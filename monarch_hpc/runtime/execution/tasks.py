@@ -7,32 +7,29 @@ import enum
 import gc
 import inspect
 import linecache
-import os
 import re
 import sys
 import traceback
 from types import FrameType
 from typing import Any
 
-from monarch_hpc.runtime.base import system
-from monarch_hpc.runtime.base.frames import is_installed
+from monarch_hpc.runtime.base.frames import belongs_to, function_in, is_installed, is_ours
 from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.runtime.execution.loops import Place, place_of
 
-_ASYNCIO = os.path.join(os.path.dirname(asyncio.__file__), "")
 _WAITS = {("locks.py", "wait"), ("locks.py", "acquire"), ("queues.py", "get"), ("queues.py", "put")}
 _FOR_EVER = re.compile(r"await [\w.()]*\b(Future|create_future)\(\)")
 _DAY = 86400
 
 
-class State(enum.IntEnum):
+class TaskState(enum.IntEnum):
     IDLE = 0  # It waits for an event, a lock, a queue or a channel.
     LOOPING = 1  # It is at work in an endless loop.
     BUSY = 2
 
 
-class Task:
-    """A look at a task, whose loop runs on `thread`."""
+class TaskView:
+    """A task as it is now, whose loop runs on `thread`."""
 
     def __init__(self, task: asyncio.Task[Any], thread: int) -> None:
         self._task, self._thread = task, thread
@@ -57,30 +54,30 @@ class Task:
         return all(is_installed(frame.f_code.co_filename) for frame in self.frames)
 
     @property
-    def state(self) -> State:
+    def state(self) -> TaskState:
         waiter = getattr(self._task, "_fut_waiter", None)
-        state = State.BUSY
+        state = TaskState.BUSY
         if waiter is not None and not waiter.done():
             if others := self._awaited_tasks(waiter):
-                state = max(Task(other, self._thread).state for other in others)
+                state = max(TaskView(other, self._thread).state for other in others)
             elif self._is_parked(waiter):
-                state = State.IDLE
-        return min(state, State.LOOPING) if self.is_endless else state
+                state = TaskState.IDLE
+        return min(state, TaskState.LOOPING) if self.is_endless else state
 
     def _is_parked(self, waiter: Any) -> bool:
         if hasattr(waiter, "stands_for") or not self.frames:
             return getattr(getattr(waiter, "stands_for", None), "_is_receipt", False)
         code, line = self.frames[-1].f_code, self.frames[-1].f_lineno or 0
-        if not code.co_filename.startswith(_ASYNCIO):
+        if not (function := function_in(code, asyncio)):
             return bool(_FOR_EVER.search(linecache.getline(code.co_filename, line)))
-        if code.co_name == "sleep":
+        if function[1] == "sleep":
             return self.frames[-1].f_locals.get("delay", 0) >= _DAY
-        return code.co_name == "serve_forever" or (os.path.basename(code.co_filename), code.co_name) in _WAITS
+        return function[1] == "serve_forever" or function in _WAITS
 
     def _awaited_tasks(self, waiter: Any) -> list[asyncio.Task[Any]]:
         """Follow a plain `await`, `gather`, `wait`, `wait_for` and a `TaskGroup`."""
         found = [waiter, *getattr(waiter, "_children", ())]
-        if self.frames and self.frames[-1].f_code.co_filename.startswith(_ASYNCIO):
+        if self.frames and belongs_to(self.frames[-1].f_code.co_filename, asyncio):
             variables = self.frames[-1].f_locals
             found += [variables.get("fut"), *variables.get("fs", ()), *getattr(variables.get("self"), "_tasks", ())]
         return [task for task in found if isinstance(task, asyncio.Task) and not task.done()]
@@ -110,7 +107,7 @@ def _frames_of(coroutine: Any, thread: int) -> list[FrameType]:
 
 def _from_endless_loop(frames: list[FrameType]) -> list[Place]:
     """Return the places of the outermost frame that is in an endless loop, and of those that it awaits."""
-    frames = [frame for frame in frames if not frame.f_code.co_filename.startswith((_ASYNCIO, system.PACKAGE + "/"))]
+    frames = [one for one in frames if not (is_ours(file := one.f_code.co_filename) or belongs_to(file, asyncio))]
     files = [frame.f_code.co_filename for frame in frames]
     places = [
         place_of(file, frame.f_lineno or 0, not is_installed(file)) for file, frame in zip(files, frames, strict=True)

@@ -21,12 +21,15 @@ from monarch_hpc.runtime.proc import threads
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
-class _State:
-    place = 0  # Among the procs of the host. With more procs than GPUs, it wraps around.
-    is_left_to_program = False
-    has_started = False
-    lock = threading.Lock()
-    waiting: dict[int, list[Callable[[], None]]] = {}  # noqa: RUF012  (by thread)
+class _Placement:
+    def __init__(self) -> None:
+        self.place = 0  # Among the procs of the host. With more procs than GPUs, it wraps around.
+        self.is_left_to_program = self.has_started = False
+        self.lock = threading.Lock()
+        self.waiting: dict[int, list[Callable[[], None]]] = {}  # By thread.
+
+
+_state = _Placement()  # CUDA's own state is the whole process's too.
 
 
 def assign(place: int, per_host: int) -> None:
@@ -35,8 +38,8 @@ def assign(place: int, per_host: int) -> None:
     if per_host > 1 and any(device.strip().startswith("MIG-") for device in devices):
         os.environ[_VISIBLE] = devices[place % len(devices)].strip()  # CUDA shows a process only its first slice.
     elif place:
-        _State.place = place
-        _enlist(_select_own)
+        _state.place = place
+        _add_action(_select_own)
         thread: Any = threading.Thread
         begin = thread._bootstrap_inner
 
@@ -49,11 +52,11 @@ def assign(place: int, per_host: int) -> None:
 
 def leave_to_program() -> None:
     """Let threads begin on GPU 0 from now on, as they do under `torchrun`."""
-    _State.is_left_to_program = True
+    _state.is_left_to_program = True
 
 
 def own_place() -> int:
-    return _State.place
+    return _state.place
 
 
 def select(place: int) -> None:
@@ -64,26 +67,26 @@ def select(place: int) -> None:
 
 
 def _select_own() -> None:
-    if not _State.is_left_to_program:
-        select(_State.place)
+    if not _state.is_left_to_program:
+        select(_state.place)
 
 
 @contextlib.contextmanager
 def once_cuda_runs(action: Callable[[], None]) -> Iterator[None]:
     """Within this block, have this thread do something before its first use of CUDA."""
-    _enlist(action)
+    _add_action(action)
     try:
         yield
     finally:
-        with _State.lock:
-            _State.waiting.pop(threads.handle(), None)
+        with _state.lock:
+            _state.waiting.pop(threads.handle(), None)
 
 
-def _enlist(action: Callable[[], None]) -> None:
+def _add_action(action: Callable[[], None]) -> None:
     _watch_torch()
-    with _State.lock:
-        _State.waiting.setdefault(threads.handle(), []).append(action)
-        is_due = _State.has_started
+    with _state.lock:
+        _state.waiting.setdefault(threads.handle(), []).append(action)
+        is_due = _state.has_started
     if is_due:
         _catch_up_quietly()
 
@@ -96,17 +99,17 @@ def _watch_torch() -> None:
 
 
 def _on_start() -> None:
-    with _State.lock:
-        if not _State.has_started:  # Torch tries again after a failure.
-            _State.has_started = True
-            threads.summon([other for other in _State.waiting if other != threads.handle()], _catch_up_quietly)
+    with _state.lock:
+        if not _state.has_started:  # Torch tries again after a failure.
+            _state.has_started = True
+            threads.summon([other for other in _state.waiting if other != threads.handle()], _catch_up_quietly)
     _catch_up()
 
 
 def _catch_up() -> None:
-    for action in _State.waiting.get(threads.handle(), ()):
+    for action in _state.waiting.get(threads.handle(), ()):
         action()
-    _State.waiting.pop(threads.handle(), None)
+    _state.waiting.pop(threads.handle(), None)
 
 
 def _catch_up_quietly() -> None:
@@ -118,5 +121,5 @@ def _catch_up_quietly() -> None:
 def _on_fork() -> None:
     """A child has no other threads, and cannot use a CUDA that its parent has started."""
     own = threads.handle()
-    _State.lock, _State.has_started = threading.Lock(), False
-    _State.waiting = {own: _State.waiting.get(own, [])}
+    _state.lock, _state.has_started = threading.Lock(), False
+    _state.waiting = {own: _state.waiting.get(own, [])}

@@ -165,10 +165,12 @@ def test_try_except_is_enough_to_recover(start):
 def test_a_script_may_end_right_after_its_except(start):
     output = start("""
         import threading
-        from monarch_hpc.runtime.calls.messenger import NODE
+        from monarch_hpc.runtime.execution.wiring import runtime
 
-        def post(address, message, post=NODE.post):  # The controller's socket to itself is slow.
-            if address != NODE.address or type(message).__name__ != "FailureSeen":
+        messenger = runtime().messenger
+
+        def post(address, message, post=messenger.post):  # The controller's socket to itself is slow.
+            if address != messenger.address or type(message).__name__ != "FailureSeen":
                 return post(address, message)
             timer = threading.Timer(60, post, (address, message))
             timer.daemon = True
@@ -177,7 +179,7 @@ def test_a_script_may_end_right_after_its_except(start):
         mesh, other = start(), start()
         other.run.broadcast(lambda: time.sleep(1))
         other.run.broadcast(lambda: print("the last work ran"))
-        NODE.post = post
+        messenger.post = post
         try:
             mesh.run.call(die).get()
         except SupervisionError:

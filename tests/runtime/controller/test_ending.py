@@ -57,14 +57,14 @@ def test_an_abort_that_names_an_undecodable_file_is_reported(begin):
 
 
 LATE = """
-from monarch_hpc.runtime.calls.messenger import NODE
+from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import wire
 
 def hear_late(kind):
     "As on a busy machine, one kind of message takes longer to reach this process than the others."
-    handlers = NODE.inbox._handlers
+    handlers = runtime().handlers
     usual = handlers[getattr(wire, kind)]
-    handlers[getattr(wire, kind)] = lambda message: NODE.later(2, lambda: usual(message))
+    handlers[getattr(wire, kind)] = lambda message: runtime().messenger.later(2, lambda: usual(message))
 
 def own(kind, last):
     probe = this_host().spawn_procs().spawn("last", Probe)
@@ -388,10 +388,10 @@ def test_a_signal_ends_the_wait(begin, signum):
 def test_a_sigterm_between_the_waits_of_the_end_cuts_no_step_short(begin):
     output = begin("""
         import signal
-        from monarch_hpc.runtime.controller import faults
+        from monarch_hpc.runtime.controller.faults import FaultMonitor
 
-        settle = faults.settle
-        faults.settle = lambda: signal.raise_signal(signal.SIGTERM) or settle()
+        settle = FaultMonitor.settle
+        FaultMonitor.settle = lambda self: signal.raise_signal(signal.SIGTERM) or settle(self)
         run(start(), lambda: print("last words"))
     """).finish(128 + signal.SIGTERM)
     assert "last words" in output and "Traceback" not in output

@@ -12,7 +12,7 @@ from monarch_hpc.actor import Actor, ProcEvent, SupervisionError, context, endpo
 
 pytestmark = [pytest.mark.leak_check, pytest.mark.quick]
 
-PATH = "<root>.<tests.faults.test_supervision.Fragile fragile{'gpus': 1/2}>"
+PATH = f"<root>.<{__name__}.Fragile fragile{{'gpus': 1/2}}>"
 
 
 def abort(*reason):
