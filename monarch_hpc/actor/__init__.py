@@ -30,10 +30,10 @@ from monarch_hpc.actor.settings import config
 from monarch_hpc.actor.singletons import debug_controller, get_or_spawn_controller
 from monarch_hpc.actor.telemetry import get_meter, span, traced
 from monarch_hpc.errors import ActorError, CallCancelled, DeadlockError, SupervisionError
-from monarch_hpc.runtime.calls.future import Future, returns_future
+from monarch_hpc.runtime.base.future import Future, returns_future
+from monarch_hpc.runtime.calls.channel import Channel, Port, PortReceiver
 from monarch_hpc.runtime.calls.reports import MeshFailure
 from monarch_hpc.runtime.controller.controller import default_fault_hook as unhandled_fault_hook
-from monarch_hpc.runtime.execution.channel import Channel, Port, PortReceiver
 from monarch_hpc.shape import Extent, Point, Shape, Slice
 
 NDSlice = Slice

@@ -6,10 +6,10 @@ import functools
 from dataclasses import dataclass
 
 from monarch_hpc.actor.procs.proc_mesh import ProcMesh, mesh_of
+from monarch_hpc.runtime.base.future import Future, then
+from monarch_hpc.runtime.calls import context as running_context
 from monarch_hpc.runtime.calls import membership
-from monarch_hpc.runtime.calls.future import Future, then
 from monarch_hpc.runtime.calls.supervision import Lineage, Owner
-from monarch_hpc.runtime.execution import context as running_context
 from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import tree
 from monarch_hpc.shape import Point, Shape

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from monarch_hpc.actor.calls.actor_mesh import ActorMesh, sender_of, spawn_actors
 from monarch_hpc.actor.instance import this_proc
 from monarch_hpc.actor.procs.proc_mesh import ProcMesh, group_of, mesh_of, run_on
+from monarch_hpc.runtime.base.future import Future, then, wait
 from monarch_hpc.runtime.base.hooks import Hook
 from monarch_hpc.runtime.calls import membership
-from monarch_hpc.runtime.calls.future import Future, then, wait
 from monarch_hpc.runtime.calls.pending import Pending
 from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import wire

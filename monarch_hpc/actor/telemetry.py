@@ -10,7 +10,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast, overload
 
-from monarch_hpc.runtime.execution import activity, context, exporting
+from monarch_hpc.runtime.calls import context
+from monarch_hpc.runtime.execution import activity, exporting
 from monarch_hpc.runtime.execution.wiring import runtime
 
 F = TypeVar("F", bound=Callable[..., Any])

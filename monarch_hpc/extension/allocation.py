@@ -8,9 +8,9 @@ from monarch_hpc.actor.procs.hosts import Host
 from monarch_hpc.actor.procs.local import start_in_process
 from monarch_hpc.actor.procs.proc_mesh import Procs, new_group, start_procs
 from monarch_hpc.actor.procs.workers import serve
-from monarch_hpc.runtime.calls.future import on_done
+from monarch_hpc.runtime.base.future import on_done
+from monarch_hpc.runtime.calls import context
 from monarch_hpc.runtime.calls.supervision import OwnedProcs
-from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Shape
 

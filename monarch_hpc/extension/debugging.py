@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from monarch_hpc.actor.instance import Identity
-from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.calls import context
 from monarch_hpc.runtime.execution.runner import runs_endpoint
 from monarch_hpc.runtime.execution.wiring import runtime
 

@@ -1,6 +1,6 @@
 """Making futures, and using them without the warning that `Future.get` gives under an event loop."""
 
-from monarch_hpc.runtime.calls.future import (
+from monarch_hpc.runtime.base.future import (
     Background,
     Future,
     Promise,

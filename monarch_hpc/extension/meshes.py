@@ -12,11 +12,10 @@ from monarch_hpc.actor import ActorMesh, Future, HostMesh, ProcMesh
 from monarch_hpc.actor.calls.actor_mesh import sender_of, spawn_actors
 from monarch_hpc.actor.procs import proc_mesh
 from monarch_hpc.actor.procs.proc_mesh import mesh_of, run_on
-from monarch_hpc.runtime.calls import membership
-from monarch_hpc.runtime.calls.future import finished, outcome
+from monarch_hpc.runtime.base.future import finished, outcome
+from monarch_hpc.runtime.calls import context, membership
 from monarch_hpc.runtime.calls.membership import Membership
 from monarch_hpc.runtime.controller import console, controller
-from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol.wire import ExitReason
 from monarch_hpc.runtime.protocol.wire import Group as ProcGroup

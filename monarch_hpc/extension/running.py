@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.calls import context
 
 RunningActor = Any  # Only the functions of this module look inside one.
 

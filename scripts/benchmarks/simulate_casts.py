@@ -12,8 +12,8 @@ from collections import Counter, deque
 from collections.abc import Callable
 from functools import partial
 
-from monarch_hpc.runtime.calls import codec
 from monarch_hpc.runtime.daemon.relay import Relay
+from monarch_hpc.runtime.messaging import codec
 from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.shape import Shape
 

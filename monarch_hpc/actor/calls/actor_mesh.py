@@ -8,12 +8,12 @@ from typing import Any, Generic, TypeVar
 
 from monarch_hpc.actor.calls.declaration import MethodFacts, inspect_class, named_arguments
 from monarch_hpc.actor.calls.endpoints import Endpoint, PlainMethod
+from monarch_hpc.runtime.base.future import Future, failed, finished
 from monarch_hpc.runtime.base.hooks import Hook
-from monarch_hpc.runtime.calls import codec
-from monarch_hpc.runtime.calls.future import Future, failed, finished
 from monarch_hpc.runtime.calls.senders import ActorSender
 from monarch_hpc.runtime.calls.supervision import OwnedActors, Owner
 from monarch_hpc.runtime.execution.wiring import runtime
+from monarch_hpc.runtime.messaging import codec
 from monarch_hpc.runtime.pickling.pickler import CONTROLLER, NEW
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Mesh, Shape

@@ -12,8 +12,8 @@ from monarch_hpc.runtime.execution.runner import Options, is_async
 
 if TYPE_CHECKING:
     from monarch_hpc.actor.calls.endpoints import Endpoint
-    from monarch_hpc.runtime.calls.future import Future
-    from monarch_hpc.runtime.execution.channel import Port
+    from monarch_hpc.runtime.base.future import Future
+    from monarch_hpc.runtime.calls.channel import Port
     from monarch_hpc.shape import Mesh
 
     class _Handle(Mesh):

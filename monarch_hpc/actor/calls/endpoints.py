@@ -12,13 +12,13 @@ from monarch_hpc.actor.calls.declaration import MethodFacts, named_arguments
 from monarch_hpc.actor.calls.mapping import MapResults
 from monarch_hpc.actor.calls.value_mesh import ValueMesh
 from monarch_hpc.actor.tensors import engine, takes_shards
-from monarch_hpc.runtime.calls import codec
-from monarch_hpc.runtime.calls.future import Background, Future
+from monarch_hpc.runtime.base.future import Background, Future
+from monarch_hpc.runtime.calls import context
+from monarch_hpc.runtime.calls.channel import PendingSend, Port, leads_anywhere
 from monarch_hpc.runtime.calls.pending import Pending, PendingAll, PendingEach, PendingStream
 from monarch_hpc.runtime.calls.senders import ActorSender, Route
-from monarch_hpc.runtime.execution import context
-from monarch_hpc.runtime.execution.channel import PendingSend, Port, leads_anywhere
 from monarch_hpc.runtime.execution.wiring import runtime
+from monarch_hpc.runtime.messaging import codec
 from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.shape import Shape, shape_of
 

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from monarch_hpc.errors import SupervisionError
+from monarch_hpc.runtime.base.future import Future, Promise, failed, on_done, wait
 from monarch_hpc.runtime.calls import reports
-from monarch_hpc.runtime.calls.future import Future, Promise, failed, on_done, wait
 from monarch_hpc.runtime.calls.senders import ActorSender
 
 R = TypeVar("R")

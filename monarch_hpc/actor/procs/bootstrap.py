@@ -12,9 +12,9 @@ from typing import Any
 from monarch_hpc import config
 from monarch_hpc.actor.procs import gpus
 from monarch_hpc.runtime.base import inheritance, system
-from monarch_hpc.runtime.calls import codec
-from monarch_hpc.runtime.calls.messenger import timeouts
 from monarch_hpc.runtime.execution.wiring import runtime
+from monarch_hpc.runtime.messaging import codec
+from monarch_hpc.runtime.messaging.messenger import timeouts
 from monarch_hpc.runtime.pickling import main_module
 from monarch_hpc.runtime.pickling.pickler import NEW
 from monarch_hpc.runtime.protocol import wire

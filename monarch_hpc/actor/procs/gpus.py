@@ -6,7 +6,7 @@ import sys
 
 from monarch_hpc.actor.procs.hosts import Host
 from monarch_hpc.runtime.base import system
-from monarch_hpc.runtime.calls.future import gather, on_done, outcome, wait
+from monarch_hpc.runtime.base.future import gather, on_done, outcome, wait
 from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Extent

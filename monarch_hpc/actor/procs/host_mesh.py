@@ -17,11 +17,11 @@ from monarch_hpc.actor.procs.bootstrap import Commands, describe_spawn
 from monarch_hpc.actor.procs.hosts import Host
 from monarch_hpc.actor.procs.proc_mesh import ProcMesh, new_group, start_procs
 from monarch_hpc.runtime.base import keys, network, system
+from monarch_hpc.runtime.base.future import Background, Future, failed, finished, flatten, gather, then, wait
 from monarch_hpc.runtime.base.hooks import Hook
+from monarch_hpc.runtime.calls import context
 from monarch_hpc.runtime.calls.caller import OnNotice
-from monarch_hpc.runtime.calls.future import Background, Future, failed, finished, flatten, gather, then, wait
 from monarch_hpc.runtime.calls.supervision import OwnedProcs
-from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.protocol.wire import HostFacts

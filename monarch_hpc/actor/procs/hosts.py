@@ -5,10 +5,10 @@ from __future__ import annotations
 import socket
 from functools import partial
 
-from monarch_hpc.runtime.calls.future import Future, on_done, then
-from monarch_hpc.runtime.calls.messenger import timeouts
+from monarch_hpc.runtime.base.future import Future, on_done, then
 from monarch_hpc.runtime.calls.pending import Question, ask_daemon
 from monarch_hpc.runtime.execution.wiring import runtime
+from monarch_hpc.runtime.messaging.messenger import timeouts
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import dial_tokens
 

@@ -12,10 +12,9 @@ from monarch_hpc.actor.procs.bootstrap import default_bootstrap_cmd, describe_sp
 from monarch_hpc.actor.procs.host_mesh import checked_sizes, local_hosts
 from monarch_hpc.actor.procs.proc_mesh import ProcMesh, Procs
 from monarch_hpc.runtime.base import system
-from monarch_hpc.runtime.calls import membership
-from monarch_hpc.runtime.calls.future import Future, finished, on_done, returns_future, wait
+from monarch_hpc.runtime.base.future import Future, finished, on_done, returns_future, wait
+from monarch_hpc.runtime.calls import context, membership
 from monarch_hpc.runtime.calls.supervision import OwnedProcs
-from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Shape

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from monarch_hpc.runtime.base.future import on_done
 from monarch_hpc.runtime.calls import reports
-from monarch_hpc.runtime.calls.future import on_done
+from monarch_hpc.runtime.calls.channel import open_local
 from monarch_hpc.runtime.calls.supervision import OwnedProcs
-from monarch_hpc.runtime.execution.channel import open_local
 from monarch_hpc.runtime.protocol import wire
 
 

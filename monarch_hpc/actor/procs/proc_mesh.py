@@ -17,12 +17,11 @@ from monarch_hpc.actor.procs import gpus
 from monarch_hpc.actor.procs.hosts import Host
 from monarch_hpc.actor.procs.monitor import ProcMonitor
 from monarch_hpc.actor.tensors import engine, takes_shards
+from monarch_hpc.runtime.base.future import Background, Future, failed, finished, flatten, on_done, then, wait
 from monarch_hpc.runtime.base.hooks import Hook
-from monarch_hpc.runtime.calls import membership, reports
-from monarch_hpc.runtime.calls.future import Background, Future, failed, finished, flatten, on_done, then, wait
+from monarch_hpc.runtime.calls import context, membership, reports
 from monarch_hpc.runtime.calls.supervision import OwnedProcs, Owner
 from monarch_hpc.runtime.controller import controller
-from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.shape import Shape

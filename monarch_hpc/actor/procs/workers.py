@@ -15,8 +15,8 @@ from monarch_hpc import config
 from monarch_hpc.actor.procs.host_mesh import HostMesh, mesh_over, reach
 from monarch_hpc.errors import UsageError
 from monarch_hpc.runtime.base import keys, network
-from monarch_hpc.runtime.calls.future import Background, Future, finished
-from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.base.future import Background, Future, finished
+from monarch_hpc.runtime.calls import context
 from monarch_hpc.shape import Shape
 
 

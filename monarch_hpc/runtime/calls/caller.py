@@ -8,9 +8,9 @@ from collections.abc import Callable
 from monarch_hpc.runtime.calls.exiting import ExitState
 from monarch_hpc.runtime.calls.flow import Channels
 from monarch_hpc.runtime.calls.lookups import Lookups
-from monarch_hpc.runtime.calls.messenger import Messenger
 from monarch_hpc.runtime.calls.senders import Senders
 from monarch_hpc.runtime.calls.supervision import Owner, Supervisor
+from monarch_hpc.runtime.messaging.messenger import Messenger
 from monarch_hpc.runtime.protocol import wire
 
 OnNotice = Callable[[str, str], None]

@@ -14,11 +14,11 @@ from typing import Any
 
 from monarch_hpc import config
 from monarch_hpc.errors import CallTimeout
-from monarch_hpc.runtime.calls import future
+from monarch_hpc.runtime.base import future
+from monarch_hpc.runtime.base.future import Future, Promise, wait
 from monarch_hpc.runtime.calls.exiting import ExitState
-from monarch_hpc.runtime.calls.future import Future, Promise, wait
-from monarch_hpc.runtime.calls.messenger import Messenger
 from monarch_hpc.runtime.calls.senders import MESSAGE_COST, credit_window, is_worth_credit
+from monarch_hpc.runtime.messaging.messenger import Messenger
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.protocol.ordering import Reorder, despite_interrupts
 

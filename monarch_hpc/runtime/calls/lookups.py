@@ -7,10 +7,10 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from monarch_hpc.runtime.calls import codec
-from monarch_hpc.runtime.calls.future import wait
-from monarch_hpc.runtime.calls.messenger import Messenger
+from monarch_hpc.runtime.base.future import wait
 from monarch_hpc.runtime.calls.pending import Question
+from monarch_hpc.runtime.messaging import codec
+from monarch_hpc.runtime.messaging.messenger import Messenger
 from monarch_hpc.runtime.pickling import main_module, namespaces
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets.loop import guarded

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from monarch_hpc.runtime.calls.messenger import Messenger
+from monarch_hpc.runtime.messaging.messenger import Messenger
 from monarch_hpc.runtime.protocol import wire
 
 Listener = Callable[[int, wire.ExitReason], None]

@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from monarch_hpc.errors import CallCancelled
-from monarch_hpc.runtime.calls import codec, reports
-from monarch_hpc.runtime.calls.future import Future, Promise, gather, on_done, wait, wait_all
-from monarch_hpc.runtime.calls.messenger import Messenger
+from monarch_hpc.runtime.base.future import Future, Promise, gather, on_done, wait, wait_all
+from monarch_hpc.runtime.calls import reports
 from monarch_hpc.runtime.calls.senders import ActorSender, Route
+from monarch_hpc.runtime.messaging import codec
+from monarch_hpc.runtime.messaging.messenger import Messenger
 from monarch_hpc.runtime.protocol import tree, wire
 
 T = TypeVar("T")

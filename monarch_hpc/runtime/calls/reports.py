@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from monarch_hpc.errors import ActorError, SupervisionError
 from monarch_hpc.runtime.calls import tracebacks
-from monarch_hpc.runtime.calls.messenger import Messenger
+from monarch_hpc.runtime.messaging.messenger import Messenger
 from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.shape import Point
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from monarch_hpc import config
+from monarch_hpc.runtime.base.future import Promise, wait
 from monarch_hpc.runtime.calls.exiting import ExitState
-from monarch_hpc.runtime.calls.future import Promise, wait
 from monarch_hpc.runtime.calls.membership import Listener, Membership
-from monarch_hpc.runtime.calls.messenger import Messenger
 from monarch_hpc.runtime.calls.reports import UnreadErrors, actor_path
+from monarch_hpc.runtime.messaging.messenger import Messenger
 from monarch_hpc.runtime.pickling.pickler import Audience
 from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.runtime.protocol.ordering import Counters, Runs, despite_interrupts

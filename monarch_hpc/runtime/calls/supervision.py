@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from monarch_hpc import config
 from monarch_hpc.errors import SupervisionError
+from monarch_hpc.runtime.base.future import Future, Promise, gather, on_done
 from monarch_hpc.runtime.calls import reports
-from monarch_hpc.runtime.calls.future import Future, Promise, gather, on_done
 from monarch_hpc.runtime.calls.pending import PendingEach, PendingSpawn
 from monarch_hpc.runtime.calls.senders import ActorSender, Senders
 from monarch_hpc.runtime.protocol import tree, wire

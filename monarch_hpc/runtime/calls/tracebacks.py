@@ -10,7 +10,7 @@ import sys
 import traceback
 
 from monarch_hpc.runtime.base import frames
-from monarch_hpc.runtime.calls import codec
+from monarch_hpc.runtime.messaging import codec
 from monarch_hpc.runtime.pickling import namespaces
 from monarch_hpc.runtime.pickling.exceptions import stand_in, summary
 from monarch_hpc.runtime.protocol import wire

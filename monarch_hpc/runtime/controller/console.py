@@ -12,11 +12,11 @@ import time
 from functools import partial
 from typing import NamedTuple, TextIO
 
+from monarch_hpc.runtime.base.future import Future, Promise, wait_all
 from monarch_hpc.runtime.base.redraws import Redraws
-from monarch_hpc.runtime.calls.future import Future, Promise, wait_all
-from monarch_hpc.runtime.calls.messenger import Messenger
 from monarch_hpc.runtime.controller import folding
 from monarch_hpc.runtime.controller.screen import Screen
+from monarch_hpc.runtime.messaging.messenger import Messenger
 from monarch_hpc.runtime.protocol import wire
 
 _HOLD = 1.0  # How long an unfinished line waits for its end, and a line for its equals from a large mesh.

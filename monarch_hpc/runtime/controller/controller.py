@@ -15,17 +15,17 @@ from typing import Any
 
 from monarch_hpc import config
 from monarch_hpc.runtime.base import exits, system
+from monarch_hpc.runtime.base.future import wait_all
+from monarch_hpc.runtime.calls import context
 from monarch_hpc.runtime.calls.exiting import is_at_work, unfinished_threads
-from monarch_hpc.runtime.calls.future import wait_all
-from monarch_hpc.runtime.calls.messenger import Handlers
 from monarch_hpc.runtime.calls.reports import MeshFailure
 from monarch_hpc.runtime.calls.supervision import NO_DIMENSIONS, Owner
 from monarch_hpc.runtime.controller.console import Console
 from monarch_hpc.runtime.controller.ending import ScriptEnd
 from monarch_hpc.runtime.controller.faults import FaultMonitor, is_interactive, say
 from monarch_hpc.runtime.controller.own_daemon import OwnDaemon
-from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.execution.wiring import Runtime
+from monarch_hpc.runtime.messaging.messenger import Handlers
 from monarch_hpc.runtime.protocol import stats, wire
 
 _EXITING = "the controller is exiting"

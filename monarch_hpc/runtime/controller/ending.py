@@ -15,8 +15,8 @@ from collections.abc import Callable
 from typing import Any
 
 from monarch_hpc import config
+from monarch_hpc.runtime.base.future import Future, gather, wait, wait_all
 from monarch_hpc.runtime.calls import exiting
-from monarch_hpc.runtime.calls.future import Future, gather, wait, wait_all
 from monarch_hpc.runtime.calls.membership import Membership
 from monarch_hpc.runtime.calls.pending import Question
 from monarch_hpc.runtime.calls.reports import format_ranks

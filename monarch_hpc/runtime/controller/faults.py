@@ -14,8 +14,8 @@ from queue import SimpleQueue
 
 from monarch_hpc import config
 from monarch_hpc.runtime.base.hooks import Hook
-from monarch_hpc.runtime.calls.messenger import Messenger
 from monarch_hpc.runtime.calls.reports import MeshFailure, format_ranks, reason_of
+from monarch_hpc.runtime.messaging.messenger import Messenger
 from monarch_hpc.runtime.protocol import wire
 
 _ACTOR_FAULT_TIMEOUT = 5

@@ -10,7 +10,7 @@ import sys
 
 from monarch_hpc import config
 from monarch_hpc.runtime.base import keys, network, system
-from monarch_hpc.runtime.calls.messenger import Messenger
+from monarch_hpc.runtime.messaging.messenger import Messenger
 from monarch_hpc.runtime.protocol import wire
 
 

@@ -18,9 +18,9 @@ from typing import Any
 
 from monarch_hpc import config
 from monarch_hpc.runtime.base import system
-from monarch_hpc.runtime.calls.messenger import Messenger
+from monarch_hpc.runtime.calls import context
 from monarch_hpc.runtime.calls.supervision import Owner
-from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.messaging.messenger import Messenger
 
 SPANS_KEPT = 20_000
 ENDPOINT, SPAN, LOG = "endpoint", "span", "log"

@@ -15,13 +15,14 @@ from types import CoroutineType
 from typing import Any
 
 from monarch_hpc import config
-from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.calls.inbox import Inbox
+from monarch_hpc.runtime.base.future import Future
+from monarch_hpc.runtime.calls import context
 from monarch_hpc.runtime.calls.reports import MeshFailure
-from monarch_hpc.runtime.execution import activity, context, tasks
+from monarch_hpc.runtime.execution import activity, tasks
 from monarch_hpc.runtime.execution.breakpoints import Breakpoints
 from monarch_hpc.runtime.execution.cell import Cell, Key, logger
 from monarch_hpc.runtime.execution.runner import BaseRunner
+from monarch_hpc.runtime.messaging.inbox import Inbox
 from monarch_hpc.runtime.protocol import wire
 
 _YIELD_EVERY = 32

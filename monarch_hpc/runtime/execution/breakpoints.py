@@ -10,8 +10,8 @@ from typing import Any
 from monarch_hpc import config
 from monarch_hpc.runtime.base import imports
 from monarch_hpc.runtime.base.hooks import Hook
-from monarch_hpc.runtime.calls.messenger import Messenger
-from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.calls import context
+from monarch_hpc.runtime.messaging.messenger import Messenger
 from monarch_hpc.runtime.protocol import wire
 
 

@@ -9,15 +9,16 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from monarch_hpc.errors import ActorError, CallCancelled, SupervisionError
+from monarch_hpc.runtime.base.future import Future, Promise, on_done
 from monarch_hpc.runtime.base.locks import RLock
-from monarch_hpc.runtime.calls import codec, tracebacks
+from monarch_hpc.runtime.calls import tracebacks
 from monarch_hpc.runtime.calls.caller import Caller
-from monarch_hpc.runtime.calls.future import Future, Promise, on_done
+from monarch_hpc.runtime.calls.channel import Port
 from monarch_hpc.runtime.calls.reports import MeshFailure, actor_path, reason_of
 from monarch_hpc.runtime.calls.supervision import Owner, stopped
-from monarch_hpc.runtime.execution.channel import Port
 from monarch_hpc.runtime.execution.mailbox import Mailbox
 from monarch_hpc.runtime.execution.replies import Replies
+from monarch_hpc.runtime.messaging import codec
 from monarch_hpc.runtime.protocol import tree, wire
 from monarch_hpc.runtime.protocol.stats import printable
 

@@ -11,10 +11,10 @@ from collections import deque
 from typing import Any
 
 from monarch_hpc.errors import DeadlockError
-from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.calls.messenger import Messenger
+from monarch_hpc.runtime.base.future import Future
 from monarch_hpc.runtime.execution.cell import Cell
 from monarch_hpc.runtime.execution.registry import ActorRegistry
+from monarch_hpc.runtime.messaging.messenger import Messenger
 from monarch_hpc.runtime.protocol import wire
 
 _PERIOD = 0.5

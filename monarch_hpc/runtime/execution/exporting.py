@@ -8,7 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from monarch_hpc.runtime.execution import activity, context
+from monarch_hpc.runtime.calls import context
+from monarch_hpc.runtime.execution import activity
 from monarch_hpc.runtime.protocol import tree
 
 SCOPE = "monarch_hpc"

@@ -9,10 +9,10 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from monarch_hpc.runtime.calls.messenger import Messenger
 from monarch_hpc.runtime.execution import activity
 from monarch_hpc.runtime.execution.cell import Cell
 from monarch_hpc.runtime.execution.registry import ActorRegistry
+from monarch_hpc.runtime.messaging.messenger import Messenger
 from monarch_hpc.runtime.protocol import stats, wire
 from monarch_hpc.runtime.protocol.stats import ActorLoad, Frame, Inside, Thread, printable
 

@@ -6,8 +6,8 @@ import contextlib
 from collections import defaultdict, deque
 
 from monarch_hpc import config
-from monarch_hpc.runtime.calls.messenger import Messenger
 from monarch_hpc.runtime.calls.senders import MESSAGE_COST
+from monarch_hpc.runtime.messaging.messenger import Messenger
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.protocol.ordering import Reorder
 

@@ -13,10 +13,9 @@ from queue import SimpleQueue
 from typing import Any
 
 from monarch_hpc.runtime.base import imports
-from monarch_hpc.runtime.calls import exiting
+from monarch_hpc.runtime.base.future import Future, gather, on_done
+from monarch_hpc.runtime.calls import context, exiting
 from monarch_hpc.runtime.calls.caller import Caller
-from monarch_hpc.runtime.calls.future import Future, gather, on_done
-from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.execution.activity import SpanLog
 from monarch_hpc.runtime.execution.breakpoints import Breakpoints
 from monarch_hpc.runtime.execution.cell import Cell, logger

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from monarch_hpc.runtime.calls import codec
 from monarch_hpc.runtime.calls.flow import Channels
+from monarch_hpc.runtime.messaging import codec
 from monarch_hpc.runtime.protocol import tree, wire
 
 

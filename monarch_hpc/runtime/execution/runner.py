@@ -13,12 +13,13 @@ from dataclasses import dataclass
 from types import CodeType, CoroutineType
 from typing import Any
 
-from monarch_hpc.runtime.base import files, system
-from monarch_hpc.runtime.calls import codec, future, tracebacks
-from monarch_hpc.runtime.calls.future import Future
-from monarch_hpc.runtime.execution import activity, context, exporting
+from monarch_hpc.runtime.base import files, future, system
+from monarch_hpc.runtime.base.future import Future
+from monarch_hpc.runtime.calls import context, tracebacks
+from monarch_hpc.runtime.execution import activity, exporting
 from monarch_hpc.runtime.execution.breakpoints import Breakpoints
 from monarch_hpc.runtime.execution.cell import Cell, Key, ResponsePort, logger
+from monarch_hpc.runtime.messaging import codec
 from monarch_hpc.runtime.pickling.functions import closed_over
 from monarch_hpc.runtime.protocol import wire
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from monarch_hpc.runtime.calls import exiting
+from monarch_hpc.runtime.base.future import Future
+from monarch_hpc.runtime.calls import context, exiting
 from monarch_hpc.runtime.calls.caller import Caller
-from monarch_hpc.runtime.calls.future import Future
 from monarch_hpc.runtime.calls.pending import PendingEach
-from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.execution.cell import Cell
 from monarch_hpc.runtime.execution.registry import ActorRegistry
 from monarch_hpc.runtime.protocol import tree, wire

@@ -5,15 +5,16 @@ from __future__ import annotations
 from functools import partial
 from typing import cast
 
-from monarch_hpc.runtime.calls import future
+from monarch_hpc.runtime.base import future
+from monarch_hpc.runtime.calls import context
 from monarch_hpc.runtime.calls.caller import Caller
-from monarch_hpc.runtime.calls.messenger import Handlers
 from monarch_hpc.runtime.calls.supervision import Owner
-from monarch_hpc.runtime.execution import activity, context, introspection
+from monarch_hpc.runtime.execution import activity, introspection
 from monarch_hpc.runtime.execution.breakpoints import Breakpoints
 from monarch_hpc.runtime.execution.deadlock import DeadlockDetector
 from monarch_hpc.runtime.execution.registry import ActorRegistry
 from monarch_hpc.runtime.execution.settling import WorkReporter
+from monarch_hpc.runtime.messaging.messenger import Handlers
 from monarch_hpc.runtime.protocol import wire
 
 

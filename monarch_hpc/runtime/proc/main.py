@@ -15,9 +15,10 @@ from functools import partial
 
 from monarch_hpc import config
 from monarch_hpc.runtime.base import imports, inheritance, system
-from monarch_hpc.runtime.calls import codec, tracebacks
+from monarch_hpc.runtime.calls import tracebacks
 from monarch_hpc.runtime.execution.replies import Replies
 from monarch_hpc.runtime.execution.wiring import Runtime
+from monarch_hpc.runtime.messaging import codec
 from monarch_hpc.runtime.pickling import children, main_module
 from monarch_hpc.runtime.proc import gpus
 from monarch_hpc.runtime.proc.proc import Proc

@@ -14,10 +14,10 @@ from typing import NoReturn
 
 from monarch_hpc import config
 from monarch_hpc.runtime.base import files
-from monarch_hpc.runtime.calls.future import gather, on_done
+from monarch_hpc.runtime.base.future import gather, on_done
+from monarch_hpc.runtime.calls import context
 from monarch_hpc.runtime.calls.reports import MeshFailure
 from monarch_hpc.runtime.calls.supervision import NO_DIMENSIONS, Owner
-from monarch_hpc.runtime.execution import context
 from monarch_hpc.runtime.execution.cell import Cell
 from monarch_hpc.runtime.execution.runner import SyncRunner
 from monarch_hpc.runtime.execution.wiring import Runtime

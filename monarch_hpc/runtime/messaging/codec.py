@@ -7,8 +7,8 @@ from types import CodeType
 from typing import Any
 
 from monarch_hpc import config
-from monarch_hpc.runtime.calls.future import loads_outcome
-from monarch_hpc.runtime.calls.messenger import Messenger
+from monarch_hpc.runtime.base.future import loads_outcome
+from monarch_hpc.runtime.messaging.messenger import Messenger
 from monarch_hpc.runtime.pickling import pickler
 from monarch_hpc.runtime.pickling.pickler import ANYONE, CONTROLLER, Audience, Pickler, Roots
 from monarch_hpc.runtime.pickling.tensors import check_size

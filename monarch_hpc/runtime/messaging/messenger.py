@@ -18,8 +18,8 @@ from typing import Any, Protocol
 from monarch_hpc import config
 from monarch_hpc.runtime.base import files, system
 from monarch_hpc.runtime.base.locks import RLock
-from monarch_hpc.runtime.calls.inbox import Inbox
-from monarch_hpc.runtime.calls.shortcuts import Shortcuts
+from monarch_hpc.runtime.messaging.inbox import Inbox
+from monarch_hpc.runtime.messaging.shortcuts import Shortcuts
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import bulk
 from monarch_hpc.runtime.sockets.loop import Action, Timers

@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from monarch_hpc.runtime.calls.inbox import Inbox
+from monarch_hpc.runtime.messaging.inbox import Inbox
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.protocol.dedup import Dedup
 from monarch_hpc.runtime.sockets import dial_tokens

@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from monarch_hpc.errors import CallCancelled
+from monarch_hpc.runtime.base.future import Future, Promise
 from monarch_hpc.runtime.base.locks import RLock
-from monarch_hpc.runtime.calls import codec, reports
+from monarch_hpc.runtime.calls import context, reports
 from monarch_hpc.runtime.calls.flow import Valve
-from monarch_hpc.runtime.calls.future import Future, Promise
 from monarch_hpc.runtime.calls.pending import PendingEach
 from monarch_hpc.runtime.calls.senders import MESSAGE_COST, ActorSender, Route
-from monarch_hpc.runtime.execution import context
+from monarch_hpc.runtime.messaging import codec
 from monarch_hpc.runtime.protocol import tree, wire
 
 T = TypeVar("T")
