@@ -11,7 +11,6 @@ from typing import NamedTuple, NoReturn
 from monarch_hpc import __version__
 from monarch_hpc.cli import completion, looking, servers, starting
 from monarch_hpc.errors import ActorError, UsageError
-from monarch_hpc.extension.system import was_abrupt
 
 
 class Subcommand(NamedTuple):
@@ -89,5 +88,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"monarch: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
+        from monarch_hpc.extension.system import was_abrupt
+
         was_abrupt.set()  # Do not wait for calls that are still running, as a script's end would.
         return 130

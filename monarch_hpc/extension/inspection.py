@@ -1,4 +1,8 @@
-"""Asking daemons about their processes. The answers are plain data, so whoever inspects a job unpickles nothing."""
+"""Asking daemons about their processes. The answers are plain data, so whoever inspects a job unpickles nothing.
+
+`STACKS`, `LOAD` and `SPANS` say what to ask for. A `Frame` and a `Span` are tuples, and `Malformed` is the exceptions
+of decoding damaged stats.
+"""
 
 from monarch_hpc.runtime.daemon.inspect_client import InspectClient, InspectedProc, JobStats
 from monarch_hpc.runtime.protocol.stats import LOAD, SPANS, STACKS, Frame, HostStats, Span

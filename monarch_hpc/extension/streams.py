@@ -1,4 +1,7 @@
-"""Plain connections between procs, for raw bytes. One end listens, and sends the other its `DialToken` in a call."""
+"""Plain connections between procs, for raw bytes. One end listens, and sends the other its `DialToken` in a call.
+
+`dial` gives up after `CONNECT_TIMEOUT` seconds.
+"""
 
 from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol.wire import DialToken

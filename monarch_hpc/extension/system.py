@@ -1,4 +1,9 @@
-"""The operating system and the interpreter. `frames` says whose a frame, a file or a module is."""
+"""The operating system and the interpreter.
+
+`frames` says whose a frame, a file or a module is. `libc` is the C library. `WARNINGS` are the signals that SLURM may
+send to every process of a job, and `PYTHON_VARIABLE` names the interpreter of a daemon's procs. With the event
+`was_abrupt` set, the script's end waits for no running call.
+"""
 
 from monarch_hpc.runtime.base import frames
 from monarch_hpc.runtime.base.exits import was_abrupt

@@ -12,6 +12,7 @@ from kit import Probe, ask, procs
 
 from monarch_hpc import config
 from monarch_hpc.runtime.base.network import AddrType, own_ips, reserve_port
+from monarch_hpc.runtime.base.system import WARNINGS
 from monarch_hpc.spmd import setup_torch_elastic_env
 
 pytestmark = pytest.mark.leak_check
@@ -54,6 +55,18 @@ def test_a_group_can_be_made_again_and_again_with_no_port_open_to_the_network():
     assert ask(place, groups) == [([6] * 6, {"127.0.0.1"})] * 3
     setup_torch_elastic_env(part := place.slice(gpus=slice(1, 3)))
     assert ask(part, total) == [3, 3]
+
+
+def test_the_store_outlives_every_signal_that_slurm_may_send_as_a_warning():
+    def warn():
+        (gate,) = psutil.Process().children()
+        for signum in WARNINGS:
+            gate.send_signal(signum)
+
+    place = procs(gpus=2)
+    setup_torch_elastic_env(place)
+    ask(place.slice(gpus=0), warn)
+    assert ask(place, total) == [3, 3]
 
 
 @needs_newer_torch

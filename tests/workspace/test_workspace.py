@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kit import TRUST, Probe
+from kit import TRUST, Probe, ask
 from monarch_hpc.tools.config.environment import CondaEnvironment
 from monarch_hpc.tools.config.workspace import Workspace
 from shell import eventually
 
-from monarch_hpc.actor import ActorError, attach_to_workers
+from monarch_hpc.actor import ActorError, attach_to_workers, this_host
 from monarch_hpc.errors import UsageError
 from monarch_hpc.workspace import manifest, patching
 from monarch_hpc.workspace.mirror import Mirror
@@ -206,8 +206,6 @@ def test_auto_reload_changes_live_actors_and_keeps_their_state(workers, tmp_path
     def start():
         from app.model import Model
 
-        from monarch_hpc.actor import this_host
-
         assert sys.modules["app"].__file__.startswith(os.environ["WORKSPACE_DIR"])
         model = this_host().spawn_procs().spawn("model", Model)
         model.predict.call_one().get()
@@ -230,6 +228,17 @@ def test_auto_reload_changes_live_actors_and_keeps_their_state(workers, tmp_path
     put(source, {"app/model.py": MODEL.format(version=3)})
     hosts.sync_workspace(workspace, auto_reload=True).get(60)
     assert predictions() == [(3, (3, 2), 5)] * 2
+
+
+def test_an_actor_can_sync_a_host_mesh(workers, tmp_path):
+    source, target = put(tmp_path / "src", {"a.txt": "1"}), tmp_path / "target"
+    address = workers.start(WORKSPACE_DIR=str(target))
+
+    def sync():
+        this_host().sync_workspace(Workspace([source])).get(60)
+
+    ask(attach_to_workers(workers=[address], ca=TRUST).spawn_procs(), sync)
+    assert content(target / "src") == content(source)
 
 
 def test_later_procs_import_from_a_folder_that_only_the_sync_has_made(workers, tmp_path):

@@ -15,6 +15,8 @@ from monarch_hpc.errors import UsageError
 
 
 class AddrType(enum.Enum):
+    """A family of IP addresses. `Default` allows both, and prefers IPv4."""
+
     Default = socket.AF_UNSPEC
     IPv4 = socket.AF_INET
     IPv6 = socket.AF_INET6
@@ -36,6 +38,7 @@ def resolve(host: str, kind: AddrType = AddrType.Default) -> list[str]:
 
 
 def join_port(ip: str, port: int) -> str:
+    """Return `ip:port`, or `[ip6]:port`."""
     return f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
 
 

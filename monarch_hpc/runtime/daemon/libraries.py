@@ -52,6 +52,7 @@ def at_startup() -> None:
 
 @contextlib.contextmanager
 def letting_mpi_start() -> Iterator[None]:
+    """Within this block, MPI may start in a proc whose mesh has several."""
     is_guarded = _lift_guard()
     try:
         yield
@@ -65,6 +66,7 @@ def _lift_guard() -> bool:
 
 
 def allow_worlds_of_one() -> None:
+    """Let this proc, and each program that it starts, be an MPI world of its own."""
     _lift_guard()
     reveal_mpi_world()
 

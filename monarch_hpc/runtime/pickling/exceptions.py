@@ -19,6 +19,7 @@ Link = tuple[bytes, str, int, int, bool]
 
 
 def summary(error: BaseException) -> str:
+    """Return an exception's type and message, as one short line."""
     line = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0].splitlines()[0]
     return printable(line[:200])
 

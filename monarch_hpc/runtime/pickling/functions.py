@@ -70,6 +70,7 @@ def all_globals(values: Mapping[str, Any]) -> list[str]:
 
 
 def globals_used_by(code: CodeType) -> tuple[str, ...]:
+    """Return the names of the globals that code uses, with those of the code nested in it."""
     return _names_in(code)[0]
 
 
@@ -98,6 +99,7 @@ def submodules_of(code: CodeType, values: Iterable[Any]) -> list[ModuleType]:
 
 
 def closed_over(function: FunctionType) -> dict[str, Any]:
+    """Return the values in a function's closure, by name."""
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # It is empty.

@@ -48,6 +48,8 @@ class ProcStats(msgspec.Struct):
 
 
 class HostStats(msgspec.Struct):
+    """One daemon's answer."""
+
     hostname: str
     time: float
     procs: list[ProcStats]

@@ -91,6 +91,7 @@ def limit_silence(connection: socket.socket, seconds: float) -> None:
 
 
 def receive_into(connection: socket.socket, memory: memoryview) -> None:
+    """Fill `memory` from a connection, or raise `ConnectionError`."""
     while memory:
         size = connection.recv_into(memory, 0, socket.MSG_WAITALL)
         if not size:
