@@ -20,7 +20,7 @@ from typing import Any
 from monarch_hpc import config
 from monarch_hpc.actor import Actor, Future, endpoint, this_proc
 from monarch_hpc.extension import futures, meshes, process, streams
-from monarch_hpc.extension.system import libc
+from monarch_hpc.extension.system import LIBC
 from monarch_hpc.rdma.backends import Deadline
 from monarch_hpc.rdma.memory import Region
 
@@ -43,7 +43,7 @@ def _read_process(pid: int, address: int, memory: memoryview) -> bool:
     span = ctypes.c_size_t * 2
     here, there = span(ctypes.addressof(ctypes.c_char.from_buffer(memory)), len(memory)), span(address, len(memory))
     one = ctypes.c_ulong(1)
-    return libc.process_vm_readv(pid, here, one, there, one, ctypes.c_ulong(0)) == len(memory)
+    return LIBC.process_vm_readv(pid, here, one, there, one, ctypes.c_ulong(0)) == len(memory)
 
 
 class BufferServer(Actor):

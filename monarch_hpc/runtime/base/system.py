@@ -34,7 +34,7 @@ WARNINGS = [
     signal.SIGXCPU,
 ]
 MPICH_MEMORY = "mpich_shm_"  # MPICH makes this file as it starts, and removes it only when it is finalized.
-libc = ctypes.CDLL(None, use_errno=True)
+LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def python_args(module: str) -> list[str]:
@@ -77,7 +77,7 @@ def make_private(folder: str) -> bool:
 
 def memory_file(name: str) -> int:
     """Return the descriptor of a new file in memory. conda-forge's Python has no `os.memfd_create`."""
-    if (fd := libc.memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
+    if (fd := LIBC.memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
         raise OSError(number := ctypes.get_errno(), os.strerror(number))
     return fd
 
@@ -126,20 +126,20 @@ def write_synced_path(folder: str, entries: list[str]) -> None:
 
 
 def set_name(name: str) -> None:
-    libc.prctl(_PR_SET_NAME, name.encode(errors="replace")[:15], 0, 0, 0)
+    LIBC.prctl(_PR_SET_NAME, name.encode(errors="replace")[:15], 0, 0, 0)
 
 
 def die_with_parent() -> None:
-    libc.prctl(_PR_SET_PDEATHSIG, 9, 0, 0, 0)
+    LIBC.prctl(_PR_SET_PDEATHSIG, 9, 0, 0, 0)
 
 
 def adopt_orphans() -> None:
-    libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def set_exit_status(status: int) -> None:
     """Replace the exit status from an `atexit` hook, without cutting short the hooks that follow."""
-    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(status), None)
+    LIBC["__cxa_atexit"](LIBC._exit, ctypes.c_void_p(status), None)
 
 
 def cpu_count() -> int:

@@ -22,7 +22,7 @@ from typing import Any
 import msgspec
 
 from monarch_hpc.runtime.base import files
-from monarch_hpc.runtime.base.system import libc, memory_file
+from monarch_hpc.runtime.base.system import LIBC, memory_file
 from monarch_hpc.runtime.protocol import wire
 
 MAPPED_BYTES = 4 << 20  # A smaller buffer is copied out, so that keeping it does not keep the whole file.
@@ -31,7 +31,7 @@ _RIGHTS = socket.CMSG_SPACE(2 * ctypes.sizeof(ctypes.c_int))
 _POOL_FILES, _POOL_SECONDS = 4, 2
 
 _MMAP_ARGUMENTS = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
-_MMAP = ctypes.CFUNCTYPE(ctypes.c_ssize_t, *_MMAP_ARGUMENTS, use_errno=True)(("mmap", libc))
+_MMAP = ctypes.CFUNCTYPE(ctypes.c_ssize_t, *_MMAP_ARGUMENTS, use_errno=True)(("mmap", LIBC))
 
 
 def memory_at(address: int, size: int, owner: object) -> memoryview:
@@ -110,7 +110,7 @@ class _MappedFile:
         self.errno = ctypes.get_errno()
         if self.address != -1:
             region = ctypes.c_void_p(self.address), ctypes.c_size_t(self.size)
-            weakref.finalize(self, libc.munmap, *region).atexit = False
+            weakref.finalize(self, LIBC.munmap, *region).atexit = False
 
 
 class SharedBody:
