@@ -53,7 +53,7 @@ class DebugServer:
         self._table, self._token = table, address.setting("TOKEN") or os.urandom(16).hex()
         self._listener = _listen()
         ip, port = self._listener.getsockname()[:2]
-        server = listing.enlist(listing.DebugAddress(socket.gethostname(), ip, port, self._token))
+        server = listing.register(listing.DebugAddress(socket.gethostname(), ip, port, self._token))
         self.command = f"monarch debug {server.handle} --port {port}"
         self._unverified: list[asyncio.StreamWriter] = []
         self._client: tuple[asyncio.Task[None], asyncio.StreamWriter] | None = None

@@ -19,7 +19,7 @@ from monarch_hpc.debugger.controller import DebugController, debug_controller
 from monarch_hpc.debugger.prompt import RESUME
 from monarch_hpc.debugger.session_table import SessionInfo
 from monarch_hpc.errors import SupervisionError
-from monarch_hpc.extension import debugging, process
+from monarch_hpc.extension import process, running
 from monarch_hpc.extension.futures import wait, wait_all
 from monarch_hpc.extension.system import frames
 from monarch_hpc.extension.text import format_exception, summary
@@ -39,7 +39,7 @@ class _Terminal:
 
     encoding = "utf-8"
 
-    def __init__(self, actor: Any) -> None:
+    def __init__(self, actor: running.RunningActor) -> None:
         # A thread has one trace function, so concurrent endpoints of an actor can only take turns.
         self._id, self._actor = f"{process.address()} {threading.get_ident()}", actor
         self._written: list[str] = []
@@ -67,7 +67,7 @@ class _Terminal:
         self._is_open = True
         line = self.controller.next_line.call_one(self._id, process.address(), self.place, self._take_output())
         while not wait_all([line], 0.2):
-            if debugging.is_stopping(self._actor):
+            if running.is_stopping(self._actor):
                 return f"{RESUME}\n"
         return f"{RESUME if line.exception() else wait(line)}\n"
 
@@ -83,7 +83,7 @@ class Session(pdb.Pdb):
     """Lasts until its endpoint ends. Outside an endpoint, it lasts until the code runs freely again."""
 
     def __init__(self, is_in_endpoint: bool) -> None:
-        self._actor, self._is_in_endpoint = debugging.nearest_actor(), is_in_endpoint
+        self._actor, self._is_in_endpoint = running.nearest_actor(), is_in_endpoint
         self._terminal = _Terminal(self._actor)
         stream: Any = self._terminal
         super().__init__(stdin=stream, stdout=stream, nosigint=True, readrc=False)
@@ -147,7 +147,7 @@ class Session(pdb.Pdb):
 
     def preloop(self) -> None:
         frame, line = self.stack[self.curindex]
-        identity = debugging.identity_of(self._actor)
+        identity = running.identity_of(self._actor)
         point, function = identity.rank, f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
         name = re.sub(r"[^-_a-zA-Z0-9]", "_", identity.name).lstrip("-") or "actor"
         self._terminal.place = SessionInfo(name, point.rank, dict(point), socket.gethostname(), function, line)
@@ -178,8 +178,8 @@ class Session(pdb.Pdb):
 def pause(frame: FrameType, header: str | None = None) -> None:
     """Stop in a frame that has called `breakpoint()`."""
     sys.settrace(None)
-    if any(debugging.runs_endpoint(caller.f_code) for caller in _callers(frame)):
-        debugging.keep_session(session := debugging.kept_session() or Session(is_in_endpoint=True))
+    if running.is_in_endpoint(_callers(frame)):
+        running.keep_debug_session(session := running.debug_session() or Session(is_in_endpoint=True))
     else:
         session = Session(is_in_endpoint=False)
     if header:

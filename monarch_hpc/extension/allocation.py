@@ -1,4 +1,7 @@
-"""The steps of `HostMesh.spawn_procs`, for allocators, which find hosts and choose commands in their own ways."""
+"""The steps of `HostMesh.spawn_procs`, for allocators, which find hosts and choose commands in their own ways.
+
+`Commands` is what `bootstrap_command` takes. `Siblings` are the live procs of one host mesh, which stop with it.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ __all__ = [
     "this_host_repeated",
 ]
 
-Siblings = list[OwnedProcs]  # All the live procs that one host mesh has spawned, which stop with it.
+Siblings = list[OwnedProcs]
 
 
 def this_host_repeated(count: int) -> list[Host]:

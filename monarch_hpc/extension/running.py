@@ -1,11 +1,15 @@
-"""The actor that runs the calling code."""
+"""The actor that runs the calling code, and the endpoint that it is in."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
+from monarch_hpc.actor.instance import Identity
 from monarch_hpc.runtime.calls import context
+from monarch_hpc.runtime.execution import runner
+from monarch_hpc.runtime.execution.wiring import runtime
 
 RunningActor = Any  # Only the functions of this module look inside one.
 
@@ -34,3 +38,41 @@ def proc_rank() -> int:
 def after_this_call(action: Callable[[], None]) -> None:
     """Have the running actor's thread do something before it takes its next message."""
     current_actor().chores.append(lambda _: action())
+
+
+def nearest_actor() -> RunningActor:
+    """Return the running actor. A thread that an actor has started knows of none, and gets the proc's first."""
+    if now := context.running.get():
+        return now[0]
+    registry = runtime().registry
+    cells = [registry.main_actor, *registry.actors()]
+    return next((cell for cell in cells if cell and cell.runner), None) or runtime().owner
+
+
+def identity_of(actor: RunningActor) -> Identity:
+    """Return an actor's `name` and `rank`."""
+    return Identity(actor.lineage)
+
+
+def is_stopping(actor: RunningActor) -> bool:
+    """Say whether an actor, or its whole proc, has been told to end."""
+    return bool(getattr(actor, "ending", None) or runtime().exit.reason)
+
+
+def is_in_endpoint(stack: Iterable[FrameType]) -> bool:
+    """Say whether a stack runs under an endpoint's own call, and not in a task or thread that one has started."""
+    return any(runner.runs_endpoint(frame.f_code) for frame in stack)
+
+
+def _running_call() -> int:
+    return id((context.running.get() or (None, None))[1])
+
+
+def keep_debug_session(session: object) -> None:
+    """Keep a session until the running endpoint ends. Then the debugger's `end` gets it."""
+    runtime().breakpoints.sessions[_running_call()] = session
+
+
+def debug_session() -> Any:
+    """Return the session of the running endpoint, if it has one."""
+    return runtime().breakpoints.sessions.get(_running_call())

@@ -66,7 +66,7 @@ def _list_script(log_dir: str) -> Server:
     return server
 
 
-def enlist(debugger: DebugAddress | None = None, only_once: bool = False) -> Server:
+def register(debugger: DebugAddress | None = None, only_once: bool = False) -> Server:
     """Record this controller under its server, and return that."""
     from monarch_hpc.extension import process  # The commands that read the records load no actor code.
 
@@ -85,7 +85,7 @@ def enlist(debugger: DebugAddress | None = None, only_once: bool = False) -> Ser
         return server
 
 
-def enlist_quietly() -> None:
+def register_quietly() -> None:
     """A script that has asked for no store must run without one."""
     with contextlib.suppress(OSError, UsageError, RuntimeError):
-        enlist(only_once=True)
+        register(only_once=True)

@@ -274,6 +274,7 @@ def attach_hosts(
 
 
 def host_facts(hosts: HostMesh) -> Future[list[HostFacts]]:
+    """Ask each host anew for its name, its versions, its cores and its GPUs."""
     return gather(host.ask("facts") for host in hosts._hosts())
 
 

@@ -297,6 +297,7 @@ def loads_outcome(code: CodeType) -> bool:
 
 
 def finished(value: T) -> Future[T]:
+    """Return a future that already has its value."""
     future: Future[T] = Future()
     future._set(value)
     return future

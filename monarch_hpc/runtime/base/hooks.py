@@ -14,7 +14,7 @@ class Hook(enum.Enum):
     FAULT_HOOK = "actor:unhandled_fault_hook"  # Users assign to it.
     DEBUG_SESSION = "debugger.session:"
     DEBUG_CONTROLLER = "debugger.controller:debug_controller"
-    REGISTER_CONTROLLER = "observe.listing:enlist_quietly"
+    REGISTER_CONTROLLER = "observe.listing:register_quietly"
     HTML_TABLE = "observe.tables:html"
     LOGGING_OPTION = "observe.log_options:apply"
     SYNC_WORKSPACE = "workspace.sync:start"

@@ -20,6 +20,7 @@ _BARE_FRAME = re.compile(r'^([ |]*)File "(.+)", line (\d+), in .*\n(?!\1  )', re
 
 
 def format_exception(error: BaseException) -> str:
+    """Return an exception's traceback without the runtime's frames."""
     whole = traceback.TracebackException.from_exception(error)
     parts = [whole]
     for part in parts:

@@ -56,6 +56,7 @@ def leave_to_program() -> None:
 
 
 def own_place() -> int:
+    """Return this proc's place among those of its host, which chooses its GPU."""
     return _state.place
 
 
