@@ -52,7 +52,7 @@ _UNITS = {
 _PART = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,9})?) *([a-z]+) *")
 
 
-class _Settings:
+class _ConfigState:
     def __init__(self) -> None:
         self.overrides: dict[str, Any] = {}  # Replaced and never changed, so that `configured` can put one back.
         self.current = dict(_DEFAULTS)
@@ -62,7 +62,7 @@ class _Settings:
         self.current.update({**_DEFAULTS, **overrides})
 
 
-_settings = _Settings()
+_settings = _ConfigState()
 current = _settings.current  # Always the same plain dict, since every call reads it.
 
 
