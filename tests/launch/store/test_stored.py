@@ -45,7 +45,7 @@ def test_saved_sbatch_scripts_run_a_batch_job_and_a_server(lab):
     user = lab.up(2, conf="FirstJobId=3")
     store = with_the_store(lab, user)
     user.run("sbatch", user.write("batch.sbatch", text_of("sbatch/batch.sbatch", store)))
-    assert "[job] trained on node1 node2\n" in user.monarch("logs", "-f", 3)
+    assert "[job] trained on node1 node2" in user.monarch("logs", "-f", 3).splitlines()
     eventually(lambda: not lab.jobs())
     assert user.json("info", 3)["state"] == "SUCCEEDED"
 
