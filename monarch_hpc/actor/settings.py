@@ -3,7 +3,7 @@
 from monarch_hpc import config as settings
 
 
-class _Settings:
+class _ActorConfig:
     __slots__ = ()
 
     @property
@@ -15,4 +15,4 @@ class _Settings:
         settings.configure(prefix_python_logs_with_actor=value)
 
 
-config = _Settings()
+config = _ActorConfig()

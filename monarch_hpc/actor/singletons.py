@@ -44,13 +44,13 @@ def _get_or_spawn_controller(name: str, kind: type, args: tuple[Any, ...], kwarg
     meshes = _singletons.meshes
     with _singletons.lock:
         known = meshes.get(name)
-        if known is None or any(ending.orderly for ending in sender_of(known).ended.values()):
+        if known is None or any(exit_reason.orderly for exit_reason in sender_of(known).ended.values()):
             here = group_of(this_proc())
             meshes[name] = spawn_actors(runtime().owner, here, Shape.of({}), name, kind, args, kwargs, True)
             known = None
-        remote = sender_of(meshes[name])
-    if known is None or remote.ended:  # Raises if it has failed. Later requests need not queue behind its work.
-        wait(Pending(remote, remote.route_to(0), remote.spec.view, wire.READY).start(b""))
+        sender = sender_of(meshes[name])
+    if known is None or sender.ended:  # Raises if it has failed. Later requests need not queue behind its work.
+        wait(Pending(sender, sender.route_to(0), sender.spec.view, wire.READY).start(b""))
     return meshes[name]
 
 

@@ -56,7 +56,7 @@ def identity_of(actor: RunningActor) -> Identity:
 
 def is_stopping(actor: RunningActor) -> bool:
     """Say whether an actor, or its whole proc, has been told to end."""
-    return bool(getattr(actor, "ending", None) or runtime().exit.reason)
+    return bool(getattr(actor, "exit_reason", None) or runtime().exit.reason)
 
 
 def is_in_endpoint(stack: Iterable[FrameType]) -> bool:

@@ -46,9 +46,9 @@ class ActorMesh(Awaited, Generic[T]):
     """Actors, one per proc. Each endpoint of their class is an attribute."""
 
     def __init__(
-        self, remote: ActorSender, shape: Shape, methods: dict[str, MethodFacts], ready: Future[None] | None = None
+        self, sender: ActorSender, shape: Shape, methods: dict[str, MethodFacts], ready: Future[None] | None = None
     ) -> None:
-        self._remote, self._shape, self._methods = remote, shape, methods
+        self._sender, self._shape, self._methods = sender, shape, methods
         self._ready = ready or finished(None)
         self._owned: OwnedActors | None = None
         self._kind: type | None = None  # Known only to the process that spawned it.
@@ -56,7 +56,7 @@ class ActorMesh(Awaited, Generic[T]):
             self.__getattr__("get")
 
     def _view(self, shape: Shape) -> ActorMesh[T]:
-        view: ActorMesh[T] = ActorMesh(self._remote, shape, self._methods, self._ready)
+        view: ActorMesh[T] = ActorMesh(self._sender, shape, self._methods, self._ready)
         view._kind = self._kind
         return view
 
@@ -66,7 +66,7 @@ class ActorMesh(Awaited, Generic[T]):
             if name.startswith("_"):
                 raise AttributeError(name)
             endpoints = ", ".join(name for name, facts in self._methods.items() if facts.is_endpoint) or "none"
-            raise AttributeError(f"{self._remote.spec.kind} has no endpoint {name!r}. Its endpoints: {endpoints}.")
+            raise AttributeError(f"{self._sender.spec.kind} has no endpoint {name!r}. Its endpoints: {endpoints}.")
         return vars(self).setdefault(name, (Endpoint if facts.is_endpoint else PlainMethod)(self, name, facts))
 
     def __dir__(self) -> list[str]:
@@ -86,15 +86,15 @@ class ActorMesh(Awaited, Generic[T]):
         return self._owned.stop(reason)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        remote = self._remote
-        return _received, (wire.encode((remote.spec, remote.membership.group, self._methods)), self._shape)
+        sender = self._sender
+        return _received, (wire.encode((sender.spec, sender.membership.group, self._methods)), self._shape)
 
     def __repr__(self) -> str:
-        return f"ActorMesh({self._remote.spec.name!r}, {self._remote.spec.kind}, {self.extent})"
+        return f"ActorMesh({self._sender.spec.name!r}, {self._sender.spec.kind}, {self.extent})"
 
 
 def sender_of(mesh: ActorMesh[Any]) -> ActorSender:
-    return mesh._remote
+    return mesh._sender
 
 
 def _received(encoded: bytes, shape: Shape) -> ActorMesh[Any]:
@@ -135,6 +135,6 @@ def spawn_actors(
     body = codec.dumps(messenger, (kind, args, kwargs), CONTROLLER if is_here else NEW, parts)
     spec = supervisor.new_actor_spec(owner, name, kind, shape, is_async, internal)
     owned = OwnedActors(supervisor, owner, spec, group, body)
-    mesh: ActorMesh[Any] = ActorMesh(owned.remote, shape, methods, owned.initialized)
+    mesh: ActorMesh[Any] = ActorMesh(owned.sender, shape, methods, owned.initialized)
     mesh._owned, mesh._kind = owned, kind
     return mesh

@@ -50,12 +50,12 @@ class Endpoint(Generic[P, R]):
 
     def __init__(self, mesh: Any, name: str, facts: MethodFacts, adds_port: bool = False) -> None:
         self._mesh, self._name, self._facts, self._adds_port = mesh, name, facts, adds_port
-        self._remote: ActorSender = mesh._remote
+        self._sender: ActorSender = mesh._sender
         self._shape: Shape = shape_of(mesh)
         self._view = tree.encode_view(self._shape)
-        self._route = self._remote.route(self._view)
+        self._route = self._sender.route(self._view)
         self._method = f"+{name}" if adds_port else name
-        self._title = f"{self._remote.spec.name}.{name}"
+        self._title = f"{self._sender.spec.name}.{name}"
         self._accepted: set[Any] = set()
 
     def _pickle(self, route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> wire.Body:
@@ -69,7 +69,7 @@ class Endpoint(Generic[P, R]):
         if not kwargs and codec.ATOMS.issuperset(map(type, args)):
             return codec.dumps_plain((args, kwargs))
         roots = partial(self._name_arguments, args, kwargs)
-        return codec.dumps(self._remote.messenger, (args, kwargs), route.audience, roots)
+        return codec.dumps(self._sender.messenger, (args, kwargs), route.audience, roots)
 
     def _signature(self) -> inspect.Signature:
         return self._facts.signature(self._facts.has_port or self._adds_port)
@@ -82,7 +82,7 @@ class Endpoint(Generic[P, R]):
         """Call every actor. The future fails on the first error, without waiting for the other ranks."""
         body = self._pickle(self._route, args, kwargs)
         wrap = partial(ValueMesh, self._shape)
-        return PendingAll(self._remote, self._route, self._view, self._method, wrap).start(body)
+        return PendingAll(self._sender, self._route, self._view, self._method, wrap).start(body)
 
     @takes_shards
     def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
@@ -93,22 +93,22 @@ class Endpoint(Generic[P, R]):
                 "Slice the mesh, or use call or choose."
             )
         body = self._pickle(self._route, args, kwargs)
-        return Pending(self._remote, self._route, self._view, self._method).start(body)
+        return Pending(self._sender, self._route, self._view, self._method).start(body)
 
     @takes_shards
     def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Call the actor with the fewest unanswered calls from this process."""
-        return self._call_rank(self._remote.least_busy(self._route), args, kwargs)
+        return self._call_rank(self._sender.least_busy(self._route), args, kwargs)
 
     def _call_rank(self, rank: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[R]:
-        body = self._pickle(route := self._remote.route_to(rank), args, kwargs)
-        return Pending(self._remote, route, self._view, self._method).start(body)
+        body = self._pickle(route := self._sender.route_to(rank), args, kwargs)
+        return Pending(self._sender, route, self._view, self._method).start(body)
 
     @takes_shards
     def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> AnswerStream[R]:
         """Call every actor, and take the answers as they come."""
         body = self._pickle(self._route, args, kwargs)
-        return AnswerStream(PendingStream(self._remote, self._route, self._view, self._method).start(body).futures)
+        return AnswerStream(PendingStream(self._sender, self._route, self._view, self._method).start(body).futures)
 
     @takes_shards
     def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
@@ -133,18 +133,18 @@ class Endpoint(Generic[P, R]):
         def call(rank: int, item: Any) -> Future[R]:
             return self._call_rank(rank, (item,), {})
 
-        return MapResults(self._title, call, self._route.ranks, self._remote, items, ordered, retries, progress)
+        return MapResults(self._title, call, self._route.ranks, self._sender, items, ordered, retries, progress)
 
     def _send(self, route: Route, body: wire.Body, port: Port[Any] | None) -> None:
-        remote, now = self._remote, context.running.get()
+        sender, now = self._sender, context.running.get()
         if port and leads_anywhere(port):
-            PendingSend(remote, route, self._view, self._method, port).send(body)
+            PendingSend(sender, route, self._view, self._method, port).send(body)
             return
-        sender = now[0].id if now else ""
-        call = wire.Call(remote.spec.id, 0, remote.messenger.address, 0, self._view, self._method, body, 0, sender)
-        for rank in remote.send(route, call):
-            notice = wire.Undeliverable(sender, call.mesh, rank, self._title, remote.ended[rank])
-            remote.messenger.soon(partial(runtime().registry.on_undeliverable, notice))
+        actor = now[0].id if now else ""
+        call = wire.Call(sender.spec.id, 0, sender.messenger.address, 0, self._view, self._method, body, 0, actor)
+        for rank in sender.send(route, call):
+            notice = wire.Undeliverable(actor, call.mesh, rank, self._title, sender.ended[rank])
+            sender.messenger.soon(partial(runtime().registry.on_undeliverable, notice))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(
@@ -196,8 +196,8 @@ def send(
     """Call "all" actors or "choose" one. Answers go to `port`; without one, this is a broadcast."""
     if selection not in ("all", "choose"):
         raise ValueError(f'selection is "all" or "choose", not {selection!r}.')
-    remote, route = endpoint._remote, endpoint._route
-    _send_to(endpoint, route if selection == "all" else remote.route_to(remote.least_busy(route)), args, kwargs, port)
+    sender, route = endpoint._sender, endpoint._route
+    _send_to(endpoint, route if selection == "all" else sender.route_to(sender.least_busy(route)), args, kwargs, port)
 
 
 class EndpointInfo(NamedTuple):
@@ -220,14 +220,14 @@ def describe_endpoint(endpoint: Endpoint[..., Any]) -> EndpointInfo:
 
 def run_in_turn(actors: Any, function: Callable[..., Any], if_async: Callable[..., Any], *args: Any) -> None:
     """Broadcast `function(actor, *args)` like a call of an endpoint. Async actors await `if_async` in its place."""
-    name, chosen = ("__apply_async__", if_async) if actors._remote.spec.is_async else ("__apply__", function)
+    name, chosen = ("__apply_async__", if_async) if actors._sender.spec.is_async else ("__apply__", function)
     Endpoint[..., Any](actors, name, _ANY_ARGUMENTS).broadcast(chosen, *args)
 
 
 def after_queued_calls(actors: Any) -> Future[Any]:
     """Return a future that is done when each actor has ended, or has taken all that this process has sent it."""
-    remote, view = actors._remote, tree.encode_view(shape_of(actors))
-    return PendingEach(remote, remote.route(view), view, wire.READY).start(b"")
+    sender, view = actors._sender, tree.encode_view(shape_of(actors))
+    return PendingEach(sender, sender.route(view), view, wire.READY).start(b"")
 
 
 class Accumulator(Generic[P, R, A]):

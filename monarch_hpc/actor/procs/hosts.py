@@ -44,8 +44,8 @@ class Host:
             self._on_lost(self.lost, True)
         return then(question, partial(wire.decode_as, type=wire.HostFacts))
 
-    def _on_lost(self, ending: wire.ExitReason, whole_host: bool) -> None:
-        self.lost = ending
+    def _on_lost(self, exit_reason: wire.ExitReason, whole_host: bool) -> None:
+        self.lost = exit_reason
         for question in list(self._questions):
             question.close()
-            question.fail(RuntimeError(f"The worker {self.url} on {self.hostname} {ending.text}"))
+            question.fail(RuntimeError(f"The worker {self.url} on {self.hostname} {exit_reason.text}"))

@@ -42,9 +42,9 @@ class ProcMonitor:
         procs.monitor = self._on_end
         on_done(procs.over, lambda: self._put(None))
 
-    def _on_end(self, rank: int, ending: wire.ExitReason, is_actor: bool) -> None:
-        if is_actor == ending.in_actor:  # A proc's death is one event, however many actors it had.
-            self._put((Crashed if is_actor else Stopped)(rank, reports.report(ending)))
+    def _on_end(self, rank: int, exit_reason: wire.ExitReason, is_actor: bool) -> None:
+        if is_actor == exit_reason.in_actor:  # A proc's death is one event, however many actors it had.
+            self._put((Crashed if is_actor else Stopped)(rank, reports.report(exit_reason)))
 
     def __aiter__(self) -> ProcMonitor:
         return self

@@ -164,7 +164,7 @@ class ProcMesh(Awaited):
             group = new_group(hosts, procs.group.per_host, kept)
             new = start_procs(old.owner, wire.replace(old.spawn, group=group), self._shape, hosts, procs.siblings)
             runtime().messenger.soon(old.hand_over)
-            reports.excuse(runtime().messenger, [*ended.values(), *old.actor_endings])
+            reports.excuse(runtime().messenger, [*ended.values(), *old.actor_failures])
             return ProcMesh(self._shape, finished(new), original=True).get()
 
         return Background(f"the procs of {old.spawn.name} to be replaced.", replace)

@@ -79,6 +79,11 @@ def is_from_file(code: CodeType, file: object) -> bool:
     return code.co_filename == file
 
 
+def was_defined_as(code: CodeType, name: str) -> bool:
+    """Say whether a function's `def` has this name, whatever a decorator has called it since."""
+    return code.co_name == name
+
+
 def function_in(code: CodeType, package: ModuleType) -> tuple[str, str] | None:
     """Return the names of a function's file and of the function, if it is a package's."""
     return (os.path.basename(code.co_filename), code.co_name) if belongs_to(code.co_filename, package) else None

@@ -12,6 +12,7 @@ class Hook(enum.Enum):
 
     START_CONTROLLER = "runtime.controller.controller:start"  # Any first use of the API may be the one to do that.
     FAULT_HOOK = "actor:unhandled_fault_hook"  # Users assign to it.
+    ACTOR_API = "actor:"  # Fork servers import it for their procs.
     DEBUG_SESSION = "debugger.session:"
     DEBUG_CONTROLLER = "debugger.controller:debug_controller"
     REGISTER_CONTROLLER = "observe.listing:register_quietly"
@@ -20,7 +21,10 @@ class Hook(enum.Enum):
     SYNC_WORKSPACE = "workspace.sync:start"
     TENSOR_ENGINE = "tensor.actors:"
 
+    @property
+    def module(self) -> str:
+        return f"monarch_hpc.{self.value.partition(':')[0]}"
+
     def load(self) -> Any:
-        name, _, attribute = self.value.partition(":")
-        module = importlib.import_module(f"monarch_hpc.{name}")
+        module, attribute = importlib.import_module(self.module), self.value.partition(":")[2]
         return getattr(module, attribute) if attribute else module

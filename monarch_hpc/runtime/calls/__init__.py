@@ -1,1 +1,1 @@
-"""What every process needs to make calls and own meshes: its node, futures and supervision."""
+"""Making calls and owning meshes: numbering and credit, pending answers, channels and supervision."""

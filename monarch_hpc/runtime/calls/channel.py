@@ -64,16 +64,16 @@ class PendingSend(PendingEach):
 
     __slots__ = ("_channel",)
 
-    def __init__(self, remote: ActorSender, route: Route, view: bytes, method: str, channel: Port[Any]) -> None:
-        super().__init__(remote, route, view, method)
+    def __init__(self, sender: ActorSender, route: Route, view: bytes, method: str, channel: Port[Any]) -> None:
+        super().__init__(sender, route, view, method)
         self._channel = channel
 
     def send(self, body: wire.Body) -> None:
         self.start(body, port=(self._channel._address, self._channel._number))
 
     def _on_failure(self, rank: int, status: int, body: wire.Body) -> None:
-        index, ending = tree.point_in(self._view, rank).rank, self.remote.ended[rank]
-        self._channel._deliver(wire.Reply(self._channel._number, index, wire.DEAD, wire.encode(ending)))
+        index, exit_reason = tree.point_in(self._view, rank).rank, self.sender.ended[rank]
+        self._channel._deliver(wire.Reply(self._channel._number, index, wire.DEAD, wire.encode(exit_reason)))
 
 
 class _Receipt(Promise[T]):
@@ -180,9 +180,9 @@ def _load(rank: int | None, status: int, body: wire.Body) -> Any:
     if status == wire.ERROR:
         raise reports.actor_error({None: wire.decode_as(body, type=wire.Raised)})
     if status == wire.DEAD:
-        ending = wire.decode_as(body, type=wire.ExitReason)
-        reports.excuse(context.caller().messenger, [ending])
-        raise reports.supervision_error("send", ending, None)
+        exit_reason = wire.decode_as(body, type=wire.ExitReason)
+        reports.excuse(context.caller().messenger, [exit_reason])
+        raise reports.supervision_error("send", exit_reason, None)
     if status == wire.RAISE:
         raise codec.loads(body)
     return codec.loads(body) if rank is None else (rank, codec.loads(body))

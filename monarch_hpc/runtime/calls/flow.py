@@ -85,7 +85,7 @@ class Channels:
         if not way.is_watched:
             way.is_watched = True
             self.messenger.watch([address], lambda _: way.end)
-        while (changed := way.changed) and way.is_full(port) and not getattr(actor, "ending", None):
+        while (changed := way.changed) and way.is_full(port) and not getattr(actor, "exit_reason", None):
             with contextlib.suppress(CallTimeout):
                 wait(changed, 0.5)
 

@@ -39,14 +39,15 @@ class Membership:
     def _define_as(self, group: wire.Group | None) -> None:
         self._messenger.post(self._messenger.daemon, wire.Define(self._messenger.name, self.group.id, group))
 
-    def end(self, rank: int, ending: wire.ExitReason, whole_host: bool) -> None:
+    def end(self, rank: int, exit_reason: wire.ExitReason, whole_host: bool) -> None:
         if rank in self.ended:
             return
-        hostname = ending.hostname or self.group.hostname(rank)
+        hostname = exit_reason.hostname or self.group.hostname(rank)
         subject = f"Its host {hostname}" if whole_host else f"Its proc (rank {rank}, on {hostname})"
-        ending = self.ended[rank] = wire.replace(ending, text=f"{subject} {ending.text}", hostname=hostname)
+        text = f"{subject} {exit_reason.text}"
+        exit_reason = self.ended[rank] = wire.replace(exit_reason, text=text, hostname=hostname)
         for listener in list(self.listeners):
-            listener(rank, ending)
+            listener(rank, exit_reason)
         if self._defined and self.is_over():
             self._define_as(None)
 

@@ -46,17 +46,17 @@ def ask_daemon(messenger: Messenger, host: str, verb: str) -> Question:
     return question
 
 
-def _load(remote: ActorSender, view: bytes, method: str, rank: int, status: int, body: wire.Body) -> Any:
+def _load(sender: ActorSender, view: bytes, method: str, rank: int, status: int, body: wire.Body) -> Any:
     """Return or raise what one rank answered."""
     if status == wire.OK:
         return codec.loads(body)
     if status == wire.RAISE:
         raise codec.loads(body)
-    point, call = tree.point_in(view, rank), f"{remote.spec.name}.{method.strip('<>+')}"
+    point, call = tree.point_in(view, rank), f"{sender.spec.name}.{method.strip('<>+')}"
     if status == wire.ERROR:
         raise reports.actor_error({point: wire.decode_as(body, type=wire.Raised)})
     if status == wire.DEAD:
-        raise reports.supervision_error(call, remote.ended[rank], point)
+        raise reports.supervision_error(call, sender.ended[rank], point)
     raise CallCancelled(f"The call {call} was cancelled.")
 
 
@@ -68,42 +68,42 @@ def _read(unread: reports.UnreadFailures, load: Callable[[], T]) -> T:
 class Pending(Future[T]):
     """A call to one actor, and the base of those to several. It stays at its port until every rank has answered."""
 
-    __slots__ = ("_left", "_method", "_port", "_route", "_unread", "_view", "remote")
+    __slots__ = ("_left", "_method", "_port", "_route", "_unread", "_view", "sender")
     _merges = False
     _all_or_none = True
 
-    def __init__(self, remote: ActorSender, route: Route, view: bytes, method: str) -> None:
+    def __init__(self, sender: ActorSender, route: Route, view: bytes, method: str) -> None:
         self._loaders, self._outcomes, self._callbacks = [], [], []
-        self.remote, self._route, self._view, self._method = remote, route, view, method
+        self.sender, self._route, self._view, self._method = sender, route, view, method
         self._left = set(route.members)
         self._unread: reports.UnreadFailures | None = None
-        self._port = remote.messenger.new_port()
+        self._port = sender.messenger.new_port()
 
     def start(
         self, body: wire.Body, spawn: tuple[wire.ActorSpec, bytes] | None = None, port: tuple[str, int] | None = None
     ) -> Any:
-        remote, route, messenger = self.remote, self._route, self.remote.messenger
-        call = wire.Call(remote.spec.id, 0, messenger.address, 0, self._view, self._method, body, self._port)
+        sender, route, messenger = self.sender, self._route, self.sender.messenger
+        call = wire.Call(sender.spec.id, 0, messenger.address, 0, self._view, self._method, body, self._port)
         call.spawn, call.port = spawn, port
-        if remote.ended and self._all_or_none and not route.members.isdisjoint(list(remote.ended)):
+        if sender.ended and self._all_or_none and not route.members.isdisjoint(list(sender.ended)):
             # The others might hang in a collective. Only find out whether they have failed too.
             call.method, call.body = wire.READY, b""
         messenger.ports[self._port] = self
         try:
-            gone = remote.send(route, call, self._merges)
+            gone = sender.send(route, call, self._merges)
         except BaseException:
             messenger.ports.pop(self._port, None)
             raise
         if not route.whole:
             for rank in route.ranks:
-                remote.asked[rank] += 1
+                sender.asked[rank] += 1
         for rank in gone:
             messenger.soon(partial(self.deliver, rank, wire.DEAD, b""))
         return self
 
     def _block(self, timeout: float | None) -> bool:
         """Read the answers on this thread, until something else comes."""
-        messenger = self.remote.messenger
+        messenger = self.sender.messenger
         inbox = messenger.inbox
         if messenger.lock._is_owned() or inbox.dispatch_lock._is_owned():
             return super()._block(timeout)
@@ -128,7 +128,7 @@ class Pending(Future[T]):
             self._take(rank, body)
         elif self._count(rank):
             if status == wire.DEAD and body:
-                self.remote.end(rank, wire.decode_as(body, type=wire.ExitReason))
+                self.sender.end(rank, wire.decode_as(body, type=wire.ExitReason))
             self._on_failure(rank, status, body)
             self._settle()
 
@@ -137,14 +137,14 @@ class Pending(Future[T]):
         if rank not in self._left:
             return False
         self._left.remove(rank)
-        self.remote.answered[rank] += 1
+        self.sender.answered[rank] += 1
         return True
 
     def _take(self, rank: int, body: wire.Body) -> None:
         """Take a good answer. This may be interrupted at any point, and then run again."""
         self._count(rank)
         self._finish(partial(codec.loads, body))
-        self.remote.messenger.ports.pop(self._port, None)
+        self.sender.messenger.ports.pop(self._port, None)
 
     def _on_failure(self, rank: int, status: int, body: wire.Body) -> None:
         if status == wire.DEAD or not self._loaders:  # A cancelled call's error is nobody's concern.
@@ -152,35 +152,35 @@ class Pending(Future[T]):
 
     def _settle(self) -> None:
         if not self._left:
-            self.remote.messenger.ports.pop(self._port, None)
+            self.sender.messenger.ports.pop(self._port, None)
 
     def _loader(self, rank: int, status: int, body: wire.Body) -> Callable[[], Any]:
-        load = partial(_load, self.remote, self._view, self._method, rank, status, body)
+        load = partial(_load, self.sender, self._view, self._method, rank, status, body)
         if status == wire.ERROR:
-            return reports.UnreadError(self.remote.unread_errors, body, load)
+            return reports.UnreadError(self.sender.unread_errors, body, load)
         if status != wire.DEAD:
             return load
-        self._unread = self._unread or reports.UnreadFailures(self.remote.messenger)
-        self._unread.add(self.remote.ended[rank])
+        self._unread = self._unread or reports.UnreadFailures(self.sender.messenger)
+        self._unread.add(self.sender.ended[rank])
         return partial(_read, self._unread, load)
 
     def cancel(self, *, interrupt: bool = False) -> bool:
         if self.done() or self._method[0] == "<":
             return False
-        self._finish(partial(_load, self.remote, self._view, self._method, self._route.ranks[0], wire.CANCELLED, b""))
+        self._finish(partial(_load, self.sender, self._view, self._method, self._route.ranks[0], wire.CANCELLED, b""))
         method = wire.INTERRUPT if interrupt else wire.CANCEL
-        address = self.remote.messenger.address
-        call = wire.Call(self.remote.spec.id, 0, address, 0, self._view, method, wire.encode(self._port), 0)
-        self.remote.send(self._route, call)
+        address = self.sender.messenger.address
+        call = wire.Call(self.sender.spec.id, 0, address, 0, self._view, method, wire.encode(self._port), 0)
+        self.sender.send(self._route, call)
         return True
 
     def _needs(self) -> list[tuple[str, str, int, int]]:
-        group = self.remote.membership.group
-        return [(group.address(rank), self.remote.spec.id, rank, self._port) for rank in sorted(self._left)]
+        group = self.sender.membership.group
+        return [(group.address(rank), self.sender.spec.id, rank, self._port) for rank in sorted(self._left)]
 
     def _describe(self) -> str:
-        call = f"{self.remote.spec.name}.{self._method.strip('<>+')}"
-        needs, messenger = self._needs(), self.remote.messenger
+        call = f"{self.sender.spec.name}.{self._method.strip('<>+')}"
+        needs, messenger = self._needs(), self.sender.messenger
         if not needs:
             return f"the call {call}, which has been answered since."
         questions = {rank: Question(messenger) for _, _, rank, _ in needs[:_QUERIES]}
@@ -192,7 +192,7 @@ class Pending(Future[T]):
         for rank, question in questions.items():
             question.close()
             state = wait(question).decode() if question.done() else "its proc is starting, or holds the GIL"
-            states.setdefault((self.remote.membership.group.hostname(rank), state), []).append(index(rank))
+            states.setdefault((self.sender.membership.group.hostname(rank), state), []).append(index(rank))
         lines = [f"  {reports.format_ranks(ranks)} on {host}: {state}" for (host, state), ranks in states.items()]
         late = reports.format_ranks(index(need[2]) for need in needs)
         return "\n".join([f"the call {call}. No answer yet from {late}.", *lines])
@@ -205,9 +205,9 @@ class PendingAll(Pending[T]):
     _merges = True
 
     def __init__(
-        self, remote: ActorSender, route: Route, view: bytes, method: str, wrap: Callable[[list[Any]], T]
+        self, sender: ActorSender, route: Route, view: bytes, method: str, wrap: Callable[[list[Any]], T]
     ) -> None:
-        super().__init__(remote, route, view, method)
+        super().__init__(sender, route, view, method)
         self._wrap = wrap
         self._bodies: dict[int, wire.Body] = {}
         self._errors: dict[int, tuple[int, bytes]] = {}
@@ -221,7 +221,7 @@ class PendingAll(Pending[T]):
         if status == wire.DEAD:
             return super()._on_failure(rank, status, body)
         if not self._errors:
-            self.remote.messenger.timers.later(_ERROR_GRACE, self._raise_if_hosts_live)
+            self.sender.messenger.timers.later(_ERROR_GRACE, self._raise_if_hosts_live)
         self._errors[rank] = (status, body)
 
     def _settle(self) -> None:
@@ -237,7 +237,7 @@ class PendingAll(Pending[T]):
         """A host's death takes longer to be sure of than a proc's. So ask those that have not answered."""
         if self._loaders:
             return
-        group, messenger = self.remote.membership.group, self.remote.messenger
+        group, messenger = self.sender.membership.group, self.sender.messenger
         hosts = {group.hosts[rank // group.per_host] for rank in self._left} - {messenger.host}
         on_done(gather([ask_daemon(messenger, host, "facts") for host in hosts]), self._raise_errors)
 
@@ -255,7 +255,7 @@ class PendingAll(Pending[T]):
             }
             raise reports.actor_error(raised)  # type: ignore[arg-type]
 
-        self._finish(reports.UnreadError(self.remote.unread_errors, body, load))
+        self._finish(reports.UnreadError(self.sender.unread_errors, body, load))
 
 
 class PendingSpawn(PendingAll[T]):
@@ -292,8 +292,8 @@ class PendingStream(PendingEach):
 
     __slots__ = ("_unfinished", "futures")
 
-    def __init__(self, remote: ActorSender, route: Route, view: bytes, method: str) -> None:
-        super().__init__(remote, route, view, method)
+    def __init__(self, sender: ActorSender, route: Route, view: bytes, method: str) -> None:
+        super().__init__(sender, route, view, method)
         self.futures = [_Streamed(self) for _ in route.ranks]
         self._unfinished = deque(self.futures)
 

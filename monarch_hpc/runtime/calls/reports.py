@@ -37,9 +37,9 @@ def actor_path(spec: wire.ActorSpec, rank: int) -> str:
     return f"{spec.lineage[-1][1]}.<{spec.kind} {spec.name}{point if point else ''}>"
 
 
-def report(ending: wire.ExitReason) -> str:
-    text = tracebacks.with_source(ending.text)
-    return f"The actor {ending.path} and all its descendants have failed:\n{text}" if ending.path else text
+def report(exit_reason: wire.ExitReason) -> str:
+    text = tracebacks.with_source(exit_reason.text)
+    return f"The actor {exit_reason.path} and all its descendants have failed:\n{text}" if exit_reason.path else text
 
 
 def located(error: E, point: Point | None, hostname: str) -> E:
@@ -110,25 +110,26 @@ class UnreadError:
     __del__ = show
 
 
-def supervision_error(call: str, ending: wire.ExitReason, point: Point | None) -> SupervisionError:
-    return located(SupervisionError(f"Endpoint call {call}() failed, {report(ending)}"), point, ending.hostname)
+def supervision_error(call: str, exit_reason: wire.ExitReason, point: Point | None) -> SupervisionError:
+    error = SupervisionError(f"Endpoint call {call}() failed, {report(exit_reason)}")
+    return located(error, point, exit_reason.hostname)
 
 
 class MeshFailure:
     """The failure of one rank of a mesh, as its owner gets it."""
 
-    def __init__(self, mesh_name: str, rank: int, ending: wire.ExitReason) -> None:
-        self.mesh_name, self.crashed_ranks, self._ending = mesh_name, [rank], ending
+    def __init__(self, mesh_name: str, rank: int, exit_reason: wire.ExitReason) -> None:
+        self.mesh_name, self.crashed_ranks, self._exit_reason = mesh_name, [rank], exit_reason
 
     def report(self) -> str:
-        return report(self._ending)
+        return report(self._exit_reason)
 
     def __repr__(self) -> str:
         return f"MeshFailure(mesh_name={self.mesh_name}, crashed_ranks={self.crashed_ranks}, event={self.report()})"
 
 
 def reason_of(failure: MeshFailure) -> wire.ExitReason:
-    return failure._ending
+    return failure._exit_reason
 
 
 def _tell_controller(messenger: Messenger, seen: wire.FailureSeen) -> None:
@@ -138,9 +139,9 @@ def _tell_controller(messenger: Messenger, seen: wire.FailureSeen) -> None:
         messenger.post(messenger.controller, seen)
 
 
-def excuse(messenger: Messenger, endings: Iterable[wire.ExitReason]) -> None:
+def excuse(messenger: Messenger, exit_reasons: Iterable[wire.ExitReason]) -> None:
     """Tell the controller that the program knows of these failures, so it need not exit for them."""
-    for cause in {ending.cause for ending in endings if not ending.orderly}:
+    for cause in {exit_reason.cause for exit_reason in exit_reasons if not exit_reason.orderly}:
         _tell_controller(messenger, wire.FailureSeen(cause, 0))
 
 
@@ -149,17 +150,17 @@ class UnreadFailures:
 
     def __init__(self, messenger: Messenger) -> None:
         self._messenger = messenger
-        self._endings: list[wire.ExitReason] = []
+        self._exit_reasons: list[wire.ExitReason] = []
         self._read = False
 
-    def add(self, ending: wire.ExitReason) -> None:
-        if ending.orderly:
+    def add(self, exit_reason: wire.ExitReason) -> None:
+        if exit_reason.orderly:
             return
-        self._endings.append(ending)
-        _tell_controller(self._messenger, wire.FailureSeen(ending.cause, 0 if self._read else 1))
-        dropped = partial(_tell_controller, self._messenger, wire.FailureSeen(ending.cause, -1))
+        self._exit_reasons.append(exit_reason)
+        _tell_controller(self._messenger, wire.FailureSeen(exit_reason.cause, 0 if self._read else 1))
+        dropped = partial(_tell_controller, self._messenger, wire.FailureSeen(exit_reason.cause, -1))
         weakref.finalize(self, self._messenger.soon, dropped).atexit = False
 
     def read(self) -> None:
         self._read = True
-        excuse(self._messenger, self._endings)
+        excuse(self._messenger, self._exit_reasons)

@@ -37,11 +37,11 @@ def is_worth_credit(size: int) -> bool:
 class Route:
     """The way to some ranks. Those on this host, or a lone one, get a message each; other hosts get one cast."""
 
-    def __init__(self, remote: ActorSender, ranks: list[int]) -> None:
-        group, messenger = remote.membership.group, remote.messenger
+    def __init__(self, sender: ActorSender, ranks: list[int]) -> None:
+        group, messenger = sender.membership.group, sender.messenger
         self.ranks = ranks
         self.members = frozenset(ranks)
-        self.whole = len(ranks) == remote.size
+        self.whole = len(ranks) == sender.size
         self.direct = {
             rank: group.address(rank)
             for rank in ranks
@@ -51,23 +51,23 @@ class Route:
         self.uncredited = 0
         is_controller = set(self.direct.values()) == {messenger.controller} and not self.far
         self.audience = Audience(is_controller=is_controller, has={})
-        remote.membership.watch(ranks)
+        sender.membership.watch(ranks)
         if self.far:
-            remote.membership.define()
+            sender.membership.define()
 
 
 class _CreditWait(Promise[None]):
-    __slots__ = ("_rank", "_remote")
+    __slots__ = ("_rank", "_sender")
 
-    def __init__(self, remote: ActorSender, rank: int) -> None:
+    def __init__(self, sender: ActorSender, rank: int) -> None:
         super().__init__()
-        self._remote, self._rank = remote, rank
+        self._sender, self._rank = sender, rank
 
     def _needs(self) -> list[tuple[str, str, int, int]]:
-        return [(self._remote.membership.group.address(self._rank), self._remote.spec.id, self._rank, 0)]
+        return [(self._sender.membership.group.address(self._rank), self._sender.spec.id, self._rank, 0)]
 
     def _describe(self) -> str:
-        return f"room in the mailbox of {actor_path(self._remote.spec, self._rank)}, which is over mailbox_bytes."
+        return f"room in the mailbox of {actor_path(self._sender.spec, self._rank)}, which is over mailbox_bytes."
 
 
 class ActorSender:
@@ -185,13 +185,13 @@ class ActorSender:
             while self._credit_waits:
                 self._credit_waits.pop().set(None)
 
-    def end(self, rank: int, ending: wire.ExitReason) -> None:
+    def end(self, rank: int, exit_reason: wire.ExitReason) -> None:
         """Record that an actor is gone. Its owner hears of it before any call fails."""
         if rank not in self.ended:
-            ending = wire.replace(ending, path=ending.path or actor_path(self.spec, rank))
+            exit_reason = wire.replace(exit_reason, path=exit_reason.path or actor_path(self.spec, rank))
             if self.on_end:
-                self.on_end(rank, ending)
-            self.ended[rank] = ending
+                self.on_end(rank, exit_reason)
+            self.ended[rank] = exit_reason
             self.on_credit(rank, sys.maxsize)
             with self.messenger.lock:
                 if self._has_no_live_receiver():
@@ -203,20 +203,20 @@ class ActorSender:
             return len(self.ended) >= self.size
         return sent_to.keys() <= self.ended.keys()
 
-    def on_proc_ended(self, rank: int, ending: wire.ExitReason) -> None:
+    def on_proc_ended(self, rank: int, exit_reason: wire.ExitReason) -> None:
         if rank in self.shape.ndslice:
-            self.end(rank, ending)
-            self.messenger.timers.later(_LAST_REPLIES * ending.orderly, partial(self._fail_pending, rank))
+            self.end(rank, exit_reason)
+            self.messenger.timers.later(_LAST_REPLIES * exit_reason.orderly, partial(self._fail_pending, rank))
 
     def _fail_pending(self, rank: int) -> None:
         for sink in list(self.messenger.ports.values()):
-            if getattr(sink, "remote", None) is self:
+            if getattr(sink, "sender", None) is self:
                 sink.deliver(rank, wire.DEAD, b"")
 
 
-def _tell_of_proc(reference: weakref.ref[ActorSender], rank: int, ending: wire.ExitReason) -> None:
-    if remote := reference():
-        remote.on_proc_ended(rank, ending)
+def _tell_of_proc(reference: weakref.ref[ActorSender], rank: int, exit_reason: wire.ExitReason) -> None:
+    if sender := reference():
+        sender.on_proc_ended(rank, exit_reason)
 
 
 class Senders:
@@ -236,30 +236,30 @@ class Senders:
         self, spec: wire.ActorSpec, group: wire.Group, prepare: Callable[[ActorSender], None] | None = None
     ) -> ActorSender:
         with self.messenger.lock:
-            remote = self._by_mesh.get(spec.id)
-            if remote is None:
-                remote = self._by_mesh[spec.id] = ActorSender(self, spec, self.membership_of(group))
+            sender = self._by_mesh.get(spec.id)
+            if sender is None:
+                sender = self._by_mesh[spec.id] = ActorSender(self, spec, self.membership_of(group))
                 if prepare:
-                    prepare(remote)
-                remote.membership.listeners.append(listener := partial(_tell_of_proc, weakref.ref(remote)))
-                forget = partial(remote.membership.listeners.remove, listener)
-                weakref.finalize(remote, self.messenger.soon, forget).atexit = False
-                for rank, ending in list(remote.membership.ended.items()):
-                    self.messenger.soon(partial(remote.on_proc_ended, rank, ending))
-        return remote
+                    prepare(sender)
+                sender.membership.listeners.append(listener := partial(_tell_of_proc, weakref.ref(sender)))
+                forget = partial(sender.membership.listeners.remove, listener)
+                weakref.finalize(sender, self.messenger.soon, forget).atexit = False
+                for rank, exit_reason in list(sender.membership.ended.items()):
+                    self.messenger.soon(partial(sender.on_proc_ended, rank, exit_reason))
+        return sender
 
     def take_unflushed(self) -> list[tuple[ActorSender, Route]]:
         """Return the routes that have carried work since they were last returned."""
         with self.messenger.lock:
-            found = [(remote, route) for remote in list(self.expected) for route in list(remote.unflushed)]
-            for remote, route in found:
-                remote.unflushed.discard(route)
+            found = [(sender, route) for sender in list(self.expected) for route in list(sender.unflushed)]
+            for sender, route in found:
+                sender.unflushed.discard(route)
         return found
 
     def on_credit(self, credit: wire.Credit) -> None:
-        if remote := self._by_mesh.get(credit.mesh):
-            remote.on_credit(credit.rank, credit.size)
+        if sender := self._by_mesh.get(credit.mesh):
+            sender.on_credit(credit.rank, credit.size)
 
     def on_actor_ended(self, ended: wire.ActorEnded) -> None:
-        if remote := self._by_mesh.get(ended.mesh):
-            remote.end(ended.rank, ended.exit_reason)
+        if sender := self._by_mesh.get(ended.mesh):
+            sender.end(ended.rank, ended.exit_reason)

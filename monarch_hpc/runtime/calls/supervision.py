@@ -53,7 +53,7 @@ class Owner:
         """Stop all that this owns. Procs stop the actors in them."""
         children = list(self.children)
         groups = {child.membership for child in children if isinstance(child, OwnedProcs)}
-        alone = [child for child in children if isinstance(child, OwnedProcs) or child.remote.membership not in groups]
+        alone = [child for child in children if isinstance(child, OwnedProcs) or child.sender.membership not in groups]
         return gather([child.stop(reason, patience) for child in reversed(alone)] + list(self._work))
 
 
@@ -67,46 +67,46 @@ class OwnedActors:
         self._stopped: PendingEach | None = None
         self._gone = 0
         owner.children.append(self)
-        self.remote = supervisor.senders.sender_for(spec, group, self._adopt)
-        call = PendingSpawn(self.remote, self.remote.route(spec.view), spec.view, wire.SPAWN, lambda _: None)
+        self.sender = supervisor.senders.sender_for(spec, group, self._adopt)
+        call = PendingSpawn(self.sender, self.sender.route(spec.view), spec.view, wire.SPAWN, lambda _: None)
         self.initialized: Future[None] = call.start(body, (spec, wire.encode(group)))
 
-    def _adopt(self, remote: ActorSender) -> None:
-        self.remote, remote.on_end = remote, self._on_end
+    def _adopt(self, sender: ActorSender) -> None:
+        self.sender, sender.on_end = sender, self._on_end
 
     def is_live_at(self, rank: int) -> bool:
-        remote = self.remote
-        return not (self._stopped or remote.spec.internal or rank in remote.ended) and rank in remote.shape.ndslice
+        sender = self.sender
+        return not (self._stopped or sender.spec.internal or rank in sender.ended) and rank in sender.shape.ndslice
 
-    def _on_end(self, rank: int, ending: wire.ExitReason) -> None:
-        remote = self.remote
-        if self.is_live_at(rank) and not (ending.orderly or remote.membership.stopping):
-            procs = self._supervisor.procs.get(remote.membership.group.id)
+    def _on_end(self, rank: int, exit_reason: wire.ExitReason) -> None:
+        sender = self.sender
+        if self.is_live_at(rank) and not (exit_reason.orderly or sender.membership.stopping):
+            procs = self._supervisor.procs.get(sender.membership.group.id)
             if procs:
-                procs.actor_endings.append(ending)
+                procs.actor_failures.append(exit_reason)
             if procs and procs.monitor:
-                procs.monitor(rank, ending, True)
+                procs.monitor(rank, exit_reason, True)
             else:
-                failure = reports.MeshFailure(remote.spec.name, remote.shape.ndslice.index(rank), ending)
+                failure = reports.MeshFailure(sender.spec.name, sender.shape.ndslice.index(rank), exit_reason)
                 self._owner.on_failure(failure)
         self._gone += 1
-        if self._gone == remote.size:
+        if self._gone == sender.size:
             self._disown()
 
     def stop(self, reason: str, patience: float | None = None) -> Future[None]:
-        messenger = self.remote.messenger
+        messenger = self.sender.messenger
         with messenger.lock:
             if self._stopped is None:
-                remote, view = self.remote, self.remote.spec.view
-                self._stopped = call = PendingEach(remote, remote.route(view), view, wire.STOP)
+                sender, view = self.sender, self.sender.spec.view
+                self._stopped = call = PendingEach(sender, sender.route(view), view, wire.STOP)
                 call.start(reason.encode(errors="replace"))
                 on_done(call, lambda: messenger.soon(lambda: self._on_stopped(reason)))
         messenger.soon(partial(_give_up, weakref.ref(self._stopped), patience or config.seconds("stop_actor_timeout")))
         return self._stopped
 
     def _on_stopped(self, reason: str) -> None:
-        for rank in self.remote.shape.ndslice:
-            self.remote.end(rank, stopped(reason, self.remote.membership.group.hostname(rank)))
+        for rank in self.sender.shape.ndslice:
+            self.sender.end(rank, stopped(reason, self.sender.membership.group.hostname(rank)))
 
     def _disown(self) -> None:
         if self in self._owner.children:
@@ -117,7 +117,7 @@ def _give_up(stopping: weakref.ref[PendingEach], left: float) -> None:
     """Wait in steps, or a program that stops many actors would keep a timer for each."""
     if (call := stopping()) and not call.done():
         if left > 0:
-            call.remote.messenger.timers.later(min(left, 1), partial(_give_up, stopping, left - 1))
+            call.sender.messenger.timers.later(min(left, 1), partial(_give_up, stopping, left - 1))
         else:
             call.give_up()
 
@@ -141,7 +141,7 @@ class OwnedProcs:
         self.owner, self.spawn, self.shape = owner, spawn, shape
         self.membership = supervisor.senders.membership_of(group)
         self.monitor: Callable[[int, wire.ExitReason, bool], None] | None = None  # Also told whether an actor crashed.
-        self.actor_endings: list[wire.ExitReason] = []
+        self.actor_failures: list[wire.ExitReason] = []
         self._starting = set(shape.ndslice).difference(group.kept)
         self._unread = reports.UnreadFailures(self._messenger)
         self.initialized: Promise[bool] = Promise(lambda: f"the {self._name_ranks(set(self._starting))} to start.")
@@ -150,8 +150,8 @@ class OwnedProcs:
         supervisor.procs[group.id] = self
         self.membership.listeners.append(self._on_end)
         for rank in shape.ndslice:
-            if ending := lost.get(rank // group.per_host):
-                self._messenger.soon(lambda rank=rank, ending=ending: self.membership.end(rank, ending, True))  # type: ignore[misc]
+            if exit_reason := lost.get(rank // group.per_host):
+                self._messenger.soon(partial(self.membership.end, rank, exit_reason, True))
         self.membership.watch([rank for rank in shape.ndslice if rank // group.per_host not in lost], spawn.timeouts)
         hosts = [index for index in range(len(group.hosts)) if index not in lost]
         self._messenger.post(self._messenger.daemon, wire.Cast(group.id, -1, hosts, spawn))
@@ -169,34 +169,35 @@ class OwnedProcs:
         elif not self._starting:
             self.initialized.set(True)
 
-    def _on_end(self, rank: int, ending: wire.ExitReason) -> None:
+    def _on_end(self, rank: int, exit_reason: wire.ExitReason) -> None:
         if self.monitor:
-            self.monitor(rank, ending, False)
-        elif not (ending.orderly or self.membership.stopping or self._has_own_actor_at(rank)):
-            text = f"The {self._name_ranks({rank})} has failed:\n{ending.text}"
-            self.owner.on_failure(reports.MeshFailure(self.spawn.name, rank, wire.replace(ending, text=text)))
-        if rank in self._starting and ending.orderly:
+            self.monitor(rank, exit_reason, False)
+        elif not (exit_reason.orderly or self.membership.stopping or self._has_own_actor_at(rank)):
+            text = f"The {self._name_ranks({rank})} has failed:\n{exit_reason.text}"
+            self.owner.on_failure(reports.MeshFailure(self.spawn.name, rank, wire.replace(exit_reason, text=text)))
+        if rank in self._starting and exit_reason.orderly:
             # The news of a failed bootstrap, which says more, may be just behind.
-            self._messenger.timers.later(0.2 * (not self.membership.stopping), lambda: self._fail_start(rank, ending))
+            delay = 0.2 * (not self.membership.stopping)
+            self._messenger.timers.later(delay, partial(self._fail_start, rank, exit_reason))
         elif rank in self._starting:
-            self._fail_start(rank, ending)
+            self._fail_start(rank, exit_reason)
         if self.membership.is_over():
             self._messenger.timers.later(0, self.hand_over)
 
-    def _fail_start(self, rank: int, ending: wire.ExitReason) -> None:
+    def _fail_start(self, rank: int, exit_reason: wire.ExitReason) -> None:
         unread, point = self._unread, tree.point_in(tree.encode_view(self.shape), rank)
-        error = SupervisionError(f"The {self._name_ranks({rank})} did not start:\n{ending.text}")
+        error = SupervisionError(f"The {self._name_ranks({rank})} did not start:\n{exit_reason.text}")
 
         def load() -> bool:
             unread.read()
-            raise reports.located(error, point, ending.hostname)
+            raise reports.located(error, point, exit_reason.hostname)
 
-        unread.add(ending)
+        unread.add(exit_reason)
         self.initialized.finish(load)
 
     def _has_own_actor_at(self, rank: int) -> bool:
         return any(
-            isinstance(child, OwnedActors) and child.remote.membership is self.membership and child.is_live_at(rank)
+            isinstance(child, OwnedActors) and child.sender.membership is self.membership and child.is_live_at(rank)
             for child in self.owner.children
         )
 

@@ -46,7 +46,7 @@ class Controller(Owner):
         self._is_stopping = self._leaving = self._is_stopped = False
         self._is_waiting = False  # While it stops, a SIGTERM interrupts only a wait.
         self._is_overdue = False  # The next SIGTERM is this process's own, to interrupt a thread's join or a hook.
-        self._ending: ScriptEnd | None = None
+        self._script_end: ScriptEnd | None = None
         self.runtime = runtime = Runtime()
         self._messenger = messenger = runtime.messenger
         self.console, self.faults = Console(messenger), FaultMonitor(messenger)
@@ -93,11 +93,11 @@ class Controller(Owner):
 
     def _wait(self, step: Callable[[ScriptEnd], bool]) -> None:
         """Take a step of the orderly end. If the limit or a signal cuts it short, the rest is hasty."""
-        ending = self._ending = self._ending or ScriptEnd(self.runtime.senders)
+        end = self._script_end = self._script_end or ScriptEnd(self.runtime.senders)
         try:
             try:
                 self._is_waiting = True
-                if self._terminated or step(ending):
+                if self._terminated or step(end):
                     return
             finally:
                 self._is_waiting = False
@@ -108,13 +108,13 @@ class Controller(Owner):
             status, why = 128 + signal.SIGTERM, "of SIGTERM"
         self._is_forced = True
         system.set_exit_status(status)
-        say(f"monarch: killing {ending.describe()}, because {why}. The exit status is {status}.")
+        say(f"monarch: killing {end.describe()}, because {why}. The exit status is {status}.")
 
     def settle(self) -> None:
         """Let the work that the script has sent run."""
         self._has_failed = self.faults.exiting.is_set()
         if os.getpid() == self._pid and not self._leaving and not self._is_hasty():
-            self._wait(lambda ending: ending.settle(self._has_unhandled_failure))
+            self._wait(lambda end: end.settle(self._has_unhandled_failure))
 
     def _settle_before_executors(self) -> None:
         """Actors in the controller may need `asyncio.to_thread`, and Python ends executors before the exit hooks."""
@@ -142,9 +142,9 @@ class Controller(Owner):
         self._leaving = True
         if not self._is_hasty() and not self.faults.verdict():
             self.runtime.exit.is_patient = True
-            self._wait(lambda ending: ending.stop(self, _EXITING))
+            self._wait(lambda end: end.stop(self, _EXITING))
             self.runtime.exit.is_patient = False
-            if self._ending and not self._is_forced and (mishaps := self._ending.mishaps()):
+            if self._script_end and not self._is_forced and (mishaps := self._script_end.mishaps()):
                 say(f"monarch: exiting with status 1, because a proc died before its end: {mishaps[0]}")
                 system.set_exit_status(1)
         self._is_stopped = True

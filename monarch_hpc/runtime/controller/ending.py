@@ -121,10 +121,10 @@ class ScriptEnd:
 
     def stop(self, owner: Owner, reason: str) -> bool:
         """Stop all that the controller owns, and say whether that ended in time."""
-        self._ended_before = set(self._endings())
+        self._ended_before = set(self._exit_reasons())
         self._deadline = max(self._deadline, time.monotonic() + config.seconds("mesh_terminate_timeout"))
         # A `__cleanup__` may call the actors that have none.
-        if first := [one for one in owner.children if isinstance(one, OwnedActors) and one.remote.spec.has_cleanup]:
+        if first := [one for one in owner.children if isinstance(one, OwnedActors) and one.sender.spec.has_cleanup]:
             self._ask_all(wire.STOPPING)
             if not self._wait(gather(actors.stop(reason, math.inf) for actors in first), list):
                 return False
@@ -141,7 +141,7 @@ class ScriptEnd:
             is_named = is_named or self._name_work(time.monotonic() - began)
         return True
 
-    def _endings(self) -> dict[tuple[str, int], wire.ExitReason]:
+    def _exit_reasons(self) -> dict[tuple[str, int], wire.ExitReason]:
         return {
             (id, rank): one
             for id, membership in self._memberships.items()
@@ -151,9 +151,9 @@ class ScriptEnd:
     def mishaps(self) -> list[str]:
         """Name the procs that died during `stop`, and so may have left work undone."""
         return [
-            f"rank {rank}, on {ending.hostname}, " + (ending.mishap or f"was lost: {ending.text}")
-            for (id, rank), ending in self._endings().items()
-            if (id, rank) not in self._ended_before and (ending.mishap or not ending.orderly)
+            f"rank {rank}, on {exit_reason.hostname}, " + (exit_reason.mishap or f"was lost: {exit_reason.text}")
+            for (id, rank), exit_reason in self._exit_reasons().items()
+            if (id, rank) not in self._ended_before and (exit_reason.mishap or not exit_reason.orderly)
         ]
 
     def _name_work(self, waited: float) -> bool:

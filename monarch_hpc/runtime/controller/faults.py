@@ -55,21 +55,21 @@ class FaultMonitor:
 
     def report(self, failure: MeshFailure) -> None:
         """Do what the default hook does."""
-        ending = reason_of(failure)
-        if ending.cause in self._open:
+        why = reason_of(failure)
+        if why.cause in self._open:
             return
-        self._open[ending.cause] = failure
+        self._open[why.cause] = failure
         # Ranks that fail in the same way at the same time print once.
-        what, now = ending.text.partition("\n")[2] if ending.in_actor else ending.cause, time.monotonic()
+        what, now = why.text.partition("\n")[2] if why.in_actor else why.cause, time.monotonic()
         if what and now - self._printed.get(what, -60) < _ACTOR_FAULT_TIMEOUT:
-            say(f"monarch: so has {format_ranks(failure.crashed_ranks)} of {failure.mesh_name}, on {ending.hostname}.")
+            say(f"monarch: so has {format_ranks(failure.crashed_ranks)} of {failure.mesh_name}, on {why.hostname}.")
         else:
             say(f"monarch: {failure.report()}")
         self._printed[what] = now
         if not is_interactive():
             longest = config.seconds("fault_timeout")
-            soonest = min(_ACTOR_FAULT_TIMEOUT, longest) if ending.in_actor else longest
-            self._messenger.later(soonest, lambda: self._check(ending.cause, now + longest))
+            soonest = min(_ACTOR_FAULT_TIMEOUT, longest) if why.in_actor else longest
+            self._messenger.later(soonest, lambda: self._check(why.cause, now + longest))
 
     def _check(self, cause: str, deadline: float) -> None:
         if cause in self._handled or self.exiting.is_set():

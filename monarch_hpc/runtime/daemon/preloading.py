@@ -11,10 +11,9 @@ import sys
 import threading
 
 from monarch_hpc.runtime.base import inheritance
+from monarch_hpc.runtime.base.hooks import Hook
 from monarch_hpc.runtime.protocol import wire
 
-# The actor API is a layer above the daemon, which only loads it and never calls it.
-_ACTOR_API, _PROC_MAIN = "monarch_hpc.actor", "monarch_hpc.runtime.proc.main"
 # Torch imports this for the first optimizer, which takes as long as importing torch did. Once a proc has needed it,
 # the server imports it too, and the procs that replace dead ones start without that wait.
 _LATE_MODULE = "torch._dynamo"
@@ -24,12 +23,12 @@ WANTED = signal.SIGURG
 
 def import_ours() -> None:
     """Import what every proc needs of this package, for a server that has no spawn yet."""
-    for module in (_ACTOR_API, _PROC_MAIN):
+    for module in (Hook.ACTOR_API.module, "monarch_hpc.runtime.proc.main"):
         importlib.import_module(module)
 
 
 def preload(spawn: wire.Spawn) -> None:
-    _import(_ACTOR_API)  # Before the user's folders are on the path, where a `queue.py` may lie.
+    _import(Hook.ACTOR_API.module)  # Before the user's folders are on the path, where a `queue.py` may lie.
     inheritance.adopt_import_path(spawn.path)
     _import(*spawn.preload)
 

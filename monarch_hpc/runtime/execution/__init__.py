@@ -1,1 +1,1 @@
-"""How a process runs actors: their mailboxes, ports, threads and loops, and the record of what they do."""
+"""How a process runs actors: their mailboxes, threads and loops. `wiring.py` joins all the parts of a process."""

@@ -77,7 +77,7 @@ class AsyncRunner(BaseRunner):
         self.cell.runner = self
         try:
             self._run_pump()
-            while not self.cell.ending:  # The actor has cancelled all its loop's tasks, the pump among them.
+            while not self.cell.exit_reason:  # The actor has cancelled all its loop's tasks, the pump among them.
                 self._pump = self._context.run(loop.create_task, self._live(None))
                 self._run_pump()
             self._pump = self._context.run(loop.create_task, self._clean_up())
@@ -109,7 +109,7 @@ class AsyncRunner(BaseRunner):
 
     async def _serve(self) -> None:
         cell, loop, streak = self.cell, self._loop, 0
-        while not cell.ending:
+        while not cell.exit_reason:
             cell.asleep = False
             if cell.failures:
                 self._start_hooks()
@@ -128,7 +128,7 @@ class AsyncRunner(BaseRunner):
     async def _clean_up(self) -> None:
         cell = self.cell
         await self._cancel_and_wait(self._side_tasks, None)
-        if not cell.ending.orderly:  # type: ignore[union-attr]
+        if not cell.exit_reason.orderly:  # type: ignore[union-attr]
             cell.refuse_owed()
         await asyncio.wait([self.stop_children().as_asyncio()], timeout=cell.exit.limit("mesh_terminate_timeout") + 1)
         if cleanup := getattr(self.actor, "__cleanup__", None):
@@ -208,7 +208,7 @@ class AsyncRunner(BaseRunner):
         return task in self._cancelled or _is_cancelling(task, True) or self.cell.exit.origin is not None
 
     def _on_cancelled(self, call: wire.Call, has_port: bool) -> None:
-        if not self.cell.ending:
+        if not self.cell.exit_reason:
             self.cell.replies.answer(call, wire.CANCELLED, b"")
         elif not has_port and call.reply:
             self.cell.owed[id(call)] = call
@@ -224,7 +224,7 @@ class AsyncRunner(BaseRunner):
             self._start(finish)
 
     def _start_hooks(self) -> None:
-        while self.cell.failures and not self.cell.ending:
+        while self.cell.failures and not self.cell.exit_reason:
             failure = self.cell.failures.popleft()
             self._start(lambda failure=failure: self._supervise(failure))  # type: ignore[misc]
 
@@ -235,7 +235,7 @@ class AsyncRunner(BaseRunner):
             if not (await handled if inspect.isawaitable(handled) else handled):
                 self.cell.escalate(failure, None)
         except BaseException as error:
-            if not self.cell.ending:
+            if not self.cell.exit_reason:
                 self.cell.escalate(failure, error)
 
     def _in_loop(self, action: Callable[..., None], *args: Any) -> None:

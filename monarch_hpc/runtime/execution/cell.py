@@ -74,13 +74,13 @@ class Cell(Owner):
         self.current: wire.Call | None = None
         self.since = 0.0  # When `current` began.
         self.calls = 0
-        self.ending: wire.ExitReason | None = None
+        self.exit_reason: wire.ExitReason | None = None
         self.error: BaseException | None = None
         self.over: Promise[None] = Promise("an actor to stop.")
-        self._ending_lock = RLock()
+        self._exit_lock = RLock()
 
     def receive(self, call: wire.Call) -> None:
-        if self.ending:
+        if self.exit_reason:
             self.replies.give_credit(call)
             return self._refuse(call)
         for ready in self.mailbox.order[call.sender].accept(call.seq, call):
@@ -88,7 +88,7 @@ class Cell(Owner):
                 self._control(ready)
             else:
                 self.mailbox.put(ready)
-        if self.ending:
+        if self.exit_reason:
             self._refuse_queued()
         elif self.asleep:
             self.wake()
@@ -123,7 +123,7 @@ class Cell(Owner):
 
     def reply(self, call: wire.Call, status: int, body: wire.Body) -> None:
         """Answer a call that ran. After a failure, such as `abort`, its result no longer counts."""
-        if self.ending and not self.ending.orderly:
+        if self.exit_reason and not self.exit_reason.orderly:
             self._refuse(call)
         else:
             self.replies.answer(call, status, body)
@@ -145,7 +145,7 @@ class Cell(Owner):
     def _is_due_to_exit(self, error: BaseException) -> bool:
         """The script's end cancels idle endpoints and then stops all actors at once, which is no caller's fault."""
         cause = error.exception if isinstance(error, ActorError) else error
-        expected = (CallCancelled, SupervisionError) if self.ending else CallCancelled
+        expected = (CallCancelled, SupervisionError) if self.exit_reason else CallCancelled
         return bool(self.exit.origin) and isinstance(cause, expected)
 
     def on_failure(self, failure: MeshFailure) -> None:
@@ -184,22 +184,23 @@ class Cell(Owner):
 
     def _fail(self, text: str, path: str, error: BaseException, first: wire.ExitReason | None = None) -> None:
         hostname, in_actor = (first.hostname, first.in_actor) if first else (socket.gethostname(), True)
-        with self._ending_lock:
-            if not self.ending:
+        with self._exit_lock:
+            if not self.exit_reason:
                 self.error = error
                 self._end(wire.ExitReason(self.id, text, hostname, False, path, in_actor))
-            elif self.ending.orderly:
+            elif self.exit_reason.orderly:
                 logger.warning("%s failed while it was stopping. %s", self.path, text)
 
-    def _end(self, ending: wire.ExitReason, cancel: bool = True) -> None:
-        with self._ending_lock:
-            if not self.ending:
-                ending = wire.replace(ending, text=printable(ending.text), path=ending.path or self.path)
-                ended = wire.ActorEnded(self.mesh, self.rank, ending)
-                if not ending.orderly:
+    def _end(self, exit_reason: wire.ExitReason, cancel: bool = True) -> None:
+        with self._exit_lock:
+            if not self.exit_reason:
+                text, path = printable(exit_reason.text), exit_reason.path or self.path
+                exit_reason = wire.replace(exit_reason, text=text, path=path)
+                ended = wire.ActorEnded(self.mesh, self.rank, exit_reason)
+                if not exit_reason.orderly:
                     self.exit.failures.append(ended)  # First, since the script's end does not wait for an ended actor.
-                self.ending = ending
-                if not ending.orderly or not cancel:
+                self.exit_reason = exit_reason
+                if not exit_reason.orderly or not cancel:
                     if self.replies.has_printed:
                         self.replies.drain_output()
                     self.messenger.post(wire.owner_of(self.mesh), ended)
@@ -219,19 +220,19 @@ class Cell(Owner):
         for call in [*iter(self.mailbox.take, None), *early]:
             self._refuse(call)
         for sender in others:  # So that they can forget this actor.
-            assert self.ending
-            self.messenger.post(sender, wire.ActorEnded(self.mesh, self.rank, self.ending))
+            assert self.exit_reason
+            self.messenger.post(sender, wire.ActorEnded(self.mesh, self.rank, self.exit_reason))
 
     def _refuse(self, call: wire.Call) -> None:
-        with self._ending_lock:  # The owner must hear first.
-            ending = self.ending
-        assert ending
+        with self._exit_lock:  # The owner must hear first.
+            exit_reason = self.exit_reason
+        assert exit_reason
         if call.method == wire.STOP:
             on_done(self.over, lambda: self.replies.answer(call, wire.OK, codec.NONE))
         elif call.reply:
-            self.replies.answer(wire.replace(call, via=None), wire.DEAD, wire.encode(ending))
+            self.replies.answer(wire.replace(call, via=None), wire.DEAD, wire.encode(exit_reason))
         elif call.method[0] != "<":
-            notice = wire.Undeliverable(call.actor, self.mesh, self.rank, self.title(call), ending)
+            notice = wire.Undeliverable(call.actor, self.mesh, self.rank, self.title(call), exit_reason)
             self.messenger.post(call.sender, notice)
 
     def refuse_owed(self) -> None:

@@ -57,7 +57,7 @@ class DeadlockDetector:
 
 def _waits(cell: Cell) -> list[Future[Any]]:
     runner = cell.runner
-    return [wait for wait in runner.awaited() if not wait.done()] if runner and not cell.ending else []
+    return [wait for wait in runner.awaited() if not wait.done()] if runner and not cell.exit_reason else []
 
 
 def _explain(probe: wire.Probe) -> str:

@@ -23,7 +23,7 @@ from monarch_hpc.runtime.execution.replies import Replies
 from monarch_hpc.runtime.execution.runner import SyncRunner
 from monarch_hpc.runtime.protocol import wire
 
-_ENDINGS_KEPT = 128
+_REASONS_KEPT = 128
 
 
 class UndeliverableMessage:
@@ -50,7 +50,7 @@ class ActorRegistry:
         self.replies = Replies(caller.channels)
         self.cells: dict[tuple[str, int], Cell] = {}  # By mesh and rank.
         self.live: dict[str, Cell] = {}  # The same, by id.
-        self._endings: dict[tuple[str, int], wire.ExitReason] = {}  # Of the latest actors to end.
+        self._exit_reasons: dict[tuple[str, int], wire.ExitReason] = {}  # Of the latest actors to end.
         self._ended: dict[tuple[str, int], bytearray] = defaultdict(bytearray)  # By owner and rank: a bit per mesh.
         self._watched_owners: set[str] = set()
         self._warned: deque[tuple[str, int]] = deque(maxlen=1024)
@@ -72,12 +72,12 @@ class ActorRegistry:
 
     def _forget(self, cell: Cell) -> None:
         """Keep just enough of an actor to refuse the calls that come after its end."""
-        assert cell.ending
+        assert cell.exit_reason
         bits, index, bit = self._bit_of(cell.mesh, cell.rank)
         bits[index] |= bit
-        self._endings[cell.mesh, cell.rank] = cell.ending
-        if len(self._endings) > _ENDINGS_KEPT:
-            del self._endings[next(iter(self._endings))]
+        self._exit_reasons[cell.mesh, cell.rank] = cell.exit_reason
+        if len(self._exit_reasons) > _REASONS_KEPT:
+            del self._exit_reasons[next(iter(self._exit_reasons))]
         del self.cells[cell.mesh, cell.rank]
 
     def _new_cell(self, call: wire.Call) -> Cell:
@@ -85,7 +85,7 @@ class ActorRegistry:
         bits, index, bit = self._bit_of(call.mesh, call.rank)
         if bits[index] & bit:
             long_ago = wire.ExitReason("", "It ended long ago.", socket.gethostname(), orderly=True)
-            cell.ending = self._endings.get((call.mesh, call.rank), long_ago)
+            cell.exit_reason = self._exit_reasons.get((call.mesh, call.rank), long_ago)
             cell.finish()
             return cell
         self.cells[call.mesh, call.rank] = self.live[cell.id] = cell

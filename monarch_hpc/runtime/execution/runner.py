@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from types import CodeType, CoroutineType
 from typing import Any
 
-from monarch_hpc.runtime.base import files, future, system
+from monarch_hpc.runtime.base import files, frames, future, system
 from monarch_hpc.runtime.base.future import Future
 from monarch_hpc.runtime.calls import context, tracebacks
 from monarch_hpc.runtime.execution import activity, exporting
@@ -55,7 +55,7 @@ def is_async(function: Any, name: str) -> bool:
         return False
     if wrapped := getattr(function, "__wrapped__", None):
         return is_async(wrapped, name)
-    inner = closed_over(function).values() if code and code.co_name != name else ()
+    inner = closed_over(function).values() if code and not frames.was_defined_as(code, name) else ()
     return any(inspect.iscoroutinefunction(one) and one.__name__ == name for one in inner)
 
 
@@ -78,7 +78,7 @@ class BaseRunner:
         cell = self.cell
         context.running.set((cell, None))
         cell.replies.answer(spawn, wire.OK, codec.NONE)
-        if cell.ending:
+        if cell.exit_reason:
             return
         cell.current, cell.since = spawn, time.monotonic()
         try:
@@ -97,7 +97,7 @@ class BaseRunner:
                 self.follow(cell.chores.popleft()(self.actor))
             except Exception as error:
                 cell.fail("Its hook", error)
-        while not cell.ending and (call := cell.mailbox.take()):
+        while not cell.exit_reason and (call := cell.mailbox.take()):
             if cell.cancelled and (call.sender, call.reply) in cell.cancelled:
                 cell.replies.answer(call, wire.CANCELLED, b"")
             elif call.method[0] != "<":
@@ -137,7 +137,7 @@ class BaseRunner:
         """Say whether there is still nothing to do, after asking to be woken when there is."""
         cell = self.cell
         cell.asleep = True
-        return not (cell.mailbox.queue or cell.failures or cell.chores or cell.ending)
+        return not (cell.mailbox.queue or cell.failures or cell.chores or cell.exit_reason)
 
     def stop_children(self) -> Future[Any]:
         context.running.set((self.cell, None))
@@ -191,7 +191,7 @@ class SyncRunner(BaseRunner):
         cell = self.cell
         cell.runner = self
         self.construct(spawn)
-        while not cell.ending:
+        while not cell.exit_reason:
             cell.asleep = False
             if cell.failures:
                 self._supervise()
@@ -200,7 +200,7 @@ class SyncRunner(BaseRunner):
                 del call
             elif self.may_sleep() and self._waiter.sleep():
                 cell.messenger.inbox.read()
-        if not cell.ending.orderly:
+        if not cell.exit_reason.orderly:
             cell.refuse_owed()
         future.wait_all([self.stop_children()], cell.exit.limit("mesh_terminate_timeout") + 1)
         if cleanup := getattr(self.actor, "__cleanup__", None):
@@ -240,7 +240,7 @@ class SyncRunner(BaseRunner):
         except Interrupted:
             self._interruptible = None
             self._breakpoints.end(cell, call)
-            if cell.ending and call.reply:
+            if cell.exit_reason and call.reply:
                 cell.owed[id(call)] = call
             else:
                 cell.replies.answer(call, wire.CANCELLED, b"")

@@ -56,7 +56,7 @@ class WorkReporter:
 
     def last_work(self) -> list[wire.Work]:
         """Return what keeps a stopped process from exiting."""
-        if cells := [cell for cell in self._registry.actors() if cell.spec and cell.ending]:
+        if cells := [cell for cell in self._registry.actors() if cell.spec and cell.exit_reason]:
             calls = [(cell, cell.current) for cell in cells]
             return [
                 wire.Work(cell.title(call) if call else f"the cleanup of {cell.lineage[-1][0]}", _rank_of(cell))
@@ -83,7 +83,7 @@ def _rank_of(cell: Cell) -> int:
 
 def _work_of(cell: Cell) -> list[wire.Work]:
     runner: Any = cell.runner
-    if cell.ending:
+    if cell.exit_reason:
         return []
     # Its thread moves a message from the queue to `current` meanwhile, so they are read in that order.
     has_queue = any(cell.exit.counts(call.origin) and call.method[0] != "<" for call in cell.mailbox.queue.copy())

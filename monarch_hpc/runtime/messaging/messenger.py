@@ -204,11 +204,11 @@ class Messenger:
             for callback in callbacks:
                 callback(lost.exit_reason, True)
 
-    def lose_daemon(self, ending: wire.ExitReason) -> None:
+    def lose_daemon(self, exit_reason: wire.ExitReason) -> None:
         """Without its own daemon a process can reach nobody, now or later."""
-        self._orphaned = ending
+        self._orphaned = exit_reason
         for host in list(self._watching):
-            self.on_host_lost(wire.HostLost(host, ending))
+            self.on_host_lost(wire.HostLost(host, exit_reason))
 
     def _connect(self, address: str) -> PeerSocket:
         peer_socket = self._peer_sockets[address] = self._transport.peer_socket(

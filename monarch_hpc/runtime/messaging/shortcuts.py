@@ -14,39 +14,26 @@ import contextlib
 import itertools
 import math
 import os
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from monarch_hpc.runtime.messaging.inbox import Inbox
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.protocol.dedup import Dedup
 from monarch_hpc.runtime.sockets import dial_tokens
-from monarch_hpc.runtime.sockets.loop import Action
 from monarch_hpc.runtime.sockets.spool import FRAME_BYTES, Spool
 from monarch_hpc.runtime.sockets.transport import OneWay, Transport
+
+if TYPE_CHECKING:
+    from monarch_hpc.runtime.messaging.messenger import Messenger
 
 _BUSY = 64  # Messages to one process within a second.
 _MOST = 32  # For each process and direction, so that a job's connections never grow with the square of its procs.
 _PATIENCE = 0.25  # Seconds for which only copies may come.
 _REST = 30  # Seconds before a shortcut is asked for again.
-
-
-class _Messenger(Protocol):
-    address: str
-    host: str
-    lock: threading.RLock
-    inbox: Inbox
-
-    def post(self, address: str, message: wire.Message) -> None: ...
-    def may_be_dialled(self, address: str) -> bool: ...
-    def soon(self, action: Action) -> None: ...
-    def later(self, delay: float, action: Action) -> None: ...
-    def watch(self, addresses: Iterable[str], on_end: Callable[[str], Callable[..., None]]) -> None: ...
 
 
 class _Outgoing(NamedTuple):
@@ -64,7 +51,7 @@ class _Arrivals:
 class Shortcuts:
     """Those from and to one process. `send` and `close` need the messenger's lock; all else runs as its handlers do."""
 
-    def __init__(self, messenger: _Messenger, transport: Transport, folder: str, shortcut_socket: OneWay) -> None:
+    def __init__(self, messenger: Messenger, transport: Transport, folder: str, shortcut_socket: OneWay) -> None:
         self._messenger, self._transport, self._folder = messenger, transport, folder
         self._shortcut_socket = shortcut_socket
         self._new_number = itertools.count().__next__

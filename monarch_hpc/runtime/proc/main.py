@@ -25,7 +25,7 @@ from monarch_hpc.runtime.proc.proc import Proc
 from monarch_hpc.runtime.protocol import wire
 
 
-class _Stream(io.TextIOWrapper):
+class _WatchedStream(io.TextIOWrapper):
     replies: Replies
 
     def write(self, text: str) -> int:
@@ -39,7 +39,7 @@ def run(launch: wire.Launch) -> None:
     system.set_name(f"{spawn.name[:10]}/{launch.rank}")
     for name, fd in (("stdout", 1), ("stderr", 2)):
         file = open(fd, "wb", closefd=False)  # noqa: SIM115
-        stream = _Stream(file, "utf-8", "backslashreplace", line_buffering=True)
+        stream = _WatchedStream(file, "utf-8", "backslashreplace", line_buffering=True)
         stream.replies = runtime.registry.replies
         for attribute in (name, f"__{name}__"):
             setattr(sys, attribute, stream)

@@ -78,7 +78,7 @@ class Proc(Owner):
             return
         exit.reason = f"its proc {kill.reason}"
         if exit.is_patient:  # Not for the actors that the program had stopped before.
-            stopped = [actor for actor in self._registry.actors() if actor.ending]
+            stopped = [actor for actor in self._registry.actors() if actor.exit_reason]
             later(config.seconds("stop_actor_timeout"), partial(self._give_up_on_endpoints, stopped))
         ends = [self._registry.stop(lambda _: True, exit.reason), self.stop_children(exit.reason, exit.patience())]
         if self._registry.held is not None:

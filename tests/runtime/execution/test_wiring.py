@@ -31,4 +31,4 @@ def test_a_process_has_a_handler_for_each_message_that_it_can_get(result):
 @pytest.mark.parametrize("hook", Hook)
 def test_each_hook_loads(hook):
     loaded = hook.load()
-    assert callable(loaded) or loaded is sys.modules[f"monarch_hpc.{hook.value.rstrip(':')}"]
+    assert callable(loaded) or loaded is sys.modules[hook.module]
