@@ -91,7 +91,7 @@ NEXT_BATCH = torch.utils.data.dataloader._BaseDataLoaderIter, "__next__"
 NEXT_INDEX = torch.utils.data.dataloader._MultiProcessingDataLoaderIter, "_next_index"
 
 
-class Stack(NamedTuple):
+class ModeStack(NamedTuple):
     """One thread's modes of one kind."""
 
     size: Callable[[], int]
@@ -103,13 +103,13 @@ class Stack(NamedTuple):
         return list(map(self.at, range(self.size())))
 
 
-DISPATCH_MODES = Stack(
+DISPATCH_MODES = ModeStack(
     _C._len_torch_dispatch_stack,
     _C._get_dispatch_stack_at,
     _C._push_on_torch_dispatch_stack,
     functools.partial(_C._pop_torch_dispatch_stack, None),
 )
-FUNCTION_MODES = Stack(
+FUNCTION_MODES = ModeStack(
     count_function_modes, _C._get_function_stack_at, _C._push_on_torch_function_stack, _C._pop_torch_function_stack
 )
 
@@ -363,7 +363,7 @@ def call_before_draws(hook: Callable[[], None]) -> torch.library.Library:
     return library
 
 
-class Watch:
+class OpWatcher:
     """Sees some ops of one thread. A dispatch mode would do, but under one torch leaves out checks and fast paths."""
 
     def __init__(self, ops: Iterable[Any]) -> None:

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 from monarch_hpc.simulator.command_history import Origin
 
-Stream = tuple[int, str]
-Seat = tuple[int, Stream, str]  # In a meeting: a rank, its stream, and the name of its part.
+StreamId = tuple[int, str]
+Seat = tuple[int, StreamId, str]  # In a meeting: a rank, its stream, and the name of its part.
 
 
-class Event(NamedTuple):
+class TraceEvent(NamedTuple):
     name: str
     activity: str  # compute, communication or waiting.
-    stream: Stream
+    stream: StreamId
     start: int
     end: int
     origin: Origin
@@ -31,7 +31,7 @@ class Change(NamedTuple):
     origin: Origin
 
 
-class Storage(NamedTuple):
+class Allocation(NamedTuple):
     size: int
     handles: frozenset[Any]
     origin: Origin
@@ -41,9 +41,9 @@ class Storage(NamedTuple):
 @dataclass(eq=False)
 class Cohort:
     ranks: list[int]
-    clocks: dict[Stream, int] = field(default_factory=dict)
-    storages: dict[Any, Storage] = field(default_factory=dict)
-    events: list[Event] = field(default_factory=list)
+    clocks: dict[StreamId, int] = field(default_factory=dict)
+    storages: dict[Any, Allocation] = field(default_factory=dict)
+    events: list[TraceEvent] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
 
     def copy_for(self, ranks: list[int]) -> Cohort:
@@ -57,13 +57,13 @@ class Cohort:
             yield change, total
 
 
-class Part(NamedTuple):
+class Participant(NamedTuple):
     """What a cohort does in a meeting, which starts when all the `others` have come."""
 
     cohort: Cohort
-    stream: Stream
+    stream: StreamId
     name: str
-    others: frozenset[tuple[Cohort, Stream]]
+    others: frozenset[tuple[Cohort, StreamId]]
 
 
 class Cohorts:
@@ -71,21 +71,23 @@ class Cohorts:
         ranks = list(range(world_size))
         self.all = [Cohort(ranks)] if grouped else [Cohort([rank]) for rank in ranks]
         self._of = self.all * world_size if grouped else list(self.all)
-        self._parts: dict[Hashable, list[Part]] = {}
+        self._parts: dict[Hashable, list[Participant]] = {}
 
-    def parts(self, key: Hashable, meetings: Callable[[], Iterable[Sequence[Seat]]]) -> list[Part]:
+    def parts(self, key: Hashable, meetings: Callable[[], Iterable[Sequence[Seat]]]) -> list[Participant]:
         """Split cohorts until the ranks of each do the same in some meetings, and return what.
 
         That takes time for each rank, so the answer is kept, under a key, until the next split.
         """
         while key not in self._parts:
-            roles: defaultdict[int, set[tuple[Stream, str, Any]]] = defaultdict(set)
+            roles: defaultdict[int, set[tuple[StreamId, str, Any]]] = defaultdict(set)
             for seats in meetings():
                 others = frozenset((self._of[rank], stream) for rank, stream, _ in seats)
                 for rank, stream, name in seats:
                     roles[rank].add((stream, name, others))
             if not self._split(lambda rank: frozenset(roles.get(rank, ()))):  # noqa: B023
-                self._parts[key] = [Part(cohort, *role) for cohort in self.all for role in roles[cohort.ranks[0]]]
+                self._parts[key] = [
+                    Participant(cohort, *role) for cohort in self.all for role in roles[cohort.ranks[0]]
+                ]
         return self._parts[key]
 
     def _split(self, mark: Callable[[int], Hashable]) -> bool:

@@ -17,7 +17,7 @@ from monarch_hpc.simulator.command_history import Command, Origin
 from monarch_hpc.simulator.messages import TensorRef
 from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor.base import call_sites
-from monarch_hpc.tensor.commands import LaneId, Layout, Ref
+from monarch_hpc.tensor.commands import Layout, MeshStreamId, Ref
 from monarch_hpc.tensor.engine.client import new_number
 from monarch_hpc.tensor.engine.connection import NoWorkers
 
@@ -25,7 +25,7 @@ AWAIT = -1  # A kind of command that only the simulator has. Its detail is the n
 _FETCHES = ("fetch_shard", "aten.")  # The names of those that run no function of the user's.
 
 
-class _Stamping(deque[kinds.Command]):
+class _ForwardingQueue(deque[kinds.Command]):
     """A queue that is always empty, for it hands each command on."""
 
     def __init__(self, take: Callable[[kinds.Command], None]) -> None:
@@ -40,9 +40,9 @@ class _Stamping(deque[kinds.Command]):
             self.append(command)
 
 
-class Recorder(NoWorkers):
+class RecordingBackend(NoWorkers):
     def __init__(self, on_close: Callable[[], Any]) -> None:
-        self.queue, self._on_close = _Stamping(self._note), on_close
+        self.queue, self._on_close = _ForwardingQueue(self._note), on_close
         self._noted: deque[tuple[kinds.Command, int, int]] = deque()  # With the time, and the site of a forward op.
         self._forward_sites: dict[int, int] = {}  # By the number of an autograd node.
         self._label_starts: list[int] = []
@@ -68,8 +68,8 @@ class Recorder(NoWorkers):
     def ask(self, command: kinds.Command, guess: Callable[[], Any]) -> Future[list[Any]]:
         return self._awaited(command, wait(super().ask(command, guess)))
 
-    def catch_up(self, lane: LaneId) -> Future[Any]:
-        return self._awaited((kinds.FETCH, lane, new_number(), call_sites.here(), (), (), (), None), None)
+    def catch_up(self, mesh_stream: MeshStreamId) -> Future[Any]:
+        return self._awaited((kinds.FETCH, mesh_stream, new_number(), call_sites.here(), (), (), (), None), None)
 
     def _awaited(self, fetch: kinds.Command, value: Any) -> Future[Any]:
         def read() -> Any:

@@ -15,7 +15,7 @@ from monarch_hpc.simulator.config import SimulatorBackendMode, SimulatorTraceMod
 from monarch_hpc.simulator.costs import calibration as calibrating
 from monarch_hpc.simulator.costs.hardware import Hardware
 from monarch_hpc.simulator.profiling import RuntimeEstimator
-from monarch_hpc.simulator.recorder import Recorder
+from monarch_hpc.simulator.recorder import RecordingBackend
 from monarch_hpc.simulator.timeline import Step, Timeline
 from monarch_hpc.simulator.views import picture, traces
 from monarch_hpc.simulator.views.report import Report, summarize
@@ -70,7 +70,7 @@ class Simulator:
         self._pending: list[Command] = []
         self._played: list[Command] = []  # Those of the last step.
         self._last: Step | None = None
-        self._recorder = Recorder(self._finish)
+        self._recorder = RecordingBackend(self._finish)
         self.mesh = start_engine(shape, self._recorder)
 
     def step(self, quiet: bool = False) -> tuple[float, float]:

@@ -20,8 +20,8 @@ from monarch_hpc.shape import shape_of
 from monarch_hpc.tensor.api.mesh import table
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import LEND, Call, Failure, Loan, layout_of
-from monarch_hpc.tensor.engine.checks import lane_for
-from monarch_hpc.tensor.engine.client import Lane, active, new_number, setting, thread_key_of
+from monarch_hpc.tensor.engine.checks import mesh_stream_for
+from monarch_hpc.tensor.engine.client import MeshStream, active, mesh_stream_of, new_number, setting
 from monarch_hpc.tensor.engine.connection import Connection
 from monarch_hpc.tensor.payload import Packer, unpack
 from monarch_hpc.tensor.starting import mesh_on
@@ -40,41 +40,45 @@ class _Ticket:
     def __init__(self, name: str, target: Any) -> None:
         self.name, self._target, self.number = name, target, new_number()
         self.tensors: list[Tensor] = []
-        self.lane: Lane | None = None
+        self.mesh_stream: MeshStream | None = None
 
     def add(self, tensor: Tensor) -> tuple[Any, ...]:
         self.tensors.append(tensor)
-        self.go_on(lane_for(self.name, [self.tensors[0], tensor]))
+        self.go_on(mesh_stream_for(self.name, [self.tensors[0], tensor]))
         return list.__getitem__, (self, len(self.tensors) - 1)
 
-    def go_on(self, lane: Lane) -> None:
+    def go_on(self, mesh_stream: MeshStream) -> None:
         if active.block:
             raise NotImplementedError(
                 "An actor cannot get or make distributed tensors inside a held block of commands."
             )
-        if self.lane is None and not lane.mesh._holds(lane.mesh._sibling(self._target)):
-            raise ValueError(f"{self.name} is not on {lane.mesh!r}, the mesh of its tensors. Move them with to_mesh().")
-        self.lane = lane
+        if self.mesh_stream is None and not mesh_stream.mesh._holds(mesh_stream.mesh._sibling(self._target)):
+            raise ValueError(
+                f"{self.name} is not on {mesh_stream.mesh!r}, the mesh of its tensors. Move them with to_mesh()."
+            )
+        self.mesh_stream = mesh_stream
 
     @property
     def connection(self) -> Connection:
-        assert self.lane
-        return self.lane.engine.backend  # type: ignore[return-value]
+        assert self.mesh_stream
+        return self.mesh_stream.engine.backend  # type: ignore[return-value]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _take_shards, (self.connection.id, self.number)
 
     def lend(self, actors: Any, outputs: Any = (), mutated: Any = (), specs: Any = None) -> None:
         """Issue the stream's side of a call that has been sent."""
-        lane, shards = self.lane, [tensor._shard for tensor in self.tensors]
-        assert lane
+        mesh_stream, shards = self.mesh_stream, [tensor._shard for tensor in self.tensors]
+        assert mesh_stream
         for shard in shards:
             shard.aliases.constant = None
         loan = Loan(self.number, self.name, layout_of(shape_of(actors)), specs)
-        lane.engine.issue(LEND, lane, call_sites.here(), shards, outputs, mutated, loan)
-        lane.engine.flush()
+        mesh_stream.engine.issue(LEND, mesh_stream, call_sites.here(), shards, outputs, mutated, loan)
+        mesh_stream.engine.flush()
         # An actor that is dead, or was not chosen, never takes its shards. This answer comes in any case.
-        on_done(calls.after_queued_calls(actors), functools.partial(self.connection.end_loan, self.number, lane.id))
+        on_done(
+            calls.after_queued_calls(actors), functools.partial(self.connection.end_loan, self.number, mesh_stream.id)
+        )
 
 
 def _slot(engine_id: str, ticket: int) -> worker.Slot:
@@ -97,12 +101,12 @@ def send_with_shards(caller: Any, send: Callable[[], Any]) -> Any:
     ticket = _Ticket(name, target)
     with setting("loan", ticket):
         result = send()
-    lane = ticket.lane
-    assert lane
+    mesh_stream = ticket.mesh_stream
+    assert mesh_stream
     owes_reply = isinstance(result, Future | calls.AnswerStream)
     try:
         if owes_reply:
-            check = lane.engine.ask(lane, [tensor._shard for tensor in ticket.tensors], _NOTHING, tuple)
+            check = mesh_stream.engine.ask(mesh_stream, [tensor._shard for tensor in ticket.tensors], _NOTHING, tuple)
     finally:
         ticket.lend(target if result is None or owes_reply else result)
 
@@ -125,16 +129,16 @@ def rref(endpoint: Any, args: Any, kwargs: Any) -> Any:
     packed, ticket = Packer((args, kwargs)), _Ticket(name, actors)
     ticket.tensors = packed.tensors
     if packed.tensors or (active.mesh is not None and shape_of(active.mesh).ranks() == shape_of(actors).ranks()):
-        lane = lane_for(name, packed.tensors, args, kwargs)
+        mesh_stream = mesh_stream_for(name, packed.tensors, args, kwargs)
     else:
         engine_mesh = mesh_on(group_of(actors), shape_of(actors)) if active.mesh is None else active.mesh
-        lane = thread_key_of(engine_mesh._sibling(actors), active.stream)
-    ticket.go_on(lane)
-    if len(actors) != len(lane.mesh):
-        raise ValueError(f"{name}.rref() needs an actor on each rank of {lane.mesh!r}, the mesh of its tensors.")
+        mesh_stream = mesh_stream_of(engine_mesh._sibling(actors), active.stream)
+    ticket.go_on(mesh_stream)
+    if len(actors) != len(mesh_stream.mesh):
+        raise ValueError(f"{name}.rref() needs an actor on each rank of {mesh_stream.mesh!r}, the mesh of its tensors.")
     prediction = propagation.predict(propagate, packed.tensors, args, kwargs)
     mutated = prediction.mutated_of(name, packed.tensors, args, kwargs)
-    outputs, result = prediction.instantiate(lane, [tensor._shard for tensor in packed.tensors])
+    outputs, result = prediction.instantiate(mesh_stream, [tensor._shard for tensor in packed.tensors])
     calls.run_in_turn(actors, _keep, _keep_async, ticket.connection.id, ticket.number, method, packed.data)
     ticket.lend(actors, outputs, mutated, prediction.specs or ())
     return result

@@ -2,11 +2,11 @@
 
 A command is a plain tuple, because those pickle fastest:
 
-    (kind, lane, number, site, inputs, outputs, mutated, detail)
+    (kind, mesh stream, number, site, inputs, outputs, mutated, detail)
 
-It runs on the ranks and stream of its lane. Numbers give the one order in which all commands were issued, which keeps
-collectives matched. The site names the controller's stack. If a command fails, or any of its inputs has, so do its
-outputs and the storages of what it mutates. A tensor has failed on its mesh if it has on any rank of that.
+It runs on one stream of one mesh. Numbers give the one order in which all commands were issued, which keeps collectives
+matched. The site names the controller's stack. If a command fails, or any of its inputs has, so do its outputs and the
+storages of what it mutates. A tensor has failed on its mesh if it has on any rank of that.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ from monarch_hpc.shape import Shape, Slice
 
 Ref = tuple[Any, Any]  # A shard's name, and its storage's.
 Layout = tuple[tuple[str, ...], tuple[int, ...], tuple[int, ...], int]  # A mesh: names, sizes, strides and offset.
-LaneId = tuple[Layout, int, str]  # A mesh, and a stream's number and name.
-Command = tuple[int, LaneId, Any, int, Sequence[Ref], Sequence[Ref], Sequence[Ref], Any]
+MeshStreamId = tuple[Layout, int, str]  # A mesh, and a stream's number and name.
+Command = tuple[int, MeshStreamId, Any, int, Sequence[Ref], Sequence[Ref], Sequence[Ref], Any]
 
 # Each kind, and its detail.
 OP = 0  # A pickled `Recipe`, and the numbers that go in its slots.
@@ -36,7 +36,7 @@ FREE = 1  # None. The inputs are forgotten.
 CALL = 2  # A `Call`.
 REDUCE = 3  # A `Reduction`. A second input takes the result.
 SEND = 4  # A `Transfer`.
-HANDOVER = 5  # The lane that waits for this one to get here, and then has the outputs as aliases of the inputs.
+HANDOVER = 5  # The mesh stream that waits for this one to get here, and then has the outputs as aliases of the inputs.
 ALIAS = 6  # None. The last inputs become the outputs, and the others pass on only their failures.
 LEND = 7  # A `Loan`.
 DEFINE = 8  # A `Recording` that gets the command's number.
@@ -46,7 +46,7 @@ FETCH = 11  # A `Call`, whose ranks answer.
 SET = 12  # A function and its arguments, which change the workers' state. It runs after and before all their streams.
 
 
-ADRIFT = 1 << 50  # An offset beyond any real one, which views of views keep.
+UNKNOWN_OFFSET = 1 << 50  # An offset beyond any real one, which views of views keep.
 
 
 class Effect(enum.IntEnum):
@@ -93,9 +93,9 @@ class Spec(NamedTuple):
         return tensor
 
     @property
-    def is_adrift(self) -> bool:
+    def has_unknown_offset(self) -> bool:
         """Whether it is a view whose offset only the ranks know."""
-        return self.offset >= ADRIFT
+        return self.offset >= UNKNOWN_OFFSET
 
     def extent(self) -> tuple[int, int]:
         """Return the range of the storage's bytes over which the tensor lies."""
@@ -148,7 +148,7 @@ class Reduction(NamedTuple):
 
 class Transfer(NamedTuple):
     senders: Layout | None  # With None, only a failure travels.
-    target: LaneId
+    target: MeshStreamId
     spec: Spec
 
 
@@ -284,7 +284,7 @@ def expand(recording: Recording, replay: Command) -> Iterator[Command]:
     known = dict(zip((*recording.parameters, *recording.results), (*arguments, *results), strict=True))
     storages = {recorded[1]: actual[1] for recorded, actual in known.items()}
     count = len(recording.commands)
-    for index, (kind, lane, _, site, inputs, outputs, mutated, detail) in enumerate(recording.commands):
+    for index, (kind, mesh_stream, _, site, inputs, outputs, mutated, detail) in enumerate(recording.commands):
         inputs = tuple(map(known.get, inputs, inputs))
         for ref in outputs:
             if ref not in known:
@@ -292,4 +292,4 @@ def expand(recording: Recording, replay: Command) -> Iterator[Command]:
                     storages.setdefault(ref[1], (number, ref[1]))
                 known[ref] = ((number, ref[0]), storages.get(ref[1], ref[1]))
         outputs, mutated = tuple(map(known.get, outputs, outputs)), tuple(map(known.get, mutated, mutated))
-        yield kind, lane, number + index / count, site, inputs, outputs, mutated, detail
+        yield kind, mesh_stream, number + index / count, site, inputs, outputs, mutated, detail

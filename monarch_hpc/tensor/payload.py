@@ -18,7 +18,7 @@ from monarch_hpc.tensor.engine.shape_cache import locally
 class GroupHandle:
     """What becomes a process group on the workers."""
 
-    def _identity(self, lane: Any) -> Any:
+    def _identity(self, mesh_stream: Any) -> Any:
         raise NotImplementedError
 
 

@@ -30,7 +30,7 @@ from monarch_hpc.tensor.serialization import (
     loading,  # noqa: F401  (they add patches)
 )
 from monarch_hpc.tensor.values.generators import Generators
-from monarch_hpc.tensor.values.mirrors import Mirrors
+from monarch_hpc.tensor.values.mirrors import MemoryMirrors
 from monarch_hpc.tensor.without_gpu import devices  # noqa: F401  (they add patches)
 
 _shared: dict[str, Engine] = {}  # By group of procs, the engine that `procs.activate()` uses.
@@ -56,7 +56,7 @@ def spawn_tensor_engine(procs: ProcMesh) -> DeviceMesh:
     connection, group = Connection(procs), group_of(procs)
     mesh = start_engine(shape_of(procs), connection)
     engine = mesh.client
-    engine.is_here, engine.mirrors = connection.is_here, Mirrors()
+    engine.is_here, engine.mirrors = connection.is_here, MemoryMirrors()
     engine.generators = None if engine.is_here else Generators(mesh)
 
     def forget() -> None:

@@ -81,8 +81,8 @@ def measure(mesh: DeviceMesh, program: dict[str, Work], network: NetworkConfig) 
 
 def _time_calls(calls: dict[str, CallFunction], everyone: Any) -> dict[str, Any]:
     """Take the ops in turn and on all ranks at once, as a program does: caches and shared cores change their times."""
-    hub = active.worker.shards.hub
-    idle, times = hub.idle_group((hub.rank,)), dict[str, Any]({key: [] for key in calls})
+    registry = active.worker.shards.registry
+    idle, times = registry.idle_group((registry.rank,)), dict[str, Any]({key: [] for key in calls})
     with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_available() else []):
         for key, work in list(calls.items()) * (1 + _ROUNDS):
             try:
@@ -94,7 +94,7 @@ def _time_calls(calls: dict[str, CallFunction], everyone: Any) -> dict[str, Any]
                     times[key].append(timed(run)[1])
             except Exception as error:
                 times[key] = summary(error)
-    hub.unregister(idle)
+    registry.unregister(idle)
     return {key: found if isinstance(found, str) else found[1:] for key, found in times.items()}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from monarch_hpc.simulator.cohorts import Cohort, Event
+from monarch_hpc.simulator.cohorts import Cohort, TraceEvent
 from monarch_hpc.simulator.timeline import Step
 from monarch_hpc.simulator.views.report import duration
 from monarch_hpc.simulator.views.traces import device_name
@@ -38,9 +38,9 @@ def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
     return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(text)}</text>'
 
 
-def _bars(events: Sequence[Event], scale: float, y: int) -> Iterator[str]:
+def _bars(events: Sequence[TraceEvent], scale: float, y: int) -> Iterator[str]:
     """Events of one activity that touch become one bar."""
-    bars: list[Event] = []
+    bars: list[TraceEvent] = []
     for event in events:
         if bars and bars[-1].activity == event.activity and (event.start - bars[-1].end) * scale < 0.2:
             bars[-1] = bars[-1]._replace(end=event.end)

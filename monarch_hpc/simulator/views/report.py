@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from monarch_hpc.simulator.cohorts import Cohort, Event
+from monarch_hpc.simulator.cohorts import Cohort, TraceEvent
 from monarch_hpc.simulator.timeline import Step
 
-_MOST_ROWS, _MOST_LINES, _MOST_SPANS = 16, 8, 4
+_MOST_ROWS, _MOST_LINES, _MOST_RANGES = 16, 8, 4
 
 
 class RankReport(NamedTuple):
@@ -44,7 +44,9 @@ class Report:
         text.append(f"{'peak MB':>12}{'compute':>10}{'communication':>15}{'waiting':>10}  ranks")
         for rank, ranks in rows[:_MOST_ROWS]:
             compute, communication, waiting = (time / (self.seconds or 1) for time in rank[1:])
-            text.append(f"{rank.peak_mb:12,.1f}{compute:10.1%}{communication:15.1%}{waiting:10.1%}  {spans(ranks)}")
+            text.append(
+                f"{rank.peak_mb:12,.1f}{compute:10.1%}{communication:15.1%}{waiting:10.1%}  {short_ranks(ranks)}"
+            )
         if rows[_MOST_ROWS:]:
             text.append(f"The other {sum(len(ranks) for _, ranks in rows[_MOST_ROWS:])} ranks need no more memory.")
         text += ["", "Lines that cost most, with their backward ops:"]
@@ -58,7 +60,7 @@ def duration(seconds: float) -> str:
     return f"{seconds * factor:.4g} {unit}"
 
 
-def spans(ranks: Sequence[int]) -> str:
+def short_ranks(ranks: Sequence[int]) -> str:
     """Return sorted ranks as in "0-3,8", cut short if that is long."""
     runs: list[list[int]] = []
     for rank in ranks:
@@ -66,11 +68,11 @@ def spans(ranks: Sequence[int]) -> str:
             runs[-1][1] = rank
         else:
             runs.append([rank, rank])
-    text = ",".join(f"{first}-{last}" if first < last else str(first) for first, last in runs[:_MOST_SPANS])
-    return f"{text},... ({len(ranks)} ranks)" if runs[_MOST_SPANS:] else text
+    text = ",".join(f"{first}-{last}" if first < last else str(first) for first, last in runs[:_MOST_RANGES])
+    return f"{text},... ({len(ranks)} ranks)" if runs[_MOST_RANGES:] else text
 
 
-def _covered(events: Sequence[Event], *activities: str) -> int:
+def _covered(events: Sequence[TraceEvent], *activities: str) -> int:
     """Return the time during which any stream does one of some activities."""
     total = reached = 0
     for start, end in sorted((event.start, event.end) for event in events if event.activity in activities):

@@ -6,16 +6,16 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from monarch_hpc.simulator.cohorts import Cohort, Event
+from monarch_hpc.simulator.cohorts import Cohort, TraceEvent
 from monarch_hpc.simulator.command_history import Origin
 from monarch_hpc.simulator.timeline import Step
-from monarch_hpc.simulator.views.report import spans
+from monarch_hpc.simulator.views.report import short_ranks
 
 _MOST_FRAMES = 6
 
 
 def device_name(cohort: Cohort, grouped: bool) -> str:
-    return f"Device {cohort.ranks[0]}" + (f" [{spans(cohort.ranks)}]" if grouped else "")
+    return f"Device {cohort.ranks[0]}" + (f" [{short_ranks(cohort.ranks)}]" if grouped else "")
 
 
 def chrome_trace(step: Step, grouped: bool, with_workers: bool) -> dict[str, Any]:
@@ -33,7 +33,7 @@ def chrome_trace(step: Step, grouped: bool, with_workers: bool) -> dict[str, Any
     return {"traceEvents": events}
 
 
-def _process(pid: int, name: str, events: Sequence[Event]) -> Iterator[dict[str, Any]]:
+def _process(pid: int, name: str, events: Sequence[TraceEvent]) -> Iterator[dict[str, Any]]:
     yield {"name": "process_name", "ph": "M", "pid": pid, "tid": 0, "args": {"name": name}}
     threads = {stream: index for index, stream in enumerate(sorted({event.stream for event in events}), 1)}
     for stream, tid in threads.items():

@@ -20,7 +20,7 @@ _TALLY = (
 _LOAD = re.compile(rf"^LOAD_(?:DEREF|GLOBAL) (\w+)\n(?=({_TALLY})?)", re.MULTILINE)
 
 
-class Facts(NamedTuple):
+class CodeFacts(NamedTuple):
     """Of some code, and the code that is nested in it."""
 
     names: frozenset[str]  # Of attributes, globals and modules, and the strings that could be one.
@@ -45,13 +45,13 @@ def _returns_value(code: CodeType) -> bool:
 
 
 @functools.lru_cache(4096)
-def facts_of(code: CodeType) -> Facts:
+def facts_of(code: CodeType) -> CodeFacts:
     every = [one for one in _instructions(code) if one.opname != "EXTENDED_ARG"]
     named = [one for one in every if type(one.argval) is str and (one.opcode in dis.hasname or "CONST" in one.opname)]
     assigned = {one.argval for one in named if one.opname == "STORE_GLOBAL"}
     loads = _LOAD.findall("".join(f"{one.opname} {one.argval}\n" for one in every))
     tuples = [one.argval for one in every if type(one.argval) is tuple]  # Such as the names in a class pattern.
-    return Facts(
+    return CodeFacts(
         frozenset([*(one.argval for one in named), *(part for parts in tuples for part in parts if type(part) is str)]),
         tuple(name for name in globals_used_by(code) if name not in assigned),
         frozenset(one.argval for one in named if one.opname == "IMPORT_NAME"),

@@ -205,9 +205,9 @@ def _with_cells(function: Any, contents: dict[int, Any]) -> Any:
     if not contents:
         return function
     cells = [type(cell)(contents[i]) if i in contents else cell for i, cell in enumerate(function.__closure__)]
-    twin = type(function)(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells))
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
+    clone = type(function)(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells))
+    clone.__kwdefaults__ = function.__kwdefaults__
+    return clone
 
 
 def grad_function(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -226,7 +226,7 @@ def grad_function(function: Callable[..., Any]) -> Callable[..., Any]:
 _OF_CONTEXT = ("needs_input_grad", "_constants", "_materializes")
 
 
-class _Context:
+class _FunctionContext:
     """What an `autograd.Function` gets as `ctx` on a worker."""
 
     def __init__(self, **attributes: Any) -> None:
@@ -243,7 +243,7 @@ class _Context:
 
 
 def _forward(kind: Any, needs: tuple[bool, ...], args: Sequence[Any]) -> Any:
-    ctx = _Context(needs_input_grad=needs)
+    ctx = _FunctionContext(needs_input_grad=needs)
     args = [arg.requires_grad_() if need else arg for arg, need in zip(args, needs, strict=True)]
     with torch.no_grad():
         if kind.setup_context is torch.autograd.Function.setup_context:
@@ -259,7 +259,7 @@ def _forward(kind: Any, needs: tuple[bool, ...], args: Sequence[Any]) -> Any:
 
 def _backward(kind: Any, attributes: dict[str, Any], grads: Sequence[Any]) -> Any:
     with torch.no_grad():
-        results = kind.backward(_Context(**attributes), *grads)
+        results = kind.backward(_FunctionContext(**attributes), *grads)
     results = results if isinstance(results, tuple) else (results,)
     return [() if grad is None else (grad,) for grad in results]
 

@@ -16,7 +16,7 @@ from monarch_hpc.tensor.api import streams  # noqa: F401  (streams: the main one
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import Layout, Spec, layout_of, peers, place_in, ranks_of
 from monarch_hpc.tensor.dispatch.activation import Activation, deactivate
-from monarch_hpc.tensor.engine.client import Engine, Lane, Shard, active, new_number, thread_key_of
+from monarch_hpc.tensor.engine.client import Engine, MeshStream, Shard, active, mesh_stream_of, new_number
 from monarch_hpc.tensor.engine.shape_cache import meta_of
 from monarch_hpc.tensor.payload import GroupHandle
 from monarch_hpc.tensor.values.movement import Dims, dims_in
@@ -30,7 +30,7 @@ class DeviceMesh(Mesh):
 
     def __init__(self, client: Engine, shape: Shape) -> None:
         self.client, self._shape, self._layout = client, shape, layout_of(shape)
-        self._lanes: dict[Any, Lane] = {}
+        self._mesh_streams: dict[Any, MeshStream] = {}
 
     def _view(self, shape: Shape) -> DeviceMesh:
         return view_of(self.client, shape)
@@ -80,13 +80,13 @@ class DeviceMesh(Mesh):
 
     def rank(self, dims: Dims) -> Tensor:
         """Return each rank's coordinate, or its row-major index over several dimensions, on the active mesh."""
-        names, lane = dims_in(self, dims), thread_key_of(active.mesh, active.stream)
-        if lane.engine is not self.client or not self._holds(lane.mesh):
+        names, mesh_stream = dims_in(self, dims), mesh_stream_of(active.mesh, active.stream)
+        if mesh_stream.engine is not self.client or not self._holds(mesh_stream.mesh):
             raise ValueError(
-                f"The active mesh {lane.mesh!r} has ranks that {self!r} has not. Activate a slice of that."
+                f"The active mesh {mesh_stream.mesh!r} has ranks that {self!r} has not. Activate a slice of that."
             )
-        shard = Shard(_INDEX, lane)
-        issue_call(lane, call_sites.here(), _index_over, (self._layout, names), shard, "rank")
+        shard = Shard(_INDEX, mesh_stream)
+        issue_call(mesh_stream, call_sites.here(), _index_over, (self._layout, names), shard, "rank")
         return wrap(shard)
 
     @property
@@ -159,7 +159,7 @@ class RemoteProcessGroup(GroupHandle):
     def __init__(self, device_mesh: DeviceMesh, dims: tuple[str, ...]) -> None:
         self.device_mesh, self.dims, self._number = device_mesh, dims, new_number()
         self._drop = weakref.finalize(
-            self, device_mesh.client.forget, thread_key_of(device_mesh, active.stream), self._number
+            self, device_mesh.client.forget, mesh_stream_of(device_mesh, active.stream), self._number
         )
 
     def size(self) -> int:
@@ -169,18 +169,18 @@ class RemoteProcessGroup(GroupHandle):
         """Close the group on the workers. Collecting the handle does too."""
         self._drop()
 
-    def _identity(self, lane: Lane) -> tuple[int, Layout, tuple[str, ...]]:
+    def _identity(self, mesh_stream: MeshStream) -> tuple[int, Layout, tuple[str, ...]]:
         if not self._drop.alive:
             raise TypeError("DROPPED: this process group has been dropped. Make another with process_group().")
-        layout, ranks = self.device_mesh._layout, set(ranks_of(lane.id[0]))
-        is_whole = lane.mesh is self.device_mesh or (
-            self.device_mesh.client is lane.engine
-            and self.device_mesh._holds(lane.mesh)
+        layout, ranks = self.device_mesh._layout, set(ranks_of(mesh_stream.id[0]))
+        is_whole = mesh_stream.mesh is self.device_mesh or (
+            self.device_mesh.client is mesh_stream.engine
+            and self.device_mesh._holds(mesh_stream.mesh)
             and all(ranks.issuperset(peers(layout, self.dims, rank)) for rank in ranks)
         )
         if not is_whole:
             raise TypeError(
-                f"WRONG_MESH: a call on {lane.mesh!r} would leave out members of its group over {self.dims}."
+                f"WRONG_MESH: a call on {mesh_stream.mesh!r} would leave out members of its group over {self.dims}."
             )
         return self._number, layout, self.dims
 

@@ -121,7 +121,7 @@ class Remote:
 
     def _learning(self, invocation: Invocation) -> Any:
         """Wait for the first call of a signature, and for later ones unless shapes alone say what they return."""
-        engine, key = invocation.lane.engine, _signature(invocation)
+        engine, key = invocation.mesh_stream.engine, _signature(invocation)
         known, is_new = engine.trials, key not in engine.trials
         if is_new and len(known) >= _MOST_SIGNATURES:
             del known[next(iter(known))]
@@ -148,7 +148,7 @@ class Remote:
         return self._call(self._invocation(args, kwargs))
 
     def _call(self, invocation: Invocation) -> Future[ValueMesh[Any]]:
-        whole = invocation.lane.mesh
+        whole = invocation.mesh_stream.mesh
         mesh = whole if active.mesh is None else active.mesh
         if mesh.client is not whole.client or not whole._holds(mesh):
             raise ValueError(f"The active mesh {mesh!r} is no slice of {whole!r}, where the arguments are.")
@@ -157,7 +157,7 @@ class Remote:
 
     def call_one(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         invocation = self._invocation(args, kwargs)
-        if len(mesh := invocation.lane.mesh if active.mesh is None else active.mesh) != 1:
+        if len(mesh := invocation.mesh_stream.mesh if active.mesh is None else active.mesh) != 1:
             raise ValueError(f"call_one needs a mesh of one rank, but has {mesh.extent}. Slice it, or use call.")
         return then(self._call(invocation), lambda values: values.get(0))
 
@@ -186,7 +186,7 @@ def _signature(invocation: Invocation) -> Any:
     digest = hashlib.blake2b(invocation.call.payload, digest_size=16).digest()
     tensors = tuple((tensor._shard.meta, tensor.requires_grad) for tensor in invocation.tensors)
     groups = tuple(group[1:] for group in invocation.call.groups)
-    return digest, tensors, invocation.sharing, groups, invocation.lane.id[0], torch.get_default_dtype()
+    return digest, tensors, invocation.sharing, groups, invocation.mesh_stream.id[0], torch.get_default_dtype()
 
 
 def remote(function: Any = None, *, propagate: Any = None) -> Any:
@@ -215,11 +215,11 @@ def fetch_shard(obj: Any, shard: dict[str, int] | None = None, **coordinates: in
     """Return a future of a pytree, with one rank's shard, on the CPU, in place of each distributed tensor."""
     found, build = propagation.split(obj, Tensor)
     invocation = Invocation("fetch_shard", _listed, found, {}, Effect.READS)
-    lane, rank = invocation.lane, invocation.rank_at({**(shard or {}), **coordinates})
+    mesh_stream, rank = invocation.mesh_stream, invocation.rank_at({**(shard or {}), **coordinates})
     answers = invocation.ask(rank, lambda: zeros_for(found))
     if found:
         return then(answers, lambda values: build(values[0]))
-    streams = lane.engine.backend.catch_up(lane.id)
+    streams = mesh_stream.engine.backend.catch_up(mesh_stream.id)
     return following(streams, lambda: (wait(streams), obj)[1])
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import HANDOVER
-from monarch_hpc.tensor.engine.checks import lane_for, misuse
-from monarch_hpc.tensor.engine.client import Active, Aliases, Shard, active, new_number, setting, thread_key_of
+from monarch_hpc.tensor.engine.checks import mesh_stream_for, misuse
+from monarch_hpc.tensor.engine.client import ActiveState, Aliases, Shard, active, mesh_stream_of, new_number, setting
 from monarch_hpc.tensor.values.tensor import Tensor, wrap
 
 
@@ -40,8 +40,8 @@ class Stream:
         owner = getattr(getattr(tensor, "_shard", None), "aliases", None)
         if mutable and owner and owner.loans:
             raise RuntimeError("This tensor is already lent, so it cannot be borrowed mutably. Drop that borrow first.")
-        with setting("stream", owner.lane.stream if owner else self):
-            lane_for("borrow", [tensor], mutated=(0,) * mutable)
+        with setting("stream", owner.mesh_stream.stream if owner else self):
+            mesh_stream_for("borrow", [tensor], mutated=(0,) * mutable)
         borrow = Borrow(tensor._shard, self, mutable)
         return wrap(borrow._shard).requires_grad_(tensor.requires_grad), borrow  # type: ignore[return-value]
 
@@ -56,10 +56,12 @@ class Borrow:
 
     def __init__(self, lent: Shard, stream: Stream, mutable: bool) -> None:
         owner, site = lent.aliases, call_sites.here()
-        aliases = Aliases(thread_key_of(owner.lane.mesh, stream), owner.storage)
-        self._lent, self._shard, self._site = lent, Shard(lent.meta, aliases.lane, aliases), site
+        aliases = Aliases(mesh_stream_of(owner.mesh_stream.mesh, stream), owner.storage)
+        self._lent, self._shard, self._site = lent, Shard(lent.meta, aliases.mesh_stream, aliases), site
         self._owner, self._aliases, aliases.lender = owner, aliases, owner.lender or owner
-        owner.lane.engine.issue(HANDOVER, owner.lane, site, [lent], [self._shard], (), aliases.lane.id)
+        owner.mesh_stream.engine.issue(
+            HANDOVER, owner.mesh_stream, site, [lent], [self._shard], (), aliases.mesh_stream.id
+        )
         owner.loans += 1
         owner.constant = None
         owner.no_write = owner.no_write or ("MUTATING_BORROW", site)
@@ -81,9 +83,9 @@ class Borrow:
         if not self._is_open:
             return
         self._is_open = False
-        owner, lane = self._owner, self._aliases.lane
+        owner, mesh_stream = self._owner, self._aliases.mesh_stream
         self._aliases.drop(site)
-        lane.engine.post((HANDOVER, lane.id, 0, site, (), (), (), owner.lane.id))
+        mesh_stream.engine.post((HANDOVER, mesh_stream.id, 0, site, (), (), (), owner.mesh_stream.id))
         owner.loans -= 1
         if not owner.loans and not owner.is_dropped:
             owner.no_read = None
@@ -97,13 +99,13 @@ class Borrow:
         self.drop()
 
     def __del__(self) -> None:
-        if self._is_open and not self._owner.lane.engine.is_over:
+        if self._is_open and not self._owner.mesh_stream.engine.is_over:
             self._end(self._site)
             warnings.warn(f"A borrow was never dropped. It was made at:\n{call_sites.text(self._site)}", stacklevel=2)
 
 
-Active.stream = Stream("main")
-Active.stream._number = 0
+ActiveState.stream = Stream("main")
+ActiveState.stream._number = 0
 
 
 def get_active_stream() -> Stream:

@@ -31,7 +31,7 @@ from monarch_hpc.tensor.worker.outcomes import version_of
 from monarch_hpc.torch_internals import tree_flatten, tree_leaves
 
 _MOST_SIGNATURES, _MOST_VARIANTS = 256, 8
-_PATIENCE = 8  # After so many recordings in a row with no replay, it records ever more rarely.
+_MOST_MISSES = 8  # After so many recordings in a row with no replay, it records ever more rarely.
 _LONGEST_PAUSE = 64
 
 
@@ -53,7 +53,7 @@ def _layouts(tensors: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(
         one if one is None else (
             one._shard.meta,
-            one._shard.aliases.lane,
+            one._shard.aliases.mesh_stream,
             first.setdefault(one._shard.aliases.storage, index),
             one.requires_grad,
         )
@@ -158,7 +158,7 @@ class _Variant:
                 made = [grad for _, grad in changed if grad is not None]
                 is_repeatable = (
                     recorder.is_whole
-                    and bool(recorder.lanes)
+                    and bool(recorder.mesh_streams)
                     and self.guards.check()[0]
                     and arguments.are_unchanged()
                     and shards == [one._shard for one in used]
@@ -226,7 +226,7 @@ class _Signature:
             self._pause -= 1
             return False
         self._misses += 1
-        self._pause = min(max(self._misses - _PATIENCE, 0) ** 2, _LONGEST_PAUSE)
+        self._pause = min(max(self._misses - _MOST_MISSES, 0) ** 2, _LONGEST_PAUSE)
         return True
 
 

@@ -106,7 +106,7 @@ def _slot(holder: Any, slot: Any) -> tuple[Any, ...]:
         return (_ABSENT,)
 
 
-def _make_up(reference: Callable[[], Any]) -> tuple[Any, ...]:
+def _class_and_dict(reference: Callable[[], Any]) -> tuple[Any, ...]:
     return type(value := reference()), getattr(value, "__dict__", None)
 
 
@@ -325,7 +325,7 @@ class _Walk:
         with contextlib.suppress(AttributeError):
             attributes = object.__getattribute__(value, "__dict__")
             if is_passive and kind.__weakrefoffset__ and kind.__eq__ is object.__eq__:  # Others may be copies.
-                self._guards._readers.append(functools.partial(_make_up, weakref.ref(value)))
+                self._guards._readers.append(functools.partial(_class_and_dict, weakref.ref(value)))
             if is_passive and not in_library:
                 self._watch_namespace(attributes)
             else:

@@ -13,7 +13,7 @@ from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import Command, Recording, Ref, Spec, Transfer
 from monarch_hpc.tensor.engine.checks import Problems, misuse
-from monarch_hpc.tensor.engine.client import Aliases, Block, Engine, Lane, Shard, active, new_number, setting
+from monarch_hpc.tensor.engine.client import Aliases, Block, Engine, MeshStream, Shard, active, new_number, setting
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.values.tensor import Tensor, wrap
 
@@ -21,13 +21,13 @@ _TOKEN = Spec((0,), (1,), 0, torch.uint8, "cpu", 0)
 _MAKE_TOKEN = kinds.Call("compile", Packer((torch.empty, (0,), {"dtype": torch.uint8})).data, specs=(_TOKEN,))
 
 
-class _Held(Block):
+class _HeldBlock(Block):
     def __init__(self) -> None:
         super().__init__()
         self.made: weakref.WeakSet[Shard] = weakref.WeakSet()
         self.is_whole = True  # It still holds all its commands.
 
-    def add(self, command: Command, lane: Lane, inputs: Sequence[Shard], outputs: Sequence[Shard]) -> None:
+    def add(self, command: Command, mesh_stream: MeshStream, inputs: Sequence[Shard], outputs: Sequence[Shard]) -> None:
         self.commands.append(command)
         self.made.update(outputs)
 
@@ -56,7 +56,7 @@ def coalescing() -> Iterator[None]:
     if active.block:
         yield
         return
-    block = _Held()
+    block = _HeldBlock()
     try:
         with setting("block", block):
             yield
@@ -66,17 +66,17 @@ def coalescing() -> Iterator[None]:
         raise
 
 
-class Recorder(_Held):
+class Recorder(_HeldBlock):
     def __init__(self) -> None:
         super().__init__()
         self.own: set[Ref] = set()
         self.captured: dict[Ref, Shard] = {}
-        self.lanes: dict[kinds.LaneId, Lane] = {}
+        self.mesh_streams: dict[kinds.MeshStreamId, MeshStream] = {}
 
-    def add(self, command: Command, lane: Lane, inputs: Sequence[Shard], outputs: Sequence[Shard]) -> None:
-        super().add(command, lane, inputs, outputs)
-        self.lanes.update((shard.aliases.lane.id, shard.aliases.lane) for shard in outputs)
-        self.lanes[lane.id] = lane
+    def add(self, command: Command, mesh_stream: MeshStream, inputs: Sequence[Shard], outputs: Sequence[Shard]) -> None:
+        super().add(command, mesh_stream, inputs, outputs)
+        self.mesh_streams.update((shard.aliases.mesh_stream.id, shard.aliases.mesh_stream) for shard in outputs)
+        self.mesh_streams[mesh_stream.id] = mesh_stream
         self.captured.update((shard.ref, shard) for shard in inputs if shard.ref not in self.own)
         self.own.update(shard.ref for shard in outputs)
 
@@ -89,17 +89,19 @@ class Program:
         self._parameters = tuple(shard.ref for shard in parameters)
         if barred := {id(one): why for one in results if (why := one._shard.aliases.no_read)}:
             raise misuse(f"the result of {self._name}", results, {}, barred)
-        returned = [Shard(one._shard.meta, one._shard.aliases.lane, one._shard.aliases) for one in results]
+        returned = [Shard(one._shard.meta, one._shard.aliases.mesh_stream, one._shard.aliases) for one in results]
         for tensor, shard in zip(results, returned, strict=True):
-            lane = shard.aliases.lane
-            lane.engine.issue(kinds.ALIAS, lane, 0, [tensor._shard], [shard], (), None)
+            mesh_stream = shard.aliases.mesh_stream
+            mesh_stream.engine.issue(kinds.ALIAS, mesh_stream, 0, [tensor._shard], [shard], (), None)
         # Whose storage each result shares: a parameter's, by index; a captured tensor's; or, by a new key, nobody's.
         owners: dict[Aliases, Any] = {shard.aliases: shard.aliases for shard in recorder.captured.values()}
         owners.update((shard.aliases, index) for index, shard in enumerate(parameters))
-        self._results = [(one.meta, one.aliases.lane, owners.setdefault(one.aliases, object())) for one in returned]
+        self._results = [
+            (one.meta, one.aliases.mesh_stream, owners.setdefault(one.aliases, object())) for one in returned
+        ]
         given, own = set(self._parameters), recorder.own
         self.captured = [shard for shard in recorder.captured.values() if shard.ref not in given]
-        self._kept, self._lanes, self._draws = recorder.kept, recorder.lanes, recorder.draws
+        self._kept, self._mesh_streams, self._draws = recorder.kept, recorder.mesh_streams, recorder.draws
         body: list[Command] = []
         for command in list(recorder.commands):
             if command[0] == kinds.FREE:
@@ -112,14 +114,14 @@ class Program:
         self._used = set(recorder.captured)
         self._written = {ref[1] for command in body for ref in command[6]}
         outside = [shard for shard in (*parameters, *self.captured) if shard.ref[1] in self._written]
-        whole = _all_or_nothing(body, list(self._lanes), returned, outside)
+        whole = _all_or_nothing(body, list(self._mesh_streams), returned, outside)
         self.recording = Recording(self._parameters, tuple(shard.ref for shard in returned), whole)
 
     def outline(self) -> list[tuple[Any, int]]:
         """Return what each command does, free of the names of this one run, and its site."""
         names = {ref: index for index, ref in enumerate(self._parameters)}
         lines = []
-        for kind, lane, _, site, inputs, outputs, _, detail in self.recording.commands:
+        for kind, mesh_stream, _, site, inputs, outputs, _, detail in self.recording.commands:
             if kind != kinds.FREE:
                 for ref in outputs:
                     names.setdefault(ref, len(names))
@@ -127,7 +129,7 @@ class Program:
                     detail = (kinds.load_recipe(detail[0]), repr(detail[1]))
                 elif kind == kinds.CALL:
                     detail = detail._replace(groups=[group[1:] for group in detail.groups])
-                lines.append(((kind, lane, [names.get(ref, ref) for ref in inputs], detail), site))
+                lines.append(((kind, mesh_stream, [names.get(ref, ref) for ref in inputs], detail), site))
         return lines
 
     def replay(self, shards: list[Shard]) -> list[Tensor]:
@@ -145,11 +147,11 @@ class Program:
             read.append(shard)
             if recorded[1] in self._written:
                 written.append(shard)
-        lane = next(iter(self._lanes.values()))
-        engine: Engine = lane.engine
+        mesh_stream = next(iter(self._mesh_streams.values()))
+        engine: Engine = mesh_stream.engine
         if not self._number:
-            engine.queue.append((kinds.DEFINE, lane.id, number := new_number(), 0, (), (), (), self.recording))
-            weakref.finalize(self, engine.forget, lane, number)
+            engine.queue.append((kinds.DEFINE, mesh_stream.id, number := new_number(), 0, (), (), (), self.recording))
+            weakref.finalize(self, engine.forget, mesh_stream, number)
             self._number = number
         if engine.mirrors:
             engine.mirrors.before(read, written)
@@ -164,39 +166,45 @@ class Program:
             outputs.append(Shard(meta, where, known))
             fresh[owner] = outputs[-1].aliases
         engine.room -= len(self.recording.commands)
-        engine.issue(kinds.REPLAY, lane, call_sites.here(), shards, outputs, (), self._number)
+        engine.issue(kinds.REPLAY, mesh_stream, call_sites.here(), shards, outputs, (), self._number)
         if engine.mirrors:
             engine.mirrors.after(written)
         return list(map(wrap, outputs))
 
 
 def _all_or_nothing(
-    body: list[Command], lanes: list[kinds.LaneId], results: list[Shard], mutated: list[Shard]
+    body: list[Command], mesh_streams: list[kinds.MeshStreamId], results: list[Shard], mutated: list[Shard]
 ) -> tuple[Command, ...]:
     """Make any failure fail all results and all that is mutated, and free whatever else the body has made.
 
-    Each lane gets a token that all its commands count as mutated. At the end, the lanes merge their tokens.
+    Each mesh stream gets a token that all its commands count as mutated. At the end, the tokens are merged.
     """
-    tokens: dict[kinds.LaneId, Ref] = {lane: (number := new_number(), number) for lane in lanes}
-    commands: list[Command] = [(kinds.CALL, lane, 0, 0, (), [ref], (), _MAKE_TOKEN) for lane, ref in tokens.items()]
-    homes = {ref: lane for lane, ref in tokens.items()}  # Of all that is alive.
-    for kind, lane, number, site, inputs, outputs, writes, detail in body:
-        home = detail.target if kind == kinds.SEND else detail if kind == kinds.HANDOVER else lane
+    tokens: dict[kinds.MeshStreamId, Ref] = {
+        mesh_stream: (number := new_number(), number) for mesh_stream in mesh_streams
+    }
+    commands: list[Command] = [
+        (kinds.CALL, mesh_stream, 0, 0, (), [ref], (), _MAKE_TOKEN) for mesh_stream, ref in tokens.items()
+    ]
+    homes = {ref: mesh_stream for mesh_stream, ref in tokens.items()}  # Of all that is alive.
+    for kind, mesh_stream, number, site, inputs, outputs, writes, detail in body:
+        home = detail.target if kind == kinds.SEND else detail if kind == kinds.HANDOVER else mesh_stream
         homes.update(dict.fromkeys(outputs, home))
         for ref in inputs if kind == kinds.FREE else ():
             homes.pop(ref, None)
         writes = [*writes, tokens[home]] if home in tokens and kind != kinds.FREE else writes
-        commands.append((kind, lane, number, site, inputs, outputs, writes, detail))
-    pairs = [(lane, lanes[0]) for lane in lanes[1:]] + [(lanes[0], lane) for lane in lanes[1:]]
+        commands.append((kind, mesh_stream, number, site, inputs, outputs, writes, detail))
+    pairs = [(mesh_stream, mesh_streams[0]) for mesh_stream in mesh_streams[1:]] + [
+        (mesh_streams[0], mesh_stream) for mesh_stream in mesh_streams[1:]
+    ]
     for source, target in pairs:
         commands.append(
             (kinds.SEND, source, 0, 0, [tokens[source]], (), [tokens[target]], Transfer(None, target, _TOKEN))
         )
     returned = {shard.ref for shard in results}
-    for lane, token in tokens.items():
-        outputs = [shard.ref for shard in results if shard.aliases.lane.id == lane]
-        writes = [shard.ref for shard in mutated if shard.aliases.lane.id == lane]
-        commands.append((kinds.ALIAS, lane, 0, 0, [token, *outputs], outputs, writes, None))
-        left = [ref for ref, home in homes.items() if home == lane and ref not in returned]
-        commands.append((kinds.FREE, lane, 0, 0, left, (), (), None))
+    for mesh_stream, token in tokens.items():
+        outputs = [shard.ref for shard in results if shard.aliases.mesh_stream.id == mesh_stream]
+        writes = [shard.ref for shard in mutated if shard.aliases.mesh_stream.id == mesh_stream]
+        commands.append((kinds.ALIAS, mesh_stream, 0, 0, [token, *outputs], outputs, writes, None))
+        left = [ref for ref, home in homes.items() if home == mesh_stream and ref not in returned]
+        commands.append((kinds.FREE, mesh_stream, 0, 0, left, (), (), None))
     return tuple(commands)

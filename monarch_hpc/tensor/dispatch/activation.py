@@ -56,7 +56,11 @@ def call(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = Non
         first = next((part for part in parts if type(part) is Tensor), None)
     try:
         with torch_internals.without_subclass_functions():
-            if type(first) is not Tensor or (mesh := first._shard.aliases.lane.mesh) is active.mesh or active.stand_in:
+            if (
+                type(first) is not Tensor
+                or (mesh := first._shard.aliases.mesh_stream.mesh) is active.mesh
+                or active.stand_in
+            ):
                 return function(*args, **kwargs) if kwargs else function(*args)
             depth = len(_stack.open)
             try:
@@ -89,7 +93,7 @@ def _reraising(base: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def operator(self: Any, other: Any) -> Any:
         active.misuse = None
         is_plain = type(self) is Tensor and type(other) in _OPERANDS and torch_internals.count_function_modes() == 1
-        if is_plain and self._shard.aliases.lane.mesh is active.mesh:  # `call` would have nothing to do.
+        if is_plain and self._shard.aliases.mesh_stream.mesh is active.mesh:  # `call` would have nothing to do.
             with torch_internals.without_functions():
                 result = base(self, other)
         else:
@@ -113,16 +117,16 @@ for _entry in (dispatch, call, Tensor.__torch_dispatch__, Tensor.__add__):
 while_active.add(torch_internals.not_compiling)
 
 
-class _Stack(threading.local):
+class _Activations(threading.local):
     def __init__(self) -> None:
         self.open: list[Activation] = []
 
 
-_stack = _Stack()
+_stack = _Activations()
 _DISPATCHING, _CALLING = _Dispatching(), _Calling()
 
 
-def _switch(mode: Any, stack: torch_internals.Stack, is_on: bool) -> None:
+def _switch(mode: Any, stack: torch_internals.ModeStack, is_on: bool) -> None:
     if (mode in stack.modes()) != is_on:
         stack.push(mode) if is_on else stack.pop()
 
@@ -155,7 +159,7 @@ class Activation:
             ]  # Here the stream is known.
             while_active.acquire(self)
 
-    def _toggle(self, mode: Any, stack: torch_internals.Stack) -> None:
+    def _toggle(self, mode: Any, stack: torch_internals.ModeStack) -> None:
         is_on, modes = self._mesh is not None, stack.modes()
         if mode not in modes if is_on else modes[-1:] == [mode]:
             self._undo.append(lambda: _switch(mode, stack, not is_on))

@@ -14,9 +14,9 @@ from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import OP, Effect, fill
 from monarch_hpc.tensor.dispatch import waiting
 from monarch_hpc.tensor.engine import shape_cache
-from monarch_hpc.tensor.engine.checks import is_recorded, lane_for, refuse_inference_grad, refuse_integer_grad
-from monarch_hpc.tensor.engine.client import Lane, Shard, active, new_shards, thread_key_of
-from monarch_hpc.tensor.engine.shape_cache import OpFacts, Plan
+from monarch_hpc.tensor.engine.checks import is_recorded, mesh_stream_for, refuse_inference_grad, refuse_integer_grad
+from monarch_hpc.tensor.engine.client import MeshStream, Shard, active, mesh_stream_of, new_shards
+from monarch_hpc.tensor.engine.shape_cache import OpFacts, OpPlan
 from monarch_hpc.tensor.values import local
 from monarch_hpc.tensor.values.origins import refuse_change
 from monarch_hpc.tensor.values.tensor import Tensor, is_inference, rebind, view, wrap
@@ -28,11 +28,11 @@ _COPIES = torch.ops.aten.copy_.default, torch.ops.aten.fill_.Tensor
 _VIEW_AS_DTYPE = torch.ops.aten.view.dtype  # Unlike other views, it is an inference tensor as a new one would be.
 _default_dtype, _here = torch.get_default_dtype, call_sites.here
 _facts: dict[int, OpFacts] = {}
-_plans: dict[tuple[Any, ...], Plan] = {}
-_WAITS = Plan(b"", [], [], (), [], False, Effect.FLAGS)  # For an op whose result only the workers can tell.
+_plans: dict[tuple[Any, ...], OpPlan] = {}
+_WAITS = OpPlan(b"", [], [], (), [], False, Effect.FLAGS)  # For an op whose result only the workers can tell.
 
 
-def _scan(values: Iterable[Any], key: list[Any], tensors: list[Any], numbers: list[Any], is_loose: bool) -> None:
+def _scan(values: Iterable[Any], key: list[Any], tensors: list[Any], numbers: list[Any], ignores_numbers: bool) -> None:
     """Sort the arguments of an op into what its plan depends on, and what goes in the plan's slots."""
     for value in values:
         kind = type(value)
@@ -40,19 +40,19 @@ def _scan(values: Iterable[Any], key: list[Any], tensors: list[Any], numbers: li
             tensors.append(value)
             key.append(value._shard.meta)
         elif kind is int:
-            if is_loose:
+            if ignores_numbers:
                 numbers.append(value)
                 key += (kind, value.bit_length(), value < 0)
             else:
                 key += (kind, value)
         elif kind is list or kind is tuple:
             key += (list, len(value))
-            _scan(value, key, tensors, numbers, False if value and type(value[0]) is int else is_loose)
+            _scan(value, key, tensors, numbers, False if value and type(value[0]) is int else ignores_numbers)
         elif kind in _PLAIN:
             key.append(value)
         elif kind is float or kind is complex:
             numbers.append(value)
-            key += (kind, None if is_loose else value)
+            key += (kind, None if ignores_numbers else value)
         elif isinstance(value, torch.Tensor):
             tensors.append(value)
         else:
@@ -63,22 +63,22 @@ def _scan(values: Iterable[Any], key: list[Any], tensors: list[Any], numbers: li
 _UNSUPPORTED = object()
 
 
-def _new_plan(facts: OpFacts, key: tuple[Any, ...], args: Any, kwargs: Any, tensors: Any, numbers: Any) -> Plan:
+def _new_plan(facts: OpFacts, key: tuple[Any, ...], args: Any, kwargs: Any, tensors: Any, numbers: Any) -> OpPlan:
     if _UNSUPPORTED in key:
         return _WAITS
     slots = [0, len(tensors)]
 
-    def template(value: Any, is_loose: bool) -> Any:
+    def template(value: Any, ignores_numbers: bool) -> Any:
         if isinstance(value, list | tuple):
-            return [template(item, is_loose and type(value[0]) is not int) for item in value]
-        is_number = type(value) in (float, complex) or (is_loose and type(value) is int)
+            return [template(item, ignores_numbers and type(value[0]) is not int) for item in value]
+        is_number = type(value) in (float, complex) or (ignores_numbers and type(value) is int)
         if not (is_number or isinstance(value, Tensor)):
             return value
         slots[is_number] += 1
         return (slots[is_number] - 1,)
 
-    args = [template(value, facts.is_loose) for value in args]
-    kwargs = {name: template(value, facts.is_loose) for name, value in (kwargs or {}).items()}
+    args = [template(value, facts.ignores_numbers) for value in args]
+    kwargs = {name: template(value, facts.ignores_numbers) for name, value in (kwargs or {}).items()}
     try:
         plan = shape_cache.infer(facts, args, kwargs, [tensor._shard.meta for tensor in tensors], numbers)
     except shape_cache.Unpredictable:
@@ -101,19 +101,19 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
     key: list[Any] = [facts, dtype := _default_dtype()]
     tensors: list[Any] = []
     numbers: list[Any] = []
-    _scan(args, key, tensors, numbers, facts.is_loose)
+    _scan(args, key, tensors, numbers, facts.ignores_numbers)
     if facts.reads_grad_mode:
         key.append(torch.is_grad_enabled())
     if kwargs:
         key += kwargs
-        _scan(kwargs.values(), key, tensors, numbers, facts.is_loose)
+        _scan(kwargs.values(), key, tensors, numbers, facts.ignores_numbers)
 
     try:
         inputs = [tensor._shard for tensor in tensors]
-        lane = inputs[0].aliases.lane if inputs else thread_key_of(active.mesh, active.stream)
-        is_fine = lane.stream is active.stream
+        mesh_stream = inputs[0].aliases.mesh_stream if inputs else mesh_stream_of(active.mesh, active.stream)
+        is_fine = mesh_stream.stream is active.stream
         for shard in inputs:
-            if shard.aliases.lane is not lane or shard.aliases.no_read:
+            if shard.aliases.mesh_stream is not mesh_stream or shard.aliases.no_read:
                 is_fine = False
     except AttributeError:
         is_fine = False
@@ -123,7 +123,7 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
         return _mixed(op, tensors, args, kwargs or {})
 
     plan = _plans.get(whole := tuple(key)) or _new_plan(facts, whole, args, kwargs, tensors, numbers)
-    engine, effect = lane.engine, plan.effect
+    engine, effect = mesh_stream.engine, plan.effect
     if facts.composite and (plan.returns_views or plan.mutated) and not op.is_view:  # A view was asked about above.
         result = _split(facts, mode, tensors, True, args, kwargs or {}, aliases=True)
         if result is not NotImplemented:
@@ -132,12 +132,12 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
         refuse_inference_grad(op, tensors)
     if dtype is not engine.default_dtype and effect:
         effect = max(effect, Effect.FLAGS)
-    if plan is _WAITS or (engine.is_here and effect > Effect.CALLS and waiting.needs_turns(lane)):
-        return _unplanned(facts, lane, args, kwargs or {})
+    if plan is _WAITS or (engine.is_here and effect > Effect.CALLS and waiting.needs_turns(mesh_stream)):
+        return _unplanned(facts, mesh_stream, args, kwargs or {})
     if plan.is_simple:
         meta, source = plan.outputs[0]
-        shard = Shard(meta, lane, inputs[source].aliases if source >= 0 else None)
-        engine.issue(OP, lane, site, inputs, (shard,), (), (plan.recipe, tuple(numbers)), effect)
+        shard = Shard(meta, mesh_stream, inputs[source].aliases if source >= 0 else None)
+        engine.issue(OP, mesh_stream, site, inputs, (shard,), (), (plan.recipe, tuple(numbers)), effect)
         if not inputs and not meta.spec.size:
             _note_constant(shard, facts, args, kwargs or {})
         return wrap(shard) if source < 0 or op is _VIEW_AS_DTYPE else view(shard, tensors[source])
@@ -146,7 +146,7 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
     for index in plan.mutated:
         aliases = inputs[index].aliases
         if aliases.no_write:
-            lane_for(op, tensors, args, kwargs, plan.mutated)
+            mesh_stream_for(op, tensors, args, kwargs, plan.mutated)
         if aliases.origin and is_recorded(*tensors):
             refuse_change(op, torch_internals.root_of(tensors[index]))
     if plan.reshaped or facts.counts_writes:
@@ -154,8 +154,8 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
     if facts.passes_grad:
         refuse_integer_grad(op, tensors[: len(mutated)], tensors[len(mutated) :])
     constants = _counted(op, tensors, args, kwargs or {}) if facts.may_count else ()
-    outputs = new_shards(plan.outputs, lane, inputs)
-    engine.issue(OP, lane, site, inputs, outputs, mutated, (plan.recipe, tuple(numbers)), effect)
+    outputs = new_shards(plan.outputs, mesh_stream, inputs)
+    engine.issue(OP, mesh_stream, site, inputs, outputs, mutated, (plan.recipe, tuple(numbers)), effect)
     for shard, constant in zip(mutated, constants, strict=False):
         shard.aliases.constant = constant
     if facts.counts_writes and mutated and not torch.is_inference_mode_enabled():
@@ -177,7 +177,7 @@ def _dispatch_on_tensor(kind: Any, op: Any, types: Any, args: Any = (), kwargs: 
 Tensor.__torch_dispatch__ = classmethod(_dispatch_on_tensor)  # type: ignore[assignment]
 
 
-def _check_targets(facts: OpFacts, plan: Plan, tensors: list[Tensor]) -> None:
+def _check_targets(facts: OpFacts, plan: OpPlan, tensors: list[Tensor]) -> None:
     """Make the checks that torch leaves to its kernels, which on the workers see other tensors."""
     for index in plan.reshaped:
         refuse_change(facts.op, tensors[index])
@@ -190,7 +190,7 @@ def _check_targets(facts: OpFacts, plan: Plan, tensors: list[Tensor]) -> None:
             )
     for index in plan.mutated:
         target = tensors[index]
-        if index in plan.reshaped and facts.is_loose and sum(target is other for other in tensors) > 1:
+        if index in plan.reshaped and facts.ignores_numbers and sum(target is other for other in tensors) > 1:
             raise RuntimeError(
                 f"output with shape {list(target.shape)} doesn't match the broadcast shape of {facts.op}"
             )
@@ -222,10 +222,10 @@ def _split(
             return facts.composite(*args, **kwargs)  # type: ignore[misc]
 
 
-def _unplanned(facts: OpFacts, lane: Lane, args: Any, kwargs: Any) -> Any:
+def _unplanned(facts: OpFacts, mesh_stream: MeshStream, args: Any, kwargs: Any) -> Any:
     generator = shape_cache.by_name(facts, args, kwargs).get("generator")
-    if generator is None or (lane.engine.backend.has_workers and not torch_internals.is_default(generator)):
-        result = waiting.run(facts, lane, args, kwargs)
+    if generator is None or (mesh_stream.engine.backend.has_workers and not torch_internals.is_default(generator)):
+        result = waiting.run(facts, mesh_stream, args, kwargs)
         return args[0] if facts.name.endswith("_") and type(result) is Tensor else result
     args, kwargs = tree_map_only(torch.Generator, lambda _: None, (args, kwargs))
     return dispatch(None, facts.op, (Tensor,), args, kwargs)
@@ -259,26 +259,26 @@ def _counted(op: Any, tensors: list[Tensor], args: Any, kwargs: Any) -> list[tor
 
 
 def _mixed(op: Any, tensors: list[Any], args: Any, kwargs: Any) -> Any:
-    """Run an op whose tensors are not all on the active lane, or raise the misuse."""
+    """Run an op whose tensors are not all on the active mesh stream, or raise the misuse."""
     if op in _COPIES and (type(args[0]) is Tensor) != (type(args[1]) is Tensor):
         target, source = args[:2]
         if not (source.requires_grad and torch.is_grad_enabled()):  # Its gradient would be on the wrong side.
-            lane = lane_for(op, [target if type(target) is Tensor else source])
+            mesh_stream = mesh_stream_for(op, [target if type(target) is Tensor else source])
             if type(target) is Tensor:
-                return dispatch(None, op, (Tensor,), (target, local.upload(source, lane)))
+                return dispatch(None, op, (Tensor,), (target, local.upload(source, mesh_stream)))
             return op(target, local.download(source, "the source of copy_()"))
     varying = [one for one in tensors if isinstance(one, Tensor) and one._constant is None]
     if not varying or torch_internals.running_node() is None:
-        lane_for(op, tensors, args, kwargs)
+        mesh_stream_for(op, tensors, args, kwargs)
 
     def move(tensor: Tensor) -> Tensor:
         """A backward formula makes its constants on the active mesh."""
         is_constant = tensor._constant is not None and not tensor.dim()
-        return local.upload(tensor._constant, varying[0]._shard.aliases.lane) if is_constant else tensor  # type: ignore[arg-type]
+        return local.upload(tensor._constant, varying[0]._shard.aliases.mesh_stream) if is_constant else tensor  # type: ignore[arg-type]
 
     args, kwargs = tree_map_only(Tensor, move, (args, kwargs))
     _scan([args, list(kwargs.values())], [], tensors := [], [], False)
-    lane_for(op, tensors, args, kwargs)
+    mesh_stream_for(op, tensors, args, kwargs)
     return dispatch(None, op, (Tensor,), args, kwargs)
 
 
@@ -298,12 +298,12 @@ def _special(facts: OpFacts, site: int, args: Any, kwargs: Any) -> Any:
     if not any(type(tensor) is Tensor for tensor in tensors):
         if facts.name.startswith("lift_fresh"):
             is_borrowed = facts.name == "lift_fresh" and not args[0].untyped_storage().resizable()
-            return (local.share if is_borrowed else local.upload)(args[0], thread_key_of(active.mesh, active.stream))
+            return (local.share if is_borrowed else local.upload)(args[0], mesh_stream_of(active.mesh, active.stream))
         if facts.name in ("_local_scalar_dense", "item", "is_nonzero") or op.namespace == "profiler":
             return op(*args, **kwargs)
-    lane = lane_for(op, tensors, args, kwargs)
+    mesh_stream = mesh_stream_for(op, tensors, args, kwargs)
     if facts.name.startswith("lift_fresh"):
         return args[0]
     if facts.gives_value and len(tensors) == 1 and (constant := tensors[0]._constant) is not None:
         return op(constant)
-    return waiting.value_of(facts, lane, site, args, kwargs)
+    return waiting.value_of(facts, mesh_stream, site, args, kwargs)

@@ -12,7 +12,7 @@ import torch
 from monarch_hpc.extension.futures import wait
 from monarch_hpc.tensor.commands import CALL, Call, Effect, op_named
 from monarch_hpc.tensor.engine import shape_cache
-from monarch_hpc.tensor.engine.client import Lane, active
+from monarch_hpc.tensor.engine.client import MeshStream, active
 from monarch_hpc.tensor.engine.shape_cache import OpFacts
 from monarch_hpc.tensor.failures import RemoteException
 from monarch_hpc.tensor.payload import Packer
@@ -28,15 +28,15 @@ def _run_op(name: str, args: Any, kwargs: Any) -> Any:
     return op_named(name)(*args, **kwargs)
 
 
-def value_of(facts: OpFacts, lane: Lane, site: int, args: Any, kwargs: Any) -> Any:
+def value_of(facts: OpFacts, mesh_stream: MeshStream, site: int, args: Any, kwargs: Any) -> Any:
     """Run an op that returns a Python value, or only checks something."""
     op = facts.op
     packed = Packer((_run_op, (str(op), args, kwargs), {}))
     shards, call = [tensor._shard for tensor in packed.tensors], Call(str(op), packed.data, effect=Effect.READS)
     if active.block and not facts.gives_value:
-        return lane.engine.issue(CALL, lane, site, shards, (), (), call)
+        return mesh_stream.engine.issue(CALL, mesh_stream, site, shards, (), (), call)
     try:
-        values = wait(lane.engine.ask(lane, shards, call, lambda: op(*zeros_for(args), **kwargs)))
+        values = wait(mesh_stream.engine.ask(mesh_stream, shards, call, lambda: op(*zeros_for(args), **kwargs)))
     except RemoteException as error:
         if "LinAlgError: " not in error.worker_error_string:
             raise
@@ -46,23 +46,23 @@ def value_of(facts: OpFacts, lane: Lane, site: int, args: Any, kwargs: Any) -> A
     return values[0]
 
 
-def needs_turns(lane: Lane) -> bool:
+def needs_turns(mesh_stream: MeshStream) -> bool:
     """Ranks that are threads of the script have only its generator, so for a seed to hold each draws from a copy."""
-    return len(lane.mesh) > 1 and generators.is_seeded()
+    return len(mesh_stream.mesh) > 1 and generators.is_seeded()
 
 
-def run(facts: OpFacts, lane: Lane, args: Any, kwargs: Any) -> Any:
+def run(facts: OpFacts, mesh_stream: MeshStream, args: Any, kwargs: Any) -> Any:
     """Run an op that has no plan."""
     op, named = facts.op, shape_cache.by_name(facts, args, kwargs)
     generator = named.get("generator")
-    takes_turns = facts.draws and lane.engine.is_here and needs_turns(lane)
+    takes_turns = facts.draws and mesh_stream.engine.is_here and needs_turns(mesh_stream)
     for value in named.values():
         if isinstance(value, torch.UntypedStorage | torch.ScriptObject | torch.Stream):
             raise TypeError(
                 f"{op} was given a {type(value).__name__}, which cannot go to the workers. Call it inside a remote() "
                 "function, or inside `with no_mesh.activate():`."
             )
-    if not lane.engine.backend.has_workers:
+    if not mesh_stream.engine.backend.has_workers:
         raise RuntimeError(
             f"The shape of the result of {op} depends on the data, which a mesh with no workers does not have. Do this "
             "inside a remote() function that has a propagator, or on what inspect() returns."

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from monarch_hpc.tensor.base import call_sites
-from monarch_hpc.tensor.engine.client import Lane, Shard, active, thread_key_of
+from monarch_hpc.tensor.engine.client import MeshStream, Shard, active, mesh_stream_of
 from monarch_hpc.torch_internals import tree_map
 
 _ADVICE = {
@@ -48,7 +48,7 @@ def misuse(name: Any, args: Any, kwargs: Any, problems: Problems) -> TypeError:
 
 
 def check_offset(tensor: Any, reader: str) -> None:
-    if tensor._shard.meta.spec.is_adrift:
+    if tensor._shard.meta.spec.has_unknown_offset:
         raise RuntimeError(
             f"{reader} needs the place of a distributed tensor in its storage, but a 0-d index that may differ between "
             "ranks has picked this one. Use its clone(), or inspect()."
@@ -76,29 +76,31 @@ def refuse_integer_grad(op: Any, targets: Sequence[torch.Tensor], values: Sequen
         raise RuntimeError(f"{op} would make a distributed tensor of integers require grad. detach() the value.")
 
 
-def lane_for(
+def mesh_stream_for(
     name: Any,
     tensors: Sequence[Any],
     args: Any = None,
     kwargs: Any = None,
     mutated: Collection[int] = (),
     no_grad: bool = False,
-) -> Lane:
-    """Return the lane on which an op on these tensors runs, if it may."""
+) -> MeshStream:
+    """Return the mesh stream on which an op on these tensors runs, if it may."""
     problems: Problems = {}
-    mesh = next((tensor._shard.aliases.lane.mesh for tensor in tensors if hasattr(tensor, "_shard")), active.mesh)
+    mesh = next(
+        (tensor._shard.aliases.mesh_stream.mesh for tensor in tensors if hasattr(tensor, "_shard")), active.mesh
+    )
     for index, tensor in enumerate(tensors):
         shard: Shard | None = getattr(tensor, "_shard", None)
         if shard is None:
             problems[id(tensor)] = "LOCAL_TENSOR", 0
         elif barred := shard.aliases.no_read or (index in mutated and shard.aliases.no_write):
             problems[id(tensor)] = barred
-        elif shard.aliases.lane.mesh is not mesh:
+        elif shard.aliases.mesh_stream.mesh is not mesh:
             problems[id(tensor)] = "WRONG_MESH", 0
-        elif shard.aliases.lane.stream is not active.stream:
+        elif shard.aliases.mesh_stream.stream is not active.stream:
             problems[id(tensor)] = "WRONG_STREAM", 0
         elif no_grad and tensor.requires_grad and torch.is_grad_enabled():
             problems[id(tensor)] = "REQUIRES_GRAD", 0
     if problems:
         raise misuse(name, tensors if args is None else args, kwargs or {}, problems)
-    return thread_key_of(mesh, active.stream)
+    return mesh_stream_of(mesh, active.stream)

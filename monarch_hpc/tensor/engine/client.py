@@ -26,11 +26,11 @@ from monarch_hpc.tensor.commands import (
     Call,
     Command,
     Effect,
-    LaneId,
+    MeshStreamId,
     Ref,
     layout_of,
 )
-from monarch_hpc.tensor.engine.shape_cache import Meta, Output
+from monarch_hpc.tensor.engine.shape_cache import Meta, OutputMeta
 
 T = TypeVar("T")
 BATCH = 256
@@ -42,7 +42,7 @@ _ref_of = operator.attrgetter("ref")
 _READS = Effect.READS
 
 
-class Active(threading.local):
+class ActiveState(threading.local):
     """What the running thread has activated."""
 
     mesh: Any = None
@@ -54,7 +54,7 @@ class Active(threading.local):
     loan: Any = None  # While the arguments of an endpoint are pickled, this takes their tensors.
 
 
-active = Active()
+active = ActiveState()
 
 
 class Backend(Protocol):
@@ -75,13 +75,13 @@ class Backend(Protocol):
     def ask(self, command: Command, guess: Callable[[], Any]) -> Future[list[Any]]:
         """Run a FETCH, and give the answers of the ranks that run it. With no workers, `guess` makes them."""
 
-    def catch_up(self, lane: LaneId) -> Future[Any]:
-        """Finish when all streams on the lane's ranks have run what was sent."""
+    def catch_up(self, mesh_stream: MeshStreamId) -> Future[Any]:
+        """Finish when all streams on the mesh stream's ranks have run what was sent."""
 
     def close(self) -> None: ...
 
 
-class Lane:
+class MeshStream:
     """One stream on one mesh."""
 
     __slots__ = ("engine", "id", "mesh", "stream")
@@ -89,17 +89,17 @@ class Lane:
     def __init__(self, mesh: Any, stream: Any) -> None:
         self.engine: Engine = mesh.client
         self.mesh, self.stream = mesh, stream
-        self.id: LaneId = (layout_of(shape_of(mesh)), stream._number, stream.name)
+        self.id: MeshStreamId = (layout_of(shape_of(mesh)), stream._number, stream.name)
 
 
-def thread_key_of(mesh: Any, stream: Any) -> Lane:
+def mesh_stream_of(mesh: Any, stream: Any) -> MeshStream:
     if mesh is None:
         raise TypeError(NO_MESH)
-    return mesh._lanes.get(stream) or mesh._lanes.setdefault(stream, Lane(mesh, stream))
+    return mesh._mesh_streams.get(stream) or mesh._mesh_streams.setdefault(stream, MeshStream(mesh, stream))
 
 
 class Aliases:
-    """The shards of one storage on one lane, and what may be done with them."""
+    """The shards of one storage on one mesh stream, and what may be done with them."""
 
     no_read: tuple[str, int] | None = None  # The code of the error, and the site of its cause.
     no_write: tuple[str, int] | None = None
@@ -108,18 +108,18 @@ class Aliases:
     lender: Aliases | None = None  # If these are borrowed, the first owner's.
     copies: Any = ()  # The aliases of copies that in local torch would be views of these.
     is_fixed = False  # Whether its size is, as after it was shared with NumPy.
-    origin: Any = None  # The `Origin` of the one that a local tensor's `to()` gave.
+    origin: Any = None  # The `LocalOrigin` of the one that a local tensor's `to()` gave.
     constant: Any = None  # A local copy of a 0-d tensor that is known to be the same on all ranks.
 
-    def __init__(self, lane: Lane, storage: Any) -> None:
-        self.lane, self.storage = lane, storage
+    def __init__(self, mesh_stream: MeshStream, storage: Any) -> None:
+        self.mesh_stream, self.storage = mesh_stream, storage
         self.refs: set[Ref] = set()
 
     def drop(self, site: int) -> None:
         if not self.is_dropped:
             self.no_read = self.no_write = ("DROPPED", site)
             refs, self.refs = tuple(self.refs), set()
-            self.lane.engine.post((FREE, self.lane.id, 0, 0, refs, (), (), None))
+            self.mesh_stream.engine.post((FREE, self.mesh_stream.id, 0, 0, refs, (), (), None))
 
     @property
     def is_dropped(self) -> bool:
@@ -131,10 +131,10 @@ class Shard:
 
     __slots__ = ("__weakref__", "aliases", "meta", "ref")
 
-    def __init__(self, meta: Meta, lane: Lane, aliases: Aliases | None = None) -> None:
+    def __init__(self, meta: Meta, mesh_stream: MeshStream, aliases: Aliases | None = None) -> None:
         number = new_number()
         self.meta = meta
-        self.aliases = aliases = aliases or Aliases(lane, number)
+        self.aliases = aliases = aliases or Aliases(mesh_stream, number)
         self.ref = ref = (number, aliases.storage)
         aliases.refs.add(ref)
 
@@ -142,20 +142,20 @@ class Shard:
         aliases, ref = self.aliases, self.ref
         if ref in aliases.refs:
             aliases.refs.discard(ref)
-            lane = aliases.lane
-            lane.engine.post((kind, lane.id, 0, 0, (ref,), (), (), None))
+            mesh_stream = aliases.mesh_stream
+            mesh_stream.engine.post((kind, mesh_stream.id, 0, 0, (ref,), (), (), None))
 
     def disown(self, site: int) -> None:
         """Drop a shard that the workers do not have, and leave its aliases alone."""
         self.aliases.refs.discard(self.ref)
-        self.aliases = Aliases(self.aliases.lane, self.aliases.storage)
+        self.aliases = Aliases(self.aliases.mesh_stream, self.aliases.storage)
         self.aliases.no_read = self.aliases.no_write = ("DROPPED", site)
 
 
-def new_shards(outputs: Sequence[Output], lane: Lane, inputs: Sequence[Shard]) -> list[Shard]:
+def new_shards(outputs: Sequence[OutputMeta], mesh_stream: MeshStream, inputs: Sequence[Shard]) -> list[Shard]:
     shards = list(inputs)
     for meta, source in outputs:
-        shards.append(Shard(meta, lane, shards[source].aliases if source >= 0 else None))
+        shards.append(Shard(meta, mesh_stream, shards[source].aliases if source >= 0 else None))
     return shards[len(inputs) :]
 
 
@@ -167,7 +167,9 @@ class Block:
         self.commands: deque[Command] = deque()
         self.kept: list[Any] = []  # What its commands need to stay alive.
         self.flags = flags.current()  # The workers have these before and after each of its commands.
-        self.draws: dict[tuple[Lane, Effect], None] = {}  # Where its commands may use the generators, the latest last.
+        self.draws: dict[
+            tuple[MeshStream, Effect], None
+        ] = {}  # Where its commands may use the generators, the latest last.
 
     def join(self, engine: Engine) -> None:
         if self.engine is None:
@@ -178,7 +180,7 @@ class Block:
         elif self.engine is not engine:
             raise ValueError("A coalescing or compiled block works on one tensor engine. Give each its own block.")
 
-    def add(self, command: Command, lane: Lane, inputs: Sequence[Shard], outputs: Sequence[Shard]) -> None:
+    def add(self, command: Command, mesh_stream: MeshStream, inputs: Sequence[Shard], outputs: Sequence[Shard]) -> None:
         raise NotImplementedError
 
     def release(self, keeps: Callable[[Command], bool] = bool) -> None:
@@ -224,7 +226,7 @@ class Engine:
     def issue(
         self,
         kind: int,
-        lane: Lane,
+        mesh_stream: MeshStream,
         site: int,
         inputs: Sequence[Shard],
         outputs: Sequence[Shard],
@@ -241,16 +243,16 @@ class Engine:
             self.mirrors.before(inputs, inputs if kind == LEND else mutated)
         if block := active.block:
             block.join(self)
-        undo = self._prepare(lane, effect) if effect > _READS else None
-        command = (kind, lane.id, new_number(), site, reads, makes, writes, detail)
+        undo = self._prepare(mesh_stream, effect) if effect > _READS else None
+        command = (kind, mesh_stream.id, new_number(), site, reads, makes, writes, detail)
         for shard in mutated:
             shard.aliases.constant = None
             for copy in shard.aliases.copies:
                 copy.no_read = copy.no_read or copy.no_write
         if block:
-            block.add(command, lane, inputs, outputs)
+            block.add(command, mesh_stream, inputs, outputs)
             if undo:
-                self.between_streams(self.everywhere(lane.stream), flags.apply, undo)
+                self.between_streams(self.everywhere(mesh_stream.stream), flags.apply, undo)
         else:
             self.queue.append(command)
             self.room -= 1
@@ -264,32 +266,32 @@ class Engine:
             if block and (effect > Effect.FLAGS or flags.current() != block.flags):
                 block.release()
             if not (block and block.engine):
-                self.finish(lane)
+                self.finish(mesh_stream)
 
-    def finish(self, lane: Lane) -> None:
+    def finish(self, mesh_stream: MeshStream) -> None:
         """Wait for ranks that are threads of this process, since they use its own flags and generator."""
         self.send()
-        wait(self.backend.catch_up(lane.id))
+        wait(self.backend.catch_up(mesh_stream.id))
 
-    def _prepare(self, lane: Lane, effect: Effect) -> Any:
+    def _prepare(self, mesh_stream: MeshStream, effect: Effect) -> Any:
         """Bring up to date the state that a command needs. In a block, return the flags to set after it."""
         if effect < Effect.FLAGS or not self.generators:
             return None
         if effect > Effect.FLAGS:
-            self.generators.before(lane, effect)
+            self.generators.before(mesh_stream, effect)
         now, block = flags.current(), active.block
         if not block:
             self.default_dtype = now[0]
-            return None if now == self._flags else self.send_flags(self.everywhere(lane.stream), now)
+            return None if now == self._flags else self.send_flags(self.everywhere(mesh_stream.stream), now)
         if now != block.flags:
-            self.between_streams(self.everywhere(lane.stream), flags.apply, flags.changes(block.flags, now))
+            self.between_streams(self.everywhere(mesh_stream.stream), flags.apply, flags.changes(block.flags, now))
             return flags.changes(now, block.flags)
         return None
 
-    def everywhere(self, stream: Any) -> Lane:
-        return thread_key_of(self.meshes[layout_of(self.shape)], stream)
+    def everywhere(self, stream: Any) -> MeshStream:
+        return mesh_stream_of(self.meshes[layout_of(self.shape)], stream)
 
-    def send_flags(self, lane: Lane, now: flags.Flags) -> None:
+    def send_flags(self, mesh_stream: MeshStream, now: flags.Flags) -> None:
         if self.generators and now != self._flags:
             before = self._flags
             flags.engines.add(self)
@@ -298,12 +300,12 @@ class Engine:
                     engine._flags = engine.default_dtype = None
             with setting("block", None):
                 change = flags.apply if before else flags.start
-                self.between_streams(lane, change, flags.changes(before or flags.DEFAULTS, now))
+                self.between_streams(mesh_stream, change, flags.changes(before or flags.DEFAULTS, now))
             self._flags, self.default_dtype = now, now[0]
 
-    def between_streams(self, lane: Lane, function: Callable[..., Any], *args: Any) -> None:
+    def between_streams(self, mesh_stream: MeshStream, function: Callable[..., Any], *args: Any) -> None:
         """Run a function on some ranks, after all that has been issued to any of their streams, and before the rest."""
-        command = (SET, lane.id, new_number(), 0, (), (), (), (function, args))
+        command = (SET, mesh_stream.id, new_number(), 0, (), (), (), (function, args))
         if block := active.block:
             block.join(self)
         (block.commands if block else self.queue).append(command)
@@ -315,8 +317,8 @@ class Engine:
             if not self._armed:
                 self._arm()
 
-    def forget(self, lane: Lane, number: int) -> None:
-        self.post((FORGET, lane.id, 0, 0, (), (), (), number))
+    def forget(self, mesh_stream: MeshStream, number: int) -> None:
+        self.post((FORGET, mesh_stream.id, 0, 0, (), (), (), number))
 
     def _arm(self) -> None:
         try:
@@ -354,7 +356,9 @@ class Engine:
             self.queue.clear()
             raise RuntimeError(self._why_over)
 
-    def ask(self, lane: Lane, inputs: Sequence[Shard], call: Call, guess: Callable[[], Any]) -> Future[list[Any]]:
+    def ask(
+        self, mesh_stream: MeshStream, inputs: Sequence[Shard], call: Call, guess: Callable[[], Any]
+    ) -> Future[list[Any]]:
         if active.block:
             raise NotImplementedError(
                 "A fetch or item() cannot be inside a coalescing or compiled block, which has not been sent yet. Read "
@@ -362,10 +366,19 @@ class Engine:
             )
         if self.mirrors:
             self.mirrors.before(inputs, inputs if call.effect > _READS else ())
-        self._prepare(lane, call.effect)
+        self._prepare(mesh_stream, call.effect)
         self.room -= 8 + len(call.payload) // 256
         self.send()
-        command = (FETCH, lane.id, new_number(), call_sites.here(), [shard.ref for shard in inputs], (), (), call)
+        command = (
+            FETCH,
+            mesh_stream.id,
+            new_number(),
+            call_sites.here(),
+            [shard.ref for shard in inputs],
+            (),
+            (),
+            call,
+        )
         answer = self.backend.ask(command, guess)
         if self.is_here and call.effect > _READS:
             answer.exception()

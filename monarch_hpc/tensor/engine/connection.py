@@ -19,13 +19,13 @@ from monarch_hpc.extension.futures import Future, finished, following, wait, wai
 from monarch_hpc.extension.text import with_source
 from monarch_hpc.shape import Shape, shape_of
 from monarch_hpc.tensor.base import call_sites
-from monarch_hpc.tensor.commands import Command, Failure, LaneId, Layout, ranks_of
+from monarch_hpc.tensor.commands import Command, Failure, Layout, MeshStreamId, ranks_of
 from monarch_hpc.tensor.failures import DeviceException, RemoteException
 from monarch_hpc.tensor.worker.worker import Worker
 
 _LINGER = 0.003  # Seconds that a command waits for others to join its batch.
 _MARK_EVERY, _MOST_MARKS = 2048, 8  # So about 16,000 commands may be unfinished.
-_EXIT_PATIENCE = 60
+_EXIT_TIMEOUT = 60
 _MOST_UNREPORTED = 64
 
 
@@ -44,7 +44,7 @@ class Connection:
         self._weight = 0
         self._unreported: dict[float, Failure] = {}
         self._reported: set[float] = set()
-        self._chores: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
+        self._tasks: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
         self.on_end: Callable[[], Any] = lambda: None  # For when no worker is left.
         self._membership = meshes.membership_of(self.workers)
         self._membership.listeners.append(self._on_proc_ended)
@@ -56,14 +56,14 @@ class Connection:
         self._thread.start()
 
     def _serve(self) -> None:
-        for chore in iter(self._chores.get, None):
+        for task in iter(self._tasks.get, None):
             try:
-                chore()
+                task()
             except RuntimeError:  # This process is exiting.
                 return
 
     def _on_proc_ended(self, rank: int, reason: meshes.ExitReason) -> None:
-        self._chores.put(self._announce_deaths)
+        self._tasks.put(self._announce_deaths)
 
     def _note_deaths(self) -> frozenset[int]:
         """Return the ranks that have ended since the last time."""
@@ -82,7 +82,7 @@ class Connection:
                 view.lose.broadcast(self._lost)
         if not self._live:
             self.on_end()
-            self._chores.put(None)
+            self._tasks.put(None)
 
     def view(self, mesh: Layout) -> Any:
         if mesh not in self._views:
@@ -94,15 +94,15 @@ class Connection:
             view.run.broadcast(commands, first)
 
     def send_soon(self, flush: Callable[[], None]) -> None:
-        self._chores.put(partial(time.sleep, _LINGER))
-        self._chores.put(flush)
+        self._tasks.put(partial(time.sleep, _LINGER))
+        self._tasks.put(flush)
 
-    def end_loan(self, ticket: int, lane: LaneId) -> None:
+    def end_loan(self, ticket: int, mesh_stream: MeshStreamId) -> None:
         def tell() -> None:
             for view in [] if self._membership.stopping else self._live:
-                view.end_loan.broadcast(ticket, lane)
+                view.end_loan.broadcast(ticket, mesh_stream)
 
-        self._chores.put(tell)
+        self._tasks.put(tell)
 
     def pace(self, weight: int) -> None:
         self._weight += weight
@@ -126,9 +126,9 @@ class Connection:
         for number in sorted(self._unreported)[_MOST_UNREPORTED:]:
             del self._unreported[number]
 
-    def catch_up(self, lane: LaneId) -> Future[Any]:
-        answers = self.view(lane[0]).catch_up.call(False)
-        return following(answers, partial(self._read, answers, lane[0], 0))
+    def catch_up(self, mesh_stream: MeshStreamId) -> Future[Any]:
+        answers = self.view(mesh_stream[0]).catch_up.call(False)
+        return following(answers, partial(self._read, answers, mesh_stream[0], 0))
 
     def ask(self, command: Command, guess: Callable[[], Any]) -> Future[list[Any]]:
         mesh, site, runners = command[1][0], command[3], command[7].ranks
@@ -167,17 +167,17 @@ class Connection:
             [] if self._membership.stopping else [answer for mark in (*self._marks, self._mark()) for answer in mark]
         )
         try:
-            is_done = wait_all(answers, _EXIT_PATIENCE)
+            is_done = wait_all(answers, _EXIT_TIMEOUT)
             self._collect([answer for answer in answers if answer.done()])
         finally:
             self._membership.listeners.remove(self._on_proc_ended)
-            self._chores.put(None)
+            self._tasks.put(None)
             self._thread.join()
             wait(self.workers.stop("the tensor engine has exited"))
         if self._unreported:
             raise self.report(min(self._unreported.values()))
         if not is_done:
-            raise TimeoutError(f"The tensor engine has exited with work that {_EXIT_PATIENCE} s did not finish.")
+            raise TimeoutError(f"The tensor engine has exited with work that {_EXIT_TIMEOUT} s did not finish.")
 
 
 class NoWorkers:
@@ -200,7 +200,7 @@ class NoWorkers:
     def ask(self, command: Command, guess: Callable[[], Any]) -> Future[list[Any]]:
         return finished([guess() for _ in ranks_of(command[7].ranks or ((), (), (), 0))])
 
-    def catch_up(self, lane: LaneId) -> Future[Any]:
+    def catch_up(self, mesh_stream: MeshStreamId) -> Future[Any]:
         return finished(None)
 
     def close(self) -> None:

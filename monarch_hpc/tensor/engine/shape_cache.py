@@ -28,7 +28,7 @@ _FILLS = ("fill_", "full", "full_like", "scalar_tensor", "masked_fill_")
 _UNSURE = (fake_tensor.DataDependentOutputException, fake_tensor.UnsupportedOperatorException)
 _SLOW = re.compile("mm_?$|matmul|linear|einsum|conv|attention|rnn|linalg")
 # Their real kernels give a result whose storage is larger than it needs.
-_ROOMY = re.compile("(mse|smooth_l1|soft_margin)_loss$|binary_cross_entropy$")
+_OVERALLOCATING = re.compile("(mse|smooth_l1|soft_margin)_loss$|binary_cross_entropy$")
 _MISTYPED = ("addr", "huber_loss", "linspace", "logspace", "normal")  # Their fake kernels promote dtypes otherwise.
 # On the CPU, their statistics have the dtype of their parameters. Their fake kernels give them that of the input.
 _NORMS = re.compile("_?native_(batch|group|layer)_norm(_legit|_legit_no_training)?")
@@ -92,13 +92,13 @@ def is_faking() -> bool:
     return getattr(_thread, "is_faking", False)
 
 
-class Output(NamedTuple):
+class OutputMeta(NamedTuple):
     meta: Meta
     source: int  # Among the inputs and then the outputs, the one whose storage it shares; or -1.
 
 
 def describe(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[tuple[Spec, int]]:
-    """Return the spec and the source, as in `Output`, of each output."""
+    """Return the spec and the source, as in `OutputMeta`, of each output."""
     first: dict[int, int] = {}
     for index, tensor in enumerate(inputs):
         first.setdefault(torch_internals.identity_of(tensor.untyped_storage()), index)
@@ -115,7 +115,9 @@ class OpFacts:
             raise NotImplementedError(f"A mesh cannot run the operator {op}. Call it inside a remote() function.")
         self.op, self.name = op, schema_of(op).name.partition("::")[2]
         # The values of its numbers do not change its result's shape, so they need not be in the key of a plan.
-        self.is_loose = torch.Tag.pointwise in op.tags or self.name in _FILLS or self.name.startswith("_foreach_")
+        self.ignores_numbers = (
+            torch.Tag.pointwise in op.tags or self.name in _FILLS or self.name.startswith("_foreach_")
+        )
         self.gives_value = self.name in _VALUE_OPS
         self.draws = torch.Tag.nondeterministic_seeded in op.tags or op.namespace not in ("aten", "prims")
         self.may_count = self.name in ("add_", "_foreach_add_")
@@ -130,9 +132,9 @@ class OpFacts:
         )
 
 
-class Plan(NamedTuple):
+class OpPlan(NamedTuple):
     recipe: bytes
-    outputs: list[Output]
+    outputs: list[OutputMeta]
     mutated: list[int]
     reshaped: tuple[int, ...]
     result: list[Any]  # A template whose slots are the inputs and then the outputs.
@@ -145,7 +147,7 @@ class Unpredictable(Exception):
     """Only the workers can tell the shape of an op's result."""
 
 
-def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[Meta], numbers: list[Any]) -> Plan:
+def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[Meta], numbers: list[Any]) -> OpPlan:
     """Plan an op whose arguments have slots, as in a `Recipe`. Raise what local torch would."""
     op = facts.op
 
@@ -188,7 +190,7 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
             if isinstance(sample, torch.Tensor) and sample.dtype is not result.dtype:
                 with fake_mode():
                     result = result.to(sample.dtype)
-            is_unsure = _ROOMY.match(facts.name) or _may_order_otherwise(facts, inputs, result)
+            is_unsure = _OVERALLOCATING.match(facts.name) or _may_order_otherwise(facts, inputs, result)
             if is_unsure and _is_cheap(metas, args, kwargs):
                 with contextlib.suppress(Exception):  # Zeros do not suit every op.
                     zeros = [meta.spec.zeros() for meta in metas]
@@ -274,7 +276,7 @@ def _plan(
     inputs: list[torch.Tensor],
     before: list[torch.UntypedStorage],
     result: Any,
-) -> Plan:
+) -> OpPlan:
     mutated = _written(facts, args, kwargs)
     changing = [0] if torch.Tag.inplace_view in facts.op.tags or facts.name == "set_" else []
     changing = changing or [i for i in mutated if Spec.of(inputs[i])[:3] != metas[i].spec[:3]]
@@ -313,16 +315,16 @@ def _plan(
     recipe = Recipe(
         str(facts.op), _module_of(facts.op), args, kwargs, tuple(picks), tuple(changing), specs, None, no_grad
     )
-    outputs = [Output(meta_of(spec), source) for spec, source in found]
+    outputs = [OutputMeta(meta_of(spec), source) for spec, source in found]
     effect = _effect(facts, by_name(facts, args, kwargs), metas, outputs, bool(mutated))
     is_simple = isinstance(result, torch.Tensor) and bool(made) and not mutated and not changing
     sources = [output.source for output in outputs] + [slots.get(id(leaf), -1) for leaf in leaves(result)]
     returns_views = not (mutated or changing) and any(0 <= source < len(inputs) for source in sources)
     data = pickle.dumps(recipe, 5)
-    return Plan(data, outputs, mutated, tuple(changing), [template(result)], is_simple, effect, returns_views)
+    return OpPlan(data, outputs, mutated, tuple(changing), [template(result)], is_simple, effect, returns_views)
 
 
-def _effect(facts: OpFacts, named: dict[str, Any], metas: list[Meta], made: list[Output], writes: bool) -> Effect:
+def _effect(facts: OpFacts, named: dict[str, Any], metas: list[Meta], made: list[OutputMeta], writes: bool) -> Effect:
     specs = [meta.spec for meta in metas]
     if facts.draws and named.get("dropout_p", 0 if "attention" in facts.name else 1):
         if facts.op.namespace != "aten":
@@ -331,7 +333,7 @@ def _effect(facts: OpFacts, named: dict[str, Any], metas: list[Meta], made: list
         return Effect.DRAWS_ON_GPU if on_gpu and "randperm" not in facts.name else Effect.DRAWS
     if made and not writes and all(0 <= output.source < len(metas) for output in made):
         return Effect.VIEWS
-    is_plain = facts.is_loose and specs and all(spec.dtype.is_floating_point for spec in specs)
+    is_plain = facts.ignores_numbers and specs and all(spec.dtype.is_floating_point for spec in specs)
     return Effect.READS if is_plain else Effect.FLAGS
 
 

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from monarch_hpc import torch_internals
 from monarch_hpc.extension.futures import wait
 from monarch_hpc.tensor.commands import Call, Spec
-from monarch_hpc.tensor.engine.client import Lane, setting
+from monarch_hpc.tensor.engine.client import MeshStream, setting
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.torch_internals import TorchDispatchMode
 
@@ -27,16 +27,16 @@ _SWITCHES = {  # In torch's first order of priority.
     MATH: cuda.math_sdp_enabled,
     CUDNN: cuda.cudnn_sdp_enabled,
 }
-_answers: WeakKeyDictionary[Any, dict[Any, Choice]] = WeakKeyDictionary()  # By engine.
+_answers: WeakKeyDictionary[Any, dict[Any, KernelChoice]] = WeakKeyDictionary()  # By engine.
 _flags_lock = threading.Lock()
 
 
-class Choice(NamedTuple):
+class KernelChoice(NamedTuple):
     kernel: int | None
     masked: float = -math.inf  # What False in a mask becomes. For cuDNN, that depends on the version of torch.
 
 
-class Question(NamedTuple):
+class KernelQuery(NamedTuple):
     inputs: tuple[tuple[Any, bool], ...]  # Of the query, key, value and any mask: a `Spec`, and `requires_grad`.
     dropout_p: float
     is_causal: bool
@@ -46,23 +46,23 @@ class Question(NamedTuple):
     flags: tuple[bool, ...]  # They reach the workers by themselves, and may change the answer.
 
 
-def choose(tensors: list[Any], dropout_p: float, is_causal: bool, enable_gqa: bool) -> Choice:
+def choose(tensors: list[Any], dropout_p: float, is_causal: bool, enable_gqa: bool) -> KernelChoice:
     order = [kernel for kernel in dict.fromkeys(torch_internals.attention_order()) if kernel in _SWITCHES]
     allowed = tuple(kernel for kernel in order if _SWITCHES[kernel]())
     inputs = tuple((tensor._shard.meta.spec, tensor.requires_grad) for tensor in tensors)
     flags = (torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled())
     flags += (torch.is_deterministic_algorithms_warn_only_enabled(), torch.backends.cudnn.enabled)  # type: ignore[assignment]
-    question = Question(inputs, dropout_p, is_causal, enable_gqa, allowed, order != list(_SWITCHES), flags)
-    lane = tensors[0]._shard.aliases.lane
-    if not lane.engine.backend.has_workers:
+    question = KernelQuery(inputs, dropout_p, is_causal, enable_gqa, allowed, order != list(_SWITCHES), flags)
+    mesh_stream = tensors[0]._shard.aliases.mesh_stream
+    if not mesh_stream.engine.backend.has_workers:
         return _guess(question)
-    known, key = _answers.setdefault(lane.engine, {}), (lane.id[0], _in_outline(question))
+    known, key = _answers.setdefault(mesh_stream.engine, {}), (mesh_stream.id[0], _in_outline(question))
     if key not in known:
-        known[key] = _ask(lane, question)
+        known[key] = _ask(mesh_stream, question)
     return known[key]
 
 
-def _in_outline(question: Question) -> Question:
+def _in_outline(question: KernelQuery) -> KernelQuery:
     """Leave out what torch's rules never read, so that few new lengths wait.
 
     They compare sizes with each other and with powers of two, and test sizes, strides and offsets for alignment.
@@ -79,19 +79,21 @@ def _in_outline(question: Question) -> Question:
     return question._replace(inputs=inputs)
 
 
-def _ask(lane: Lane, question: Question) -> Choice:
+def _ask(mesh_stream: MeshStream, question: KernelQuery) -> KernelChoice:
     """If the GPUs differ, leave out the most demanding kernel until they agree."""
     with setting("block", None):
         call = Call("scaled_dot_product_attention", Packer((_answer, (question,), {})).data)
-        choices = wait(lane.engine.ask(lane, [], call, list))
+        choices = wait(mesh_stream.engine.ask(mesh_stream, [], call, list))
     kernels = {choice.kernel for choice in choices}
     if len(kernels) == 1:
         return choices[0]
     rarest = next(kernel for kernel in (CUDNN, FLASH, EFFICIENT, MATH) if kernel in kernels)
-    return _ask(lane, question._replace(allowed=tuple(kernel for kernel in question.allowed if kernel != rarest)))
+    return _ask(
+        mesh_stream, question._replace(allowed=tuple(kernel for kernel in question.allowed if kernel != rarest))
+    )
 
 
-def _answer(question: Question) -> Choice:
+def _answer(question: KernelQuery) -> KernelChoice:
     tensors = [spec.zeros().detach().requires_grad_(grad) for spec, grad in question.inputs]
     options = {name: getattr(question, name) for name in ("dropout_p", "is_causal", "enable_gqa")}
     allowed = list(map(SDPBackend, question.allowed))
@@ -102,12 +104,12 @@ def _answer(question: Question) -> Choice:
             try:
                 kernel = torch_internals.attention_choice(*tensors, **options)
             except RuntimeError:  # It has printed its reasons.
-                return Choice(None)
+                return KernelChoice(None)
             watch = _MaskWatch()
             if kernel == CUDNN and tensors[-1].dtype is torch.bool:
                 with contextlib.suppress(StopIteration), watch:
                     torch.nn.functional.scaled_dot_product_attention(*tensors, **options)
-            return Choice(kernel, watch.masked)
+            return KernelChoice(kernel, watch.masked)
 
 
 class _MaskWatch(TorchDispatchMode):
@@ -122,7 +124,7 @@ class _MaskWatch(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def _guess(question: Question) -> Choice:
+def _guess(question: KernelQuery) -> KernelChoice:
     """With no workers to ask, choose as torch does for an A100."""
     query, key, value, *mask = specs = [spec for spec, _ in question.inputs]
     suits = {MATH: True}
@@ -135,4 +137,4 @@ def _guess(question: Question) -> Choice:
         suits[FLASH] = is_half and not mask and not is_skewed and size == value.size[3] <= 256
         suits[EFFICIENT] = bytes_each <= 4 and is_aligned and heads == key_heads == value.size[1]
         suits[CUDNN] = is_half and is_aligned and max(size, value.size[3]) <= 128 and key_length > 1
-    return Choice(next((kernel for kernel in question.allowed if suits.get(kernel)), None))
+    return KernelChoice(next((kernel for kernel in question.allowed if suits.get(kernel)), None))

@@ -15,8 +15,8 @@ from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.base.patches import while_active
 from monarch_hpc.tensor.dispatch import activation
 from monarch_hpc.tensor.engine import shape_cache
-from monarch_hpc.tensor.engine.checks import lane_for, refuse_inference_grad
-from monarch_hpc.tensor.engine.client import active, thread_key_of
+from monarch_hpc.tensor.engine.checks import mesh_stream_for, refuse_inference_grad
+from monarch_hpc.tensor.engine.client import active, mesh_stream_of
 from monarch_hpc.tensor.rewrites import derivatives, indexing, sequences, unsplit
 from monarch_hpc.tensor.values import local, origins
 from monarch_hpc.tensor.values.tensor import Tensor
@@ -34,12 +34,12 @@ def _moving(function: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     if active.mesh is None or not _is_plain(tensor):
         return function(tensor, *args, **kwargs)
     if tensor.requires_grad and torch.is_grad_enabled() and function is not torch.tensor:
-        lane_for(function.__name__, [tensor])
+        mesh_stream_for(function.__name__, [tensor])
     with torch.inference_mode(tensor.is_inference()):
-        shared = local.share(tensor, thread_key_of(active.mesh, active.stream))
+        shared = local.share(tensor, mesh_stream_of(active.mesh, active.stream))
     moved = activation.call(None, function, (Tensor,), (shared, *args), kwargs)
     if moved is shared and type(tensor) is torch.Tensor:
-        shared._shard.aliases.origin = origins.Origin(tensor, shared)
+        shared._shard.aliases.origin = origins.LocalOrigin(tensor, shared)
     return moved
 
 
@@ -58,7 +58,7 @@ def _converting(function: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
         return _moving(function, data, *args, **kwargs)
     tensor = function(data, *args, **kwargs)
     if active.mesh is not None and _is_plain(tensor):  # Over a buffer.
-        return local.share(tensor, thread_key_of(active.mesh, active.stream))
+        return local.share(tensor, mesh_stream_of(active.mesh, active.stream))
     if (numpy := sys.modules.get("numpy")) and isinstance(data, numpy.ndarray):
         is_writable = data.flags.writeable
         while isinstance(data.base, numpy.ndarray):
@@ -80,7 +80,7 @@ def _off_meta(function: Any, tensor: torch.Tensor, *args: Any, device: Any, **kw
     with shape_cache.locally():
         model = function(tensor, *args, **kwargs)
     if function is not torch.empty_like:
-        lane_for(function.__name__, [tensor])
+        mesh_stream_for(function.__name__, [tensor])
     options = {"dtype": model.dtype, "device": device, "requires_grad": model.requires_grad}
     return activation.call(None, torch.empty_strided, (), (model.shape, model.stride()), options)
 
@@ -139,7 +139,7 @@ def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     ):
         handler = _converting
     elif function is _INDEXING[1] and type(first) is Tensor and _is_plain(args[2]) and not args[2].requires_grad:
-        return _rewrite(function, (*args[:2], local.upload(args[2], lane_for("setitem", [first]))), kwargs)
+        return _rewrite(function, (*args[:2], local.upload(args[2], mesh_stream_for("setitem", [first]))), kwargs)
     elif function in _HANDLERS and type(first) is Tensor and _is_unusual(function, args):
         return functools.partial(_HANDLERS[function], function), args, kwargs
     return (functools.partial(handler, function, *args, **named), (), None) if handler else (function, args, kwargs)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from monarch_hpc.tensor.base import call_sites
-from monarch_hpc.tensor.commands import ADRIFT, CALL, Effect
+from monarch_hpc.tensor.commands import CALL, UNKNOWN_OFFSET, Effect
 from monarch_hpc.tensor.dispatch import activation
 from monarch_hpc.tensor.engine.checks import is_recorded
 from monarch_hpc.tensor.engine.client import Shard, active
@@ -70,11 +70,11 @@ def _view_row(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
     invocation, spec = Invocation("indexing", _row, (tensor, dim, index), {}, Effect.READS), tensor._shard.meta.spec
     if dim >= len(spec.size):
         raise IndexError(f"too many indices for tensor of dimension {len(spec.size)}")
-    lane, spec = invocation.lane, spec._replace(size=(*spec.size[:dim], 1, *spec.size[dim + 1 :]))
-    if lane.engine.backend.has_workers and not spec.is_adrift:
-        spec = spec._replace(offset=ADRIFT, storage_bytes=2 * ADRIFT * spec.dtype.itemsize)
-    shard, call = Shard(meta_of(spec), lane, tensor._shard.aliases), invocation.call._replace(specs=(spec,))
-    lane.engine.issue(CALL, lane, call_sites.here(), invocation.shards, [shard], (), call)
+    mesh_stream, spec = invocation.mesh_stream, spec._replace(size=(*spec.size[:dim], 1, *spec.size[dim + 1 :]))
+    if mesh_stream.engine.backend.has_workers and not spec.has_unknown_offset:
+        spec = spec._replace(offset=UNKNOWN_OFFSET, storage_bytes=2 * UNKNOWN_OFFSET * spec.dtype.itemsize)
+    shard, call = Shard(meta_of(spec), mesh_stream, tensor._shard.aliases), invocation.call._replace(specs=(spec,))
+    mesh_stream.engine.issue(CALL, mesh_stream, call_sites.here(), invocation.shards, [shard], (), call)
     return view(shard, tensor)
 
 

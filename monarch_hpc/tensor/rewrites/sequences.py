@@ -27,20 +27,20 @@ def _reading_second(function: Any, first: Tensor, *args: Any, **kwargs: Any) -> 
 def _pack(function: Any, padded: Tensor, lengths: Any, batch_first: bool) -> Any:
     """Torch packs the numbers of the rows, and those pick the rows."""
     refuse_inference_grad("pack_padded_sequence", [padded])
-    lane, lengths = padded._shard.aliases.lane, _fetched(lengths, "pack_padded_sequence")
+    mesh_stream, lengths = padded._shard.aliases.mesh_stream, _fetched(lengths, "pack_padded_sequence")
     with shape_cache.locally():
         rows, batch_sizes = function(
             torch.arange(padded.shape[:2].numel()).view(padded.shape[:2]), lengths, batch_first
         )
-    return padded.flatten(0, 1)[local.upload(rows, lane)], local.upload(batch_sizes, lane)
+    return padded.flatten(0, 1)[local.upload(rows, mesh_stream)], local.upload(batch_sizes, mesh_stream)
 
 
 def _pad(function: Any, data: Tensor, batch_sizes: Any, batch_first: bool, padding: Any, total_length: int) -> Any:
-    lane, batch_sizes = data._shard.aliases.lane, _fetched(batch_sizes, "pad_packed_sequence")
+    mesh_stream, batch_sizes = data._shard.aliases.mesh_stream, _fetched(batch_sizes, "pad_packed_sequence")
     with shape_cache.locally():
         rows, lengths = function(torch.arange(len(data)), batch_sizes, batch_first, -1, total_length)
-    rows = local.upload(rows, lane)
-    return torch.cat([data, data.new_full((1, *data.shape[1:]), padding)])[rows], local.upload(lengths, lane)
+    rows = local.upload(rows, mesh_stream)
+    return torch.cat([data, data.new_full((1, *data.shape[1:]), padding)])[rows], local.upload(lengths, mesh_stream)
 
 
 HANDLERS: dict[Any, Callable[..., Any]] = {

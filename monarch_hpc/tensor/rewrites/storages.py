@@ -266,9 +266,9 @@ def _pin_memory(self: Tensor, device: Any = None) -> torch.Tensor:
 
 
 def _copy(self: Tensor) -> Tensor:
-    twin: Any = wrap(self._shard).requires_grad_(self.requires_grad)
-    vars(twin).update({**vars(self), **vars(twin)})
-    return twin
+    clone: Any = wrap(self._shard).requires_grad_(self.requires_grad)
+    vars(clone).update({**vars(self), **vars(clone)})
+    return clone
 
 
 def _refusing(name: str, kind: type[Exception] = RuntimeError) -> Callable[..., NoReturn]:

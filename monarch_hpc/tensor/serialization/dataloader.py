@@ -33,12 +33,12 @@ from monarch_hpc.tensor.values.tensor import Tensor
 from monarch_hpc.torch_internals import tree_leaves, tree_map_only
 
 
-class _Loader(threading.local):
+class _LoaderState(threading.local):
     is_working = False
     copies: list[tuple[Tensor, torch.Tensor]] | None = None  # While it starts workers, what they get for its tensors.
 
 
-_loader = _Loader()
+_loader = _LoaderState()
 
 
 @contextlib.contextmanager

@@ -84,16 +84,16 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
 
 
-def _dressed(twin: torch.Tensor, tensor: torch.Tensor) -> Any:
+def _with_attributes(clone: torch.Tensor, tensor: torch.Tensor) -> Any:
     """Give a copy all that a tensor has beside its elements."""
     if isinstance(tensor, torch.nn.Parameter):
-        twin = torch.nn.Parameter(twin, tensor.requires_grad)
+        clone = torch.nn.Parameter(clone, tensor.requires_grad)
     elif isinstance(tensor, torch.nn.Buffer):
-        twin = torch.nn.Buffer(twin)
-    vars(twin).update(
+        clone = torch.nn.Buffer(clone)
+    vars(clone).update(
         {name: value for name, value in vars(tensor).items() if name not in ("_shard", torch_internals.IS_PARAMETER)}
     )
-    return twin.requires_grad_(tensor.requires_grad)
+    return clone.requires_grad_(tensor.requires_grad)
 
 
 def _check_can_travel(tensor: torch.Tensor) -> None:
@@ -129,15 +129,15 @@ class Uploads:
         storage, spec = tensor.untyped_storage(), Spec.of(tensor)
         extents = self._extents[storage]
         if not tensor.numel() or (len(extents) == 1 and tensor.is_contiguous()):
-            return _dressed(upload(tensor).to(self._device_of(storage)), tensor)
+            return _with_attributes(upload(tensor).to(self._device_of(storage)), tensor)
         if storage not in self._flat:  # The rest of the storage stays here, for it may be a whole dataset.
             start = min(extents)[0] // _ALIGNMENT * _ALIGNMENT
             with no_mesh.activate():
                 used = local_bytes(storage)[start : max(stop for _, stop in extents)]
             self._flat[storage] = start, upload(used).to(self._device_of(storage))
         start, flat = self._flat[storage]
-        twin = view_of_bytes(flat, spec.dtype, spec.offset - start // tensor.itemsize, spec.size, spec.strides)
-        return _dressed(with_signs(twin, spec).detach(), tensor)
+        clone = view_of_bytes(flat, spec.dtype, spec.offset - start // tensor.itemsize, spec.size, spec.strides)
+        return _with_attributes(with_signs(clone, spec).detach(), tensor)
 
 
 def uploaded(value: T) -> T:
@@ -166,8 +166,8 @@ class Downloads:
         """Only its own elements travel, so the ranks may differ in the rest of its storage."""
         aliases, spec = key = tensor._shard.aliases, tensor._shard.meta.spec
         with no_mesh.activate():
-            if spec.is_adrift:
-                return _dressed(download(tensor, self._reader), tensor)
+            if spec.has_unknown_offset:
+                return _with_attributes(download(tensor, self._reader), tensor)
             if key not in self._copies:
                 flat = self._flat.setdefault(aliases, torch.empty(0, dtype=torch.uint8, device="cpu"))
                 if (known := len(flat)) < spec.storage_bytes:
@@ -176,4 +176,4 @@ class Downloads:
                 distinct = (..., *(slice(None if stride else 1) for stride in spec.strides))
                 copied[distinct].copy_(download(tensor, self._reader)[distinct])
                 self._copies[key] = copied
-            return _dressed(self._copies[key].detach(), tensor)
+            return _with_attributes(self._copies[key].detach(), tensor)

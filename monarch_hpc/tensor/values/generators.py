@@ -27,8 +27,8 @@ from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.base.patches import while_running
 from monarch_hpc.tensor.commands import CALL, Call, Effect, Spec
 from monarch_hpc.tensor.engine import shape_cache
-from monarch_hpc.tensor.engine.checks import lane_for
-from monarch_hpc.tensor.engine.client import Engine, Lane, Shard, active, setting, thread_key_of
+from monarch_hpc.tensor.engine.checks import mesh_stream_for
+from monarch_hpc.tensor.engine.client import Engine, MeshStream, Shard, active, mesh_stream_of, setting
 from monarch_hpc.tensor.failures import DeviceException
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.values.local import download
@@ -104,20 +104,24 @@ _CUDA = shape_cache.meta_of(Spec((16,), (1,), 0, torch.uint8, "cpu", 16))  # A s
 _FETCH = Call("the generator's state", Packer((_shared_state, (), {})).data, effect=Effect.READS)
 
 
-def _issue(lane: Lane, function: Callable[..., Any], *args: Any, result: shape_cache.Meta | None = None) -> Any:
-    packed, made = Packer((function, args, {})), [Shard(result, lane)] if result else []
+def _issue(
+    mesh_stream: MeshStream, function: Callable[..., Any], *args: Any, result: shape_cache.Meta | None = None
+) -> Any:
+    packed, made = Packer((function, args, {})), [Shard(result, mesh_stream)] if result else []
     call = Call("the generator's state", packed.data, specs=(result.spec,) if result else None, effect=Effect.DRAWS)
-    lane.engine.issue(CALL, lane, call_sites.here(), [tensor._shard for tensor in packed.tensors], made, (), call)
+    mesh_stream.engine.issue(
+        CALL, mesh_stream, call_sites.here(), [tensor._shard for tensor in packed.tensors], made, (), call
+    )
     return wrap(made[0]) if made else None
 
 
-class _Script:
+class _ScriptGenerator:
     """What this process knows of its engines' generators."""
 
     def __init__(self) -> None:
         self.engines: dict[Engine, Generators] = {}
-        self.ahead: Lane | None = None  # Its ranks may have drawn since the script's generator was last theirs.
-        self.on_gpu: Lane | None = None  # The latest that has drawn there.
+        self.ahead: MeshStream | None = None  # Its ranks may have drawn since the script's generator was last theirs.
+        self.on_gpu: MeshStream | None = None  # The latest that has drawn there.
         self.is_seeded = False
         # For each state that the script has read outside a mesh, its bytes and the ranks' states of that moment.
         self.saved: Any = WeakIdKeyDictionary()
@@ -127,7 +131,7 @@ class _Script:
             self.ahead.engine.generators.fetch()()
 
 
-_script = _Script()
+_script = _ScriptGenerator()
 os.register_at_fork(after_in_child=_script.__init__)  # type: ignore[misc]
 
 
@@ -156,11 +160,11 @@ class Generators:
         self.cuda_call: tuple[Any, ...] = ("manual_seed_all", _seed_of(_DEFAULT)) if self.is_due else ()
         _script.engines[self._engine] = self
 
-    def send(self, lane: Lane) -> None:
+    def send(self, mesh_stream: MeshStream) -> None:
         """Hand the ranks what has happened to the script's generators."""
         if (state := _state()) == self._state and not (self.is_due or self.cuda_call):
             return
-        everywhere = thread_key_of(self._mesh, lane.stream)
+        everywhere = mesh_stream_of(self._mesh, mesh_stream.stream)
         with setting("block", None):
             if self._state is None and not self.is_due:
                 self._engine.between_streams(_first_of(everywhere), _follow, state, None, ())
@@ -169,41 +173,41 @@ class Generators:
             )
         self._state, self.is_due, self.cuda_call = state, False, ()
 
-    def before(self, lane: Lane, effect: Effect) -> None:
+    def before(self, mesh_stream: MeshStream, effect: Effect) -> None:
         """A command that may draw is about to be issued."""
         block, is_first = active.block, not (active.block and any(one > Effect.CALLS for _, one in active.block.draws))
         if block:
-            block.draws[lane, effect] = block.draws.pop((lane, effect), None)
+            block.draws[mesh_stream, effect] = block.draws.pop((mesh_stream, effect), None)
         if effect is Effect.CALLS and self._state is None and not self.is_due:
             return  # With no seed, a remote function draws from its rank's own generator.
-        self.send(lane)
+        self.send(mesh_stream)
         if effect is not Effect.CALLS:
             with setting("block", None if is_first else block):  # What came before a block is no part of its replays.
-                self._order(lane)
-            self._stream = lane.stream
+                self._order(mesh_stream)
+            self._stream = mesh_stream.stream
         if effect is Effect.DRAWS_ON_GPU:
-            _script.on_gpu = lane
+            _script.on_gpu = mesh_stream
         else:
             _watch_draws()
-            _script.ahead = lane
+            _script.ahead = mesh_stream
 
-    def _order(self, lane: Lane) -> None:
-        if self._stream not in (None, lane.stream):
-            self._engine.between_streams(lane, tuple)
+    def _order(self, mesh_stream: MeshStream) -> None:
+        if self._stream not in (None, mesh_stream.stream):
+            self._engine.between_streams(mesh_stream, tuple)
 
-    def share(self, lane: Lane) -> None:
-        """Give the script's new state to the ranks of one lane."""
+    def share(self, mesh_stream: MeshStream) -> None:
+        """Give the script's new state to the ranks of one mesh stream."""
         self._state = state = _state()
         with _outside_block():
-            self._engine.between_streams(lane, _take, state)
+            self._engine.between_streams(mesh_stream, _take, state)
 
     def fetch(self) -> Callable[[], None]:
         """Ask the ranks that are ahead for their state, and return what waits for it and makes it the script's."""
-        if not (lane := _script.ahead) or lane.engine is not self._engine:
+        if not (mesh_stream := _script.ahead) or mesh_stream.engine is not self._engine:
             return tuple  # type: ignore[return-value]
         with _outside_block():
-            self._order(_first_of(lane))
-            answer = self._engine.ask(_first_of(lane), [], _FETCH, _state)
+            self._order(_first_of(mesh_stream))
+            answer = self._engine.ask(_first_of(mesh_stream), [], _FETCH, _state)
 
         def adopt() -> None:
             with contextlib.suppress(DeviceException):
@@ -217,12 +221,12 @@ class Generators:
 
     def save(self, with_cuda: bool) -> Tensor:
         with setting("block", None):
-            return _issue(thread_key_of(self._mesh, active.stream), _save, with_cuda, result=_STATE)
+            return _issue(mesh_stream_of(self._mesh, active.stream), _save, with_cuda, result=_STATE)
 
     def restore(self, saved: Tensor) -> None:
         self.is_due, self._state = False, _state()
         with setting("block", None):
-            _issue(saved._shard.aliases.lane, _restore, saved)
+            _issue(saved._shard.aliases.mesh_stream, _restore, saved)
 
     def forget(self) -> None:
         _script.engines.pop(self._engine, None)
@@ -239,14 +243,14 @@ def _outside_block() -> AbstractContextManager[None]:
     return setting("block", None)
 
 
-def _first_of(lane: Lane) -> Lane:
-    return thread_key_of(lane.mesh.slice(**dict.fromkeys(lane.mesh.names, 0)), lane.stream)
+def _first_of(mesh_stream: MeshStream) -> MeshStream:
+    return mesh_stream_of(mesh_stream.mesh.slice(**dict.fromkeys(mesh_stream.mesh.names, 0)), mesh_stream.stream)
 
 
-def _active_lane() -> Lane | None:
+def _drawing_stream() -> MeshStream | None:
     """Return where the program's draws go now, unless that is the script's own generator."""
     if active.mesh is not None and not active.mesh.client.is_here and torch_internals.is_dispatching():
-        return thread_key_of(active.mesh, active.stream)
+        return mesh_stream_of(active.mesh, active.stream)
     return None
 
 
@@ -255,8 +259,8 @@ def _get_state(generator: torch.Generator) -> torch.Tensor:
         return _get(generator)
     # These two save CUDA's state only if the script has started CUDA, so it comes along with the CPU's.
     with_cuda = frames.is_in_module(sys._getframe(1).f_back, _REWINDERS)
-    if lane := _active_lane():
-        return _issue(lane, _save, with_cuda, result=_STATE)
+    if mesh_stream := _drawing_stream():
+        return _issue(mesh_stream, _save, with_cuda, result=_STATE)
     _script.catch_up()
     state = _get(generator)
     _script.saved[state] = _state(), {one: one.save(with_cuda) for one in list(_script.engines.values())}
@@ -267,8 +271,12 @@ def _get_state(generator: torch.Generator) -> torch.Tensor:
 def _set_state(generator: torch.Generator, state: torch.Tensor) -> torch.Generator:
     is_ours = generator is _DEFAULT and _is_the_programs()
     if isinstance(state, Tensor):
-        if is_ours and not (lane := lane_for("set_rng_state", [state])).engine.is_here and not lane.engine.is_over:
-            _issue(lane, _restore, state)
+        if (
+            is_ours
+            and not (mesh_stream := mesh_stream_for("set_rng_state", [state])).engine.is_here
+            and not mesh_stream.engine.is_over
+        ):
+            _issue(mesh_stream, _restore, state)
             return generator
         state = download(state, "Generator.set_state()")
     was, saved = _script.saved[state] if is_ours and state in _script.saved else (None, None)
@@ -292,16 +300,16 @@ def _reseed(method: Callable[..., Any], generator: torch.Generator, *args: Any) 
     """Under a mesh, a seed goes to its ranks. Outside of one, it goes to all."""
     if generator is not _DEFAULT or not _is_the_programs():
         return method(generator, *args)
-    lane = _active_lane()
-    if own := lane and lane.engine.generators:
-        own.send(lane)
+    mesh_stream = _drawing_stream()
+    if own := mesh_stream and mesh_stream.engine.generators:
+        own.send(mesh_stream)
     result = method(generator, *args)
     _script.ahead, _script.is_seeded = None, True
     if own:
-        own.share(lane)
+        own.share(mesh_stream)
         if active.block:
             active.block.release()  # A replay would not seed the script's own generator.
-    for generators in [] if lane else list(_script.engines.values()):
+    for generators in [] if mesh_stream else list(_script.engines.values()):
         generators.is_due = True
     return result
 
@@ -310,26 +318,28 @@ def _seed_cuda(name: str, original: Callable[..., None], *args: Any, **kwargs: A
     """`name` is that of the function that does the same to a worker's one GPU."""
     if not _is_the_programs():
         return original(*args, **kwargs)
-    values, lane = [*args, *kwargs.values()][:1], _active_lane()
+    values, mesh_stream = [*args, *kwargs.values()][:1], _drawing_stream()
     if name == "set_rng_state" and isinstance(values[0], Tensor):
-        return _issue(lane_for("torch.cuda.set_rng_state", values), _on_cuda, name, *values)
+        return _issue(mesh_stream_for("torch.cuda.set_rng_state", values), _on_cuda, name, *values)
     original(*args, **kwargs)
     if name == "set_rng_state" and values[0] in _script.saved:  # The script's own GPU gets back what it had.
         return None
     call = name, *(bytes_of(value) if name == "set_rng_state" else int(value) for value in values)
-    if lane and lane.engine.generators:
-        lane.engine.generators.send(lane)
-        lane.engine.between_streams(lane, _on_cuda, *call)
-    for generators in [] if lane else list(_script.engines.values()):
+    if mesh_stream and mesh_stream.engine.generators:
+        mesh_stream.engine.generators.send(mesh_stream)
+        mesh_stream.engine.between_streams(mesh_stream, _on_cuda, *call)
+    for generators in [] if mesh_stream else list(_script.engines.values()):
         generators.cuda_call = call
     return None
 
 
 def _get_cuda_state(original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-    if _is_the_programs() and (lane := _active_lane()):
-        return _issue(lane, _on_cuda, "get_rng_state", result=_CUDA)
-    if _is_the_programs() and (lane := _script.on_gpu) and not frames.is_in_module(sys._getframe(1), _REWINDERS):
-        return download(_issue(_first_of(lane), _on_cuda, "get_rng_state", result=_CUDA), "torch.cuda.get_rng_state()")
+    if _is_the_programs() and (mesh_stream := _drawing_stream()):
+        return _issue(mesh_stream, _on_cuda, "get_rng_state", result=_CUDA)
+    if _is_the_programs() and (mesh_stream := _script.on_gpu) and not frames.is_in_module(sys._getframe(1), _REWINDERS):
+        return download(
+            _issue(_first_of(mesh_stream), _on_cuda, "get_rng_state", result=_CUDA), "torch.cuda.get_rng_state()"
+        )
     state = original(*args, **kwargs)
     _script.saved[state] = None, {}
     return state

@@ -10,8 +10,8 @@ import torch
 from monarch_hpc.actor import Future
 from monarch_hpc.shape import shape_of
 from monarch_hpc.tensor.commands import Call, Effect, Layout, layout_of
-from monarch_hpc.tensor.engine.checks import lane_for
-from monarch_hpc.tensor.engine.client import Lane
+from monarch_hpc.tensor.engine.checks import mesh_stream_for
+from monarch_hpc.tensor.engine.client import MeshStream
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.values.tensor import Tensor
 from monarch_hpc.torch_internals import tree_leaves
@@ -26,9 +26,11 @@ class Invocation:
         self.tensors: list[Tensor] = packed.tensors
         self.shards = [tensor._shard for tensor in self.tensors]
         local = [leaf for leaf in packed.local and tree_leaves((args, kwargs)) if _is_local(leaf)]
-        self.lane: Lane = lane_for(name, [*self.tensors, *local], args, kwargs)
+        self.mesh_stream: MeshStream = mesh_stream_for(name, [*self.tensors, *local], args, kwargs)
         self.groups = packed.groups
-        self.call = Call(name, packed.data, tuple(group._identity(self.lane) for group in self.groups), effect=effect)
+        self.call = Call(
+            name, packed.data, tuple(group._identity(self.mesh_stream) for group in self.groups), effect=effect
+        )
         for shard in self.shards if effect is Effect.CALLS else ():
             shard.aliases.constant = None
 
@@ -39,7 +41,7 @@ class Invocation:
         return tuple(map(storages.index, storages))
 
     def ask(self, ranks: Layout | None, guess: Callable[[], Any]) -> Future[list[Any]]:
-        return self.lane.engine.ask(self.lane, self.shards, self.call._replace(ranks=ranks), guess)
+        return self.mesh_stream.engine.ask(self.mesh_stream, self.shards, self.call._replace(ranks=ranks), guess)
 
     def through(self, runner: Callable[..., Any], *extra: Any) -> Call:
         """Return a call of `runner(payload, shards, groups, *extra)`, which has the same inputs."""
@@ -48,7 +50,7 @@ class Invocation:
         )
 
     def rank_at(self, coordinates: dict[str, int] | None) -> Layout:
-        mesh = self.lane.mesh
+        mesh = self.mesh_stream.mesh
         coordinates = coordinates or dict.fromkeys(mesh.names, 0)
         mesh.size(list(coordinates))
         if missing := [name for name in mesh.names if name not in coordinates]:

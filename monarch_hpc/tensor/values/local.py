@@ -10,11 +10,11 @@ import torch
 from monarch_hpc.extension.futures import wait
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import Call, Effect, Raw, Spec
-from monarch_hpc.tensor.engine.checks import check_offset, lane_for
-from monarch_hpc.tensor.engine.client import Lane, Shard, active, thread_key_of
+from monarch_hpc.tensor.engine.checks import check_offset, mesh_stream_for
+from monarch_hpc.tensor.engine.client import MeshStream, Shard, active, mesh_stream_of
 from monarch_hpc.tensor.engine.shape_cache import CUDA, locally, meta_of
 from monarch_hpc.tensor.payload import Packer
-from monarch_hpc.tensor.values.mirrors import Mirror
+from monarch_hpc.tensor.values.mirrors import MemoryMirror
 from monarch_hpc.tensor.values.tensor import Tensor, issue_call, wrap, zeros_for
 from monarch_hpc.tensor.worker.collectives import flat_bytes
 
@@ -27,37 +27,37 @@ class Disagreement(RuntimeError):
         )
 
 
-def upload(local: torch.Tensor, lane: Lane | None = None) -> Any:
-    """Return a copy on each rank of a lane, by default the active one. It does not require grad."""
-    lane = lane or thread_key_of(active.mesh, active.stream)
+def upload(local: torch.Tensor, mesh_stream: MeshStream | None = None) -> Any:
+    """Return a copy on each rank of a mesh stream, by default the active one. It does not require grad."""
+    mesh_stream = mesh_stream or mesh_stream_of(active.mesh, active.stream)
     with locally():
         spec = Spec.of(torch.empty_like(local, device="meta"))._replace(device="cpu")
         data = Raw(spec.storage_bytes)
         copy = _over(spec, data).copy_(local.detach())
         constant = None if local.dim() or active.block else copy.clone()
-    tensor = _sent(lane, spec, data)
+    tensor = _sent(mesh_stream, spec, data)
     tensor._shard.aliases.constant = constant
     return tensor.to(CUDA) if local.is_cuda else tensor
 
 
-def share(local: torch.Tensor, lane: Lane) -> Tensor:
+def share(local: torch.Tensor, mesh_stream: MeshStream) -> Tensor:
     """Return a tensor on each rank that behaves as if it had the memory of a local one."""
     spec = Spec.of(local)._replace(offset=0)
     size = spec.extent()[1]
-    if not size or not local.is_cpu or not lane.engine.backend.has_workers:
-        tensor = upload(local, lane)
+    if not size or not local.is_cpu or not mesh_stream.engine.backend.has_workers:
+        tensor = upload(local, mesh_stream)
         tensor._shard.aliases.is_fixed = not local.untyped_storage().resizable()
         return tensor
     data = Raw((ctypes.c_char * size).from_address(local.data_ptr()))
-    tensor = _sent(lane, spec._replace(storage_bytes=size), data)
-    Mirror(tensor._shard, local.data_ptr(), size, local.untyped_storage())
+    tensor = _sent(mesh_stream, spec._replace(storage_bytes=size), data)
+    MemoryMirror(tensor._shard, local.data_ptr(), size, local.untyped_storage())
     tensor._shard.aliases.is_fixed = True
     return tensor
 
 
-def _mirror_of(tensor: Any) -> Mirror | None:
+def _mirror_of(tensor: Any) -> MemoryMirror | None:
     shard = getattr(tensor, "_shard", None)
-    return shard.aliases.lane.engine.mirrors.get(shard.aliases.storage) if shard else None
+    return shard.aliases.mesh_stream.engine.mirrors.get(shard.aliases.storage) if shard else None
 
 
 def count_references(tensor: Any, owner: Any) -> None:
@@ -72,9 +72,9 @@ def unshare(tensor: Any) -> None:
         mirror.end()
 
 
-def _sent(lane: Lane, spec: Spec, data: Raw) -> Tensor:
-    shard = Shard(meta_of(spec), lane)
-    issue_call(lane, call_sites.here(), _from_bytes, (spec,), shard, "torch.tensor", data)
+def _sent(mesh_stream: MeshStream, spec: Spec, data: Raw) -> Tensor:
+    shard = Shard(meta_of(spec), mesh_stream)
+    issue_call(mesh_stream, call_sites.here(), _from_bytes, (spec,), shard, "torch.tensor", data)
     return wrap(shard)
 
 
@@ -88,9 +88,9 @@ def _from_bytes(spec: Spec, data: Raw) -> torch.Tensor:
 
 def download(tensor: Tensor, reader: str) -> torch.Tensor:
     """Wait for a copy on the script's CPU, if all ranks agree. `reader` names what needs it, for the error."""
-    lane = lane_for(reader, [tensor])
+    mesh_stream = mesh_stream_for(reader, [tensor])
     call = Call(reader, Packer((torch.clone, (tensor,), {})).data, effect=Effect.READS)
-    first, *others = wait(lane.engine.ask(lane, [tensor._shard], call, lambda: zeros_for(tensor)))
+    first, *others = wait(mesh_stream.engine.ask(mesh_stream, [tensor._shard], call, lambda: zeros_for(tensor)))
     with locally():
         bits = [flat_bytes(one.contiguous()) for one in (first, *others) if others]
         if not all(torch.equal(bits[0], other) for other in bits[1:]):
@@ -101,13 +101,13 @@ def download(tensor: Tensor, reader: str) -> torch.Tensor:
 def as_array(tensor: Tensor, force: bool = False) -> Any:
     """Return what `Tensor.numpy` would, if all ranks agree."""
     shard, reader = tensor._shard, "numpy()"
-    spec, engine = shard.meta.spec, shard.aliases.lane.engine
+    spec, engine = shard.meta.spec, shard.aliases.mesh_stream.engine
     start, stop = spec.extent()
     if spec.device == "cuda" and not force:
         raise TypeError("can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() to copy the tensor first.")
     needs_grad, mirror = tensor.requires_grad, None
     if spec.device == "cpu" and start < stop and engine.backend.has_workers:
-        lane_for(reader, [tensor])
+        mesh_stream_for(reader, [tensor])
         check_offset(tensor, reader)
         shard.aliases.is_fixed = True
         engine.mirrors.before([shard], ())
@@ -119,8 +119,8 @@ def as_array(tensor: Tensor, force: bool = False) -> Any:
         return spec.over(flat).requires_grad_(needs_grad).numpy(force=force)
 
 
-def _new_mirror(shard: Shard, start: int) -> Mirror:
+def _new_mirror(shard: Shard, start: int) -> MemoryMirror:
     """Its pages take up memory only once they are used."""
     with locally():
         storage = torch.UntypedStorage(shard.meta.spec.storage_bytes)
-    return Mirror(shard, storage.data_ptr(), len(storage), [storage], start, start)  # No tensor is over it.
+    return MemoryMirror(shard, storage.data_ptr(), len(storage), [storage], start, start)  # No tensor is over it.

@@ -42,7 +42,7 @@ def _write(tensor: torch.Tensor, start: int, data: Raw) -> None:
     _bytes(tensor, start, start + len(data)).copy_(torch.frombuffer(data, dtype=torch.uint8))
 
 
-class Mirror:
+class MemoryMirror:
     """Memory for all of one storage, of which a range stands for the ranks' bytes."""
 
     def __init__(self, shard: Shard, address: int, size: int, owner: Any, start: int = 0, stop: int | None = None):
@@ -55,7 +55,7 @@ class Mirror:
         self._block = active.block  # The latest that has used the storage.
         aliases = shard.aliases.lender or shard.aliases
         aliases.constant = None
-        mirrors = aliases.lane.engine.mirrors
+        mirrors = aliases.mesh_stream.engine.mirrors
         mirrors[aliases.storage] = self
         self.end = weakref.finalize(aliases, mirrors.pop, aliases.storage, None)
 
@@ -72,7 +72,7 @@ class Mirror:
 
     def _command(self, kind: int, shard: Shard, function: Any, *args: Any, raw: Any = ()) -> Any:
         call = Call("a shared array", Packer((function, (_INPUT, *args), {}), lambda _: 0).data, raw=raw)
-        return kind, shard.aliases.lane.id, new_number(), call_sites.here(), [shard.ref], (), (), call
+        return kind, shard.aliases.mesh_stream.id, new_number(), call_sites.here(), [shard.ref], (), (), call
 
     def send(self, shard: Shard, start: int = 0, stop: int = sys.maxsize) -> None:
         """Give the ranks a range of the storage, if the script has changed it."""
@@ -89,7 +89,7 @@ class Mirror:
             raise RuntimeError(f"The script has changed a NumPy array or a tensor that shares {_ADVICE} {why}.")
         if earlier and earlier is active.block:
             earlier.release()
-        engine = shard.aliases.lane.engine
+        engine = shard.aliases.mesh_stream.engine
         engine.queue.append(self._command(CALL, shard, _write, self.start + start, raw=(Raw(now),)))
         engine.room -= len(now) // 4096
         self._known[start : start + len(now)] = now
@@ -99,7 +99,7 @@ class Mirror:
         if self._are_apart and not stop:
             self.is_behind = False
             return False
-        start, stop, engine = min(start, self.start), max(stop, self.stop), shard.aliases.lane.engine
+        start, stop, engine = min(start, self.start), max(stop, self.stop), shard.aliases.mesh_stream.engine
         if active.block:
             active.block.release()
         engine.send()
@@ -114,7 +114,7 @@ class Mirror:
         return is_agreed
 
 
-class Mirrors(dict[Any, Mirror]):
+class MemoryMirrors(dict[Any, MemoryMirror]):
     """An engine's, by storage."""
 
     def before(self, inputs: Sequence[Shard], mutated: Sequence[Shard]) -> None:
@@ -122,7 +122,7 @@ class Mirrors(dict[Any, Mirror]):
         for shard in inputs:
             if mirror := self.get(shard.aliases.storage):
                 is_last, spec = mirror.is_unused, shard.meta.spec
-                mirror.send(shard, *() if is_last or mutated or spec.is_adrift else spec.extent())
+                mirror.send(shard, *() if is_last or mutated or spec.has_unknown_offset else spec.extent())
                 if shard.aliases.origin:
                     shard.aliases.origin.check_unchanged()
                 if is_last:

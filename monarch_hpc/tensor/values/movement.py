@@ -10,8 +10,8 @@ import torch
 from monarch_hpc.shape import Mesh, Shape
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import REDUCE, SEND, Reduction, Transfer, layout_of
-from monarch_hpc.tensor.engine.checks import lane_for
-from monarch_hpc.tensor.engine.client import Shard, thread_key_of
+from monarch_hpc.tensor.engine.checks import mesh_stream_for
+from monarch_hpc.tensor.engine.client import Shard, mesh_stream_of
 from monarch_hpc.tensor.engine.shape_cache import locally, meta_of
 from monarch_hpc.torch_internals import tree_map
 
@@ -32,9 +32,9 @@ def issue_reduce(tensor: Any, dims: Dims, kind: str, scatter: bool, mesh: Any, o
     if mesh is not None:
         raise NotImplementedError("reduce() leaves its result on the tensor's mesh. Move it with to_mesh().")
     tensors = [tensor] if out is None else [tensor, out]
-    lane = lane_for("reduce", tensors, mutated=(1,), no_grad=True)
-    names, spec = dims_in(lane.mesh, dims) or lane.mesh.names, tensor._shard.meta.spec
-    count, size = lane.mesh.size(names), spec.size
+    mesh_stream = mesh_stream_for("reduce", tensors, mutated=(1,), no_grad=True)
+    names, spec = dims_in(mesh_stream.mesh, dims) or mesh_stream.mesh.names, tensor._shard.meta.spec
+    count, size = mesh_stream.mesh.size(names), spec.size
     if kind not in _KINDS:
         raise ValueError(f"The reduction {kind!r} is unknown. Use one of {', '.join(_KINDS)}.")
     if len(names) > 1 and (scatter or kind == "stack"):
@@ -56,16 +56,16 @@ def issue_reduce(tensor: Any, dims: Dims, kind: str, scatter: bool, mesh: Any, o
             raise ValueError(f"Reduce expects the shape to be {torch.Size(result.size)}, but out has {out.shape}.")
         if (given.dtype, given.device) != (spec.dtype, spec.device):
             raise ValueError(f"Reduce expects out to be {spec.dtype} on {spec.device}, like the tensor.")
-    made = [Shard(meta_of(result), lane)] if out is None else []
-    lane.engine.issue(
-        REDUCE, lane, call_sites.here(), shards, made, shards[1:], Reduction(names, kind, scatter, spec, result)
+    made = [Shard(meta_of(result), mesh_stream)] if out is None else []
+    mesh_stream.engine.issue(
+        REDUCE, mesh_stream, call_sites.here(), shards, made, shards[1:], Reduction(names, kind, scatter, spec, result)
     )
     return (made or shards)[-1]
 
 
 def issue_transfer(tensor: Any, senders: Shape, mesh: Any, stream: Any) -> Shard:
-    lane = lane_for("to_mesh", [tensor], no_grad=True)
-    target = thread_key_of(lane.mesh._sibling(mesh), stream or lane.stream)
+    mesh_stream = mesh_stream_for("to_mesh", [tensor], no_grad=True)
+    target = mesh_stream_of(mesh_stream.mesh._sibling(mesh), stream or mesh_stream.stream)
     if any(target.mesh.sizes.get(name) != size for name, size in senders.extent.items()):
         raise ValueError(
             f"to_mesh() pairs ranks by name, so the target {target.mesh.extent} needs each dimension of the source "
@@ -74,7 +74,7 @@ def issue_transfer(tensor: Any, senders: Shape, mesh: Any, stream: Any) -> Shard
     with locally():
         spec = tensor._shard.meta.spec.dense(tensor._shard.meta.spec.size)
     made, transfer = Shard(meta_of(spec), target), Transfer(layout_of(senders), target.id, spec)
-    lane.engine.issue(SEND, lane, call_sites.here(), [tensor._shard], [made], (), transfer)
+    mesh_stream.engine.issue(SEND, mesh_stream, call_sites.here(), [tensor._shard], [made], (), transfer)
     return made
 
 
@@ -92,7 +92,7 @@ class MeshSlice:
 def _each(tensors: Any, method: Any) -> Any:
     def apply(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor) and not hasattr(leaf, "_shard"):
-            lane_for("a collective", [leaf])
+            mesh_stream_for("a collective", [leaf])
         return method(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
     return tree_map(apply, tensors)

@@ -20,7 +20,7 @@ def _state(local: torch.Tensor) -> Any:
         return local.shape, local.stride(), local.requires_grad, local.data_ptr()
 
 
-class Origin:
+class LocalOrigin:
     """The local tensor from which a distributed one came."""
 
     def __init__(self, local: torch.Tensor, moved: torch.Tensor) -> None:

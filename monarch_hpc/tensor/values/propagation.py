@@ -13,15 +13,15 @@ from monarch_hpc.extension.futures import wait
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import CALL, FREE, Call, Spec, peers
 from monarch_hpc.tensor.engine import shape_cache
-from monarch_hpc.tensor.engine.checks import lane_for
-from monarch_hpc.tensor.engine.client import Lane, Shard, active, new_number, new_shards, setting
-from monarch_hpc.tensor.engine.shape_cache import Output, meta_of
+from monarch_hpc.tensor.engine.checks import mesh_stream_for
+from monarch_hpc.tensor.engine.client import MeshStream, Shard, active, new_number, new_shards, setting
+from monarch_hpc.tensor.engine.shape_cache import OutputMeta, meta_of
 from monarch_hpc.tensor.payload import Packer, unpack
 from monarch_hpc.tensor.values.invocation import Invocation
 from monarch_hpc.tensor.values.tensor import Tensor, rebind, wrap
 from monarch_hpc.tensor.worker import outcomes
-from monarch_hpc.tensor.worker.groups import Hub
-from monarch_hpc.tensor.worker.outcomes import Outcome
+from monarch_hpc.tensor.worker.groups import GroupRegistry
+from monarch_hpc.tensor.worker.outcomes import CallOutcome
 from monarch_hpc.torch_internals import TorchDispatchMode, tree_flatten, tree_map_only, tree_unflatten
 
 
@@ -39,13 +39,13 @@ def split(tree: Any, kind: type) -> tuple[list[Any], Callable[[Sequence[Any]], A
 
 
 class Prediction(NamedTuple):
-    outputs: list[Output] | None  # With None, the result is discarded.
+    outputs: list[OutputMeta] | None  # With None, the result is discarded.
     mutated: list[int]
     build: Callable[[Sequence[Any]], Any]
     reshaped: Sequence[int] = ()  # The inputs whose layout changes. They are the last outputs.
 
     @staticmethod
-    def of(outcome: Outcome) -> Prediction:
+    def of(outcome: CallOutcome) -> Prediction:
         build = functools.partial(unpack, outcome.skeleton)
         return Prediction(_outputs(outcome.outputs), outcome.mutated, build, outcome.reshaped)
 
@@ -55,22 +55,22 @@ class Prediction(NamedTuple):
 
     def mutated_of(self, name: str, tensors: list[Tensor], args: Any, kwargs: Any) -> list[Shard]:
         if self.mutated:
-            lane_for(name, tensors, args, kwargs, self.mutated)
+            mesh_stream_for(name, tensors, args, kwargs, self.mutated)
             torch.autograd.graph.increment_version([tensors[index] for index in self.mutated])
         return [tensors[index]._shard for index in self.mutated]
 
-    def instantiate(self, lane: Lane, inputs: list[Shard]) -> tuple[list[Shard], Any]:
-        shards = new_shards(self.outputs or (), lane, inputs)
+    def instantiate(self, mesh_stream: MeshStream, inputs: list[Shard]) -> tuple[list[Shard], Any]:
+        shards = new_shards(self.outputs or (), mesh_stream, inputs)
         return shards, self.build([wrap(shard) for shard in shards])
 
     def issue(self, invocation: Invocation, call: Call) -> Any:
         """Have the workers make the outputs with a call, and return the result."""
-        lane, tensors = invocation.lane, invocation.tensors
+        mesh_stream, tensors = invocation.mesh_stream, invocation.tensors
         mutated = self.mutated_of(invocation.name, tensors, invocation.args, invocation.kwargs)
-        outputs, result = self.instantiate(lane, invocation.shards)
-        lane.engine.room -= len(call.payload) // 256
+        outputs, result = self.instantiate(mesh_stream, invocation.shards)
+        mesh_stream.engine.room -= len(call.payload) // 256
         call = call._replace(specs=self.specs)
-        lane.engine.issue(CALL, lane, call_sites.here(), invocation.shards, outputs, mutated, call)
+        mesh_stream.engine.issue(CALL, mesh_stream, call_sites.here(), invocation.shards, outputs, mutated, call)
         for index in reversed(self.reshaped):
             rebind(tensors[index], outputs.pop())
         if active.block:
@@ -78,8 +78,8 @@ class Prediction(NamedTuple):
         return result
 
 
-def _outputs(described: list[tuple[Spec, int]]) -> list[Output]:
-    return [Output(meta_of(spec), source) for spec, source in described]
+def _outputs(described: list[tuple[Spec, int]]) -> list[OutputMeta]:
+    return [OutputMeta(meta_of(spec), source) for spec, source in described]
 
 
 class _OneGpu(TorchDispatchMode):
@@ -120,36 +120,38 @@ def run_and_wait(name: str, function: Any, args: Any, kwargs: Any) -> Any:
     return run(Invocation(name, function, args, kwargs))[0]
 
 
-def run(invocation: Invocation, watches: bool = False) -> tuple[Any, Outcome]:
+def run(invocation: Invocation, watches: bool = False) -> tuple[Any, CallOutcome]:
     """Run an invocation and wait. Its tensors are parked on the workers until the script has named them."""
-    lane, place = invocation.lane, (new_number(), None)
+    mesh_stream, place = invocation.mesh_stream, (new_number(), None)
     if active.block:
         active.block.release()
     try:
         with setting("block", None):
-            answers = lane.engine.ask(lane, invocation.shards, invocation.through(outcomes.park, place, watches), list)
+            answers = mesh_stream.engine.ask(
+                mesh_stream, invocation.shards, invocation.through(outcomes.park, place, watches), list
+            )
             outcome = outcomes.agreed(invocation.name, wait(answers))
             call = Call(invocation.name, Packer((outcomes.parked, (place,), {})).data)
             return Prediction.of(outcome).issue(invocation, call), outcome
     finally:
-        lane.engine.post((FREE, lane.id, 0, 0, (place,), (), (), None))
+        mesh_stream.engine.post((FREE, mesh_stream.id, 0, 0, (place,), (), (), None))
 
 
-class _Absent:
+class _TrialWorker:
     """Stands for a worker's stream, as far as a trial run needs one."""
 
-    def __init__(self, lane: Lane) -> None:
-        ranks = lane.engine.shape.ndslice
-        self.shards, self.rank, self.index_of = self, lane.id[0][3], ranks.index
-        self.hub = Hub(self.rank, ranks, lambda rank: None)
+    def __init__(self, mesh_stream: MeshStream) -> None:
+        ranks = mesh_stream.engine.shape.ndslice
+        self.shards, self.rank, self.index_of = self, mesh_stream.id[0][3], ranks.index
+        self.registry = GroupRegistry(self.rank, ranks, lambda rank: None)
 
 
-def try_out(invocation: Invocation) -> Outcome:
+def try_out(invocation: Invocation) -> CallOutcome:
     """With no workers, run a function here: on zeros, and with process groups that do nothing."""
-    specs, absent = [shard.meta.spec for shard in invocation.shards], _Absent(invocation.lane)
-    groups = [absent.hub.idle_group(peers(mesh, dims, absent.rank)) for _, mesh, dims in invocation.call.groups]
+    specs, worker = [shard.meta.spec for shard in invocation.shards], _TrialWorker(invocation.mesh_stream)
+    groups = [worker.registry.idle_group(peers(mesh, dims, worker.rank)) for _, mesh, dims in invocation.call.groups]
     try:
-        with shape_cache.locally(), setting("mesh", None), setting("worker", absent), torch.enable_grad():
+        with shape_cache.locally(), setting("mesh", None), setting("worker", worker), torch.enable_grad():
             storages = {first: specs[first].zeros("cpu").untyped_storage() for first in set(invocation.sharing)}
             inputs = [
                 spec.over(torch.empty(0, dtype=spec.dtype).set_(storages[first])).detach()
@@ -159,7 +161,7 @@ def try_out(invocation: Invocation) -> Outcome:
                 outcome = outcomes.observe(invocation.call.payload, inputs, groups)[1]
     finally:
         for group in groups:
-            absent.hub.unregister(group)
-        absent.hub.close(is_idle=True)
+            worker.registry.unregister(group)
+        worker.registry.close(is_idle=True)
     device = specs[0].device if specs else "cpu"
     return outcome._replace(outputs=[(spec._replace(device=device), source) for spec, source in outcome.outputs])

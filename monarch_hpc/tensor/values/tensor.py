@@ -14,7 +14,7 @@ from monarch_hpc.shape import shape_of
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import CALL, Call, Effect, Raw
 from monarch_hpc.tensor.engine.checks import misuse
-from monarch_hpc.tensor.engine.client import Lane, Shard, active
+from monarch_hpc.tensor.engine.client import MeshStream, Shard, active
 from monarch_hpc.tensor.engine.shape_cache import locally
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.values.movement import Dims, MeshSlice, issue_reduce, issue_transfer
@@ -29,11 +29,11 @@ class Tensor(torch.Tensor):
 
     @property
     def mesh(self) -> Any:
-        return self._shard.aliases.lane.mesh
+        return self._shard.aliases.mesh_stream.mesh
 
     @property
     def stream(self) -> Any:
-        return self._shard.aliases.lane.stream
+        return self._shard.aliases.mesh_stream.stream
 
     @property
     def dropped(self) -> bool:
@@ -50,7 +50,7 @@ class Tensor(torch.Tensor):
         )
         return (
             constant
-            if is_whole and not (spec.conj or spec.neg or aliases.storage in aliases.lane.engine.mirrors)
+            if is_whole and not (spec.conj or spec.neg or aliases.storage in aliases.mesh_stream.engine.mirrors)
             else None
         )
 
@@ -116,9 +116,9 @@ class Tensor(torch.Tensor):
     is_meta = False
 
     def __repr__(self) -> str:  # type: ignore[override]
-        spec, lane = self._shard.meta.spec, self._shard.aliases.lane
+        spec, mesh_stream = self._shard.meta.spec, self._shard.aliases.mesh_stream
         flags = ", requires_grad=True" * self.requires_grad + ", dropped" * self.dropped
-        where = f"device={spec.device!r}, mesh={lane.mesh.extent}, stream={lane.stream.name!r}"
+        where = f"device={spec.device!r}, mesh={mesh_stream.mesh.extent}, stream={mesh_stream.stream.name!r}"
         return f"Tensor(shape={spec.size}, dtype={spec.dtype}, {where}{flags})"
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
@@ -127,17 +127,17 @@ class Tensor(torch.Tensor):
         if not self.is_leaf:
             raise RuntimeError("Only tensors that are leaves of the autograd graph support deepcopy. Detach it first.")
         shard, spec = self._shard, self._shard.meta.spec
-        if spec.is_adrift:
+        if spec.has_unknown_offset:
             return memo.setdefault(id(self), self.detach().clone().requires_grad_(self.requires_grad))
         key = (id(shard.aliases), spec.dtype, spec.conj, spec.neg)  # Copies of views share a storage too.
         with torch.no_grad():
             if key not in memo:
                 memo[key] = self.as_strided([spec.storage_bytes // spec.dtype.itemsize], [1], 0).clone()
-            twin = memo[key].as_strided(spec.size, spec.strides, spec.offset).detach()
-        memo[id(self)] = twin = twin.clone() if spec.conj or spec.neg else twin
-        twin.requires_grad_(self.requires_grad).grad = copy.deepcopy(self.grad, memo)
-        vars(twin).update(copy.deepcopy({name: value for name, value in vars(self).items() if name != "_shard"}, memo))
-        return twin
+            clone = memo[key].as_strided(spec.size, spec.strides, spec.offset).detach()
+        memo[id(self)] = clone = clone.clone() if spec.conj or spec.neg else clone
+        clone.requires_grad_(self.requires_grad).grad = copy.deepcopy(self.grad, memo)
+        vars(clone).update(copy.deepcopy({name: value for name, value in vars(self).items() if name != "_shard"}, memo))
+        return clone
 
     def _reduce_in_message(self, protocol: Any) -> Any:
         if active.loan is None:
@@ -195,9 +195,9 @@ def zeros_for(value: Any) -> Any:
 
 
 def issue_call(
-    lane: Lane, site: int, function: Callable[..., Any], args: Any, result: Shard, name: str, *raw: Raw
+    mesh_stream: MeshStream, site: int, function: Callable[..., Any], args: Any, result: Shard, name: str, *raw: Raw
 ) -> None:
     """Have each rank make a shard from arguments that hold no tensor."""
     call = Call(name, Packer((function, args, {})).data, specs=(result.meta.spec,), raw=raw, effect=Effect.READS)
-    lane.engine.room -= sum(map(len, raw)) // 4096
-    lane.engine.issue(CALL, lane, site, (), [result], (), call)
+    mesh_stream.engine.room -= sum(map(len, raw)) // 4096
+    mesh_stream.engine.issue(CALL, mesh_stream, site, (), [result], (), call)

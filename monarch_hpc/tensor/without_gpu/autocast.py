@@ -35,29 +35,29 @@ _set_enabled = torch.set_autocast_enabled
 _asked: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # Each context's `enabled`, as its maker gave it.
 
 
-class _State(threading.local):
+class _AutocastState(threading.local):
     def __init__(self) -> None:
         self.activations = 0  # Unlike `active.mesh`, this holds through `no_mesh` and propagators.
         self.entered: list[Any] = []
         self.weights: dict[Any, tuple[Tensor, Tensor]] = {}  # Torch's cache of casts. A weight is kept for its id.
 
 
-_state = _State()
+_state = _AutocastState()
 
 
-class _Probe(torch.Tensor):
+class _CastProbe(torch.Tensor):
     source: Tensor
 
     @staticmethod
-    def of(real: Tensor, dtype: torch.dtype | None = None) -> _Probe:
-        probe = torch_internals.make_wrapper(_Probe, real.shape, dtype=dtype or real.dtype, device=real.device)
+    def of(real: Tensor, dtype: torch.dtype | None = None) -> _CastProbe:
+        probe = torch_internals.make_wrapper(_CastProbe, real.shape, dtype=dtype or real.dtype, device=real.device)
         probe.source = real
         return probe
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op is torch.ops.aten.to.dtype:
-            return _Probe.of(args[0].source, args[1])
+            return _CastProbe.of(args[0].source, args[1])
         raise _Reached(op, args, kwargs or {})
 
 
@@ -83,10 +83,10 @@ def _to(tensor: Any, dtype: torch.dtype) -> Any:
 def _cast_as_torch(op: Any, args: Any, kwargs: Any) -> Any:
     try:
         with torch_internals.without_dispatch_modes(), torch.inference_mode():
-            probed = tree_map_only(Tensor, _Probe.of, (args, kwargs))
+            probed = tree_map_only(Tensor, _CastProbe.of, (args, kwargs))
             op(*probed[0], **probed[1])
     except _Reached as reached:
-        return tree_map_only(_Probe, lambda probe: _to(probe.source, probe.dtype), reached.args)
+        return tree_map_only(_CastProbe, lambda probe: _to(probe.source, probe.dtype), reached.args)
     return op, args, kwargs
 
 

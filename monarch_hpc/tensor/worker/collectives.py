@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from monarch_hpc import torch_internals
 from monarch_hpc.tensor.commands import Failure, Reduction, Spec
-from monarch_hpc.tensor.worker.groups import Group
+from monarch_hpc.tensor.worker.groups import RankGroup
 
 _OPS = {"avg": "SUM", "band": "BAND", "bor": "BOR", "bxor": "BXOR"}
 _NATIVE = {
@@ -40,13 +40,13 @@ def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
-def _wait(group: Group, work: Any, tensor: torch.Tensor) -> None:
+def _wait(group: RankGroup, work: Any, tensor: torch.Tensor) -> None:
     work.wait()
     if tensor.is_cuda:
         group.finish()
 
 
-def fits(group: Group, tensor: torch.Tensor, how: Reduction, number: float) -> bool:
+def fits(group: RankGroup, tensor: torch.Tensor, how: Reduction, number: float) -> bool:
     """Say whether this rank can reduce a shard, which a loose propagator may have let differ from the prediction.
 
     Peers whose shards are as predicted ask nobody, so this rank joins their collective with a dummy. Before that it
@@ -60,7 +60,7 @@ def fits(group: Group, tensor: torch.Tensor, how: Reduction, number: float) -> b
     return group.posts() == [note] * len(group.members) and (not how.scatter or tensor.shape[:1] == spec.size[:1])
 
 
-def reduce(group: Group, tensor: torch.Tensor, how: Reduction, in_place: bool) -> torch.Tensor:
+def reduce(group: RankGroup, tensor: torch.Tensor, how: Reduction, in_place: bool) -> torch.Tensor:
     """Return once all members have begun, and this one has finished."""
     count, device = len(group.members), tensor.device
     if count > 1 and not tensor.numel():
@@ -97,18 +97,18 @@ def reduce(group: Group, tensor: torch.Tensor, how: Reduction, in_place: bool) -
     return (result.div_(count) if how.kind == "avg" else result).to(device, dtype)
 
 
-def _share(group: Group, tensor: torch.Tensor) -> None:
+def _share(group: RankGroup, tensor: torch.Tensor) -> None:
     if tensor.numel():
         _wait(group, group.backend(tensor.device.type).broadcast([flat_bytes(tensor)]), tensor)
 
 
-def _share_text(group: Group, text: bytes) -> Any:
+def _share_text(group: RankGroup, text: bytes) -> Any:
     buffer = bytearray(text)
     _share(group, torch.frombuffer(buffer, dtype=torch.uint8))
     return json.loads(buffer)
 
 
-def send(group: Group, value: torch.Tensor | Failure | None) -> None:
+def send(group: RankGroup, value: torch.Tensor | Failure | None) -> None:
     """Send from the group's first member. A header says what follows, for a shard may not be as predicted."""
     if isinstance(value, torch.Tensor):
         header: Any = [value.shape, str(value.dtype).removeprefix("torch."), value.device.type]
@@ -121,7 +121,7 @@ def send(group: Group, value: torch.Tensor | Failure | None) -> None:
         _share_text(group, text)
 
 
-def receive(group: Group) -> torch.Tensor | Failure | None:
+def receive(group: RankGroup) -> torch.Tensor | Failure | None:
     header = _share_text(group, bytes(_HEADER_BYTES))
     if not isinstance(header, list):
         return header and Failure(*_share_text(group, bytes(header)))
@@ -130,7 +130,7 @@ def receive(group: Group) -> torch.Tensor | Failure | None:
     return tensor
 
 
-def any_of(group: Group, *flags: bool) -> list[bool]:
+def any_of(group: RankGroup, *flags: bool) -> list[bool]:
     """Say, for each flag, whether any member has it set."""
     counts = torch.tensor(flags, dtype=torch.int32)
     if len(group.members) > 1:

@@ -22,13 +22,13 @@ from monarch_hpc.tensor import payload
 from monarch_hpc.tensor.commands import Call, Command, Failure, Ref, Spec, leaves, peers, place_in, prepare
 from monarch_hpc.tensor.engine.client import active
 from monarch_hpc.tensor.worker import collectives
-from monarch_hpc.tensor.worker.groups import Group, Hub, PeerLost
+from monarch_hpc.tensor.worker.groups import GroupRegistry, PeerLost, RankGroup
 from monarch_hpc.tensor.worker.nccl import Turn
 from monarch_hpc.torch_internals import tree_leaves
 
 _MOST_FAILURES = 256
 _DEATH_NOTICE = 2  # Seconds by which a broken connection may precede the news of its cause.
-_ECHOES = ("/gloo/", "pair closure", "failed on another rank", "ranks broke off", "communicator was aborted")
+_PEER_ERRORS = ("/gloo/", "pair closure", "failed on another rank", "ranks broke off", "communicator was aborted")
 
 
 def own_rank() -> int:
@@ -64,8 +64,8 @@ class Handoff:
 class Shards:
     """What the streams of one worker share."""
 
-    def __init__(self, hub: Hub, gpu: int, index_of: Callable[[int], int]) -> None:
-        self.hub, self.rank, self.gpu, self.index_of = hub, hub.rank, gpu, index_of
+    def __init__(self, registry: GroupRegistry, gpu: int, index_of: Callable[[int], int]) -> None:
+        self.registry, self.rank, self.gpu, self.index_of = registry, registry.rank, gpu, index_of
         self.values: dict[Ref, Any] = {}  # A tensor, or a `Failure`.
         self.failed_storages: dict[Any, Failure] = {}
         self.has_failures = False
@@ -96,7 +96,7 @@ class Shards:
         if isinstance(error, Inherited):
             return error.failure
         lost = error.rank if isinstance(error, PeerLost) else -1
-        is_echo = any(mark in str(error) for mark in _ECHOES)
+        is_echo = any(mark in str(error) for mark in _PEER_ERRORS)
         trace = error.__traceback__
         while trace and frames.is_tensor_engine(trace.tb_frame.f_code.co_filename):
             trace = trace.tb_next
@@ -132,7 +132,7 @@ def _laid_out(tensor: torch.Tensor, spec: Spec) -> torch.Tensor:
     return tensor.new_empty_strided(spec.size, spec.strides).copy_(tensor)
 
 
-class Executor:
+class StreamExecutor:
     """Takes lists whose items are commands, or functions for what needs more than one stream or a port."""
 
     def __init__(self, shards: Shards, number: int, name: str) -> None:
@@ -241,17 +241,17 @@ class Executor:
                 group.close()
         return None
 
-    def _user_group(self, number: int, mesh: kinds.Layout, dims: tuple[str, ...], has_failed: bool) -> Group | None:
+    def _user_group(self, number: int, mesh: kinds.Layout, dims: tuple[str, ...], has_failed: bool) -> RankGroup | None:
         """Agree with the peers on whether to run at all, and on whether a failure has left the group broken."""
-        hub, members = self.shards.hub, peers(mesh, dims, self.shards.rank)
+        registry, members = self.shards.registry, peers(mesh, dims, self.shards.rank)
         name = (number, self._number, self._generations.get(number, 0))
-        group = hub.group(name, members)
-        with self._guarding(control := hub.group(self._number, members)):
+        group = registry.group(name, members)
+        with self._guarding(control := registry.group(self._number, members)):
             any_failed, any_closed = collectives.any_of(control, has_failed, group.is_closed)
         if any_closed:
-            hub.discard(lambda other: other == name)
+            registry.discard(lambda other: other == name)
             self._generations[number] = name[2] + 1
-            group = hub.group((number, self._number, name[2] + 1), members)
+            group = registry.group((number, self._number, name[2] + 1), members)
         if any_failed:
             return None
         group.backend()
@@ -259,23 +259,23 @@ class Executor:
 
     def forget_group(self, number: int) -> list[Any]:
         self._generations.pop(number, None)
-        return self.shards.hub.discard(lambda name: type(name) is tuple and name[:2] == (number, self._number))
+        return self.shards.registry.discard(lambda name: type(name) is tuple and name[:2] == (number, self._number))
 
     @contextlib.contextmanager
-    def _guarding(self, group: Group) -> Iterator[None]:
+    def _guarding(self, group: RankGroup) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             if len(group.members) > 1:
                 group.close()
             if "/gloo/" in str(error) or isinstance(error, torch.distributed.DistBackendError):
-                self.shards.hub.any_lost.wait(_DEATH_NOTICE)
+                self.shards.registry.any_lost.wait(_DEATH_NOTICE)
             group.blame_death(error)
             raise
 
     def _reduce(self, command: Command) -> None:
-        _, lane, _, _, inputs, outputs, _, how = command
-        group = self.shards.hub.group(self._number, peers(lane[0], how.dims, self.shards.rank))
+        _, mesh_stream, _, _, inputs, outputs, _, how = command
+        group = self.shards.registry.group(self._number, peers(mesh_stream[0], how.dims, self.shards.rank))
         values = self.attempt(command, lambda: self.shards.read(inputs))
         failure = values if type(values) is Failure else None
         with self._guarding(group):
@@ -295,14 +295,14 @@ class Executor:
         elif result is not values[1]:
             values[1].copy_(result)
 
-    def transfer(self, command: Command, steps: list[tuple[str, Group | Handoff, bool, Turn | None]]) -> None:
+    def transfer(self, command: Command, steps: list[tuple[str, RankGroup | Handoff, bool, Turn | None]]) -> None:
         """Do this stream's part of a SEND. Each step is to "send" or "receive", and says whether data travels."""
 
         def load(has_data: bool, copy: bool) -> Any:
             tensor = self.shards.read(command[4])[0]
             return collectives.dense(tensor, copy) if has_data else None
 
-        def exchange(group: Group, *value: Any) -> Any:
+        def exchange(group: RankGroup, *value: Any) -> Any:
             with self._guarding(group):
                 return collectives.send(group, *value) if value else collectives.receive(group)
 

@@ -40,10 +40,10 @@ def _device() -> Any:
     return dist.ProcessGroupGloo.create_device(hostname=served_ip() or "127.0.0.1")
 
 
-class _Store(dist.Store):
+class _GroupStore(dist.Store):
     """Keys kept by the group's first member. Unlike a TCPStore it opens no port, and a death ends its waits."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: RankGroup) -> None:
         super().__init__()
         self._group = group
         self._known: dict[str, bytes] = {}
@@ -64,25 +64,25 @@ class _Store(dist.Store):
     def check(self, keys: list[str]) -> bool:
         return all(key in self._known for key in keys)
 
-    def clone(self) -> _Store:
+    def clone(self) -> _GroupStore:
         return self
 
 
-class Group:
+class RankGroup:
     """Some ranks, on one stream. `members` are in the order of their ranks in the group."""
 
-    def __init__(self, hub: Hub, key: tuple[Any, ...], members: tuple[int, ...]) -> None:
-        self._hub, self.key, self.members = hub, key, members
-        self.index = members.index(hub.rank)
-        self.leader = hub.actor_at(members[0])
+    def __init__(self, registry: GroupRegistry, key: tuple[Any, ...], members: tuple[int, ...]) -> None:
+        self._registry, self.key, self.members = registry, key, members
+        self.index = members.index(registry.rank)
+        self.leader = registry.actor_at(members[0])
         self.is_closed = False
-        self._store = _Store(self)
+        self._store = _GroupStore(self)
         self._gloo: Any = None
         self._nccl: Any = None
         self._wrapper: Any = None
 
     def blame_death(self, error: Exception | None = None) -> None:
-        if lost := self._hub.lost.intersection(self.members):
+        if lost := self._registry.lost.intersection(self.members):
             raise PeerLost(min(lost)) from error
 
     def check(self) -> None:
@@ -147,35 +147,35 @@ class Group:
         if self._nccl and not was_closed:
             # An abort may wait for those of the peers, or of this worker's other groups.
             threading.Thread(target=self._nccl.abort, name="monarch-abort", daemon=False).start()
-            for rank in set(self.members) - self._hub.lost - {self._hub.rank} if tell_peers else ():
-                self._hub.actor_at(rank).close_group.broadcast(self.key)
+            for rank in set(self.members) - self._registry.lost - {self._registry.rank} if tell_peers else ():
+                self._registry.actor_at(rank).close_group.broadcast(self.key)
 
     def for_user(self) -> dist.ProcessGroup:
         if self._wrapper is None:
             backends = {"cpu": (_TYPES.GLOO, self.backend())}
             backends.update({"cuda": (_TYPES.NCCL, self._nccl_backend())} if nccl.is_available() else {})
-            self._wrapper = self._hub.register(backends, self.members)
+            self._wrapper = self._registry.register(backends, self.members)
         return self._wrapper
 
     def discard(self) -> None:
-        self._hub.unregister(self._wrapper)
+        self._registry.unregister(self._wrapper)
         self._wrapper = None  # As their last holder, it would end the backends under the GIL, and old torch hangs.
         self._store._group = None  # type: ignore[assignment]
 
 
-class Hub:
+class GroupRegistry:
     """All of one worker's groups."""
 
     def __init__(self, rank: int, ranks: Any, actor_at: Callable[[int], Any]) -> None:
         self.rank, self._ranks, self.actor_at = rank, ranks, actor_at
         self.lost: frozenset[int] = frozenset()
         self.any_lost = threading.Event()
-        self.groups: dict[tuple[Any, ...], Group] = {}
+        self.groups: dict[tuple[Any, ...], RankGroup] = {}
         self._default: Any = None
 
-    def group(self, name: Any, members: tuple[int, ...]) -> Group:
+    def group(self, name: Any, members: tuple[int, ...]) -> RankGroup:
         key = (name, members)
-        return self.groups.get(key) or self.groups.setdefault(key, Group(self, key, members))
+        return self.groups.get(key) or self.groups.setdefault(key, RankGroup(self, key, members))
 
     def lose(self, ranks: frozenset[int]) -> None:
         self.lost |= ranks

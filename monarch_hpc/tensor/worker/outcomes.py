@@ -19,7 +19,7 @@ _aten = torch.ops.aten
 _READING = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
-class Outcome(NamedTuple):
+class CallOutcome(NamedTuple):
     outputs: list[tuple[Spec, int]]  # As `plans.describe` gives them.
     mutated: list[int]
     reshaped: list[int]  # The inputs whose layout has changed. They are the last outputs.
@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
         """Return the result, with a text in place of each tensor."""
         return unpack(self.skeleton, [f"{str(spec.dtype)[6:]}{list(spec.size)}" for spec, _ in self.outputs])
 
-    def difference(self, other: Outcome) -> str | None:
+    def difference(self, other: CallOutcome) -> str | None:
         """Say how two outcomes differ, if the script could tell."""
         if _shapes(self) != _shapes(other) or (self.skeleton != other.skeleton and not _equal(self, other)):
             return f"{self.value()!r:.300} against {other.value()!r:.300}"
@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
         return "it changes the shapes of different arguments" if self.reshaped != other.reshaped else None
 
 
-def _shapes(outcome: Outcome) -> list[Any]:
+def _shapes(outcome: CallOutcome) -> list[Any]:
     """A worker lays out a new tensor as the script expects it, but cannot do so for a view."""
     return [
         spec._replace(strides=spec.strides if source >= 0 else (), offset=0, storage_bytes=0)
@@ -47,7 +47,7 @@ def _shapes(outcome: Outcome) -> list[Any]:
     ]
 
 
-def _equal(one: Outcome, other: Outcome) -> bool:
+def _equal(one: CallOutcome, other: CallOutcome) -> bool:
     """Equal values may pickle differently, as sets do."""
     try:
         return bool(one.value() == other.value())
@@ -55,7 +55,7 @@ def _equal(one: Outcome, other: Outcome) -> bool:
         return False
 
 
-def agreed(name: str, outcomes: list[Outcome]) -> Outcome:
+def agreed(name: str, outcomes: list[CallOutcome]) -> CallOutcome:
     """Return the outcome of all ranks."""
     for rank, other in enumerate(outcomes):
         if difference := outcomes[0].difference(other):
@@ -68,14 +68,14 @@ def agreed(name: str, outcomes: list[Outcome]) -> Outcome:
 
 
 @functools.cache
-def _watch() -> torch_internals.Watch:
+def _watch() -> torch_internals.OpWatcher:
     """It sees the ops that turn values into shapes or Python numbers, and those that bring in data from outside."""
     ops = {
         *torch_internals.aten_ops_with_kernel("CPU"),
         *torch_internals.aten_ops_with_kernel("CompositeExplicitAutograd"),
     }
     ops = {op for op in ops if not _READING.isdisjoint(op.tags) or op.overloadpacket in (_aten.set_, _aten.lift_fresh)}
-    return torch_internals.Watch(ops)
+    return torch_internals.OpWatcher(ops)
 
 
 def _reads_data(op: Any, args: Any) -> bool:
@@ -90,7 +90,7 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def observe(
     payload: bytes, inputs: list[torch.Tensor], groups: Sequence[Any], watches: bool = False
-) -> tuple[list[torch.Tensor], Outcome]:
+) -> tuple[list[torch.Tensor], CallOutcome]:
     """Run a function, and return the tensors that are anywhere in its result."""
     before = [tensor.detach() for tensor in inputs]
     versions = list(map(version_of, inputs))
@@ -108,14 +108,16 @@ def observe(
     reshaped = [index for index, tensor in enumerate(inputs) if _place(tensor) != _place(before[index])]
     mutated = [index for index, tensor in enumerate(inputs) if version_of(tensor) != versions[index]]
     made += [inputs[index] for index in reshaped]
-    return made, Outcome(shape_cache.describe(made, before), mutated, reshaped, skeleton, any(reads))
+    return made, CallOutcome(shape_cache.describe(made, before), mutated, reshaped, skeleton, any(reads))
 
 
 def _place(tensor: torch.Tensor) -> Any:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr()
 
 
-def verified(payload: bytes, inputs: list[torch.Tensor], groups: Sequence[Any], name: str, expected: Outcome) -> Any:
+def verified(
+    payload: bytes, inputs: list[torch.Tensor], groups: Sequence[Any], name: str, expected: CallOutcome
+) -> Any:
     """Run a function whose outcome the script has taken from an earlier call."""
     made, outcome = observe(payload, inputs, groups)
     difference = outcome.difference(expected)
@@ -127,7 +129,7 @@ def verified(payload: bytes, inputs: list[torch.Tensor], groups: Sequence[Any], 
     return made
 
 
-def park(payload: bytes, inputs: list[torch.Tensor], groups: Sequence[Any], place: Ref, watches: bool) -> Outcome:
+def park(payload: bytes, inputs: list[torch.Tensor], groups: Sequence[Any], place: Ref, watches: bool) -> CallOutcome:
     active.worker.shards.values[place], outcome = observe(payload, inputs, groups, watches)
     return outcome
 

@@ -16,12 +16,12 @@ from monarch_hpc.extension.process import is_controller
 from monarch_hpc.shape import Shape
 from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor.base import flags
-from monarch_hpc.tensor.commands import Command, Failure, LaneId, Recording, place_in
+from monarch_hpc.tensor.commands import Command, Failure, MeshStreamId, Recording, place_in
 from monarch_hpc.tensor.worker import nccl
-from monarch_hpc.tensor.worker.executor import Executor, Handoff, Inherited, Shards
-from monarch_hpc.tensor.worker.groups import Hub
+from monarch_hpc.tensor.worker.executor import Handoff, Inherited, Shards, StreamExecutor
+from monarch_hpc.tensor.worker.groups import GroupRegistry
 
-_STOP_PATIENCE = 1
+_STOP_TIMEOUT = 1
 
 
 class Slot:
@@ -31,7 +31,7 @@ class Slot:
         self.out, self.back = Handoff(), Handoff()
 
 
-class Meeting:
+class StreamBarrier:
     """Runs a function once some streams have all got to it, and holds them until then."""
 
     def __init__(self, count: int, function: Callable[[], Any]) -> None:
@@ -40,14 +40,14 @@ class Meeting:
         if not count:
             self._over.set()
 
-    def join(self, executor: Executor) -> None:
+    def join(self, executor: StreamExecutor) -> None:
         if not next(self._left):
             self._function()
             self._over.set()
         self.wait(executor)
 
-    def wait(self, executor: Executor) -> None:
-        while not self._over.wait(_STOP_PATIENCE / 10) and not executor.is_stopped:
+    def wait(self, executor: StreamExecutor) -> None:
+        while not self._over.wait(_STOP_TIMEOUT / 10) and not executor.is_stopped:
             pass
         flags.apply_to_thread()
 
@@ -62,12 +62,12 @@ def slot_for(engine_id: str, rank: int, ticket: int) -> Slot:
 class Worker(Actor):
     def __init__(self, engine_id: str, shape: Shape) -> None:
         self._id, self._shape = engine_id, shape
-        self._executors: dict[int, Executor] = {}
-        self._executor_of: dict[LaneId, Executor | None] = {}
-        self._work: defaultdict[Executor, list[Any]] = defaultdict(list)
+        self._executors: dict[int, StreamExecutor] = {}
+        self._executor_of: dict[MeshStreamId, StreamExecutor | None] = {}
+        self._work: defaultdict[StreamExecutor, list[Any]] = defaultdict(list)
         self._turns = nccl.Turns()
         self._count = 0  # Of the commands that have come.
-        self._meeting = Meeting(0, tuple)  # The latest.
+        self._barrier = StreamBarrier(0, tuple)  # The latest.
         self._recordings: dict[int, Recording] = {}
         self._keys: defaultdict[Any, dict[str, bytes]] = defaultdict(dict)
         self._waiting: defaultdict[Any, list[Port[Any]]] = defaultdict(list)
@@ -85,25 +85,25 @@ class Worker(Actor):
         # Ranks in one process would all read the last one's, and all that the controller starts would inherit its own.
         if not shares_process and not is_controller():
             os.environ.update(zip(names, map(str, (point.rank, len(ranks), local_rank, local_size)), strict=True))
-        self._rank, self._hub = rank, Hub(rank, ranks, self._actor_at)
-        self._shards = Shards(self._hub, local_rank if shares_process else own_gpu(), ranks.index)
+        self._rank, self._registry = rank, GroupRegistry(rank, ranks, self._actor_at)
+        self._shards = Shards(self._registry, local_rank if shares_process else own_gpu(), ranks.index)
 
     def _actor_at(self, rank: int) -> Any:
         return self._peers.slice(**dict(zip(self._shape.labels, self._shape.ndslice.coordinates(rank), strict=True)))
 
-    def _executor(self, lane: LaneId) -> Executor | None:
-        """Return the stream of a lane, if this rank is on its mesh."""
-        if lane not in self._executor_of:
-            mesh, number, name = lane
+    def _executor(self, mesh_stream: MeshStreamId) -> StreamExecutor | None:
+        """Return the stream of a mesh stream, if this rank is on its mesh."""
+        if mesh_stream not in self._executor_of:
+            mesh, number, name = mesh_stream
             is_member = place_in(mesh, self._rank) is not None
             if is_member and number not in self._executors:
-                self._executors[number] = executor = Executor(self._shards, number, name)
-                self._work[executor].append(self._meeting.wait)
-            self._executor_of[lane] = self._executors[number] if is_member else None
-        return self._executor_of[lane]
+                self._executors[number] = executor = StreamExecutor(self._shards, number, name)
+                self._work[executor].append(self._barrier.wait)
+            self._executor_of[mesh_stream] = self._executors[number] if is_member else None
+        return self._executor_of[mesh_stream]
 
-    def _queue(self, lane: LaneId, item: Any) -> None:
-        if executor := self._executor(lane):
+    def _queue(self, mesh_stream: MeshStreamId, item: Any) -> None:
+        if executor := self._executor(mesh_stream):
             self._work[executor].append(item)
 
     @endpoint(instrument=False)
@@ -118,10 +118,10 @@ class Worker(Actor):
         last: Any = None
         items: list[Any] = []
         for command in batch:
-            kind, lane = command[0], command[1]
+            kind, mesh_stream = command[0], command[1]
             if kind <= kinds.REDUCE or kind == kinds.ALIAS:
-                if lane is not last:
-                    executor, last = self._executor(lane), lane
+                if mesh_stream is not last:
+                    executor, last = self._executor(mesh_stream), mesh_stream
                     items = self._work[executor] if executor else []
                 if kinds.CALL <= kind <= kinds.REDUCE and executor:
                     items += self._in_turn(command, command)
@@ -131,13 +131,13 @@ class Worker(Actor):
                 self._deal_transfer(command)
             elif kind == kinds.HANDOVER:
                 handoff = Handoff()
-                self._queue(lane, partial(_give, command, handoff))
+                self._queue(mesh_stream, partial(_give, command, handoff))
                 self._queue(command[7], partial(_take, command, handoff))
             elif kind == kinds.SET:
                 self._deal_setting(command)
             elif kind == kinds.LEND:
                 if place_in(command[7].ranks, self._rank) is not None:
-                    self._queue(lane, partial(self._lend, command))
+                    self._queue(mesh_stream, partial(self._lend, command))
             elif kind == kinds.DEFINE:
                 self._recordings[command[2]] = command[7]
             elif kind == kinds.REPLAY:
@@ -156,38 +156,38 @@ class Worker(Actor):
     def _deal_setting(self, command: Command) -> None:
         if executor := self._executor(command[1]):
             change = partial(executor.attempt, command, partial(command[7][0], *command[7][1]))
-            self._meeting = Meeting(len(self._executors), change)
+            self._barrier = StreamBarrier(len(self._executors), change)
             for executor in self._executors.values():
-                self._work[executor].append(self._meeting.join)
+                self._work[executor].append(self._barrier.join)
 
     def _forget_group(self, number: int) -> None:
         for executor in self._executors.values():
             self._work[executor].append(partial(self._drop_keys, number))
 
-    def _drop_keys(self, number: int, executor: Executor) -> None:
+    def _drop_keys(self, number: int, executor: StreamExecutor) -> None:
         for key in executor.forget_group(number):
             self._keys.pop(key, None)
 
     def _deal_transfer(self, command: Command) -> None:
         source, (senders, target, spec) = command[1], command[7]
-        steps: defaultdict[Executor | None, list[Any]] = defaultdict(list)
+        steps: defaultdict[StreamExecutor | None, list[Any]] = defaultdict(list)
         for sender, receivers, has_data in kinds.routes(source[0], senders, target[0]):
             if sender != self._rank and self._rank not in receivers:
                 continue
             if others := tuple(rank for rank in receivers if rank != sender):
-                group = self._hub.group(f"{source[1]} to {target[1]}", (sender, *others))
-                verb, lane = ("send", source) if sender == self._rank else ("receive", target)
+                group = self._registry.group(f"{source[1]} to {target[1]}", (sender, *others))
+                verb, mesh_stream = ("send", source) if sender == self._rank else ("receive", target)
                 turn = self._turns.take() if has_data and spec.device == "cuda" else None
-                steps[self._executor(lane)].append((verb, group, has_data, turn))
+                steps[self._executor(mesh_stream)].append((verb, group, has_data, turn))
             if sender == self._rank and sender in receivers:
                 handoff = Handoff()
                 steps[self._executor(source)].append(("send", handoff, has_data, None))
                 steps[self._executor(target)].append(("receive", handoff, has_data, None))
         for executor, own in steps.items():
             assert executor
-            self._work[executor].append(partial(Executor.transfer, command=command, steps=own))
+            self._work[executor].append(partial(StreamExecutor.transfer, command=command, steps=own))
 
-    def _lend(self, command: Command, executor: Executor) -> None:
+    def _lend(self, command: Command, executor: StreamExecutor) -> None:
         loan, slot = command[7], slot_for(self._id, self._rank, command[7].ticket)
         values = executor.attempt(command, lambda: self._shards.read(command[4]))
         slot.out.give(values)
@@ -208,15 +208,15 @@ class Worker(Actor):
             self._shards.fail(failure, command[5], command[6])
 
     @endpoint(instrument=False)
-    def end_loan(self, ticket: int, lane: LaneId) -> None:
+    def end_loan(self, ticket: int, mesh_stream: MeshStreamId) -> None:
         """The actors have run, or never will."""
-        if executor := self._executor(lane):
+        if executor := self._executor(mesh_stream):
             slot_for(self._id, self._rank, ticket).back.give(None)
             executor.inbox.put([lambda _: _slots.pop((self._id, self._rank, ticket), None)])
 
     @endpoint(explicit_response_port=True, instrument=False)
     def fetch(self, port: Port[Any], command: Command) -> None:
-        def answer(executor: Executor) -> None:
+        def answer(executor: StreamExecutor) -> None:
             if failure := executor.attempt(command, lambda: port.send((None, executor.call(command)))):
                 port.send((failure, None))
 
@@ -242,12 +242,12 @@ class Worker(Actor):
 
     @endpoint(instrument=False)
     def lose(self, ranks: frozenset[int]) -> None:
-        self._hub.lose(ranks)
+        self._registry.lose(ranks)
 
     @endpoint(instrument=False)
     def close_group(self, key: Any) -> None:
         """A peer has aborted its end of a group, of which NCCL says nothing."""
-        if group := self._hub.groups.get(key):
+        if group := self._registry.groups.get(key):
             group.close(tell_peers=False)
 
     @endpoint(instrument=False)
@@ -272,17 +272,17 @@ class Worker(Actor):
             executor.inbox.put(None)
         self._turns.close()
         for executor in executors:
-            executor.thread.join(_STOP_PATIENCE / len(executors))
-        self._hub.close(is_idle=not any(executor.thread.is_alive() for executor in executors))
+            executor.thread.join(_STOP_TIMEOUT / len(executors))
+        self._registry.close(is_idle=not any(executor.thread.is_alive() for executor in executors))
         for slot in [_slots.pop(key) for key in list(_slots) if key[:2] == (self._id, self._rank)]:
             slot.out.give(Failure(0, False, self._rank, 0, "The tensor engine has exited."))
             slot.back.give(None)
         self._shards.values.clear()
 
 
-def _give(command: Command, handoff: Handoff, executor: Executor) -> None:
+def _give(command: Command, handoff: Handoff, executor: StreamExecutor) -> None:
     handoff.give(executor.attempt(command, lambda: executor.shards.read(command[4])))
 
 
-def _take(command: Command, handoff: Handoff, executor: Executor) -> None:
+def _take(command: Command, handoff: Handoff, executor: StreamExecutor) -> None:
     executor.settle(command, handoff.take())

@@ -143,7 +143,7 @@ def test_exit_waits_for_issued_work(procs, tmp_path):
 
 
 def test_exit_gives_up_on_work_that_never_ends(monkeypatch):
-    monkeypatch.setattr("monarch_hpc.tensor.engine.connection._EXIT_PATIENCE", 0.5)
+    monkeypatch.setattr("monarch_hpc.tensor.engine.connection._EXIT_TIMEOUT", 0.5)
     with monarch.configured(stop_actor_timeout="500ms", mesh_terminate_timeout="500ms"):
         procs = this_host().spawn_procs({"gpus": 1})
         mesh = monarch.spawn_tensor_engine(procs)

@@ -290,4 +290,4 @@ def test_ctrl_c_in_a_finalizer_is_not_lost(mesh, monkeypatch):
 def test_many_fetches_leave_no_backlog_for_the_exit(mesh):
     for _ in range(300):
         torch.ones(2).sum().item()
-    assert mesh.client.backend._chores.qsize() <= 2
+    assert mesh.client.backend._tasks.qsize() <= 2
