@@ -14,7 +14,7 @@ from monarch_hpc import torch_internals
 from monarch_hpc.extension.futures import wait
 from monarch_hpc.tensor.api.opaque import OpaqueRef
 from monarch_hpc.tensor.api.remote import fetch_shard, remote
-from monarch_hpc.tensor.engine.client import active, setting
+from monarch_hpc.tensor.base.active import active, setting
 from monarch_hpc.tensor.worker.executor import own_rank
 
 

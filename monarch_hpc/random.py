@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 
 from monarch_hpc.tensor.api.remote import remote
-from monarch_hpc.tensor.base import flags
 from monarch_hpc.tensor.values.generators import keep_apart
+from monarch_hpc.tensor.worker import shared
 
 
 class State(NamedTuple):
@@ -49,4 +49,4 @@ def new_state(seed: torch.Tensor) -> State:
 @remote(propagate="inspect")
 def make_deterministic() -> None:
     """Turn on torch's deterministic algorithms."""
-    flags.apply({"deterministic": True})
+    shared.apply_flags({"deterministic": True})

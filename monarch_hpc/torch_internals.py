@@ -1,4 +1,4 @@
-"""The versions of torch that the engine supports, and all of torch's private parts that it and the simulator use."""
+"""The versions of torch that distributed tensors support, and all of torch's private parts that they use."""
 
 from __future__ import annotations
 

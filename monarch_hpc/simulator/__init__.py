@@ -1,7 +1,7 @@
 """Predict a tensor program's time and memory without running it.
 
 `recorder` takes the commands that workers would get, and `messages` describes each to `profiling`, which says how long
-it takes. `timeline` plays them on a virtual clock, and `report`, `traces` and `picture` show the outcome.
+it takes, with the help of `costs`. `timeline` plays them on a virtual clock, and `views` show the outcome.
 """
 
 from monarch_hpc.simulator.command_history import CommandHistory

@@ -32,22 +32,28 @@ def mode_of(kind: type[E], mode: E | str) -> E:
     return kind[str(mode).upper()]
 
 
-labels: list[str] = []
-recorders: weakref.WeakSet[Any] = weakref.WeakSet()  # Each hears of each change of `labels`.
+class Labels:
+    """The texts of the open `set_meta` blocks."""
+
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+        self.recorders: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def announce(self) -> None:
+        for recorder in list(self.recorders):
+            recorder.relabel()
+
+
+labels = Labels()
 
 
 @contextlib.contextmanager
 def set_meta(text: str) -> Iterator[None]:
     """Append a text to the names, in the simulator's traces, of the work issued inside."""
-    labels.append(text)
+    labels.texts.append(text)
     try:
-        _announce()
+        labels.announce()
         yield
     finally:
-        labels.pop()
-        _announce()
-
-
-def _announce() -> None:
-    for recorder in list(recorders):
-        recorder.relabel()
+        labels.texts.pop()
+        labels.announce()

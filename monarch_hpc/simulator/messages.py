@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from monarch_hpc.shape import Shape, Slice
+from monarch_hpc.simulator.stored_names import for_checksum
 from monarch_hpc.tensor.commands import Spec
 
 
@@ -139,7 +140,7 @@ def signature(work: Work) -> str:
         return f"{'copy' if work.is_local else 'send'}({work.tensor})"
     name = str(work.function)
     if isinstance(work.function, RemoteFunction):
-        name += f"#{hashlib.blake2b(work.function.payload, digest_size=6).hexdigest()}"
+        name += f"#{hashlib.blake2b(for_checksum(work.function.payload), digest_size=6).hexdigest()}"
     parts = [*map(_shown, work.args), *(f"{key}={_shown(value)}" for key, value in work.kwargs.items())]
     return f"{name}({', '.join(parts)})"
 

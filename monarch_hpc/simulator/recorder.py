@@ -18,8 +18,8 @@ from monarch_hpc.simulator.messages import TensorRef
 from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import Layout, MeshStreamId, Ref
-from monarch_hpc.tensor.engine.client import new_number
 from monarch_hpc.tensor.engine.connection import NoWorkers
+from monarch_hpc.tensor.engine.shards import new_number
 
 AWAIT = -1  # A kind of command that only the simulator has. Its detail is the number of a fetch.
 _FETCHES = ("fetch_shard", "aten.")  # The names of those that run no function of the user's.
@@ -49,13 +49,13 @@ class RecordingBackend(NoWorkers):
         self._labels: list[str] = []
         self._recordings: dict[int, kinds.Recording] = {}
         self._tensors: dict[Ref, TensorRef] = {}
-        config.recorders.add(self)
+        config.labels.recorders.add(self)
         self.relabel()
 
     def relabel(self) -> None:
         """Labels go by the commands' numbers, since a held block arrives here only at its end."""
         self._label_starts.append(new_number())
-        self._labels.append(" ".join(config.labels))
+        self._labels.append(" ".join(config.labels.texts))
 
     def _note(self, command: kinds.Command) -> None:
         forward = 0

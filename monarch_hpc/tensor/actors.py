@@ -18,16 +18,16 @@ from monarch_hpc.extension.futures import following, gather, on_done, wait
 from monarch_hpc.extension.meshes import group_of
 from monarch_hpc.shape import shape_of
 from monarch_hpc.tensor.api.mesh import table
-from monarch_hpc.tensor.base import call_sites
+from monarch_hpc.tensor.base.active import active, setting
 from monarch_hpc.tensor.commands import LEND, Call, Failure, Loan, layout_of
 from monarch_hpc.tensor.engine.checks import mesh_stream_for
-from monarch_hpc.tensor.engine.client import MeshStream, active, mesh_stream_of, new_number, setting
 from monarch_hpc.tensor.engine.connection import Connection
+from monarch_hpc.tensor.engine.shards import MeshStream, mesh_stream_of, new_number, shards_of
 from monarch_hpc.tensor.payload import Packer, unpack
 from monarch_hpc.tensor.starting import mesh_on
 from monarch_hpc.tensor.values import propagation
 from monarch_hpc.tensor.values.tensor import Tensor
-from monarch_hpc.tensor.worker import worker
+from monarch_hpc.tensor.worker import shared
 
 __all__ = ["mesh_on", "rref", "send_with_shards", "table"]  # What the actor API calls.
 
@@ -68,21 +68,20 @@ class _Ticket:
 
     def lend(self, actors: Any, outputs: Any = (), mutated: Any = (), specs: Any = None) -> None:
         """Issue the stream's side of a call that has been sent."""
-        mesh_stream, shards = self.mesh_stream, [tensor._shard for tensor in self.tensors]
+        mesh_stream, shards = self.mesh_stream, shards_of(self.tensors)
         assert mesh_stream
         for shard in shards:
             shard.aliases.constant = None
         loan = Loan(self.number, self.name, layout_of(shape_of(actors)), specs)
-        mesh_stream.engine.issue(LEND, mesh_stream, call_sites.here(), shards, outputs, mutated, loan)
+        mesh_stream.issue(LEND, shards, outputs, mutated, loan)
         mesh_stream.engine.flush()
         # An actor that is dead, or was not chosen, never takes its shards. This answer comes in any case.
-        on_done(
-            calls.after_queued_calls(actors), functools.partial(self.connection.end_loan, self.number, mesh_stream.id)
-        )
+        over = calls.after_queued_calls(actors)
+        on_done(over, functools.partial(self.connection.end_loan, self.number, mesh_stream.id))
 
 
-def _slot(engine_id: str, ticket: int) -> worker.Slot:
-    return worker.slot_for(engine_id, running.proc_rank(), ticket)
+def _slot(engine_id: str, ticket: int) -> shared.Slot:
+    return shared.slot_for(engine_id, running.proc_rank(), ticket)
 
 
 def _take_shards(engine_id: str, ticket: int) -> list[Any]:
@@ -106,7 +105,7 @@ def send_with_shards(caller: Any, send: Callable[[], Any]) -> Any:
     owes_reply = isinstance(result, Future | calls.AnswerStream)
     try:
         if owes_reply:
-            check = mesh_stream.engine.ask(mesh_stream, [tensor._shard for tensor in ticket.tensors], _NOTHING, tuple)
+            check = mesh_stream.ask(shards_of(ticket.tensors), _NOTHING, tuple)
     finally:
         ticket.lend(target if result is None or owes_reply else result)
 
@@ -138,13 +137,13 @@ def rref(endpoint: Any, args: Any, kwargs: Any) -> Any:
         raise ValueError(f"{name}.rref() needs an actor on each rank of {mesh_stream.mesh!r}, the mesh of its tensors.")
     prediction = propagation.predict(propagate, packed.tensors, args, kwargs)
     mutated = prediction.mutated_of(name, packed.tensors, args, kwargs)
-    outputs, result = prediction.instantiate(mesh_stream, [tensor._shard for tensor in packed.tensors])
+    outputs, result = prediction.instantiate(mesh_stream, shards_of(packed.tensors))
     calls.run_in_turn(actors, _keep, _keep_async, ticket.connection.id, ticket.number, method, packed.data)
     ticket.lend(actors, outputs, mutated, prediction.specs or ())
     return result
 
 
-def _begin(actor: Any, slot: worker.Slot, method: str, data: bytes) -> Any:
+def _begin(actor: Any, slot: shared.Slot, method: str, data: bytes) -> Any:
     shards = slot.out.take()
     if type(shards) is Failure:
         return None

@@ -107,6 +107,18 @@ class Spec(NamedTuple):
         return self.over(torch.zeros(count, dtype=self.dtype, device=device or self.device))
 
 
+def describe(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[tuple[Spec, int]]:
+    """Return the spec of each output, and the first input or output whose storage it shares, or -1."""
+    first: dict[int, int] = {}
+    for index, tensor in enumerate(inputs):
+        first.setdefault(torch_internals.identity_of(tensor.untyped_storage()), index)
+    found = []
+    for index, tensor in enumerate(outputs, len(inputs)):
+        spec, source = Spec.of(tensor), first.setdefault(torch_internals.identity_of(tensor.untyped_storage()), index)
+        found.append((spec, -1 if source == index else source))
+    return found
+
+
 class Recipe(NamedTuple):
     """An op on inputs of certain specs. In `args` and `kwargs`, `(i,)` is the slot for the i-th input or number."""
 

@@ -11,8 +11,7 @@ import cloudpickle
 import torch
 
 from monarch_hpc.extension.pickling import Pickler, open_value
-from monarch_hpc.tensor.engine.client import active
-from monarch_hpc.tensor.engine.shape_cache import locally
+from monarch_hpc.tensor.base.active import active, locally
 
 
 class GroupHandle:

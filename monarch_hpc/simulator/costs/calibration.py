@@ -22,7 +22,7 @@ from monarch_hpc.simulator.costs.measuring import bind, timed
 from monarch_hpc.simulator.messages import CallFunction, Reduce, SendTensor, TensorRef, Work
 from monarch_hpc.tensor.api.mesh import DeviceMesh
 from monarch_hpc.tensor.api.remote import remote
-from monarch_hpc.tensor.engine.client import active
+from monarch_hpc.tensor.base.active import active
 from monarch_hpc.torch_internals import tree_leaves
 
 _FORMAT, _VERSION = "monarch-hpc calibration", 1
@@ -55,7 +55,7 @@ def load(path: Path) -> dict[str, int]:
 
 def measure(mesh: DeviceMesh, program: dict[str, Work], network: NetworkConfig) -> dict[str, int]:
     """Return nanoseconds by signature, and warn of what could not be timed."""
-    if not isinstance(mesh, DeviceMesh) or not mesh.client.backend.has_workers:
+    if not isinstance(mesh, DeviceMesh) or not mesh.client.has_workers:
         raise TypeError(f"calibrate takes a DeviceMesh with real procs, such as python_local_mesh(), not {mesh!r}.")
     line, calls = mesh.flatten("rank"), {key: work for key, work in program.items() if isinstance(work, CallFunction)}
     with line.activate():

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from monarch_hpc import torch_internals
 from monarch_hpc.simulator.messages import CallFunction, RemoteFunction, TensorRef
+from monarch_hpc.simulator.stored_names import for_loading
 from monarch_hpc.tensor.commands import Spec, op_named
 from monarch_hpc.tensor.payload import unpack
-from monarch_hpc.torch_internals import tree_map_only
+from monarch_hpc.torch_internals import OP_TYPES, tree_map_only
 
 
 def random_tensor(ref: TensorRef) -> torch.Tensor:
@@ -44,7 +44,7 @@ def _callable(function: Any) -> Callable[..., Any]:
     if callable(function):
         return function
     with contextlib.suppress(AttributeError):
-        if isinstance(op := op_named(function), torch_internals.OP_TYPES):
+        if isinstance(op := op_named(function), OP_TYPES):
             return op
     return pkgutil.resolve_name(function)
 
@@ -62,7 +62,7 @@ def bind(work: CallFunction, groups: list[Any]) -> Callable[[], Any]:
     args, kwargs = tree_map_only(TensorRef, random_tensor, (work.args, work.kwargs))
     if not isinstance(work.function, RemoteFunction):
         return functools.partial(_callable(work.function), *args, **kwargs)
-    function, args, kwargs = unpack(work.function.payload, args, groups)
+    function, args, kwargs = unpack(for_loading(work.function.payload), args, groups)
     return functools.partial(function, *args, *work.function.raw, **kwargs)
 
 

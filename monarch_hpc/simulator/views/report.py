@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from monarch_hpc.extension.text import format_ranks
 from monarch_hpc.simulator.cohorts import Cohort, TraceEvent
 from monarch_hpc.simulator.timeline import Step
 
@@ -62,14 +63,9 @@ def duration(seconds: float) -> str:
 
 def short_ranks(ranks: Sequence[int]) -> str:
     """Return sorted ranks as in "0-3,8", cut short if that is long."""
-    runs: list[list[int]] = []
-    for rank in ranks:
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    text = ",".join(f"{first}-{last}" if first < last else str(first) for first, last in runs[:_MOST_RANGES])
-    return f"{text},... ({len(ranks)} ranks)" if runs[_MOST_RANGES:] else text
+    ranges = format_ranks(ranks).replace(",", "").split()[1:]
+    text = ",".join(ranges[:_MOST_RANGES])
+    return f"{text},... ({len(ranks)} ranks)" if ranges[_MOST_RANGES:] else text
 
 
 def _covered(events: Sequence[TraceEvent], *activities: str) -> int:

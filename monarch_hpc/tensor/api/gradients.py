@@ -12,26 +12,27 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from monarch_hpc import torch_internals
 from monarch_hpc.tensor.api.remote import remote
+from monarch_hpc.tensor.api.streams import get_active_stream
+from monarch_hpc.tensor.base.active import active
 from monarch_hpc.tensor.dispatch.activation import Activation
-from monarch_hpc.tensor.engine.client import active, setting
 from monarch_hpc.tensor.values.propagation import split
 from monarch_hpc.tensor.values.tensor import Tensor
+from monarch_hpc.torch_internals import node_inputs, node_number
 
 Edges = Sequence[torch.Tensor | GradientEdge]
 
 
 @contextlib.contextmanager
 def _under(mesh: Any, stream: Any) -> Iterator[None]:
-    with Activation(mesh), setting("stream", stream):
+    with Activation(mesh), stream.activate():
         yield
 
 
 def _beside(tensors: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
     """A gradient is on the mesh and stream of the forward op's result."""
     tensor = next((one for one in tensors if isinstance(one, Tensor)), None)
-    return _under(None, active.stream) if tensor is None else _under(tensor.mesh, tensor.stream)
+    return _under(None, get_active_stream()) if tensor is None else _under(tensor.mesh, tensor.stream)
 
 
 def _edges(things: Any) -> list[GradientEdge | None]:
@@ -103,20 +104,18 @@ class GradientGenerator(Iterator[torch.Tensor | None]):
     def _in_order(self, nodes: set[Any]) -> Iterator[Any]:
         """Of the nodes that are ready, the latest of the forward pass goes first, as in torch."""
         waits = {node: sum(user in nodes for user, _ in self._users[node]) for node in nodes}
-        ready = sorted(
-            (-torch_internals.node_number(node), id(node), node) for node, count in waits.items() if not count
-        )
+        ready = sorted((-node_number(node), id(node), node) for node, count in waits.items() if not count)
         while ready:
             yield (node := heapq.heappop(ready)[2])
             for earlier, _ in node.next_functions:
                 if earlier in waits:
                     waits[earlier] -= 1
                     if not waits[earlier]:
-                        heapq.heappush(ready, (-torch_internals.node_number(earlier), id(earlier), earlier))
+                        heapq.heappush(ready, (-node_number(earlier), id(earlier), earlier))
 
     def _run(self, node: Any) -> None:
         self._done.add(node)
-        keys = [(node, index) for index in range(len(torch_internals.node_inputs(node)))]
+        keys = [(node, index) for index in range(len(node_inputs(node)))]
         grads = [self._grads.get(key) if self._claims[key] else self._grads.pop(key, None) for key in keys]
         if all(grad is None for grad in grads):
             return
@@ -128,7 +127,7 @@ class GradientGenerator(Iterator[torch.Tensor | None]):
                     self._add(earlier, index, grad)
 
     def _add(self, node: Any, index: int, grad: torch.Tensor) -> None:
-        expected = torch_internals.node_inputs(node)[index]
+        expected = node_inputs(node)[index]
         if grad.is_complex() and not expected.dtype.is_complex:
             grad = grad.real
         grad = grad.sum_to_size(expected.shape).to(expected.dtype)
@@ -142,7 +141,7 @@ def _call_node(node: Any, grads: list[Any]) -> Sequence[Any]:
         results = node(*grads)
         return results if isinstance(results, tuple) else (results,)
     some = next(grad for grad in grads if grad is not None)
-    specs = torch_internals.node_inputs(node)
+    specs = node_inputs(node)
     grads = [some.new_zeros(s.shape, dtype=s.dtype) if g is None else g for g, s in zip(grads, specs, strict=True)]
     results = node.apply(*grads)
     results = results if isinstance(results, tuple) else (results,)
@@ -162,7 +161,7 @@ def gradient_execution_order(roots: Any, with_respect_to: Edges) -> list[int]:
     def first_use(index: int) -> float:
         edge = edges[index]
         uses = [user for user, slot in users.get(edge.node, ()) if slot == edge.output_nr] if edge else []
-        return min((torch_internals.node_number(user) for user in uses), default=float("inf"))
+        return min((node_number(user) for user in uses), default=float("inf"))
 
     return sorted(range(len(edges)), key=first_use, reverse=True)
 
@@ -181,7 +180,7 @@ class _GradFunction(torch.autograd.Function):
     def forward(ctx: Any, function: Any, *args: Any) -> Any:
         result, backward = function(*args)
         closed = _closed_tensors(backward)
-        ctx.where = active.mesh, active.stream
+        ctx.where = active.mesh, get_active_stream()
         ctx.save_for_backward(*(tensor for _, _, tensors in closed for tensor in tensors))
         # Autograd alone holds the tensors, so that it can check them and free them.
         ctx.cells = [(_index_of(cell, backward), build, len(tensors)) for cell, build, tensors in closed]

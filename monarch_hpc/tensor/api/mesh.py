@@ -12,15 +12,15 @@ import torch
 from monarch_hpc.actor import ActorMesh, ProcMesh
 from monarch_hpc.extension.meshes import group_of
 from monarch_hpc.shape import Mesh, Shape, Slice
-from monarch_hpc.tensor.api import streams  # noqa: F401  (streams: the main one)
-from monarch_hpc.tensor.base import call_sites
+from monarch_hpc.tensor.base.active import active
 from monarch_hpc.tensor.commands import Layout, Spec, layout_of, peers, place_in, ranks_of
 from monarch_hpc.tensor.dispatch.activation import Activation, deactivate
-from monarch_hpc.tensor.engine.client import Engine, MeshStream, Shard, active, mesh_stream_of, new_number
-from monarch_hpc.tensor.engine.shape_cache import meta_of
+from monarch_hpc.tensor.engine.client import Engine
+from monarch_hpc.tensor.engine.fakes import meta_of
+from monarch_hpc.tensor.engine.shards import MeshStream, active_mesh_stream, mesh_stream_of, new_number
 from monarch_hpc.tensor.payload import GroupHandle
 from monarch_hpc.tensor.values.movement import Dims, dims_in
-from monarch_hpc.tensor.values.tensor import Tensor, issue_call, wrap
+from monarch_hpc.tensor.values.tensor import Tensor, made_by
 
 _INDEX = meta_of(Spec((), (), 0, torch.int64, "cpu", 8))
 
@@ -80,14 +80,12 @@ class DeviceMesh(Mesh):
 
     def rank(self, dims: Dims) -> Tensor:
         """Return each rank's coordinate, or its row-major index over several dimensions, on the active mesh."""
-        names, mesh_stream = dims_in(self, dims), mesh_stream_of(active.mesh, active.stream)
+        names, mesh_stream = dims_in(self, dims), active_mesh_stream()
         if mesh_stream.engine is not self.client or not self._holds(mesh_stream.mesh):
             raise ValueError(
                 f"The active mesh {mesh_stream.mesh!r} has ranks that {self!r} has not. Activate a slice of that."
             )
-        shard = Shard(_INDEX, mesh_stream)
-        issue_call(mesh_stream, call_sites.here(), _index_over, (self._layout, names), shard, "rank")
-        return wrap(shard)
+        return made_by(mesh_stream, "rank", _INDEX, _index_over, (self._layout, names))
 
     @property
     def ranks(self) -> dict[str, Tensor]:
@@ -158,9 +156,8 @@ class RemoteProcessGroup(GroupHandle):
 
     def __init__(self, device_mesh: DeviceMesh, dims: tuple[str, ...]) -> None:
         self.device_mesh, self.dims, self._number = device_mesh, dims, new_number()
-        self._drop = weakref.finalize(
-            self, device_mesh.client.forget, mesh_stream_of(device_mesh, active.stream), self._number
-        )
+        mesh_stream = mesh_stream_of(device_mesh, active.stream)
+        self._drop = weakref.finalize(self, device_mesh.client.forget, mesh_stream, self._number)
 
     def size(self) -> int:
         return self.device_mesh.size(self.dims)

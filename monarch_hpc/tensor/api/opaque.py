@@ -11,7 +11,7 @@ import torch
 from monarch_hpc.actor import Future
 from monarch_hpc.extension.futures import wait
 from monarch_hpc.tensor.api.remote import Remote, call_on_shard_and_fetch, resolve
-from monarch_hpc.tensor.engine.client import active
+from monarch_hpc.tensor.base.active import active
 from monarch_hpc.tensor.values.propagation import split
 from monarch_hpc.torch_internals import register_pytree_node
 

@@ -18,9 +18,9 @@ from monarch_hpc.extension.futures import following, then, wait
 from monarch_hpc.extension.pickling import is_importable
 from monarch_hpc.shape import shape_of
 from monarch_hpc.tensor.api import bytecode, surroundings
+from monarch_hpc.tensor.base.active import active, locally
 from monarch_hpc.tensor.commands import Effect
-from monarch_hpc.tensor.engine.client import active
-from monarch_hpc.tensor.engine.shape_cache import locally
+from monarch_hpc.tensor.engine.shards import shard_of
 from monarch_hpc.tensor.values import propagation
 from monarch_hpc.tensor.values.invocation import Invocation
 from monarch_hpc.tensor.values.propagation import Prediction
@@ -90,7 +90,7 @@ class Remote:
         function = resolve(self.function)
         by_name = isinstance(self.function, FunctionType) and (type(function) is ByName or is_importable(function))
         # A propagator does not see the default device, and a trial run has no GPU.
-        has_device = not callable(self.propagate) and active.mesh and active.mesh.client.backend.has_workers
+        has_device = not callable(self.propagate) and active.mesh and active.mesh.client.has_workers
         around = (
             surroundings.autocasts(),
             surroundings.default_device() if has_device else None,
@@ -125,7 +125,7 @@ class Remote:
         known, is_new = engine.trials, key not in engine.trials
         if is_new and len(known) >= _MOST_SIGNATURES:
             del known[next(iter(known))]
-        if not engine.backend.has_workers:
+        if not engine.has_workers:
             outcome = known[key] = known.get(key) or propagation.try_out(invocation)
             return Prediction.of(outcome).issue(invocation, invocation.call)
         if outcome := known.get(key):
@@ -184,7 +184,7 @@ def _received(function: Any, name: str) -> Remote:
 def _signature(invocation: Invocation) -> Any:
     """The payload has the other arguments, and the closure and globals of a function that travels by value."""
     digest = hashlib.blake2b(invocation.call.payload, digest_size=16).digest()
-    tensors = tuple((tensor._shard.meta, tensor.requires_grad) for tensor in invocation.tensors)
+    tensors = tuple((shard_of(tensor).meta, tensor.requires_grad) for tensor in invocation.tensors)
     groups = tuple(group[1:] for group in invocation.call.groups)
     return digest, tensors, invocation.sharing, groups, invocation.mesh_stream.id[0], torch.get_default_dtype()
 

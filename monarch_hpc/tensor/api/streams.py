@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from typing import Any
 
 from monarch_hpc.tensor.base import call_sites
+from monarch_hpc.tensor.base.active import active
 from monarch_hpc.tensor.commands import HANDOVER
 from monarch_hpc.tensor.engine.checks import mesh_stream_for, misuse
-from monarch_hpc.tensor.engine.client import ActiveState, Aliases, Shard, active, mesh_stream_of, new_number, setting
+from monarch_hpc.tensor.engine.shards import Aliases, Shard, mesh_stream_of, shard_of
 from monarch_hpc.tensor.values.tensor import Tensor, wrap
+
+_next_number = itertools.count().__next__  # `MAIN` is made first, and workers know it by its 0.
 
 
 class _Activated:
     def __init__(self, stream: Stream) -> None:
-        self._before, active.stream = active.stream, stream
+        self._before, active.stream = get_active_stream(), stream
 
     def __enter__(self) -> None:
         pass
@@ -27,7 +31,7 @@ class Stream:
     """A sequence of ops that run in order. On each worker it is a thread, with a CUDA stream of its own."""
 
     def __init__(self, name: str) -> None:
-        self.name, self._number = name, new_number()
+        self.name, self._number = name, _next_number()
 
     def activate(self) -> _Activated:
         return _Activated(self)
@@ -40,9 +44,9 @@ class Stream:
         owner = getattr(getattr(tensor, "_shard", None), "aliases", None)
         if mutable and owner and owner.loans:
             raise RuntimeError("This tensor is already lent, so it cannot be borrowed mutably. Drop that borrow first.")
-        with setting("stream", owner.mesh_stream.stream if owner else self):
+        with _Activated(owner.mesh_stream.stream if owner else self):
             mesh_stream_for("borrow", [tensor], mutated=(0,) * mutable)
-        borrow = Borrow(tensor._shard, self, mutable)
+        borrow = Borrow(shard_of(tensor), self, mutable)
         return wrap(borrow._shard).requires_grad_(tensor.requires_grad), borrow  # type: ignore[return-value]
 
     def __repr__(self) -> str:
@@ -55,13 +59,11 @@ class Borrow:
     _is_open = False
 
     def __init__(self, lent: Shard, stream: Stream, mutable: bool) -> None:
-        owner, site = lent.aliases, call_sites.here()
-        aliases = Aliases(mesh_stream_of(owner.mesh_stream.mesh, stream), owner.storage)
+        owner, site, lender = lent.aliases, call_sites.here(), lent.aliases.mesh_stream
+        aliases = Aliases(mesh_stream_of(lender.mesh, stream), owner.storage)
         self._lent, self._shard, self._site = lent, Shard(lent.meta, aliases.mesh_stream, aliases), site
         self._owner, self._aliases, aliases.lender = owner, aliases, owner.lender or owner
-        owner.mesh_stream.engine.issue(
-            HANDOVER, owner.mesh_stream, site, [lent], [self._shard], (), aliases.mesh_stream.id
-        )
+        lender.engine.issue(HANDOVER, lender, site, [lent], [self._shard], (), aliases.mesh_stream.id)
         owner.loans += 1
         owner.constant = None
         owner.no_write = owner.no_write or ("MUTATING_BORROW", site)
@@ -104,9 +106,8 @@ class Borrow:
             warnings.warn(f"A borrow was never dropped. It was made at:\n{call_sites.text(self._site)}", stacklevel=2)
 
 
-ActiveState.stream = Stream("main")
-ActiveState.stream._number = 0
+MAIN = Stream("main")
 
 
 def get_active_stream() -> Stream:
-    return active.stream
+    return active.stream or MAIN  # It has no default before the first engine starts.

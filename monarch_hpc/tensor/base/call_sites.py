@@ -16,36 +16,45 @@ from monarch_hpc.extension.system import frames
 
 _DEPTH = range(20)
 
-_numbers: dict[tuple[int, ...], int] = {}
-_stacks: dict[int, list[tuple[CodeType, int]]] = {0: []}  # This keeps the ids in `_numbers` from being reused.
-_counter = itertools.count(1)
-in_codec: set[int] = set()  # The sites inside the pickling of an actor's message, where tensors are local.
+
+class _CallSites:
+    """Each stack that has been seen, under its number."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[tuple[int, ...], int] = {}
+        self._counter = itertools.count(1)
+        self.stacks: dict[int, list[tuple[CodeType, int]]] = {
+            0: []
+        }  # This keeps the ids in the keys from being reused.
+        self.in_codec: set[int] = set()  # Those inside the pickling of an actor's message, where tensors are local.
+
+    def here(self) -> int:
+        """Return the number of the stack of the caller's caller."""
+        key: list[int] = []
+        frame: FrameType | None = sys._getframe(2)
+        for _ in _DEPTH:
+            if frame is None:
+                break
+            key += (id(frame.f_code), frame.f_lasti)
+            frame = frame.f_back
+        return self._numbers.get(whole := tuple(key)) or self._remember(whole, sys._getframe(2))
+
+    def _remember(self, key: tuple[int, ...], top: FrameType) -> int:
+        number, steps = next(self._counter), itertools.islice(traceback.walk_stack(top), len(_DEPTH))
+        self.stacks[number] = [(frame.f_code, line) for frame, line in steps]
+        if any(is_codec(code) for code, _ in self.stacks[number]):
+            self.in_codec.add(number)
+        self._numbers[key] = number
+        return number
 
 
-def here() -> int:
-    """Return the number of the stack of the caller's caller."""
-    key: list[int] = []
-    frame: FrameType | None = sys._getframe(2)
-    for _ in _DEPTH:
-        if frame is None:
-            break
-        key += (id(frame.f_code), frame.f_lasti)
-        frame = frame.f_back
-    return _numbers.get(whole := tuple(key)) or _remember(whole, sys._getframe(2))
-
-
-def _remember(key: tuple[int, ...], top: FrameType) -> int:
-    number = next(_counter)
-    codes = _stacks[number] = [(f.f_code, line) for f, line in itertools.islice(traceback.walk_stack(top), len(_DEPTH))]
-    if any(is_codec(code) for code, _ in codes):
-        in_codec.add(number)
-    _numbers[key] = number
-    return number
+_sites = _CallSites()
+here, in_codec = _sites.here, _sites.in_codec
 
 
 def stack(site: int) -> list[traceback.FrameSummary]:
     """Return the frames that are not ours, the innermost last."""
-    kept = [(code, line) for code, line in reversed(_stacks[site]) if not frames.is_ours(code.co_filename)]
+    kept = [(code, line) for code, line in reversed(_sites.stacks[site]) if not frames.is_ours(code.co_filename)]
     return [traceback.FrameSummary(code.co_filename, line, code.co_name) for code, line in kept]
 
 

@@ -1,41 +1,49 @@
-"""Changes to torch and other libraries that last only while they are needed. Importing the engine makes none."""
+"""Changes to torch and other libraries. A module only lists them, as `CHANGES`, and `wiring` installs them."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
+Patch = Callable[[], AbstractContextManager[Any]]
+Rewrite = Callable[[Any, Any, Any], tuple[Any, Any, Any]]
 _ABSENT = object()
+
+
+class Changes(NamedTuple):
+    """What one module needs to have installed."""
+
+    methods: Mapping[str, Any] = {}  # For our `Tensor`.
+    # It changes the function, arguments and keywords of calls to torch. Of the most common calls, those under a mesh
+    # that begin with a distributed tensor and have no keywords, it may see only the ones to `rewritten`.
+    rewrite: Rewrite | None = None
+    rewritten: Iterable[Any] = ()
+    # It runs when a thread goes from no mesh to one, even for one call, and returns what undoes it.
+    per_thread: Callable[[], Callable[[], None]] | None = None
+    while_active: Sequence[Patch] = ()  # While any thread has a mesh active.
+    while_running: Sequence[Patch] = ()  # From the start of an engine, even one with no workers, until the last exits.
+    once_started: Sequence[Patch] = ()  # From the start of the first engine until Python exits.
 
 
 class Patches:
     """Holds in all threads from the first `acquire` to the last `release`, so a patch checks `active.mesh` itself."""
 
     def __init__(self) -> None:
-        self._changes: list[Callable[[], AbstractContextManager[Any]]] = []
+        self.patches: list[Patch] = []
         self._users: set[object] = set()
         self._undo = contextlib.ExitStack()
         self._lock = threading.Lock()
         atexit.register(self._undo.close)  # Or a patch would run after Python has emptied its module.
 
-    def add(self, change: Callable[[], AbstractContextManager[Any]]) -> None:
-        with self._lock:
-            self._changes.append(change)
-            if self._users:
-                self._undo.enter_context(change())
-
-    def wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
-        """Replace an attribute of a module or a class with `wrapper(original)`."""
-        self.add(lambda: replacing(owner, name, wrapper(getattr(owner, name))))
-
     def acquire(self, user: object) -> None:
         with self._lock:
-            for change in () if self._users else self._changes:
-                self._undo.enter_context(change())
+            for patch in () if self._users else self.patches:
+                self._undo.enter_context(patch())
             self._users.add(user)
 
     def release(self, user: object) -> None:
@@ -55,5 +63,24 @@ def replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
         delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
 
 
-while_active = Patches()  # While any thread has a mesh active.
-while_running = Patches()  # From the start of an engine, even one with no workers, until the last one has exited.
+def wrapping(owner: Any, name: str, wrapper: Callable[..., Any], *args: Any) -> Patch:
+    """Return a patch that replaces an attribute of a module or a class with `wrapper(*args, original)`."""
+    return lambda: replacing(owner, name, wrapper(*args, getattr(owner, name)))
+
+
+def routing(owner: Any, name: str, route: Callable[..., Any], *first: Any) -> Patch:
+    """Return a patch that has a module's function call `route(*first, original, ...)`."""
+    return wrapping(owner, name, functools.partial, route, *first)
+
+
+class TorchHooks:
+    """The `Changes` of all modules, put together."""
+
+    def __init__(self) -> None:
+        self.rewrites: list[Rewrite] = []
+        self.rewritten: set[Any] = set()
+        self.per_thread: list[Callable[[], Callable[[], None]]] = []
+        self.while_active, self.while_running, self.once_started = Patches(), Patches(), Patches()
+
+
+hooks = TorchHooks()

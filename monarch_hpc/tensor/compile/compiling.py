@@ -16,19 +16,18 @@ from typing import Any
 
 import torch
 
-from monarch_hpc import torch_internals
 from monarch_hpc.tensor.api import surroundings
 from monarch_hpc.tensor.base import call_sites, flags
+from monarch_hpc.tensor.base.active import active, locally, setting
 from monarch_hpc.tensor.compile.guards import Guards, is_handle, plain_key, shared_generators
 from monarch_hpc.tensor.compile.recording import Program, Recorder, coalescing
 from monarch_hpc.tensor.engine.checks import misuse
-from monarch_hpc.tensor.engine.client import Shard, active, setting
-from monarch_hpc.tensor.engine.shape_cache import locally
+from monarch_hpc.tensor.engine.shards import Shard, aliases_of, shard_of, shards_of
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.values.propagation import split
 from monarch_hpc.tensor.values.tensor import Tensor
 from monarch_hpc.tensor.worker.outcomes import version_of
-from monarch_hpc.torch_internals import tree_flatten, tree_leaves
+from monarch_hpc.torch_internals import hashable, tree_flatten, tree_leaves
 
 _MOST_SIGNATURES, _MOST_VARIANTS = 256, 8
 _MOST_MISSES = 8  # After so many recordings in a row with no replay, it records ever more rarely.
@@ -52,9 +51,9 @@ def _layouts(tensors: Sequence[Any]) -> tuple[Any, ...]:
     first: dict[Any, int] = {}
     return tuple(
         one if one is None else (
-            one._shard.meta,
-            one._shard.aliases.mesh_stream,
-            first.setdefault(one._shard.aliases.storage, index),
+            shard_of(one).meta,
+            aliases_of(one).mesh_stream,
+            first.setdefault(aliases_of(one).storage, index),
             one.requires_grad,
         )
         for index, one in enumerate(tensors)
@@ -82,7 +81,7 @@ class _Arguments:
             keys = tuple(map(self._key, self.leaves))
             first: dict[int, int] = {}
             keys += tuple(first.setdefault(id(tensor), index) for index, tensor in enumerate(self.tensors))
-            self.signature = torch_internals.hashable(structure), keys, _layouts(self.tensors), _modes()
+            self.signature = hashable(structure), keys, _layouts(self.tensors), _modes()
 
     def _key(self, leaf: Any) -> Any:
         if isinstance(leaf, Tensor) and len(vars(leaf)) == 1 and not leaf.requires_grad:
@@ -106,7 +105,7 @@ class _Arguments:
 @contextlib.contextmanager
 def _hiding_values(tensors: list[Tensor], recorder: Recorder) -> Iterator[None]:
     """A recording must not rest on the values that the script happens to know, nor on casts that autocast has kept."""
-    known = {one._shard.aliases: one._shard.aliases.constant for one in tensors}
+    known = {aliases_of(one): aliases_of(one).constant for one in tensors}
     for aliases in known:
         aliases.constant = None
     torch.clear_autocast_cache()
@@ -131,7 +130,7 @@ class _Variant:
             self._layouts = _layouts([*arguments.tensors, *_grads(self._leaves)])
 
     def _parameters(self, arguments: _Arguments) -> list[Shard]:
-        return [one._shard for one in (*arguments.tensors, *_grads(self._leaves)) if one is not None]
+        return [shard_of(one) for one in (*arguments.tensors, *_grads(self._leaves)) if one is not None]
 
     def fits(self, arguments: _Arguments) -> bool:
         with locally():
@@ -146,7 +145,7 @@ class _Variant:
         tensors, generators = [*arguments.tensors, *self.guards.tensors], shared_generators()
         used = [*tensors, *(grad for grad in grads if grad is not None)]
         with locally():
-            shards, versions = [one._shard for one in used], list(map(version_of, tensors))
+            shards, versions = shards_of(used), list(map(version_of, tensors))
         were_dropped = [shard.aliases.is_dropped for shard in shards]
         try:
             with setting("block", recorder):
@@ -161,7 +160,7 @@ class _Variant:
                     and bool(recorder.mesh_streams)
                     and self.guards.check()[0]
                     and arguments.are_unchanged()
-                    and shards == [one._shard for one in used]
+                    and shards == shards_of(used)
                     and were_dropped == [shard.aliases.is_dropped for shard in shards]
                     and generators == shared_generators()
                     and not any(one.requires_grad for one in (*results, *made))
@@ -182,9 +181,7 @@ class _Variant:
             raise
         self._count, self._changed = len(results), [(index, grad is not None) for index, grad in changed]
         # The function may have reached these parameters in another way too, so only they can take their places.
-        held = {
-            shard.aliases.storage for shard in (*self.program.captured, *(one._shard for one in self.guards.tensors))
-        }
+        held = {shard.aliases.storage for shard in (*self.program.captured, *shards_of(self.guards.tensors))}
         self._pinned = [(index, shard.ref) for index, shard in enumerate(parameters) if shard.aliases.storage in held]
         return True, None
 

@@ -29,16 +29,15 @@ from typing import Any
 
 import torch
 
-from monarch_hpc import torch_internals
 from monarch_hpc.extension.pickling import closed_over, globals_used_by
 from monarch_hpc.extension.system import frames
 from monarch_hpc.tensor.api import bytecode
 from monarch_hpc.tensor.api.opaque import OpaqueObject, OpaqueRef
 from monarch_hpc.tensor.api.remote import Remote
-from monarch_hpc.tensor.engine.shape_cache import locally
+from monarch_hpc.tensor.base.active import locally
 from monarch_hpc.tensor.values import generators
 from monarch_hpc.tensor.values.tensor import Tensor
-from monarch_hpc.torch_internals import tree_any_only
+from monarch_hpc.torch_internals import HOOKS, module_hooks, tree_any_only
 
 _MOST_VALUES, _MOST_BYTES = 500_000, 1 << 20  # With more, checking would take longer than running the function.
 _ABSENT = object()
@@ -58,7 +57,7 @@ _WRAPPERS: dict[Any, tuple[str, ...]] = {
     property: ("fget", "fset"),
 }
 _OF_FUNCTION = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
-_OF_TENSOR = operator.attrgetter("requires_grad", *torch_internals.HOOKS)
+_OF_TENSOR = operator.attrgetter("requires_grad", *HOOKS)
 
 
 def plain_key(value: Any) -> Any:
@@ -79,7 +78,11 @@ def is_handle(value: Any) -> bool:
 def shared_generators() -> Any:
     """Return the states of the generators behind the script's own calls of torch's, Python's and numpy's functions."""
     numpy_random = sys.modules.get("numpy.random")
-    return generators._state(), random.getstate(), numpy_random and pickle.dumps(numpy_random.get_state(legacy=False))
+    return (
+        generators.current_state(),
+        random.getstate(),
+        numpy_random and pickle.dumps(numpy_random.get_state(legacy=False)),
+    )
 
 
 def _is_tally(value: Any) -> bool:
@@ -132,7 +135,7 @@ class Guards:
         self._readers: list[Callable[[], tuple[Any, ...]]] = []
         self._probes: list[Callable[[], Any]] = []  # What these return is compared by value.
         with locally():
-            _Walk(self, function).run([function, *arguments, *torch_internals.module_hooks()])
+            _Walk(self, function).run([function, *arguments, *module_hooks()])
             self._sizes = list(map(len, self._views))
             self._filled = list(itertools.compress(self._views, self._sizes))
             self._values, self._probed = self._read(), [probe() for probe in self._probes]

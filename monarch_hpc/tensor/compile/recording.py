@@ -11,9 +11,11 @@ import torch
 
 from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor.base import call_sites
+from monarch_hpc.tensor.base.active import active, setting
 from monarch_hpc.tensor.commands import Command, Recording, Ref, Spec, Transfer
 from monarch_hpc.tensor.engine.checks import Problems, misuse
-from monarch_hpc.tensor.engine.client import Aliases, Block, Engine, MeshStream, Shard, active, new_number, setting
+from monarch_hpc.tensor.engine.client import Block, Engine
+from monarch_hpc.tensor.engine.shards import Aliases, MeshStream, Shard, aliases_of, new_number, shard_of
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.values.tensor import Tensor, wrap
 
@@ -87,12 +89,12 @@ class Program:
     def __init__(self, name: str, recorder: Recorder, parameters: list[Shard], results: list[Tensor]) -> None:
         self._name, self._number = name, 0
         self._parameters = tuple(shard.ref for shard in parameters)
-        if barred := {id(one): why for one in results if (why := one._shard.aliases.no_read)}:
+        if barred := {id(one): why for one in results if (why := aliases_of(one).no_read)}:
             raise misuse(f"the result of {self._name}", results, {}, barred)
-        returned = [Shard(one._shard.meta, one._shard.aliases.mesh_stream, one._shard.aliases) for one in results]
+        returned = [Shard(shard_of(one).meta, aliases_of(one).mesh_stream, aliases_of(one)) for one in results]
         for tensor, shard in zip(results, returned, strict=True):
             mesh_stream = shard.aliases.mesh_stream
-            mesh_stream.engine.issue(kinds.ALIAS, mesh_stream, 0, [tensor._shard], [shard], (), None)
+            mesh_stream.engine.issue(kinds.ALIAS, mesh_stream, 0, [shard_of(tensor)], [shard], (), None)
         # Whose storage each result shares: a parameter's, by index; a captured tensor's; or, by a new key, nobody's.
         owners: dict[Aliases, Any] = {shard.aliases: shard.aliases for shard in recorder.captured.values()}
         owners.update((shard.aliases, index) for index, shard in enumerate(parameters))
@@ -166,45 +168,39 @@ class Program:
             outputs.append(Shard(meta, where, known))
             fresh[owner] = outputs[-1].aliases
         engine.room -= len(self.recording.commands)
-        engine.issue(kinds.REPLAY, mesh_stream, call_sites.here(), shards, outputs, (), self._number)
+        mesh_stream.issue(kinds.REPLAY, shards, outputs, (), self._number)
         if engine.mirrors:
             engine.mirrors.after(written)
         return list(map(wrap, outputs))
 
 
 def _all_or_nothing(
-    body: list[Command], mesh_streams: list[kinds.MeshStreamId], results: list[Shard], mutated: list[Shard]
+    body: list[Command], streams: list[kinds.MeshStreamId], results: list[Shard], mutated: list[Shard]
 ) -> tuple[Command, ...]:
     """Make any failure fail all results and all that is mutated, and free whatever else the body has made.
 
     Each mesh stream gets a token that all its commands count as mutated. At the end, the tokens are merged.
     """
-    tokens: dict[kinds.MeshStreamId, Ref] = {
-        mesh_stream: (number := new_number(), number) for mesh_stream in mesh_streams
-    }
-    commands: list[Command] = [
-        (kinds.CALL, mesh_stream, 0, 0, (), [ref], (), _MAKE_TOKEN) for mesh_stream, ref in tokens.items()
-    ]
-    homes = {ref: mesh_stream for mesh_stream, ref in tokens.items()}  # Of all that is alive.
-    for kind, mesh_stream, number, site, inputs, outputs, writes, detail in body:
-        home = detail.target if kind == kinds.SEND else detail if kind == kinds.HANDOVER else mesh_stream
+    tokens: dict[kinds.MeshStreamId, Ref] = {stream: (number := new_number(), number) for stream in streams}
+    commands: list[Command] = [(kinds.CALL, stream, 0, 0, (), [ref], (), _MAKE_TOKEN) for stream, ref in tokens.items()]
+    homes = {ref: stream for stream, ref in tokens.items()}  # Of all that is alive.
+    for kind, stream, number, site, inputs, outputs, writes, detail in body:
+        home = detail.target if kind == kinds.SEND else detail if kind == kinds.HANDOVER else stream
         homes.update(dict.fromkeys(outputs, home))
         for ref in inputs if kind == kinds.FREE else ():
             homes.pop(ref, None)
         writes = [*writes, tokens[home]] if home in tokens and kind != kinds.FREE else writes
-        commands.append((kind, mesh_stream, number, site, inputs, outputs, writes, detail))
-    pairs = [(mesh_stream, mesh_streams[0]) for mesh_stream in mesh_streams[1:]] + [
-        (mesh_streams[0], mesh_stream) for mesh_stream in mesh_streams[1:]
-    ]
+        commands.append((kind, stream, number, site, inputs, outputs, writes, detail))
+    pairs = [(stream, streams[0]) for stream in streams[1:]] + [(streams[0], stream) for stream in streams[1:]]
     for source, target in pairs:
         commands.append(
             (kinds.SEND, source, 0, 0, [tokens[source]], (), [tokens[target]], Transfer(None, target, _TOKEN))
         )
     returned = {shard.ref for shard in results}
-    for mesh_stream, token in tokens.items():
-        outputs = [shard.ref for shard in results if shard.aliases.mesh_stream.id == mesh_stream]
-        writes = [shard.ref for shard in mutated if shard.aliases.mesh_stream.id == mesh_stream]
-        commands.append((kinds.ALIAS, mesh_stream, 0, 0, [token, *outputs], outputs, writes, None))
-        left = [ref for ref, home in homes.items() if home == mesh_stream and ref not in returned]
-        commands.append((kinds.FREE, mesh_stream, 0, 0, left, (), (), None))
+    for stream, token in tokens.items():
+        outputs = [shard.ref for shard in results if shard.aliases.mesh_stream.id == stream]
+        writes = [shard.ref for shard in mutated if shard.aliases.mesh_stream.id == stream]
+        commands.append((kinds.ALIAS, stream, 0, 0, [token, *outputs], outputs, writes, None))
+        left = [ref for ref, home in homes.items() if home == stream and ref not in returned]
+        commands.append((kinds.FREE, stream, 0, 0, left, (), (), None))
     return tuple(commands)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import numbers
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from monarch_hpc import torch_internals
-from monarch_hpc.tensor.base.patches import while_active
+from monarch_hpc.tensor.base.active import active
+from monarch_hpc.tensor.base.patches import Changes, hooks, wrapping
 from monarch_hpc.tensor.dispatch.dispatch import dispatch
-from monarch_hpc.tensor.engine.client import active
 from monarch_hpc.tensor.values.tensor import Tensor
+from monarch_hpc.torch_internals import count_function_modes, without_functions, without_subclass_functions
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
@@ -23,44 +24,26 @@ _OPERATORS += [f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")]
 _NO_MEMORY = "its data is not allocated yet"
 _NO_HISTORY = "new_fn INTERNAL ASSERT"  # Torch replays a subclass's view to give it a new history.
 _OPERANDS = {Tensor, int, float}
-Rewrite = Callable[[Any, Any, Any], tuple[Any, Any, Any]]
-_rewrites: list[Rewrite] = []
-_rewritten: set[Any] = set()
-# Each runs when a thread goes from no mesh to one, even for one call, and returns what undoes it.
-per_thread: list[Callable[[], Callable[[], None]]] = []
 
 
 class _Dispatching(torch_internals.BareDispatchMode):
     __torch_dispatch__ = dispatch
 
 
-def add_rewrite(rewrite: Rewrite, functions: Iterable[Any], is_first: bool = False) -> None:
-    """Have it change the function, arguments and keywords of calls to torch.
-
-    Of the most common calls, those under a mesh that begin with a distributed tensor and have no keywords, it may see
-    only the ones to `functions`.
-    """
-    _rewrites.insert(0 if is_first else len(_rewrites), rewrite)
-    _rewritten.update(functions)
-
-
 def call(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """Run a torch function on the mesh of its first tensor, so that the tensors it makes inside go there too."""
     first = args[0] if args else None
-    if kwargs or type(first) is not Tensor or function in _rewritten or active.mesh is None:
-        for rewrite in _rewrites:
+    if kwargs or type(first) is not Tensor or function in hooks.rewritten or active.mesh is None:
+        for rewrite in hooks.rewrites:
             function, args, kwargs = rewrite(function, args, kwargs)
         first = args[0] if args else None
     if type(first) is not Tensor and types:
         parts = (part for arg in args for part in (arg if isinstance(arg, list | tuple) else [arg]))
         first = next((part for part in parts if type(part) is Tensor), None)
     try:
-        with torch_internals.without_subclass_functions():
-            if (
-                type(first) is not Tensor
-                or (mesh := first._shard.aliases.mesh_stream.mesh) is active.mesh
-                or active.stand_in
-            ):
+        with without_subclass_functions():
+            mesh = first._shard.aliases.mesh_stream.mesh if type(first) is Tensor else None
+            if mesh is None or mesh is active.mesh or active.stand_in:
                 return function(*args, **kwargs) if kwargs else function(*args)
             depth = len(_stack.open)
             try:
@@ -92,9 +75,9 @@ def _reraising(base: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
     def operator(self: Any, other: Any) -> Any:
         active.misuse = None
-        is_plain = type(self) is Tensor and type(other) in _OPERANDS and torch_internals.count_function_modes() == 1
+        is_plain = type(self) is Tensor and type(other) in _OPERANDS and count_function_modes() == 1
         if is_plain and self._shard.aliases.mesh_stream.mesh is active.mesh:  # `call` would have nothing to do.
-            with torch_internals.without_functions():
+            with without_functions():
                 result = base(self, other)
         else:
             result = base(self, other)
@@ -105,16 +88,11 @@ def _reraising(base: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return operator
 
 
-for _name in _OPERATORS:
-    if hasattr(torch.Tensor, _name):
-        setattr(Tensor, _name, _reraising(getattr(torch.Tensor, _name)))
-        while_active.wrap(torch.Tensor, _name, _reraising)
-Tensor.__torch_function__ = classmethod(call)  # type: ignore[assignment,method-assign]
-
-# Under a mesh, torch.compile runs its function as it is. It must not trace the engine instead.
-for _entry in (dispatch, call, Tensor.__torch_dispatch__, Tensor.__add__):
-    torch_internals.never_compile(_entry.__code__)
-while_active.add(torch_internals.not_compiling)
+_BASES = {name: getattr(torch.Tensor, name) for name in _OPERATORS if hasattr(torch.Tensor, name)}
+CHANGES = Changes(
+    methods={"__torch_function__": classmethod(call), **{name: _reraising(base) for name, base in _BASES.items()}},
+    while_active=[*(wrapping(torch.Tensor, name, _reraising) for name in _BASES), torch_internals.not_compiling],
+)
 
 
 class _Activations(threading.local):
@@ -123,7 +101,7 @@ class _Activations(threading.local):
 
 
 _stack = _Activations()
-_DISPATCHING, _CALLING = _Dispatching(), _Calling()
+_DISPATCHING, CALLING = _Dispatching(), _Calling()
 
 
 def _switch(mode: Any, stack: torch_internals.ModeStack, is_on: bool) -> None:
@@ -149,15 +127,13 @@ class Activation:
         is_first = self._mesh is not None and self._before is None
         self._toggle(_DISPATCHING, torch_internals.DISPATCH_MODES)
         if is_first:
-            self._undo += [change() for change in per_thread]
+            self._undo += [change() for change in hooks.per_thread]
         if not inner:
-            self._toggle(_CALLING, torch_internals.FUNCTION_MODES)
+            self._toggle(CALLING, torch_internals.FUNCTION_MODES)
         if is_first and not inner:
-            self._undo += [
-                torch_internals.keep_work_here(),
-                lambda: while_active.release(self),
-            ]  # Here the stream is known.
-            while_active.acquire(self)
+            self._undo.append(torch_internals.keep_work_here())  # Here the stream is known.
+            self._undo.append(lambda: hooks.while_active.release(self))
+            hooks.while_active.acquire(self)
 
     def _toggle(self, mode: Any, stack: torch_internals.ModeStack) -> None:
         is_on, modes = self._mesh is not None, stack.modes()

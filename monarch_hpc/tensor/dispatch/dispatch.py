@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,88 +10,33 @@ from torch.overrides import enable_reentrant_dispatch
 
 from monarch_hpc import torch_internals
 from monarch_hpc.tensor.base import call_sites
+from monarch_hpc.tensor.base.active import active
+from monarch_hpc.tensor.base.patches import Changes
 from monarch_hpc.tensor.commands import OP, Effect, fill
 from monarch_hpc.tensor.dispatch import waiting
-from monarch_hpc.tensor.engine import shape_cache
+from monarch_hpc.tensor.dispatch.inference import OpFacts, OpPlan, by_name
+from monarch_hpc.tensor.dispatch.shape_cache import WAITS, new_plan, op_facts, plans, scan
 from monarch_hpc.tensor.engine.checks import is_recorded, mesh_stream_for, refuse_inference_grad, refuse_integer_grad
-from monarch_hpc.tensor.engine.client import MeshStream, Shard, active, mesh_stream_of, new_shards
-from monarch_hpc.tensor.engine.shape_cache import OpFacts, OpPlan
+from monarch_hpc.tensor.engine.shards import (
+    MeshStream,
+    Shard,
+    mesh_stream_of,
+    new_shards,
+    shard_of,
+)
 from monarch_hpc.tensor.values import local
 from monarch_hpc.tensor.values.origins import refuse_change
 from monarch_hpc.tensor.values.tensor import Tensor, is_inference, rebind, view, wrap
 from monarch_hpc.torch_internals import tree_map_only
 
-_MOST_PLANS = 16384
-_PLAIN = {bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 _COPIES = torch.ops.aten.copy_.default, torch.ops.aten.fill_.Tensor
 _VIEW_AS_DTYPE = torch.ops.aten.view.dtype  # Unlike other views, it is an inference tensor as a new one would be.
 _default_dtype, _here = torch.get_default_dtype, call_sites.here
-_facts: dict[int, OpFacts] = {}
-_plans: dict[tuple[Any, ...], OpPlan] = {}
-_WAITS = OpPlan(b"", [], [], (), [], False, Effect.FLAGS)  # For an op whose result only the workers can tell.
-
-
-def _scan(values: Iterable[Any], key: list[Any], tensors: list[Any], numbers: list[Any], ignores_numbers: bool) -> None:
-    """Sort the arguments of an op into what its plan depends on, and what goes in the plan's slots."""
-    for value in values:
-        kind = type(value)
-        if kind is Tensor:
-            tensors.append(value)
-            key.append(value._shard.meta)
-        elif kind is int:
-            if ignores_numbers:
-                numbers.append(value)
-                key += (kind, value.bit_length(), value < 0)
-            else:
-                key += (kind, value)
-        elif kind is list or kind is tuple:
-            key += (list, len(value))
-            _scan(value, key, tensors, numbers, False if value and type(value[0]) is int else ignores_numbers)
-        elif kind in _PLAIN:
-            key.append(value)
-        elif kind is float or kind is complex:
-            numbers.append(value)
-            key += (kind, None if ignores_numbers else value)
-        elif isinstance(value, torch.Tensor):
-            tensors.append(value)
-        else:
-            key.append(_UNSUPPORTED)
-            numbers.append(value)
-
-
-_UNSUPPORTED = object()
-
-
-def _new_plan(facts: OpFacts, key: tuple[Any, ...], args: Any, kwargs: Any, tensors: Any, numbers: Any) -> OpPlan:
-    if _UNSUPPORTED in key:
-        return _WAITS
-    slots = [0, len(tensors)]
-
-    def template(value: Any, ignores_numbers: bool) -> Any:
-        if isinstance(value, list | tuple):
-            return [template(item, ignores_numbers and type(value[0]) is not int) for item in value]
-        is_number = type(value) in (float, complex) or (ignores_numbers and type(value) is int)
-        if not (is_number or isinstance(value, Tensor)):
-            return value
-        slots[is_number] += 1
-        return (slots[is_number] - 1,)
-
-    args = [template(value, facts.ignores_numbers) for value in args]
-    kwargs = {name: template(value, facts.ignores_numbers) for name, value in (kwargs or {}).items()}
-    try:
-        plan = shape_cache.infer(facts, args, kwargs, [tensor._shard.meta for tensor in tensors], numbers)
-    except shape_cache.Unpredictable:
-        plan = _WAITS
-    if len(_plans) >= _MOST_PLANS:
-        for old in list(_plans)[::2]:
-            _plans.pop(old, None)
-    _plans[key] = plan
-    return plan
 
 
 def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """Issue one op. This is the hot path, and has the signature of `__torch_dispatch__`."""
-    facts = _facts.get(id(op)) or _facts.setdefault(id(op), OpFacts(op))
+    facts = op_facts.get(id(op)) or op_facts.setdefault(id(op), OpFacts(op))
     site = _here()
     if Tensor not in types and (active.mesh is None or site in call_sites.in_codec):
         return op(*args, **(kwargs or {}))
@@ -101,12 +45,12 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
     key: list[Any] = [facts, dtype := _default_dtype()]
     tensors: list[Any] = []
     numbers: list[Any] = []
-    _scan(args, key, tensors, numbers, facts.ignores_numbers)
+    scan(args, key, tensors, numbers, facts.ignores_numbers)
     if facts.reads_grad_mode:
         key.append(torch.is_grad_enabled())
     if kwargs:
         key += kwargs
-        _scan(kwargs.values(), key, tensors, numbers, facts.ignores_numbers)
+        scan(kwargs.values(), key, tensors, numbers, facts.ignores_numbers)
 
     try:
         inputs = [tensor._shard for tensor in tensors]
@@ -122,7 +66,7 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
     if not is_fine:
         return _mixed(op, tensors, args, kwargs or {})
 
-    plan = _plans.get(whole := tuple(key)) or _new_plan(facts, whole, args, kwargs, tensors, numbers)
+    plan = plans.get(whole := tuple(key)) or new_plan(facts, whole, args, kwargs, tensors, numbers)
     engine, effect = mesh_stream.engine, plan.effect
     if facts.composite and (plan.returns_views or plan.mutated) and not op.is_view:  # A view was asked about above.
         result = _split(facts, mode, tensors, True, args, kwargs or {}, aliases=True)
@@ -132,7 +76,7 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
         refuse_inference_grad(op, tensors)
     if dtype is not engine.default_dtype and effect:
         effect = max(effect, Effect.FLAGS)
-    if plan is _WAITS or (engine.is_here and effect > Effect.CALLS and waiting.needs_turns(mesh_stream)):
+    if plan is WAITS or (engine.is_here and effect > Effect.CALLS and waiting.needs_turns(mesh_stream)):
         return _unplanned(facts, mesh_stream, args, kwargs or {})
     if plan.is_simple:
         meta, source = plan.outputs[0]
@@ -174,7 +118,7 @@ def _dispatch_on_tensor(kind: Any, op: Any, types: Any, args: Any = (), kwargs: 
     return dispatch(None, op, types, args, kwargs)
 
 
-Tensor.__torch_dispatch__ = classmethod(_dispatch_on_tensor)  # type: ignore[assignment]
+CHANGES = Changes(methods={"__torch_dispatch__": classmethod(_dispatch_on_tensor)})
 
 
 def _check_targets(facts: OpFacts, plan: OpPlan, tensors: list[Tensor]) -> None:
@@ -182,7 +126,7 @@ def _check_targets(facts: OpFacts, plan: OpPlan, tensors: list[Tensor]) -> None:
     for index in plan.reshaped:
         refuse_change(facts.op, tensors[index])
     for meta, source in plan.outputs if plan.reshaped else ():
-        shard = tensors[source]._shard if 0 <= source < len(tensors) else None
+        shard = shard_of(tensors[source]) if 0 <= source < len(tensors) else None
         if shard and shard.aliases.is_fixed and meta.spec.storage_bytes > shard.meta.spec.storage_bytes:
             raise RuntimeError(
                 "Trying to resize storage that is not resizable: the distributed tensor shares it with an array or an "
@@ -223,8 +167,8 @@ def _split(
 
 
 def _unplanned(facts: OpFacts, mesh_stream: MeshStream, args: Any, kwargs: Any) -> Any:
-    generator = shape_cache.by_name(facts, args, kwargs).get("generator")
-    if generator is None or (mesh_stream.engine.backend.has_workers and not torch_internals.is_default(generator)):
+    generator = by_name(facts, args, kwargs).get("generator")
+    if generator is None or (mesh_stream.engine.has_workers and not torch_internals.is_default(generator)):
         result = waiting.run(facts, mesh_stream, args, kwargs)
         return args[0] if facts.name.endswith("_") and type(result) is Tensor else result
     args, kwargs = tree_map_only(torch.Generator, lambda _: None, (args, kwargs))
@@ -240,18 +184,14 @@ def _counted(op: Any, tensors: list[Tensor], args: Any, kwargs: Any) -> list[tor
     """Return the new values of known constants. Adam reads its step count after each `+= 1`, and would wait."""
     copies = {}
     for tensor in tensors:
-        if active.block or (constant := tensor._constant) is None or tensor._shard.meta.spec.size:
+        if active.block or (constant := (shard := shard_of(tensor)).constant) is None or shard.meta.spec.size:
             return []
-        copies[tensor._shard.aliases] = constant.clone()
+        copies[shard.aliases] = constant.clone()
 
     def copy(value: Any) -> Any:
-        return (
-            list(map(copy, value))
-            if type(value) is list
-            else copies[value._shard.aliases]
-            if type(value) is Tensor
-            else value
-        )
+        if type(value) is list:
+            return list(map(copy, value))
+        return copies[value._shard.aliases] if type(value) is Tensor else value
 
     args = copy(list(args))
     result = op(*args, **kwargs)
@@ -267,17 +207,19 @@ def _mixed(op: Any, tensors: list[Any], args: Any, kwargs: Any) -> Any:
             if type(target) is Tensor:
                 return dispatch(None, op, (Tensor,), (target, local.upload(source, mesh_stream)))
             return op(target, local.download(source, "the source of copy_()"))
-    varying = [one for one in tensors if isinstance(one, Tensor) and one._constant is None]
+    varying = [one for one in tensors if isinstance(one, Tensor) and shard_of(one).constant is None]
     if not varying or torch_internals.running_node() is None:
         mesh_stream_for(op, tensors, args, kwargs)
 
     def move(tensor: Tensor) -> Tensor:
         """A backward formula makes its constants on the active mesh."""
-        is_constant = tensor._constant is not None and not tensor.dim()
-        return local.upload(tensor._constant, varying[0]._shard.aliases.mesh_stream) if is_constant else tensor  # type: ignore[arg-type]
+        is_constant = shard_of(tensor).constant is not None and not tensor.dim()
+        return (
+            local.upload(shard_of(tensor).constant, shard_of(varying[0]).aliases.mesh_stream) if is_constant else tensor
+        )
 
     args, kwargs = tree_map_only(Tensor, move, (args, kwargs))
-    _scan([args, list(kwargs.values())], [], tensors := [], [], False)
+    scan([args, list(kwargs.values())], [], tensors := [], [], False)
     mesh_stream_for(op, tensors, args, kwargs)
     return dispatch(None, op, (Tensor,), args, kwargs)
 
@@ -294,7 +236,7 @@ def _special(facts: OpFacts, site: int, args: Any, kwargs: Any) -> Any:
         detached._shard = args[0]._shard
         return detached
     tensors: list[Any] = []
-    _scan(args, [], tensors, [], False)
+    scan(args, [], tensors, [], False)
     if not any(type(tensor) is Tensor for tensor in tensors):
         if facts.name.startswith("lift_fresh"):
             is_borrowed = facts.name == "lift_fresh" and not args[0].untyped_storage().resizable()
@@ -304,6 +246,6 @@ def _special(facts: OpFacts, site: int, args: Any, kwargs: Any) -> Any:
     mesh_stream = mesh_stream_for(op, tensors, args, kwargs)
     if facts.name.startswith("lift_fresh"):
         return args[0]
-    if facts.gives_value and len(tensors) == 1 and (constant := tensors[0]._constant) is not None:
+    if facts.gives_value and len(tensors) == 1 and (constant := tensors[0]._shard.constant) is not None:
         return op(constant)
     return waiting.value_of(facts, mesh_stream, site, args, kwargs)

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from monarch_hpc.extension.futures import wait
+from monarch_hpc.tensor.base.active import active, locally
 from monarch_hpc.tensor.commands import CALL, Call, Effect, op_named
-from monarch_hpc.tensor.engine import shape_cache
-from monarch_hpc.tensor.engine.client import MeshStream, active
-from monarch_hpc.tensor.engine.shape_cache import OpFacts
+from monarch_hpc.tensor.dispatch.inference import OpFacts, by_name, on_worker
+from monarch_hpc.tensor.engine.shards import MeshStream, shards_of
 from monarch_hpc.tensor.failures import RemoteException
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.values import generators, propagation
 from monarch_hpc.tensor.values.local import Disagreement
 from monarch_hpc.tensor.values.tensor import zeros_for
+from monarch_hpc.tensor.worker import shared
 from monarch_hpc.torch_internals import tree_map
-
-_turn = threading.Lock()
 
 
 def _run_op(name: str, args: Any, kwargs: Any) -> Any:
@@ -32,11 +30,11 @@ def value_of(facts: OpFacts, mesh_stream: MeshStream, site: int, args: Any, kwar
     """Run an op that returns a Python value, or only checks something."""
     op = facts.op
     packed = Packer((_run_op, (str(op), args, kwargs), {}))
-    shards, call = [tensor._shard for tensor in packed.tensors], Call(str(op), packed.data, effect=Effect.READS)
+    shards, call = shards_of(packed.tensors), Call(str(op), packed.data, effect=Effect.READS)
     if active.block and not facts.gives_value:
-        return mesh_stream.engine.issue(CALL, mesh_stream, site, shards, (), (), call)
+        return mesh_stream.engine.issue(CALL, mesh_stream, site, shards, (), (), call, call.effect)
     try:
-        values = wait(mesh_stream.engine.ask(mesh_stream, shards, call, lambda: op(*zeros_for(args), **kwargs)))
+        values = wait(mesh_stream.ask(shards, call, lambda: op(*zeros_for(args), **kwargs)))
     except RemoteException as error:
         if "LinAlgError: " not in error.worker_error_string:
             raise
@@ -53,7 +51,7 @@ def needs_turns(mesh_stream: MeshStream) -> bool:
 
 def run(facts: OpFacts, mesh_stream: MeshStream, args: Any, kwargs: Any) -> Any:
     """Run an op that has no plan."""
-    op, named = facts.op, shape_cache.by_name(facts, args, kwargs)
+    op, named = facts.op, by_name(facts, args, kwargs)
     generator = named.get("generator")
     takes_turns = facts.draws and mesh_stream.engine.is_here and needs_turns(mesh_stream)
     for value in named.values():
@@ -62,15 +60,15 @@ def run(facts: OpFacts, mesh_stream: MeshStream, args: Any, kwargs: Any) -> Any:
                 f"{op} was given a {type(value).__name__}, which cannot go to the workers. Call it inside a remote() "
                 "function, or inside `with no_mesh.activate():`."
             )
-    if not mesh_stream.engine.backend.has_workers:
+    if not mesh_stream.engine.has_workers:
         raise RuntimeError(
             f"The shape of the result of {op} depends on the data, which a mesh with no workers does not have. Do this "
             "inside a remote() function that has a propagator, or on what inspect() returns."
         )
     args, kwargs = tree_map(
-        lambda one: torch.Generator if one is generator is not None else shape_cache.on_worker(one), (args, kwargs)
+        lambda one: torch.Generator if one is generator is not None else on_worker(one), (args, kwargs)
     )
-    with shape_cache.locally():
+    with locally():
         if generator is None and not takes_turns:
             return propagation.run_and_wait(str(op), _run_op, (str(op), args, kwargs), {})
         device, generator = generator and generator.device.type, generator or torch.default_generator
@@ -93,5 +91,5 @@ def _generator(device: str | None) -> Iterator[torch.Generator]:
     if device:
         yield torch.Generator(device)
     else:
-        with _turn:
+        with shared.state.lock:
             yield torch.default_generator

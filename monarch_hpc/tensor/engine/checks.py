@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from monarch_hpc.tensor.base import call_sites
-from monarch_hpc.tensor.engine.client import MeshStream, Shard, active, mesh_stream_of
+from monarch_hpc.tensor.base.active import active
+from monarch_hpc.tensor.engine.shards import MeshStream, Shard, aliases_of, mesh_stream_of, spec_of
 from monarch_hpc.torch_internals import tree_map
 
 _ADVICE = {
@@ -48,7 +49,7 @@ def misuse(name: Any, args: Any, kwargs: Any, problems: Problems) -> TypeError:
 
 
 def check_offset(tensor: Any, reader: str) -> None:
-    if tensor._shard.meta.spec.has_unknown_offset:
+    if spec_of(tensor).has_unknown_offset:
         raise RuntimeError(
             f"{reader} needs the place of a distributed tensor in its storage, but a 0-d index that may differ between "
             "ranks has picked this one. Use its clone(), or inspect()."
@@ -86,9 +87,7 @@ def mesh_stream_for(
 ) -> MeshStream:
     """Return the mesh stream on which an op on these tensors runs, if it may."""
     problems: Problems = {}
-    mesh = next(
-        (tensor._shard.aliases.mesh_stream.mesh for tensor in tensors if hasattr(tensor, "_shard")), active.mesh
-    )
+    mesh = next((aliases_of(tensor).mesh_stream.mesh for tensor in tensors if hasattr(tensor, "_shard")), active.mesh)
     for index, tensor in enumerate(tensors):
         shard: Shard | None = getattr(tensor, "_shard", None)
         if shard is None:

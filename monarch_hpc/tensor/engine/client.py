@@ -1,4 +1,4 @@
-"""The controller's side of an engine: what is active, the books on each shard, and the queue of commands."""
+"""An engine as the controller has it: the queue of commands, and the blocks that hold some back."""
 
 from __future__ import annotations
 
@@ -6,55 +6,27 @@ import contextlib
 import functools
 import itertools
 import operator
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+import torch
 
 from monarch_hpc.extension.futures import Future, wait
 from monarch_hpc.extension.system import RLock
-from monarch_hpc.shape import Shape, shape_of
-from monarch_hpc.tensor.base import call_sites, flags
-from monarch_hpc.tensor.commands import (
-    CALL,
-    FETCH,
-    FORGET,
-    FREE,
-    LEND,
-    REPLAY,
-    SET,
-    Call,
-    Command,
-    Effect,
-    MeshStreamId,
-    Ref,
-    layout_of,
-)
-from monarch_hpc.tensor.engine.shape_cache import Meta, OutputMeta
+from monarch_hpc.shape import Shape
+from monarch_hpc.tensor import commands as kinds
+from monarch_hpc.tensor.base import flags
+from monarch_hpc.tensor.base.active import active, setting
+from monarch_hpc.tensor.base.patches import Changes, wrapping
+from monarch_hpc.tensor.commands import Call, Command, Effect, MeshStreamId, layout_of
+from monarch_hpc.tensor.engine.shards import MeshStream, Shard, mesh_stream_of, new_number
+from monarch_hpc.tensor.worker import shared
 
-T = TypeVar("T")
 BATCH = 256
-NO_MESH = (
-    "Ops and remote functions with no distributed tensor require an active device mesh. Use `with mesh.activate():`."
-)
-new_number = itertools.count(1).__next__
 _ref_of = operator.attrgetter("ref")
 _READS = Effect.READS
-
-
-class ActiveState(threading.local):
-    """What the running thread has activated."""
-
-    mesh: Any = None
-    stream: Any = None
-    block: Block | None = None
-    misuse: str | None = None  # The text of the latest. Python's operators swallow the error.
-    stand_in: Callable[[Any], Any] | None = None  # While a propagator runs, this makes a tensor's fake.
-    worker: Any = None  # On a worker's stream, its executor.
-    loan: Any = None  # While the arguments of an endpoint are pickled, this takes their tensors.
-
-
-active = ActiveState()
 
 
 class Backend(Protocol):
@@ -81,84 +53,6 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-class MeshStream:
-    """One stream on one mesh."""
-
-    __slots__ = ("engine", "id", "mesh", "stream")
-
-    def __init__(self, mesh: Any, stream: Any) -> None:
-        self.engine: Engine = mesh.client
-        self.mesh, self.stream = mesh, stream
-        self.id: MeshStreamId = (layout_of(shape_of(mesh)), stream._number, stream.name)
-
-
-def mesh_stream_of(mesh: Any, stream: Any) -> MeshStream:
-    if mesh is None:
-        raise TypeError(NO_MESH)
-    return mesh._mesh_streams.get(stream) or mesh._mesh_streams.setdefault(stream, MeshStream(mesh, stream))
-
-
-class Aliases:
-    """The shards of one storage on one mesh stream, and what may be done with them."""
-
-    no_read: tuple[str, int] | None = None  # The code of the error, and the site of its cause.
-    no_write: tuple[str, int] | None = None
-    loans = 0
-    is_read_only = False
-    lender: Aliases | None = None  # If these are borrowed, the first owner's.
-    copies: Any = ()  # The aliases of copies that in local torch would be views of these.
-    is_fixed = False  # Whether its size is, as after it was shared with NumPy.
-    origin: Any = None  # The `LocalOrigin` of the one that a local tensor's `to()` gave.
-    constant: Any = None  # A local copy of a 0-d tensor that is known to be the same on all ranks.
-
-    def __init__(self, mesh_stream: MeshStream, storage: Any) -> None:
-        self.mesh_stream, self.storage = mesh_stream, storage
-        self.refs: set[Ref] = set()
-
-    def drop(self, site: int) -> None:
-        if not self.is_dropped:
-            self.no_read = self.no_write = ("DROPPED", site)
-            refs, self.refs = tuple(self.refs), set()
-            self.mesh_stream.engine.post((FREE, self.mesh_stream.id, 0, 0, refs, (), (), None))
-
-    @property
-    def is_dropped(self) -> bool:
-        return self.no_read is not None and self.no_read[0] == "DROPPED"
-
-
-class Shard:
-    """One tensor on each rank, which lives as long as this does. Its layout never changes."""
-
-    __slots__ = ("__weakref__", "aliases", "meta", "ref")
-
-    def __init__(self, meta: Meta, mesh_stream: MeshStream, aliases: Aliases | None = None) -> None:
-        number = new_number()
-        self.meta = meta
-        self.aliases = aliases = aliases or Aliases(mesh_stream, number)
-        self.ref = ref = (number, aliases.storage)
-        aliases.refs.add(ref)
-
-    def __del__(self, kind: int = FREE) -> None:
-        aliases, ref = self.aliases, self.ref
-        if ref in aliases.refs:
-            aliases.refs.discard(ref)
-            mesh_stream = aliases.mesh_stream
-            mesh_stream.engine.post((kind, mesh_stream.id, 0, 0, (ref,), (), (), None))
-
-    def disown(self, site: int) -> None:
-        """Drop a shard that the workers do not have, and leave its aliases alone."""
-        self.aliases.refs.discard(self.ref)
-        self.aliases = Aliases(self.aliases.mesh_stream, self.aliases.storage)
-        self.aliases.no_read = self.aliases.no_write = ("DROPPED", site)
-
-
-def new_shards(outputs: Sequence[OutputMeta], mesh_stream: MeshStream, inputs: Sequence[Shard]) -> list[Shard]:
-    shards = list(inputs)
-    for meta, source in outputs:
-        shards.append(Shard(meta, mesh_stream, shards[source].aliases if source >= 0 else None))
-    return shards[len(inputs) :]
-
-
 class Block:
     """Commands that are held back. Frees join them, for they must not overtake the ops that they follow."""
 
@@ -167,13 +61,12 @@ class Block:
         self.commands: deque[Command] = deque()
         self.kept: list[Any] = []  # What its commands need to stay alive.
         self.flags = flags.current()  # The workers have these before and after each of its commands.
-        self.draws: dict[
-            tuple[MeshStream, Effect], None
-        ] = {}  # Where its commands may use the generators, the latest last.
+        # Where its commands may use the generators, the latest last.
+        self.draws: dict[tuple[MeshStream, Effect], None] = {}
 
     def join(self, engine: Engine) -> None:
         if self.engine is None:
-            engine.send_flags(engine.everywhere(active.stream), self.flags)
+            engine.send_flags(active.stream, self.flags)
             self.engine = engine
             engine.block_lock.acquire()
             engine.sink = self.commands
@@ -186,7 +79,7 @@ class Block:
     def release(self, keeps: Callable[[Command], bool] = bool) -> None:
         """Queue the commands, or some of them. If Ctrl-C cuts this short, calling it again finishes it."""
         if engine := self.engine:
-            engine.send_flags(engine.everywhere(active.stream), self.flags)  # Another thread may have sent its own.
+            engine.send_flags(active.stream, self.flags)  # Another thread may have sent its own.
             for _ in range(2):  # A finalizer may add a free at any moment.
                 engine.queue.extend(filter(keeps, _draining(self.commands)))
                 if engine.sink is self.commands:
@@ -205,9 +98,11 @@ class Engine:
     """One per set of workers. All its meshes have it as `client`."""
 
     def __init__(self, shape: Shape, backend: Backend) -> None:
-        self.shape, self.backend = shape, backend
+        self.shape, self.backend, self.has_workers = shape, backend, backend.has_workers
         self.meshes: dict[Any, Any] = {}
         self.trials: dict[Any, Any] = {}  # What cached remote functions have returned.
+        self.attention_kernels: dict[Any, Any] = {}  # What the workers' GPUs have chosen.
+        self.storages: WeakValueDictionary[Any, Any] = WeakValueDictionary()  # What `untyped_storage()` has given.
         self.queue = backend.queue
         self.sink = self.queue  # Where frees go.
         self.block_lock = RLock()
@@ -234,13 +129,12 @@ class Engine:
         detail: Any,
         effect: Effect = _READS,
     ) -> None:
+        """Queue a command, or give it to the active block. Every op comes through here."""
         # The garbage collector soon stops visiting tuples of numbers, which counts when thousands are held.
         reads, makes = tuple(map(_ref_of, inputs)), tuple(map(_ref_of, outputs))
         writes = tuple(map(_ref_of, mutated)) if mutated else ()
-        if kind and kind in (CALL, LEND, REPLAY):
-            effect = detail.effect if kind == CALL else Effect.FLAGS
-        if self.mirrors and effect and kind != REPLAY:  # A replay knows better which tensors it uses.
-            self.mirrors.before(inputs, inputs if kind == LEND else mutated)
+        if self.mirrors and effect and kind != kinds.REPLAY:  # A replay knows better which tensors it uses.
+            self.mirrors.before(inputs, inputs if kind == kinds.LEND else mutated)
         if block := active.block:
             block.join(self)
         undo = self._prepare(mesh_stream, effect) if effect > _READS else None
@@ -252,7 +146,7 @@ class Engine:
         if block:
             block.add(command, mesh_stream, inputs, outputs)
             if undo:
-                self.between_streams(self.everywhere(mesh_stream.stream), flags.apply, undo)
+                self.between_streams(self.everywhere(mesh_stream.stream), shared.apply_flags, undo)
         else:
             self.queue.append(command)
             self.room -= 1
@@ -260,13 +154,17 @@ class Engine:
                 self.send()
             elif not self._armed:
                 self._arm()
-        if self.mirrors and kind != LEND:
+        if self.mirrors and kind != kinds.LEND:
             self.mirrors.after(mutated)
-        if self.is_here and effect > _READS and kind != LEND:
-            if block and (effect > Effect.FLAGS or flags.current() != block.flags):
-                block.release()
-            if not (block and block.engine):
-                self.finish(mesh_stream)
+        if self.is_here and effect > _READS and kind != kinds.LEND:
+            self._keep_step(mesh_stream, effect, block)
+
+    def _keep_step(self, mesh_stream: MeshStream, effect: Effect, block: Block | None) -> None:
+        """Finish a command that uses this process's flags or generator, unless a block can safely hold it."""
+        if block and (effect > Effect.FLAGS or flags.current() != block.flags):
+            block.release()
+        if not (block and block.engine):
+            self.finish(mesh_stream)
 
     def finish(self, mesh_stream: MeshStream) -> None:
         """Wait for ranks that are threads of this process, since they use its own flags and generator."""
@@ -279,33 +177,38 @@ class Engine:
             return None
         if effect > Effect.FLAGS:
             self.generators.before(mesh_stream, effect)
-        now, block = flags.current(), active.block
+        now, block, stream = flags.current(), active.block, mesh_stream.stream
         if not block:
             self.default_dtype = now[0]
-            return None if now == self._flags else self.send_flags(self.everywhere(mesh_stream.stream), now)
-        if now != block.flags:
-            self.between_streams(self.everywhere(mesh_stream.stream), flags.apply, flags.changes(block.flags, now))
+            if now != self._flags:
+                self.send_flags(stream, now)
+        elif now != block.flags:
+            self.between_streams(self.everywhere(stream), shared.apply_flags, flags.changes(block.flags, now))
             return flags.changes(now, block.flags)
         return None
 
     def everywhere(self, stream: Any) -> MeshStream:
         return mesh_stream_of(self.meshes[layout_of(self.shape)], stream)
 
-    def send_flags(self, mesh_stream: MeshStream, now: flags.Flags) -> None:
+    def send_flags(self, stream: Any, now: flags.Flags) -> None:
         if self.generators and now != self._flags:
             before = self._flags
-            flags.engines.add(self)
-            for engine in list(flags.engines):  # Others may have the same procs, and this one may get a Ctrl-C.
-                if engine is self or now != engine._flags:
+            for engine in [self, *engines.running]:  # Others may have the same procs, and this one may get a Ctrl-C.
+                if engine is self or engine._flags not in (None, now):
                     engine._flags = engine.default_dtype = None
             with setting("block", None):
-                change = flags.apply if before else flags.start
-                self.between_streams(mesh_stream, change, flags.changes(before or flags.DEFAULTS, now))
+                change = shared.apply_flags if before else shared.start_flags
+                self.between_streams(self.everywhere(stream), change, flags.changes(before or flags.DEFAULTS, now))
             self._flags, self.default_dtype = now, now[0]
+
+    def recheck_flags(self) -> None:
+        """Have the next op compare all flags. Pointwise ops check only the default dtype, unless that is unknown."""
+        if self._flags:
+            self.default_dtype = None
 
     def between_streams(self, mesh_stream: MeshStream, function: Callable[..., Any], *args: Any) -> None:
         """Run a function on some ranks, after all that has been issued to any of their streams, and before the rest."""
-        command = (SET, mesh_stream.id, new_number(), 0, (), (), (), (function, args))
+        command = (kinds.SET, mesh_stream.id, new_number(), 0, (), (), (), (function, args))
         if block := active.block:
             block.join(self)
         (block.commands if block else self.queue).append(command)
@@ -318,7 +221,7 @@ class Engine:
                 self._arm()
 
     def forget(self, mesh_stream: MeshStream, number: int) -> None:
-        self.post((FORGET, mesh_stream.id, 0, 0, (), (), (), number))
+        self.post((kinds.FORGET, mesh_stream.id, 0, 0, (), (), (), number))
 
     def _arm(self) -> None:
         try:
@@ -357,7 +260,7 @@ class Engine:
             raise RuntimeError(self._why_over)
 
     def ask(
-        self, mesh_stream: MeshStream, inputs: Sequence[Shard], call: Call, guess: Callable[[], Any]
+        self, mesh_stream: MeshStream, site: int, inputs: Sequence[Shard], call: Call, guess: Callable[[], Any]
     ) -> Future[list[Any]]:
         if active.block:
             raise NotImplementedError(
@@ -369,16 +272,7 @@ class Engine:
         self._prepare(mesh_stream, call.effect)
         self.room -= 8 + len(call.payload) // 256
         self.send()
-        command = (
-            FETCH,
-            mesh_stream.id,
-            new_number(),
-            call_sites.here(),
-            [shard.ref for shard in inputs],
-            (),
-            (),
-            call,
-        )
+        command = (kinds.FETCH, mesh_stream.id, new_number(), site, list(map(_ref_of, inputs)), (), (), call)
         answer = self.backend.ask(command, guess)
         if self.is_here and call.effect > _READS:
             answer.exception()
@@ -404,12 +298,24 @@ class Engine:
         self._why_over, self.is_over, self.room = why, True, 0
 
 
-@contextlib.contextmanager
-def setting(name: str, value: Any) -> Iterator[None]:
-    """Set one attribute of `active` for a while."""
-    before = getattr(active, name)
-    setattr(active, name, value)
-    try:
-        yield
-    finally:
-        setattr(active, name, before)
+class Engines:
+    """Those of this process that have workers."""
+
+    def __init__(self) -> None:
+        self.running: set[Engine] = set()
+        self.shared: dict[str, Engine] = {}  # By group of procs, the one that `procs.activate()` uses.
+
+
+engines = Engines()
+
+
+def _flushing_denormals(setter: Any) -> Any:
+    def set_flush_denormal(mode: bool) -> bool:
+        for engine in list(engines.running):
+            engine.recheck_flags()
+        return setter(mode)
+
+    return set_flush_denormal
+
+
+CHANGES = Changes(while_running=[wrapping(torch, "set_flush_denormal", _flushing_denormals)])

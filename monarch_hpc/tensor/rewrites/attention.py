@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import pad
 
 from monarch_hpc import torch_internals
-from monarch_hpc.tensor.engine.shape_cache import CUDA
+from monarch_hpc.tensor.engine.fakes import CUDA
 from monarch_hpc.tensor.rewrites.attention_choice import CUDNN, EFFICIENT, FLASH, MATH, choose
 from monarch_hpc.tensor.values.tensor import Tensor
 

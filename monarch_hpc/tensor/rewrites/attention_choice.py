@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-import threading
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch.backends import cuda
@@ -14,9 +12,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from monarch_hpc import torch_internals
 from monarch_hpc.extension.futures import wait
+from monarch_hpc.tensor.base.active import setting
 from monarch_hpc.tensor.commands import Call, Spec
-from monarch_hpc.tensor.engine.client import MeshStream, setting
+from monarch_hpc.tensor.engine.shards import MeshStream, aliases_of, spec_of
 from monarch_hpc.tensor.payload import Packer
+from monarch_hpc.tensor.worker import shared
 from monarch_hpc.torch_internals import TorchDispatchMode
 
 FLASH, EFFICIENT = SDPBackend.FLASH_ATTENTION.value, SDPBackend.EFFICIENT_ATTENTION.value
@@ -27,8 +27,6 @@ _SWITCHES = {  # In torch's first order of priority.
     MATH: cuda.math_sdp_enabled,
     CUDNN: cuda.cudnn_sdp_enabled,
 }
-_answers: WeakKeyDictionary[Any, dict[Any, KernelChoice]] = WeakKeyDictionary()  # By engine.
-_flags_lock = threading.Lock()
 
 
 class KernelChoice(NamedTuple):
@@ -49,14 +47,14 @@ class KernelQuery(NamedTuple):
 def choose(tensors: list[Any], dropout_p: float, is_causal: bool, enable_gqa: bool) -> KernelChoice:
     order = [kernel for kernel in dict.fromkeys(torch_internals.attention_order()) if kernel in _SWITCHES]
     allowed = tuple(kernel for kernel in order if _SWITCHES[kernel]())
-    inputs = tuple((tensor._shard.meta.spec, tensor.requires_grad) for tensor in tensors)
+    inputs = tuple((spec_of(tensor), tensor.requires_grad) for tensor in tensors)
     flags = (torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled())
     flags += (torch.is_deterministic_algorithms_warn_only_enabled(), torch.backends.cudnn.enabled)  # type: ignore[assignment]
     question = KernelQuery(inputs, dropout_p, is_causal, enable_gqa, allowed, order != list(_SWITCHES), flags)
-    mesh_stream = tensors[0]._shard.aliases.mesh_stream
-    if not mesh_stream.engine.backend.has_workers:
+    mesh_stream = aliases_of(tensors[0]).mesh_stream
+    if not mesh_stream.engine.has_workers:
         return _guess(question)
-    known, key = _answers.setdefault(mesh_stream.engine, {}), (mesh_stream.id[0], _in_outline(question))
+    known, key = mesh_stream.engine.attention_kernels, (mesh_stream.id[0], _in_outline(question))
     if key not in known:
         known[key] = _ask(mesh_stream, question)
     return known[key]
@@ -83,21 +81,20 @@ def _ask(mesh_stream: MeshStream, question: KernelQuery) -> KernelChoice:
     """If the GPUs differ, leave out the most demanding kernel until they agree."""
     with setting("block", None):
         call = Call("scaled_dot_product_attention", Packer((_answer, (question,), {})).data)
-        choices = wait(mesh_stream.engine.ask(mesh_stream, [], call, list))
+        choices = wait(mesh_stream.ask([], call, list))
     kernels = {choice.kernel for choice in choices}
     if len(kernels) == 1:
         return choices[0]
     rarest = next(kernel for kernel in (CUDNN, FLASH, EFFICIENT, MATH) if kernel in kernels)
-    return _ask(
-        mesh_stream, question._replace(allowed=tuple(kernel for kernel in question.allowed if kernel != rarest))
-    )
+    allowed = tuple(kernel for kernel in question.allowed if kernel != rarest)
+    return _ask(mesh_stream, question._replace(allowed=allowed))
 
 
 def _answer(question: KernelQuery) -> KernelChoice:
     tensors = [spec.zeros().detach().requires_grad_(grad) for spec, grad in question.inputs]
     options = {name: getattr(question, name) for name in ("dropout_p", "is_causal", "enable_gqa")}
     allowed = list(map(SDPBackend, question.allowed))
-    with _flags_lock, torch.set_grad_enabled(question.flags[0]):
+    with shared.state.lock, torch.set_grad_enabled(question.flags[0]):
         with sdpa_kernel(SDPBackend.MATH):  # Torch sets the GPU's own order at its first choice, over any other.
             torch_internals.attention_choice(*tensors, **options)
         with sdpa_kernel(allowed, set_priority=question.is_ordered):

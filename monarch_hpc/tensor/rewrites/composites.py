@@ -13,9 +13,8 @@ from typing import Any
 import torch
 
 from monarch_hpc import torch_internals
-from monarch_hpc.tensor.base.patches import while_running
-from monarch_hpc.tensor.dispatch import activation
-from monarch_hpc.tensor.engine.shape_cache import CUDA
+from monarch_hpc.tensor.base.patches import Changes
+from monarch_hpc.tensor.engine.fakes import CUDA
 from monarch_hpc.tensor.rewrites.attention import attend
 from monarch_hpc.tensor.values.tensor import Tensor
 
@@ -61,5 +60,4 @@ def _in_inference_mode(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any,
     return function, args, kwargs
 
 
-while_running.add(_registered)
-activation.add_rewrite(_in_inference_mode, [_ATTENTION])
+CHANGES = Changes(rewrite=_in_inference_mode, rewritten=[_ATTENTION], while_running=[_registered])

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from monarch_hpc import torch_internals
+from monarch_hpc.tensor.base.active import active, locally
+from monarch_hpc.tensor.base.patches import Changes
 from monarch_hpc.tensor.dispatch.dispatch import dispatch
-from monarch_hpc.tensor.engine import shape_cache
-from monarch_hpc.tensor.engine.client import active
 from monarch_hpc.tensor.values import local
 from monarch_hpc.tensor.values.tensor import Tensor
 
@@ -19,7 +19,7 @@ from monarch_hpc.tensor.values.tensor import Tensor
 def _tolist(tensor: Tensor) -> Any:
     if not tensor.dim():
         return tensor.item()
-    with shape_cache.locally():
+    with locally():
         return local.download(tensor, "tolist()").tolist()
 
 
@@ -32,11 +32,11 @@ def _format(tensor: Tensor, format_spec: str) -> str:
     is_parameter = isinstance(tensor, torch.nn.Parameter)  # Torch never formats one as a number.
     if not (tensor.dim() or is_parameter) and format_spec:
         return format(tensor.item(), format_spec)
-    if not (tensor.dim() or active.block or tensor.dropped) and tensor.mesh.client.backend.has_workers:
+    if not (tensor.dim() or active.block or tensor.dropped) and tensor.mesh.client.has_workers:
         with contextlib.suppress(local.Disagreement):
             if not is_parameter:
                 return format(tensor.item())
-            with shape_cache.locally():
+            with locally():
                 return format(torch.nn.Parameter(local.download(tensor, "format()"), tensor.requires_grad), format_spec)
     return object.__format__(tensor, format_spec)
 
@@ -47,20 +47,10 @@ def _as_number(kind: type, method: Callable[[Tensor], Any]) -> Callable[[Tensor]
     def convert(tensor: Tensor) -> Any:
         if not torch_internals.skips_subclasses() or tensor.numel() != 1:
             return method(tensor)
-        with shape_cache.locally():
+        with locally():
             return kind(dispatch(None, torch_internals.item, (Tensor,), (tensor,)))
 
     return convert
-
-
-for _name, _kind in {
-    "__float__": float,
-    "__int__": int,
-    "__index__": int,
-    "__bool__": bool,
-    "__complex__": complex,
-}.items():
-    setattr(Tensor, _name, _as_number(_kind, getattr(torch.Tensor, _name)))
 
 
 def _no_subclass(tensor: Tensor, kind: type) -> Any:
@@ -69,11 +59,14 @@ def _no_subclass(tensor: Tensor, kind: type) -> Any:
     return tensor.view_as(tensor)
 
 
-for _name, _method in {
-    "tolist": _tolist,
-    "numpy": local.as_array,
-    "__array__": _as_array,
-    "__format__": _format,
-    "as_subclass": _no_subclass,
-}.items():
-    setattr(Tensor, _name, _method)
+_NUMBERS = {"__float__": float, "__int__": int, "__index__": int, "__bool__": bool, "__complex__": complex}
+CHANGES = Changes(
+    methods={
+        **{name: _as_number(kind, getattr(torch.Tensor, name)) for name, kind in _NUMBERS.items()},
+        "tolist": _tolist,
+        "numpy": local.as_array,
+        "__array__": _as_array,
+        "__format__": _format,
+        "as_subclass": _no_subclass,
+    }
+)

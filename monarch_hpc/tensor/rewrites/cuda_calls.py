@@ -9,8 +9,8 @@ import torch
 
 from monarch_hpc.extension.futures import wait
 from monarch_hpc.tensor.api.remote import Remote, inspect
-from monarch_hpc.tensor.base.patches import while_active
-from monarch_hpc.tensor.engine.client import active
+from monarch_hpc.tensor.base.active import active
+from monarch_hpc.tensor.base.patches import Changes, wrapping
 
 _ORDERS = ("empty_cache", "reset_peak_memory_stats")
 _FIGURES = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
@@ -33,5 +33,6 @@ def _on_workers(name: str, original: Any) -> Any:
     return call
 
 
-for _name in (*_ORDERS, *_FIGURES, "synchronize"):
-    while_active.wrap(torch.cuda, _name, functools.partial(_on_workers, _name))
+CHANGES = Changes(
+    while_active=[wrapping(torch.cuda, name, _on_workers, name) for name in (*_ORDERS, *_FIGURES, "synchronize")]
+)

@@ -48,7 +48,7 @@ def _on_ranks(name: str, backward: Function, count: int, tensors: Sequence[torch
 
 
 def _can_go_to_ranks(tensor: Tensor) -> bool:
-    return not (is_transformed(tensor) or torch_internals.is_transforming()) and tensor.mesh.client.backend.has_workers
+    return not (is_transformed(tensor) or torch_internals.is_transforming()) and tensor.mesh.client.has_workers
 
 
 class OnRanks(torch.autograd.Function):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from monarch_hpc.tensor.base.patches import while_active
+from monarch_hpc.tensor.base.patches import Changes, wrapping
 from monarch_hpc.tensor.values.tensor import Tensor
 
 
@@ -36,4 +36,4 @@ def _zeroing(forward: Any) -> Any:
     return zeroed
 
 
-while_active.wrap(torch.nn.TransformerEncoder, "forward", _zeroing)
+CHANGES = Changes(while_active=[wrapping(torch.nn.TransformerEncoder, "forward", _zeroing)])

@@ -12,14 +12,15 @@ from torch import nn
 
 from monarch_hpc import torch_internals
 from monarch_hpc.tensor.base import call_sites
-from monarch_hpc.tensor.base.patches import while_active
+from monarch_hpc.tensor.base.active import active, locally
+from monarch_hpc.tensor.base.patches import Changes, routing, wrapping
 from monarch_hpc.tensor.dispatch import activation
-from monarch_hpc.tensor.engine import shape_cache
 from monarch_hpc.tensor.engine.checks import mesh_stream_for, refuse_inference_grad
-from monarch_hpc.tensor.engine.client import active, mesh_stream_of
+from monarch_hpc.tensor.engine.fakes import CUDA
+from monarch_hpc.tensor.engine.shards import active_mesh_stream, aliases_of, spec_of
 from monarch_hpc.tensor.rewrites import derivatives, indexing, sequences, unsplit
 from monarch_hpc.tensor.values import local, origins
-from monarch_hpc.tensor.values.tensor import Tensor
+from monarch_hpc.tensor.values.tensor import Tensor, become
 
 _META = torch.device("meta")
 _REQUIRES_GRAD: Any = torch.Tensor.requires_grad  # Its descriptor.
@@ -36,10 +37,10 @@ def _moving(function: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     if tensor.requires_grad and torch.is_grad_enabled() and function is not torch.tensor:
         mesh_stream_for(function.__name__, [tensor])
     with torch.inference_mode(tensor.is_inference()):
-        shared = local.share(tensor, mesh_stream_of(active.mesh, active.stream))
+        shared = local.share(tensor, active_mesh_stream())
     moved = activation.call(None, function, (Tensor,), (shared, *args), kwargs)
     if moved is shared and type(tensor) is torch.Tensor:
-        shared._shard.aliases.origin = origins.LocalOrigin(tensor, shared)
+        aliases_of(shared).origin = origins.LocalOrigin(tensor, shared)
     return moved
 
 
@@ -51,14 +52,14 @@ def _tracking(function: Any, tensor: Tensor, requires_grad: bool = True) -> Any:
 
 def _converting(function: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
     if active.mesh is not None and torch.is_storage(data):  # This is how safetensors reads a file.
-        with shape_cache.locally():
+        with locally():
             data = function(data, dtype=kwargs.get("dtype"))
         data = local.upload(data)
     if isinstance(data, torch.Tensor):
         return _moving(function, data, *args, **kwargs)
     tensor = function(data, *args, **kwargs)
     if active.mesh is not None and _is_plain(tensor):  # Over a buffer.
-        return local.share(tensor, mesh_stream_of(active.mesh, active.stream))
+        return local.share(tensor, active_mesh_stream())
     if (numpy := sys.modules.get("numpy")) and isinstance(data, numpy.ndarray):
         is_writable = data.flags.writeable
         while isinstance(data.base, numpy.ndarray):
@@ -77,7 +78,7 @@ def _in_script(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _off_meta(function: Any, tensor: torch.Tensor, *args: Any, device: Any, **kwargs: Any) -> Any:
     """As in `Module.to_empty`."""
-    with shape_cache.locally():
+    with locally():
         model = function(tensor, *args, **kwargs)
     if function is not torch.empty_like:
         mesh_stream_for(function.__name__, [tensor])
@@ -86,7 +87,7 @@ def _off_meta(function: Any, tensor: torch.Tensor, *args: Any, device: Any, **kw
 
 
 def _names_meta(device: Any) -> bool:
-    return isinstance(device, str | torch.device) and device is not shape_cache.CUDA and torch.device(device) == _META
+    return isinstance(device, str | torch.device) and device is not CUDA and torch.device(device) == _META
 
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {
@@ -102,7 +103,6 @@ _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 _READERS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__deepcopy__}
 _MOVERS = {torch.Tensor.to, torch.Tensor.cuda}
 _CONVERTERS = {torch.tensor, torch.as_tensor, torch.asarray}
-_NOTABLE = {*_HANDLERS, *_MOVERS, *_CONVERTERS}
 
 
 def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
@@ -120,8 +120,8 @@ def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     is_meta = isinstance(subject, torch.Tensor) and type(subject) is not Tensor and subject.is_meta
     handler: Any = None
     if _names_meta(device) and type(first) is Tensor:
-        with shape_cache.locally():
-            args = (first._shard.meta.spec.zeros("meta").requires_grad_(first.requires_grad), *args[1:])
+        with locally():
+            args = (spec_of(first).zeros("meta").requires_grad_(first.requires_grad), *args[1:])
         handler = _in_script
     elif is_meta and "device" in named and device is not None and not _names_meta(device):
         return functools.partial(_off_meta, function, *args, **named), (), None
@@ -151,12 +151,8 @@ def _is_unusual(function: Any, args: Any) -> bool:
 
 def _new_parameter(new: Any) -> Any:
     def wrapper(kind: type, data: Any = None, requires_grad: bool = True) -> Any:
-        if (
-            active.mesh is not None
-            and _is_plain(data)
-            and torch_internals.is_dispatching()
-            and call_sites.here() not in call_sites.in_codec
-        ):
+        is_moved = active.mesh is not None and _is_plain(data) and torch_internals.is_dispatching()
+        if is_moved and call_sites.here() not in call_sites.in_codec:
             with torch.no_grad():
                 data = _moving(torch.Tensor.detach, data)
         return new(kind, data, requires_grad)
@@ -169,7 +165,7 @@ def _materialize(original: Any) -> Any:
         """A lazy module's placeholder becomes a distributed tensor, and stays the same object."""
         if active.mesh is None:
             return original(tensor, shape, device, dtype)
-        with shape_cache.locally():
+        with locally():
             before = tensor.data
             device, dtype, is_inference = device or before.device, dtype or before.dtype, before.is_inference()
         with torch.inference_mode(is_inference):  # Whether it counts its versions stays as it was.
@@ -177,14 +173,23 @@ def _materialize(original: Any) -> Any:
             if isinstance(tensor, nn.Parameter):
                 made = nn.Parameter(made, tensor.requires_grad)
         made.data = torch.empty(shape, dtype=dtype, device=device)
-        return torch.utils.swap_tensors(tensor, made)
+        return become(tensor, made)
 
     return materialize
 
 
-activation.add_rewrite(_rewrite, _NOTABLE, is_first=True)
-while_active.wrap(torch, "from_numpy", lambda original: functools.partial(_converting, original))
-while_active.wrap(nn.Parameter, "__new__", _new_parameter)
-while_active.wrap(vars(nn.parameter)["UninitializedTensorMixin"], "materialize", _materialize)
-for _lazy in (nn.UninitializedParameter, nn.UninitializedBuffer):
-    while_active.wrap(_lazy, "__new__", lambda new: staticmethod(functools.partial(_in_script, new)))
+def _new_placeholder(new: Any) -> Any:
+    return staticmethod(functools.partial(_in_script, new))
+
+
+CHANGES = Changes(
+    rewrite=_rewrite,
+    rewritten={*_HANDLERS, *_MOVERS, *_CONVERTERS},
+    while_active=[
+        routing(torch, "from_numpy", _converting),
+        wrapping(nn.Parameter, "__new__", _new_parameter),
+        wrapping(vars(nn.parameter)["UninitializedTensorMixin"], "materialize", _materialize),
+        wrapping(nn.UninitializedParameter, "__new__", _new_placeholder),
+        wrapping(nn.UninitializedBuffer, "__new__", _new_placeholder),
+    ],
+)

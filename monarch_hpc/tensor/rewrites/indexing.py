@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from monarch_hpc.tensor.base import call_sites
+from monarch_hpc.tensor.base.active import active
 from monarch_hpc.tensor.commands import CALL, UNKNOWN_OFFSET, Effect
 from monarch_hpc.tensor.dispatch import activation
 from monarch_hpc.tensor.engine.checks import is_recorded
-from monarch_hpc.tensor.engine.client import Shard, active
-from monarch_hpc.tensor.engine.shape_cache import meta_of
+from monarch_hpc.tensor.engine.fakes import meta_of
+from monarch_hpc.tensor.engine.shards import Shard, aliases_of, shard_of, spec_of
 from monarch_hpc.tensor.values.invocation import Invocation
 from monarch_hpc.tensor.values.local import Disagreement
 from monarch_hpc.tensor.values.tensor import Tensor, view
@@ -23,7 +24,7 @@ _NUMBERS = (torch.int64, torch.int32, torch.int16, torch.int8)
 
 
 def _is_scalar(part: Any) -> bool:
-    return type(part) is Tensor and not (spec := part._shard.meta.spec).size and spec.dtype in _NUMBERS
+    return type(part) is Tensor and not (spec := spec_of(part)).size and spec.dtype in _NUMBERS
 
 
 def has_scalars(index: Any) -> bool:
@@ -34,14 +35,14 @@ def _read(index: Any) -> list[Any]:
     """Return the parts of an index, with numbers for the 0-d tensors on which the ranks are seen to agree."""
     parts = list(index) if type(index) is tuple else [index]
     for place, part in enumerate(parts):
-        if _is_scalar(part) and (part._constant is not None or _can_wait(part)):
+        if _is_scalar(part) and (shard_of(part).constant is not None or _can_wait(part)):
             with contextlib.suppress(Disagreement):
                 parts[place] = part.item()
     return parts
 
 
 def _can_wait(tensor: Tensor) -> bool:
-    return not active.block and tensor.mesh.client.backend.has_workers
+    return not active.block and tensor.mesh.client.has_workers
 
 
 def _width(part: Any) -> int:
@@ -67,14 +68,14 @@ def _row(tensor: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
 
 def _view_row(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
     """Each rank makes its own view."""
-    invocation, spec = Invocation("indexing", _row, (tensor, dim, index), {}, Effect.READS), tensor._shard.meta.spec
+    invocation, spec = Invocation("indexing", _row, (tensor, dim, index), {}, Effect.READS), spec_of(tensor)
     if dim >= len(spec.size):
         raise IndexError(f"too many indices for tensor of dimension {len(spec.size)}")
     mesh_stream, spec = invocation.mesh_stream, spec._replace(size=(*spec.size[:dim], 1, *spec.size[dim + 1 :]))
-    if mesh_stream.engine.backend.has_workers and not spec.has_unknown_offset:
+    if mesh_stream.engine.has_workers and not spec.has_unknown_offset:
         spec = spec._replace(offset=UNKNOWN_OFFSET, storage_bytes=2 * UNKNOWN_OFFSET * spec.dtype.itemsize)
-    shard, call = Shard(meta_of(spec), mesh_stream, tensor._shard.aliases), invocation.call._replace(specs=(spec,))
-    mesh_stream.engine.issue(CALL, mesh_stream, call_sites.here(), invocation.shards, [shard], (), call)
+    shard, call = Shard(meta_of(spec), mesh_stream, aliases_of(tensor)), invocation.call._replace(specs=(spec,))
+    mesh_stream.issue(CALL, invocation.shards, [shard], (), call)
     return view(shard, tensor)
 
 
@@ -82,9 +83,9 @@ def get(function: Any, tensor: Tensor, index: Any) -> Any:
     parts = _read(index)
     for dim, row in _scalars(tensor, parts):
         if is_recorded(tensor):  # Autograd has no view whose place differs between ranks.
-            source, tensor = tensor._shard.aliases, function(tensor, (*[slice(None)] * dim, row[None]))
-            tensor._shard.aliases.no_write = "NOT_A_VIEW", call_sites.here()
-            source.copies = weakref.WeakSet([*source.copies, tensor._shard.aliases])
+            source, tensor = aliases_of(tensor), function(tensor, (*[slice(None)] * dim, row[None]))
+            aliases_of(tensor).no_write = "NOT_A_VIEW", call_sites.here()
+            source.copies = weakref.WeakSet([*source.copies, aliases_of(tensor)])
         else:
             tensor = _view_row(tensor, dim, row)
     return activation.call(None, function, (Tensor,), (tensor, tuple(parts)))

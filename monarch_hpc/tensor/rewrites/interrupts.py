@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from monarch_hpc.tensor.base.patches import while_running
-from monarch_hpc.tensor.engine.client import Shard
+from monarch_hpc.tensor.base.patches import Changes, wrapping
+from monarch_hpc.tensor.engine.shards import Shard
 
 _FINALIZER = Shard.__del__.__qualname__
 
@@ -28,4 +28,4 @@ def _keeping_interrupts(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return on_unraisable
 
 
-while_running.wrap(sys, "unraisablehook", _keeping_interrupts)
+CHANGES = Changes(while_running=[wrapping(sys, "unraisablehook", _keeping_interrupts)])

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from monarch_hpc import torch_internals
-from monarch_hpc.tensor.engine import shape_cache
+from monarch_hpc.tensor.base.active import locally
 from monarch_hpc.tensor.engine.checks import refuse_inference_grad
+from monarch_hpc.tensor.engine.shards import aliases_of
 from monarch_hpc.tensor.values import local
 from monarch_hpc.tensor.values.tensor import Tensor
 
@@ -27,8 +28,8 @@ def _reading_second(function: Any, first: Tensor, *args: Any, **kwargs: Any) -> 
 def _pack(function: Any, padded: Tensor, lengths: Any, batch_first: bool) -> Any:
     """Torch packs the numbers of the rows, and those pick the rows."""
     refuse_inference_grad("pack_padded_sequence", [padded])
-    mesh_stream, lengths = padded._shard.aliases.mesh_stream, _fetched(lengths, "pack_padded_sequence")
-    with shape_cache.locally():
+    mesh_stream, lengths = aliases_of(padded).mesh_stream, _fetched(lengths, "pack_padded_sequence")
+    with locally():
         rows, batch_sizes = function(
             torch.arange(padded.shape[:2].numel()).view(padded.shape[:2]), lengths, batch_first
         )
@@ -36,8 +37,8 @@ def _pack(function: Any, padded: Tensor, lengths: Any, batch_first: bool) -> Any
 
 
 def _pad(function: Any, data: Tensor, batch_sizes: Any, batch_first: bool, padding: Any, total_length: int) -> Any:
-    mesh_stream, batch_sizes = data._shard.aliases.mesh_stream, _fetched(batch_sizes, "pad_packed_sequence")
-    with shape_cache.locally():
+    mesh_stream, batch_sizes = aliases_of(data).mesh_stream, _fetched(batch_sizes, "pad_packed_sequence")
+    with locally():
         rows, lengths = function(torch.arange(len(data)), batch_sizes, batch_first, -1, total_length)
     rows = local.upload(rows, mesh_stream)
     return torch.cat([data, data.new_full((1, *data.shape[1:]), padding)])[rows], local.upload(lengths, mesh_stream)

@@ -7,7 +7,6 @@ as local tensors would, and none of them is a pointer that C code could follow.
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -15,16 +14,15 @@ import torch
 from torch.utils import dlpack
 
 from monarch_hpc import torch_internals
-from monarch_hpc.tensor.base.patches import while_active, while_running
+from monarch_hpc.tensor.base.patches import Changes, wrapping
 from monarch_hpc.tensor.commands import Spec
 from monarch_hpc.tensor.dispatch import activation
 from monarch_hpc.tensor.engine.checks import check_offset, is_recorded
+from monarch_hpc.tensor.engine.shards import aliases_of, shard_of, spec_of
 from monarch_hpc.tensor.values.local import as_array, count_references, download, upload
 from monarch_hpc.tensor.values.tensor import Tensor, wrap
 
 _SPACING = 1 << 48  # Between the addresses of storages. It is more than any is long.
-_storages: weakref.WeakValueDictionary[Any, Storage] = weakref.WeakValueDictionary()
-_pinned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _no_memory(name: str) -> str:
@@ -93,12 +91,12 @@ class Storage:
         self.dtype, self.device, self.is_cuda = dtype, tensor.device, tensor.is_cuda
 
     def _elements(self) -> Any:
-        tensor = with_signs(self._tensor.data, self._tensor._shard.meta.spec)
+        tensor = with_signs(self._tensor.data, spec_of(self._tensor))
         flat = tensor.as_strided([self.nbytes() // tensor.itemsize], [1], 0).view(torch.uint8)
         return view_of_bytes(flat, self.dtype, 0, [len(self)], [1])
 
     def nbytes(self) -> int:
-        return self._tensor._shard.meta.spec.storage_bytes
+        return spec_of(self._tensor).storage_bytes
 
     def element_size(self) -> int:
         return self.dtype.itemsize
@@ -109,7 +107,7 @@ class Storage:
     __len__ = size
 
     def data_ptr(self) -> Address | int:
-        aliases = self._tensor._shard.aliases
+        aliases = aliases_of(self._tensor)
         return Address(aliases.storage * _SPACING) if self.nbytes() or aliases.is_fixed else 0
 
     def untyped(self) -> Storage:
@@ -167,8 +165,8 @@ class Storage:
 
 def _storage_of(tensor: Tensor, dtype: torch.dtype) -> Storage:
     check_offset(tensor, "untyped_storage()")
-    key = (tensor._shard.aliases, tensor._shard.meta.spec.storage_bytes, dtype)
-    return _storages.setdefault(key, Storage(tensor, dtype))
+    key = (aliases_of(tensor), spec_of(tensor).storage_bytes, dtype)
+    return tensor.mesh.client.storages.setdefault(key, Storage(tensor, dtype))
 
 
 def _bytes_in(storage: Any) -> torch.Tensor:
@@ -183,21 +181,21 @@ def upload_storage(storage: Any, device_of: Callable[[Any], Any]) -> Storage:
 
 def _data_ptr(tensor: Tensor) -> Address | int:
     check_offset(tensor, "data_ptr()")
-    shard, spec = tensor._shard, tensor._shard.meta.spec
+    shard, spec = shard_of(tensor), spec_of(tensor)
     return 0 if 0 in spec.size else Address(shard.aliases.storage * _SPACING + spec.offset * spec.dtype.itemsize)
 
 
 def _is_set_to(self: Tensor, tensor: torch.Tensor) -> bool:
-    if not isinstance(tensor, Tensor) or self._shard.aliases.storage != tensor._shard.aliases.storage:
+    if not isinstance(tensor, Tensor) or aliases_of(self).storage != aliases_of(tensor).storage:
         return False
-    one, other = self._shard.meta.spec, tensor._shard.meta.spec
+    one, other = spec_of(self), spec_of(tensor)
     check_offset(self, "is_set_to()")
     return one[:3] == other[:3] and not (one.conj or one.neg or other.conj or other.neg)  # Torch compares copies then.
 
 
 def _storage_offset(self: Tensor) -> int:
     check_offset(self, "storage_offset()")
-    return self._shard.meta.spec.offset
+    return spec_of(self).offset
 
 
 def _signing(set_signs: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
@@ -206,7 +204,7 @@ def _signing(set_signs: Callable[[Any, Any], None]) -> Callable[[Any, Any], None
     def set_on_ranks(tensor: Any, signs: dict[str, bool]) -> None:
         if type(tensor) is not Tensor:
             return set_signs(tensor, signs)
-        spec = tensor._shard.meta.spec._replace(conj=signs.get("conj", False), neg=signs.get("neg", False))
+        spec = spec_of(tensor)._replace(conj=signs.get("conj", False), neg=signs.get("neg", False))
         tensor.data = with_signs(tensor.detach(), spec)
 
     return set_on_ranks
@@ -261,12 +259,12 @@ def _pin_memory(self: Tensor, device: Any = None) -> torch.Tensor:
     if self.is_cuda:
         raise RuntimeError("cannot pin a CUDA tensor: only dense CPU tensors can be pinned")
     pinned: Any = self if self.is_pinned() else self.clone()
-    _pinned.add(pinned._shard.aliases)
+    aliases_of(pinned).is_pinned = True
     return pinned
 
 
 def _copy(self: Tensor) -> Tensor:
-    clone: Any = wrap(self._shard).requires_grad_(self.requires_grad)
+    clone: Any = wrap(shard_of(self)).requires_grad_(self.requires_grad)
     vars(clone).update({**vars(self), **vars(clone)})
     return clone
 
@@ -287,7 +285,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "storage_offset": _storage_offset,
     "set_": _set_,
     "pin_memory": _pin_memory,
-    "is_pinned": lambda self, device=None: self._shard.aliases in _pinned,
+    "is_pinned": lambda self, device=None: aliases_of(self).is_pinned,
     "is_shared": lambda self: self.is_cuda,
     "record_stream": lambda self, stream: None,  # No work of the engine is on the script's CUDA streams.
     "share_memory_": lambda self: self if self.is_cuda else _refusing("share_memory_()")(),
@@ -323,11 +321,11 @@ def _guarding(export: Callable[..., Any]) -> Callable[..., Any]:
     return lambda data, **options: (_refusing("to_dlpack()") if isinstance(data, Tensor) else export)(data, **options)
 
 
-for _name, _method in {**_METHODS, "__copy__": _copy}.items():
-    setattr(Tensor, _name, _method)
-Tensor.__cuda_array_interface__ = property(_refusing("__cuda_array_interface__", AttributeError))  # type: ignore[assignment,method-assign]
-activation.add_rewrite(_rewrite, _REPLACED)
-while_active.wrap(*torch_internals.SET_SIGNS, _signing)
-while_active.wrap(torch, "frombuffer", _lifting)
-for _module in (torch, dlpack):
-    while_running.wrap(_module, "to_dlpack", _guarding)
+_NO_INTERFACE = property(_refusing("__cuda_array_interface__", AttributeError))
+CHANGES = Changes(
+    methods={**_METHODS, "__copy__": _copy, "__cuda_array_interface__": _NO_INTERFACE},
+    rewrite=_rewrite,
+    rewritten=_REPLACED,
+    while_active=[wrapping(*torch_internals.SET_SIGNS, _signing), wrapping(torch, "frombuffer", _lifting)],
+    while_running=[wrapping(module, "to_dlpack", _guarding) for module in (torch, dlpack)],
+)

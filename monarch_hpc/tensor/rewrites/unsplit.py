@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from torch import linalg, nn
 
-from monarch_hpc import torch_internals
 from monarch_hpc.tensor.engine.checks import is_recorded
 from monarch_hpc.tensor.values.tensor import Tensor
-from monarch_hpc.torch_internals import tree_any_only
+from monarch_hpc.torch_internals import skipping_autograd, tree_any_only
 
 
 def _whole(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Have the workers run an op that autograd would split here. With gradients, torch splits it as it does locally."""
     if tree_any_only(torch.Tensor, _is_tracked, (args, kwargs)):
         return function(*args, **kwargs)
-    with torch_internals.skipping_autograd():
+    with skipping_autograd():
         return function(*args, **kwargs)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,13 +12,11 @@ import torch
 from torch.utils import data
 
 from monarch_hpc import torch_internals
-from monarch_hpc.tensor.base.patches import while_running
-from monarch_hpc.tensor.dispatch import activation
+from monarch_hpc.tensor.base.active import active
+from monarch_hpc.tensor.base.patches import Changes, wrapping
 from monarch_hpc.tensor.dispatch.activation import Activation, no_mesh
-from monarch_hpc.tensor.engine.client import active
 from monarch_hpc.tensor.serialization.holders import (
     Downloads,
-    become,
     is_distributed,
     is_local,
     tensors_in,
@@ -29,7 +26,7 @@ from monarch_hpc.tensor.serialization.holders import (
 from monarch_hpc.tensor.serialization.rerouting import rerouting
 from monarch_hpc.tensor.serialization.saving import pickling_with
 from monarch_hpc.tensor.values.local import download
-from monarch_hpc.tensor.values.tensor import Tensor
+from monarch_hpc.tensor.values.tensor import Tensor, become
 from monarch_hpc.torch_internals import tree_leaves, tree_map_only
 
 
@@ -86,7 +83,8 @@ def _starting(start: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return __iter__
 
 
-def _take_copies() -> None:
+def take_copies() -> None:
+    """In a forked worker of a loader, turn the dataset's distributed tensors into local ones."""
     for tensor, local in _loader.copies or ():
         become(tensor, local)
     _loader.is_working, _loader.copies = False, None
@@ -125,11 +123,14 @@ def _split(random_split: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         return random_split(*args, **kwargs)
 
 
-activation.add_rewrite(_mix, ())
-os.register_at_fork(after_in_child=_take_copies)
-while_running.wrap(data.DataLoader, "__iter__", _starting)
-while_running.wrap(*torch_internals.NEXT_BATCH, _advancing)
-while_running.wrap(*torch_internals.NEXT_INDEX, _indexing)
-while_running.add(lambda: rerouting(data.dataset.random_split, _split))
-for _kind in (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler):
-    while_running.wrap(_kind, "__iter__", _sampling)
+_SAMPLERS = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
+CHANGES = Changes(
+    rewrite=_mix,
+    while_running=[
+        wrapping(data.DataLoader, "__iter__", _starting),
+        wrapping(*torch_internals.NEXT_BATCH, _advancing),
+        wrapping(*torch_internals.NEXT_INDEX, _indexing),
+        lambda: rerouting(data.dataset.random_split, _split),
+        *(wrapping(kind, "__iter__", _sampling) for kind in _SAMPLERS),
+    ],
+)

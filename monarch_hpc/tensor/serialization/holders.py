@@ -14,9 +14,10 @@ import torch
 from monarch_hpc import torch_internals
 from monarch_hpc.tensor.commands import Spec
 from monarch_hpc.tensor.dispatch.activation import no_mesh
+from monarch_hpc.tensor.engine.shards import aliases_of, spec_of
 from monarch_hpc.tensor.rewrites.storages import local_bytes, view_of_bytes, with_signs
 from monarch_hpc.tensor.values.local import download, upload
-from monarch_hpc.tensor.values.tensor import Tensor
+from monarch_hpc.tensor.values.tensor import Tensor, become
 
 T = TypeVar("T")
 _ALIGNMENT = 64
@@ -75,13 +76,6 @@ def with_replaced(value: T, is_chosen: Callable[[Any], bool], replace: Callable[
         memo.pop(id(part), None)
         leading += holders.pop(id(part), ())
     return copy.deepcopy(value, memo | replaced)
-
-
-def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
-    """Exchange two tensors, wherever they are referred to. `torch.utils.swap_tensors` refuses one that has views."""
-    torch_internals.swap_tensors(tensor, other)
-    tensor.__class__, other.__class__ = type(other), type(tensor)
-    tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
 
 
 def _with_attributes(clone: torch.Tensor, tensor: torch.Tensor) -> Any:
@@ -164,7 +158,7 @@ class Downloads:
 
     def __call__(self, tensor: Tensor) -> torch.Tensor:
         """Only its own elements travel, so the ranks may differ in the rest of its storage."""
-        aliases, spec = key = tensor._shard.aliases, tensor._shard.meta.spec
+        aliases, spec = key = aliases_of(tensor), spec_of(tensor)
         with no_mesh.activate():
             if spec.has_unknown_offset:
                 return _with_attributes(download(tensor, self._reader), tensor)

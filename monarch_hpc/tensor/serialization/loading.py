@@ -11,14 +11,13 @@ import torch
 from torch.optim import Optimizer, lr_scheduler
 
 from monarch_hpc.tensor.base import call_sites
-from monarch_hpc.tensor.base.patches import replacing, while_running
+from monarch_hpc.tensor.base.active import active
+from monarch_hpc.tensor.base.patches import Changes, replacing, wrapping
 from monarch_hpc.tensor.dispatch.activation import Activation, no_mesh
-from monarch_hpc.tensor.engine.client import active
 from monarch_hpc.tensor.rewrites.storages import upload_storage
 from monarch_hpc.tensor.serialization.holders import Downloads, is_local, move_to_mesh, uploaded
-from monarch_hpc.tensor.serialization.rerouting import patch_library, rerouting
-from monarch_hpc.tensor.values.tensor import Tensor
-from monarch_hpc.torch_internals import HOOKS
+from monarch_hpc.tensor.serialization.rerouting import patching_library, rerouting
+from monarch_hpc.tensor.values.tensor import Tensor, hooks_of, set_hooks
 
 
 def _load(load: Callable[..., Any], /, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -103,15 +102,12 @@ def _module_moving(move: Callable[..., Any]) -> Callable[..., Any]:
         if active.mesh is not None:
             with no_mesh.activate():
                 grads = [(one, one.grad) for one in self.parameters() if is_local(one) and one.grad is not None]
-                hooks = [
-                    (one, name, getattr(one, name)) for one in self.parameters() if is_local(one) for name in HOOKS
-                ]
+                hooks = [(one, hooks_of(one)) for one in self.parameters() if is_local(one)]
             move_to_mesh([one for one in (*self.parameters(), *self.buffers()) if not torch.nn.parameter.is_lazy(one)])
             for parameter, grad in grads:
                 parameter.grad = uploaded(grad)
-            for parameter, name, registered in hooks:
-                if registered is not None:
-                    setattr(parameter, name, registered)
+            for parameter, registered in hooks:
+                set_hooks(parameter, registered)
         return move(self, *args, **kwargs)
 
     return to
@@ -153,12 +149,18 @@ def _scheduler_loading(load: Callable[..., Any]) -> Callable[..., Any]:
     return load_state_dict
 
 
-while_running.add(lambda: rerouting(torch.serialization.load, _load))
-while_running.wrap(torch.nn.Module, "load_state_dict", _module_loading)
-for _name in ("to", "cuda"):
-    while_running.wrap(torch.nn.Module, _name, _module_moving)
-while_running.wrap(Optimizer, "load_state_dict", _optimizer_loading)
-for _kind in vars(lr_scheduler).values():
-    if isinstance(_kind, type) and issubclass(_kind, lr_scheduler.LRScheduler) and "load_state_dict" in vars(_kind):
-        while_running.wrap(_kind, "load_state_dict", _scheduler_loading)
-patch_library("transformers.modeling_utils", _patch_transformers)
+def _loads_own_state(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, lr_scheduler.LRScheduler) and "load_state_dict" in vars(kind)
+
+
+_SCHEDULERS = filter(_loads_own_state, vars(lr_scheduler).values())
+CHANGES = Changes(
+    while_running=[
+        lambda: rerouting(torch.serialization.load, _load),
+        wrapping(torch.nn.Module, "load_state_dict", _module_loading),
+        *(wrapping(torch.nn.Module, name, _module_moving) for name in ("to", "cuda")),
+        wrapping(Optimizer, "load_state_dict", _optimizer_loading),
+        *(wrapping(kind, "load_state_dict", _scheduler_loading) for kind in _SCHEDULERS),
+        lambda: patching_library("transformers.modeling_utils", _patch_transformers),
+    ]
+)

@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from monarch_hpc.extension.system import when_imported
-from monarch_hpc.tensor.base.patches import replacing, while_running
+from monarch_hpc.tensor.base.patches import replacing
 from monarch_hpc.tensor.dispatch.activation import no_mesh
 
 
@@ -33,20 +33,16 @@ def rerouting(function: Any, route: Callable[..., Any]) -> Iterator[None]:
             function.__code__, function.__kwdefaults__ = code, defaults
 
 
-def patch_library(name: str, change: Callable[[Any], AbstractContextManager[Any]]) -> None:
-    """While engines run, apply `change(module)` to a module that the script has imported, or imports later."""
+@contextlib.contextmanager
+def patching_library(name: str, change: Callable[[Any], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Apply `change(module)` to a module that the script has imported, or imports meanwhile."""
+    is_wanted = True
 
-    @contextlib.contextmanager
-    def patching() -> Iterator[None]:
-        is_wanted = True
+    def apply(module: Any) -> None:
+        if is_wanted:
+            undo.enter_context(change(module))
 
-        def apply(module: Any) -> None:
-            if is_wanted:
-                undo.enter_context(change(module))
-
-        with contextlib.ExitStack() as undo:
-            when_imported(name, apply, during=no_mesh.activate)
-            yield
-            is_wanted = False
-
-    while_running.add(patching)
+    with contextlib.ExitStack() as undo:
+        when_imported(name, apply, during=no_mesh.activate)
+        yield
+        is_wanted = False

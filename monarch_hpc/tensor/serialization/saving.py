@@ -7,19 +7,19 @@ import io
 import os
 import pickle
 import threading
-import weakref
 from collections.abc import Callable, Iterator
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
 import torch
 
-from monarch_hpc.tensor.base.patches import Patches, while_running
+from monarch_hpc.tensor.base.active import active
+from monarch_hpc.tensor.base.patches import Changes, wrapping
 from monarch_hpc.tensor.dispatch.activation import no_mesh
-from monarch_hpc.tensor.engine.client import active
 from monarch_hpc.tensor.serialization.holders import Downloads, is_distributed, tensors_in
-from monarch_hpc.tensor.serialization.rerouting import patch_library, rerouting
+from monarch_hpc.tensor.serialization.rerouting import patching_library, rerouting
 from monarch_hpc.tensor.values.tensor import Tensor
+
+_FROM_GPU = "_monarch_from_gpu"  # An attribute that marks the storage of the copy of a CUDA tensor.
 
 
 class _Writing(threading.local):
@@ -27,8 +27,6 @@ class _Writing(threading.local):
 
 
 _writing = _Writing()
-_from_gpu: weakref.WeakSet[Any] = weakref.WeakSet()  # The storages of the copies of CUDA tensors.
-_once_started = Patches()
 
 
 @contextlib.contextmanager
@@ -45,7 +43,7 @@ def pickling_with(fetch: Callable[[Tensor], torch.Tensor]) -> Iterator[None]:
 def _reduce(tensor: Tensor, protocol: Any) -> Any:
     local = (_writing.fetch or Downloads("pickle"))(tensor)
     if tensor.is_cuda:
-        _from_gpu.add(local.untyped_storage())
+        setattr(local.untyped_storage(), _FROM_GPU, True)
     with no_mesh.activate():
         return local.__reduce_ex__(protocol)
 
@@ -57,7 +55,7 @@ def _refuse_sharing() -> NoReturn:
     )
 
 
-def _reduce_for_child(tensor: Tensor) -> Any:
+def reduce_for_child(tensor: Tensor) -> Any:
     """Torch would share a local tensor with the other process, so a copy is right only for the workers of a loader."""
     if torch.utils.data.get_worker_info():  # Its queue would drop the batch, for which the script then waits for good.
         return _refuse_sharing, ()
@@ -70,7 +68,7 @@ def _fetcher(reader: str, target: Any) -> Callable[[Tensor], torch.Tensor]:
     fetch = Downloads(reader)
 
     def checked(tensor: Tensor) -> torch.Tensor:
-        if isinstance(target, str | os.PathLike) and not tensor.mesh.client.backend.has_workers:
+        if isinstance(target, str | os.PathLike) and not tensor.mesh.client.has_workers:
             raise RuntimeError(
                 f"{reader} would fill {target} with zeros, for a simulated mesh computes nothing. Skip it there, or "
                 "save what inspect() gives."
@@ -125,20 +123,18 @@ def _guarding_script(save: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _tagging(location_tag: Callable[[Any], str]) -> Callable[[Any], str]:
-    return lambda storage: "cuda:0" if storage in _from_gpu else location_tag(storage)
+    return lambda storage: "cuda:0" if hasattr(storage, _FROM_GPU) else location_tag(storage)
 
 
-def _guard_files() -> contextlib.AbstractContextManager[None]:
-    """Tensors outlive their engine. Saving one then must not empty the file before it fails, so these patches stay."""
-    _once_started.acquire(None)
-    return contextlib.nullcontext()
-
-
-Tensor.__reduce_ex__ = _reduce  # type: ignore[method-assign,assignment]
-ForkingPickler.register(Tensor, _reduce_for_child)
-_once_started.add(lambda: rerouting(torch.serialization.save, _save))
-for _name in ("save", "save_to_buffer"):
-    _once_started.wrap(torch.jit.RecursiveScriptModule, _name, _guarding_script)
-while_running.add(_guard_files)
-while_running.wrap(torch.serialization, "location_tag", _tagging)
-patch_library("safetensors.torch", _patch_safetensors)
+CHANGES = Changes(
+    methods={"__reduce_ex__": _reduce},
+    while_running=[
+        wrapping(torch.serialization, "location_tag", _tagging),
+        lambda: patching_library("safetensors.torch", _patch_safetensors),
+    ],
+    # Tensors outlive their engine. Saving one then must not empty the file before it fails.
+    once_started=[
+        lambda: rerouting(torch.serialization.save, _save),
+        *(wrapping(torch.jit.RecursiveScriptModule, name, _guarding_script) for name in ("save", "save_to_buffer")),
+    ],
+)

@@ -11,7 +11,7 @@ from monarch_hpc.actor import Future
 from monarch_hpc.shape import shape_of
 from monarch_hpc.tensor.commands import Call, Effect, Layout, layout_of
 from monarch_hpc.tensor.engine.checks import mesh_stream_for
-from monarch_hpc.tensor.engine.client import MeshStream
+from monarch_hpc.tensor.engine.shards import MeshStream, shards_of
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.values.tensor import Tensor
 from monarch_hpc.torch_internals import tree_leaves
@@ -24,13 +24,12 @@ class Invocation:
         self.name, self.args, self.kwargs = name, args, kwargs
         packed = Packer((function, args, kwargs))
         self.tensors: list[Tensor] = packed.tensors
-        self.shards = [tensor._shard for tensor in self.tensors]
+        self.shards = shards_of(self.tensors)
         local = [leaf for leaf in packed.local and tree_leaves((args, kwargs)) if _is_local(leaf)]
         self.mesh_stream: MeshStream = mesh_stream_for(name, [*self.tensors, *local], args, kwargs)
         self.groups = packed.groups
-        self.call = Call(
-            name, packed.data, tuple(group._identity(self.mesh_stream) for group in self.groups), effect=effect
-        )
+        groups = tuple(group._identity(self.mesh_stream) for group in self.groups)
+        self.call = Call(name, packed.data, groups, effect=effect)
         for shard in self.shards if effect is Effect.CALLS else ():
             shard.aliases.constant = None
 
@@ -41,7 +40,7 @@ class Invocation:
         return tuple(map(storages.index, storages))
 
     def ask(self, ranks: Layout | None, guess: Callable[[], Any]) -> Future[list[Any]]:
-        return self.mesh_stream.engine.ask(self.mesh_stream, self.shards, self.call._replace(ranks=ranks), guess)
+        return self.mesh_stream.ask(self.shards, self.call._replace(ranks=ranks), guess)
 
     def through(self, runner: Callable[..., Any], *extra: Any) -> Call:
         """Return a call of `runner(payload, shards, groups, *extra)`, which has the same inputs."""

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from monarch_hpc.extension.futures import wait
-from monarch_hpc.tensor.base import call_sites
+from monarch_hpc.tensor.base.active import active, locally
 from monarch_hpc.tensor.commands import Call, Effect, Raw, Spec
 from monarch_hpc.tensor.engine.checks import check_offset, mesh_stream_for
-from monarch_hpc.tensor.engine.client import MeshStream, Shard, active, mesh_stream_of
-from monarch_hpc.tensor.engine.shape_cache import CUDA, locally, meta_of
+from monarch_hpc.tensor.engine.fakes import CUDA, meta_of
+from monarch_hpc.tensor.engine.shards import MeshStream, Shard, active_mesh_stream, aliases_of, shard_of
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.values.mirrors import MemoryMirror
-from monarch_hpc.tensor.values.tensor import Tensor, issue_call, wrap, zeros_for
+from monarch_hpc.tensor.values.tensor import Tensor, made_by, zeros_for
 from monarch_hpc.tensor.worker.collectives import flat_bytes
 
 
@@ -29,14 +29,14 @@ class Disagreement(RuntimeError):
 
 def upload(local: torch.Tensor, mesh_stream: MeshStream | None = None) -> Any:
     """Return a copy on each rank of a mesh stream, by default the active one. It does not require grad."""
-    mesh_stream = mesh_stream or mesh_stream_of(active.mesh, active.stream)
+    mesh_stream = mesh_stream or active_mesh_stream()
     with locally():
         spec = Spec.of(torch.empty_like(local, device="meta"))._replace(device="cpu")
         data = Raw(spec.storage_bytes)
         copy = _over(spec, data).copy_(local.detach())
         constant = None if local.dim() or active.block else copy.clone()
     tensor = _sent(mesh_stream, spec, data)
-    tensor._shard.aliases.constant = constant
+    aliases_of(tensor).constant = constant
     return tensor.to(CUDA) if local.is_cuda else tensor
 
 
@@ -44,14 +44,14 @@ def share(local: torch.Tensor, mesh_stream: MeshStream) -> Tensor:
     """Return a tensor on each rank that behaves as if it had the memory of a local one."""
     spec = Spec.of(local)._replace(offset=0)
     size = spec.extent()[1]
-    if not size or not local.is_cpu or not mesh_stream.engine.backend.has_workers:
+    if not size or not local.is_cpu or not mesh_stream.engine.has_workers:
         tensor = upload(local, mesh_stream)
-        tensor._shard.aliases.is_fixed = not local.untyped_storage().resizable()
+        aliases_of(tensor).is_fixed = not local.untyped_storage().resizable()
         return tensor
     data = Raw((ctypes.c_char * size).from_address(local.data_ptr()))
     tensor = _sent(mesh_stream, spec._replace(storage_bytes=size), data)
-    MemoryMirror(tensor._shard, local.data_ptr(), size, local.untyped_storage())
-    tensor._shard.aliases.is_fixed = True
+    MemoryMirror(shard_of(tensor), local.data_ptr(), size, local.untyped_storage())
+    aliases_of(tensor).is_fixed = True
     return tensor
 
 
@@ -73,9 +73,7 @@ def unshare(tensor: Any) -> None:
 
 
 def _sent(mesh_stream: MeshStream, spec: Spec, data: Raw) -> Tensor:
-    shard = Shard(meta_of(spec), mesh_stream)
-    issue_call(mesh_stream, call_sites.here(), _from_bytes, (spec,), shard, "torch.tensor", data)
-    return wrap(shard)
+    return made_by(mesh_stream, "torch.tensor", meta_of(spec), _from_bytes, (spec,), data)
 
 
 def _over(spec: Spec, data: Any) -> torch.Tensor:
@@ -90,7 +88,7 @@ def download(tensor: Tensor, reader: str) -> torch.Tensor:
     """Wait for a copy on the script's CPU, if all ranks agree. `reader` names what needs it, for the error."""
     mesh_stream = mesh_stream_for(reader, [tensor])
     call = Call(reader, Packer((torch.clone, (tensor,), {})).data, effect=Effect.READS)
-    first, *others = wait(mesh_stream.engine.ask(mesh_stream, [tensor._shard], call, lambda: zeros_for(tensor)))
+    first, *others = wait(mesh_stream.ask([shard_of(tensor)], call, lambda: zeros_for(tensor)))
     with locally():
         bits = [flat_bytes(one.contiguous()) for one in (first, *others) if others]
         if not all(torch.equal(bits[0], other) for other in bits[1:]):
@@ -100,13 +98,13 @@ def download(tensor: Tensor, reader: str) -> torch.Tensor:
 
 def as_array(tensor: Tensor, force: bool = False) -> Any:
     """Return what `Tensor.numpy` would, if all ranks agree."""
-    shard, reader = tensor._shard, "numpy()"
+    shard, reader = shard_of(tensor), "numpy()"
     spec, engine = shard.meta.spec, shard.aliases.mesh_stream.engine
     start, stop = spec.extent()
     if spec.device == "cuda" and not force:
         raise TypeError("can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() to copy the tensor first.")
     needs_grad, mirror = tensor.requires_grad, None
-    if spec.device == "cpu" and start < stop and engine.backend.has_workers:
+    if spec.device == "cpu" and start < stop and engine.has_workers:
         mesh_stream_for(reader, [tensor])
         check_offset(tensor, reader)
         shard.aliases.is_fixed = True

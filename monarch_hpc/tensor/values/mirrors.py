@@ -6,6 +6,7 @@ tensor, the script waits for the new values. This ends when the program can no l
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from collections.abc import Sequence
@@ -17,15 +18,20 @@ from monarch_hpc import torch_internals
 from monarch_hpc.extension.futures import wait
 from monarch_hpc.extension.pickling import memory_at
 from monarch_hpc.tensor.base import call_sites
+from monarch_hpc.tensor.base.active import active, locally
 from monarch_hpc.tensor.commands import CALL, FETCH, Call, Raw
-from monarch_hpc.tensor.engine.client import Shard, active, new_number
-from monarch_hpc.tensor.engine.shape_cache import locally
+from monarch_hpc.tensor.engine.shards import Shard, new_number
 from monarch_hpc.tensor.payload import Packer
 
 _ADVICE = "its memory with a distributed tensor. Give the mesh a copy, as with torch.tensor(array)."
 _UNSHARED = 2  # The references to an object from one attribute, and from the argument of `getrefcount`.
-with locally():
-    _INPUT = torch.empty(0, device="cpu")  # Stands for the one input of a call.
+
+
+@functools.cache
+def _input() -> torch.Tensor:
+    """Return what stands for the one input of a call."""
+    with locally():
+        return torch.empty(0, device="cpu")
 
 
 def _bytes(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
@@ -66,12 +72,11 @@ class MemoryMirror:
     def is_unused(self) -> bool:
         if max(sys.getrefcount(self.memory), sys.getrefcount(self.memory.owner)) > _UNSHARED:
             return False
-        return not torch.is_storage(owner := self.memory.owner) or (
-            owner.resizable() and torch_internals.is_unused(owner)
-        )
+        owner = self.memory.owner
+        return not torch.is_storage(owner) or (owner.resizable() and torch_internals.is_unused(owner))
 
     def _command(self, kind: int, shard: Shard, function: Any, *args: Any, raw: Any = ()) -> Any:
-        call = Call("a shared array", Packer((function, (_INPUT, *args), {}), lambda _: 0).data, raw=raw)
+        call = Call("a shared array", Packer((function, (_input(), *args), {}), lambda _: 0).data, raw=raw)
         return kind, shard.aliases.mesh_stream.id, new_number(), call_sites.here(), [shard.ref], (), (), call
 
     def send(self, shard: Shard, start: int = 0, stop: int = sys.maxsize) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from monarch_hpc.shape import Mesh, Shape
-from monarch_hpc.tensor.base import call_sites
+from monarch_hpc.tensor.base.active import locally
 from monarch_hpc.tensor.commands import REDUCE, SEND, Reduction, Transfer, layout_of
 from monarch_hpc.tensor.engine.checks import mesh_stream_for
-from monarch_hpc.tensor.engine.client import Shard, mesh_stream_of
-from monarch_hpc.tensor.engine.shape_cache import locally, meta_of
+from monarch_hpc.tensor.engine.fakes import meta_of
+from monarch_hpc.tensor.engine.shards import Shard, mesh_stream_of, shard_of, shards_of, spec_of
 from monarch_hpc.torch_internals import tree_map
 
 Dims = str | Sequence[str]
@@ -33,7 +33,7 @@ def issue_reduce(tensor: Any, dims: Dims, kind: str, scatter: bool, mesh: Any, o
         raise NotImplementedError("reduce() leaves its result on the tensor's mesh. Move it with to_mesh().")
     tensors = [tensor] if out is None else [tensor, out]
     mesh_stream = mesh_stream_for("reduce", tensors, mutated=(1,), no_grad=True)
-    names, spec = dims_in(mesh_stream.mesh, dims) or mesh_stream.mesh.names, tensor._shard.meta.spec
+    names, spec = dims_in(mesh_stream.mesh, dims) or mesh_stream.mesh.names, spec_of(tensor)
     count, size = mesh_stream.mesh.size(names), spec.size
     if kind not in _KINDS:
         raise ValueError(f"The reduction {kind!r} is unknown. Use one of {', '.join(_KINDS)}.")
@@ -49,17 +49,15 @@ def issue_reduce(tensor: Any, dims: Dims, kind: str, scatter: bool, mesh: Any, o
     size = size[1:] if scatter else size
     with locally():
         result = spec.dense((count, *size) if kind == "stack" else size)
-    shards = [one._shard for one in tensors]
+    shards = shards_of(tensors)
     if out is not None:
-        given = out._shard.meta.spec
+        given = spec_of(out)
         if given.size != result.size:
             raise ValueError(f"Reduce expects the shape to be {torch.Size(result.size)}, but out has {out.shape}.")
         if (given.dtype, given.device) != (spec.dtype, spec.device):
             raise ValueError(f"Reduce expects out to be {spec.dtype} on {spec.device}, like the tensor.")
     made = [Shard(meta_of(result), mesh_stream)] if out is None else []
-    mesh_stream.engine.issue(
-        REDUCE, mesh_stream, call_sites.here(), shards, made, shards[1:], Reduction(names, kind, scatter, spec, result)
-    )
+    mesh_stream.issue(REDUCE, shards, made, shards[1:], Reduction(names, kind, scatter, spec, result))
     return (made or shards)[-1]
 
 
@@ -72,9 +70,9 @@ def issue_transfer(tensor: Any, senders: Shape, mesh: Any, stream: Any) -> Shard
             f"{senders.extent} with the same size. Use rename() on the target, or slice_mesh() on the tensor."
         )
     with locally():
-        spec = tensor._shard.meta.spec.dense(tensor._shard.meta.spec.size)
+        spec = spec_of(tensor).dense(spec_of(tensor).size)
     made, transfer = Shard(meta_of(spec), target), Transfer(layout_of(senders), target.id, spec)
-    mesh_stream.engine.issue(SEND, mesh_stream, call_sites.here(), [tensor._shard], [made], (), transfer)
+    mesh_stream.issue(SEND, [shard_of(tensor)], [made], (), transfer)
     return made
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from monarch_hpc.tensor.engine.shape_cache import locally
+from monarch_hpc.tensor.base.active import locally
+from monarch_hpc.tensor.engine.shards import aliases_of
 
 _ADVICE = "They would be one in plain torch. Give the mesh a copy, with to(device, copy=True)."
 
@@ -39,7 +40,7 @@ class LocalOrigin:
 
 def refuse_change(name: Any, tensor: Any) -> None:
     """Call this before changing the layout of a distributed tensor, or making it require grad."""
-    if (origin := tensor._shard.aliases.origin) and origin.is_behind(tensor):
+    if (origin := aliases_of(tensor).origin) and origin.is_behind(tensor):
         raise RuntimeError(
             f"{name} would change a distributed tensor, and not the ordinary one that gave it. {_ADVICE}"
         )

@@ -8,21 +8,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from monarch_hpc import torch_internals
 from monarch_hpc.extension.futures import wait
-from monarch_hpc.tensor.base import call_sites
-from monarch_hpc.tensor.commands import CALL, FREE, Call, Spec, peers
-from monarch_hpc.tensor.engine import shape_cache
+from monarch_hpc.tensor.base.active import active, locally, setting
+from monarch_hpc.tensor.commands import CALL, FREE, Call, Spec, describe, peers
 from monarch_hpc.tensor.engine.checks import mesh_stream_for
-from monarch_hpc.tensor.engine.client import MeshStream, Shard, active, new_number, new_shards, setting
-from monarch_hpc.tensor.engine.shape_cache import OutputMeta, meta_of
+from monarch_hpc.tensor.engine.fakes import CUDA, OutputMeta, fake_mode, faking, meta_of
+from monarch_hpc.tensor.engine.shards import MeshStream, Shard, new_number, new_shards, shard_of
 from monarch_hpc.tensor.payload import Packer, unpack
 from monarch_hpc.tensor.values.invocation import Invocation
 from monarch_hpc.tensor.values.tensor import Tensor, rebind, wrap
 from monarch_hpc.tensor.worker import outcomes
 from monarch_hpc.tensor.worker.groups import GroupRegistry
 from monarch_hpc.tensor.worker.outcomes import CallOutcome
-from monarch_hpc.torch_internals import TorchDispatchMode, tree_flatten, tree_map_only, tree_unflatten
+from monarch_hpc.torch_internals import TorchDispatchMode, tree_flatten, tree_map_only, tree_unflatten, version_of
 
 
 def split(tree: Any, kind: type) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
@@ -57,7 +55,7 @@ class Prediction(NamedTuple):
         if self.mutated:
             mesh_stream_for(name, tensors, args, kwargs, self.mutated)
             torch.autograd.graph.increment_version([tensors[index] for index in self.mutated])
-        return [tensors[index]._shard for index in self.mutated]
+        return [shard_of(tensors[index]) for index in self.mutated]
 
     def instantiate(self, mesh_stream: MeshStream, inputs: list[Shard]) -> tuple[list[Shard], Any]:
         shards = new_shards(self.outputs or (), mesh_stream, inputs)
@@ -70,7 +68,7 @@ class Prediction(NamedTuple):
         outputs, result = self.instantiate(mesh_stream, invocation.shards)
         mesh_stream.engine.room -= len(call.payload) // 256
         call = call._replace(specs=self.specs)
-        mesh_stream.engine.issue(CALL, mesh_stream, call_sites.here(), invocation.shards, outputs, mutated, call)
+        mesh_stream.issue(CALL, invocation.shards, outputs, mutated, call)
         for index in reversed(self.reshaped):
             rebind(tensors[index], outputs.pop())
         if active.block:
@@ -88,7 +86,7 @@ class _OneGpu(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if (device := kwargs.get("device")) and device.type == "cuda":
-            kwargs = {**kwargs, "device": shape_cache.CUDA}
+            kwargs = {**kwargs, "device": CUDA}
         return op(*args, **kwargs)
 
 
@@ -96,23 +94,23 @@ def predict(propagate: Any, tensors: list[Tensor], args: Any, kwargs: Any) -> Pr
     """Run a propagator on fakes."""
     if propagate == "inspect":
         return Prediction(None, [], lambda _: None)
-    with shape_cache.faking(), torch.inference_mode(False):
-        fakes = {id(tensor): tensor._shard.meta.fake() for tensor in tensors}
-        versions = [torch_internals.version_of(fake) for fake in fakes.values()]
+    with faking(), torch.inference_mode(False):
+        fakes = {id(tensor): shard_of(tensor).meta.fake() for tensor in tensors}
+        versions = [version_of(fake) for fake in fakes.values()]
 
         def stand_in(tensor: Tensor) -> torch.Tensor:
             if id(tensor) not in fakes:
-                with shape_cache.locally():
-                    fakes[id(tensor)] = tensor._shard.meta.fake()
+                with locally():
+                    fakes[id(tensor)] = shard_of(tensor).meta.fake()
             return fakes[id(tensor)]
 
         args, kwargs = tree_map_only(Tensor, stand_in, (args, kwargs))
-        with setting("stand_in", stand_in), setting("mesh", None), shape_cache.fake_mode(), _OneGpu():
+        with setting("stand_in", stand_in), setting("mesh", None), fake_mode(), _OneGpu():
             made, build = split(propagate(*args, **kwargs), torch.Tensor)
         made = [stand_in(tensor) if isinstance(tensor, Tensor) else tensor for tensor in made]
         inputs = list(fakes.values())[: len(tensors)]
-        mutated = [index for index, fake in enumerate(inputs) if torch_internals.version_of(fake) != versions[index]]
-        return Prediction(_outputs(shape_cache.describe(made, inputs)), mutated, build)
+        mutated = [index for index, fake in enumerate(inputs) if version_of(fake) != versions[index]]
+        return Prediction(_outputs(describe(made, inputs)), mutated, build)
 
 
 def run_and_wait(name: str, function: Any, args: Any, kwargs: Any) -> Any:
@@ -127,9 +125,7 @@ def run(invocation: Invocation, watches: bool = False) -> tuple[Any, CallOutcome
         active.block.release()
     try:
         with setting("block", None):
-            answers = mesh_stream.engine.ask(
-                mesh_stream, invocation.shards, invocation.through(outcomes.park, place, watches), list
-            )
+            answers = mesh_stream.ask(invocation.shards, invocation.through(outcomes.park, place, watches), list)
             outcome = outcomes.agreed(invocation.name, wait(answers))
             call = Call(invocation.name, Packer((outcomes.parked, (place,), {})).data)
             return Prediction.of(outcome).issue(invocation, call), outcome
@@ -151,7 +147,7 @@ def try_out(invocation: Invocation) -> CallOutcome:
     specs, worker = [shard.meta.spec for shard in invocation.shards], _TrialWorker(invocation.mesh_stream)
     groups = [worker.registry.idle_group(peers(mesh, dims, worker.rank)) for _, mesh, dims in invocation.call.groups]
     try:
-        with shape_cache.locally(), setting("mesh", None), setting("worker", worker), torch.enable_grad():
+        with locally(), setting("mesh", None), setting("worker", worker), torch.enable_grad():
             storages = {first: specs[first].zeros("cpu").untyped_storage() for first in set(invocation.sharing)}
             inputs = [
                 spec.over(torch.empty(0, dtype=spec.dtype).set_(storages[first])).detach()

@@ -1,9 +1,8 @@
-"""Distributed tensors. `dispatch`, `activation`, `conversions` and `storages` give them more methods."""
+"""Distributed tensors. `wiring` gives them more methods, from the layers above."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,14 +11,15 @@ from monarch_hpc import torch_internals
 from monarch_hpc.extension.calls import HoldsShards
 from monarch_hpc.shape import shape_of
 from monarch_hpc.tensor.base import call_sites
+from monarch_hpc.tensor.base.active import active, locally
 from monarch_hpc.tensor.commands import CALL, Call, Effect, Raw
 from monarch_hpc.tensor.engine.checks import misuse
-from monarch_hpc.tensor.engine.client import MeshStream, Shard, active
-from monarch_hpc.tensor.engine.shape_cache import locally
+from monarch_hpc.tensor.engine.fakes import Meta
+from monarch_hpc.tensor.engine.shards import MeshStream, Shard
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.values.movement import Dims, MeshSlice, issue_reduce, issue_transfer
 from monarch_hpc.tensor.values.origins import refuse_change
-from monarch_hpc.torch_internals import tree_map
+from monarch_hpc.torch_internals import make_wrapper, skipping_signs, tree_map, without_dispatch, without_functions
 
 
 class Tensor(torch.Tensor):
@@ -38,21 +38,6 @@ class Tensor(torch.Tensor):
     @property
     def dropped(self) -> bool:
         return self._shard.aliases.is_dropped
-
-    @property
-    def _constant(self) -> torch.Tensor | None:
-        """A local copy of its one element, if the script knows that all ranks have it."""
-        aliases, spec = self._shard.aliases, self._shard.meta.spec
-        if (constant := aliases.constant) is None:
-            return None
-        is_whole = spec.dtype is constant.dtype and (
-            spec.extent() == (0, constant.nbytes) if spec.size else not spec.offset
-        )
-        return (
-            constant
-            if is_whole and not (spec.conj or spec.neg or aliases.storage in aliases.mesh_stream.engine.mirrors)
-            else None
-        )
 
     def drop(self) -> None:
         """Free the storage now, for this tensor and all its views."""
@@ -150,7 +135,7 @@ class Tensor(torch.Tensor):
 def wrap(shard: Shard) -> Tensor:
     meta = shard.meta
     size, strides, offset, dtype, _, _, conj, neg = meta.spec
-    tensor: Any = torch_internals.make_wrapper(Tensor, size, strides, offset, None, dtype, torch.strided, meta.device)
+    tensor: Any = make_wrapper(Tensor, size, strides, offset, None, dtype, torch.strided, meta.device)
     tensor._shard = shard
     if conj or neg:
         torch_internals.set_conj(tensor, conj)
@@ -159,7 +144,7 @@ def wrap(shard: Shard) -> Tensor:
 
 
 def is_inference(tensor: Tensor) -> bool:
-    with torch_internals.without_functions():  # That is several times as fast.
+    with without_functions():  # That is several times as fast.
         return tensor.is_inference()
 
 
@@ -174,14 +159,26 @@ def view(shard: Shard, base: Tensor) -> Tensor:
 def rebind(tensor: Tensor, shard: Shard, like: Tensor | None = None) -> None:
     """Give a tensor another shard. It becomes an inference tensor if `like`, by default itself, is one."""
     is_for_inference = is_inference(tensor if like is None else like)
-    with (
-        locally(),
-        torch.inference_mode(is_for_inference),
-        torch_internals.without_dispatch(),
-        torch_internals.skipping_signs(),
-    ):
+    with locally(), torch.inference_mode(is_for_inference), without_dispatch(), skipping_signs():
         torch_internals.DATA.__set__(tensor, wrap(shard))
     tensor._shard = shard
+
+
+def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Exchange two tensors, wherever they are referred to. `torch.utils.swap_tensors` refuses one that has views."""
+    torch_internals.swap_tensors(tensor, other)
+    tensor.__class__, other.__class__ = type(other), type(tensor)
+    tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+
+
+def hooks_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """Return autograd's hooks on a tensor. After an exchange, they run only if `set_hooks` registers them again."""
+    return {name: hooks for name in torch_internals.HOOKS if (hooks := getattr(tensor, name)) is not None}
+
+
+def set_hooks(tensor: torch.Tensor, hooks: dict[str, Any]) -> None:
+    for name, registered in hooks.items():
+        setattr(tensor, name, registered)
 
 
 def zeros_for(value: Any) -> Any:
@@ -194,10 +191,10 @@ def zeros_for(value: Any) -> Any:
         return tree_map(zeros, value)
 
 
-def issue_call(
-    mesh_stream: MeshStream, site: int, function: Callable[..., Any], args: Any, result: Shard, name: str, *raw: Raw
-) -> None:
+def made_by(mesh_stream: MeshStream, name: str, meta: Meta, function: Any, args: Any, *raw: Raw) -> Tensor:
     """Have each rank make a shard from arguments that hold no tensor."""
-    call = Call(name, Packer((function, args, {})).data, specs=(result.meta.spec,), raw=raw, effect=Effect.READS)
+    result = Shard(meta, mesh_stream)
+    call = Call(name, Packer((function, args, {})).data, specs=(meta.spec,), raw=raw, effect=Effect.READS)
     mesh_stream.engine.room -= sum(map(len, raw)) // 4096
-    mesh_stream.engine.issue(CALL, mesh_stream, site, (), [result], (), call)
+    mesh_stream.issue(CALL, (), [result], (), call)
+    return wrap(result)

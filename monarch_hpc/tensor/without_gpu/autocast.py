@@ -22,17 +22,16 @@ from weakref import WeakKeyDictionary
 import torch
 
 from monarch_hpc import torch_internals
-from monarch_hpc.tensor.base.patches import while_active, while_running
+from monarch_hpc.tensor.base.active import active
+from monarch_hpc.tensor.base.patches import Changes, wrapping
 from monarch_hpc.tensor.commands import op_named
-from monarch_hpc.tensor.dispatch import activation
-from monarch_hpc.tensor.engine.client import active
-from monarch_hpc.tensor.engine.shape_cache import CUDA
 from monarch_hpc.tensor.values.tensor import Tensor
-from monarch_hpc.torch_internals import tree_any_only, tree_map_only
+from monarch_hpc.torch_internals import SpareKey, is_view, make_wrapper, tree_any_only, tree_map_only
 
 _RNNS = [f"aten.{kind}.{form}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
 _set_enabled = torch.set_autocast_enabled
-_asked: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # Each context's `enabled`, as its maker gave it.
+# The `enabled` that each context and `GradScaler` was made with. With no GPU, torch keeps no trace of it.
+made_enabled: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
 class _AutocastState(threading.local):
@@ -50,7 +49,7 @@ class _CastProbe(torch.Tensor):
 
     @staticmethod
     def of(real: Tensor, dtype: torch.dtype | None = None) -> _CastProbe:
-        probe = torch_internals.make_wrapper(_CastProbe, real.shape, dtype=dtype or real.dtype, device=real.device)
+        probe = make_wrapper(_CastProbe, real.shape, dtype=dtype or real.dtype, device=real.device)
         probe.source = real
         return probe
 
@@ -66,12 +65,7 @@ class _Reached(Exception):
 
 
 def _to(tensor: Any, dtype: torch.dtype) -> Any:
-    is_weight = (
-        tensor.dtype is torch.float32
-        and tensor.requires_grad
-        and tensor.is_leaf
-        and not torch_internals.is_view(tensor)
-    )
+    is_weight = tensor.dtype is torch.float32 and tensor.requires_grad and tensor.is_leaf and not is_view(tensor)
     if not (is_weight and torch.is_autocast_cache_enabled() and _state.entered):
         return tensor.to(dtype)
     key = (id(tensor), dtype, torch.is_grad_enabled())
@@ -111,19 +105,17 @@ def _kernel(cast: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @functools.cache
-def _key() -> torch_internals.SpareKey:
+def _key() -> SpareKey:
     casts = dict.fromkeys(torch_internals.aten_ops_with_kernel("AutocastCUDA"), _cast_as_torch)
     casts |= dict.fromkeys(map(op_named, _RNNS), _cast_as_cudnn)
-    return torch_internals.SpareKey(
-        "AutocastIPU", {op: functools.partial(_kernel, cast, op) for op, cast in casts.items()}
-    )
+    return SpareKey("AutocastIPU", {op: functools.partial(_kernel, cast, op) for op, cast in casts.items()})
 
 
 def _wanted() -> bool | None:
     """Say whether the innermost CUDA context was made to cast, or None if it was made before the engine started."""
     for context in reversed(_state.entered):
         if context.device == "cuda":
-            return _asked.get(context)
+            return made_enabled.get(context)
     torch.autocast_increment_nesting()
     unseen = torch.autocast_decrement_nesting() - len(_state.entered)
     return None if unseen > torch.is_autocast_enabled("cpu") else False
@@ -163,7 +155,7 @@ def _noting(construct: Any) -> Any:
     ) -> None:
         is_ours = device_type == "cuda" and active.mesh is not None
         construct(self, device_type, dtype, False if is_ours else enabled, *args, **named)
-        _asked[self] = enabled
+        made_enabled[self] = enabled
 
     return __init__
 
@@ -179,8 +171,8 @@ def _decorates_as_disabled(function: Any) -> bool:
 def _entering(enter: Any) -> Any:
     @functools.wraps(enter)
     def __enter__(self: Any) -> Any:
-        if self not in _asked and _decorates_as_disabled(sys._getframe(1).f_locals.get("func")):
-            _asked[self] = False
+        if self not in made_enabled and _decorates_as_disabled(sys._getframe(1).f_locals.get("func")):
+            made_enabled[self] = False
         result = enter(self)
         _state.entered.append(self)
         _switch_on()
@@ -212,10 +204,15 @@ def _followed_by(step: Any, original: Any) -> Any:
     return both
 
 
-if CUDA.type == "meta":
-    activation.per_thread.append(_under_a_mesh)
-    while_running.wrap(torch.autocast, "__init__", _noting)
-    while_running.wrap(torch.autocast, "__enter__", _entering)
-    while_running.wrap(torch.autocast, "__exit__", _exiting)
-    while_active.wrap(torch, "set_autocast_enabled", functools.partial(_followed_by, _route))
-    while_active.wrap(torch, "clear_autocast_cache", functools.partial(_followed_by, lambda: _state.weights.clear()))
+CHANGES = Changes(
+    per_thread=_under_a_mesh,
+    while_active=[
+        wrapping(torch, "set_autocast_enabled", _followed_by, _route),
+        wrapping(torch, "clear_autocast_cache", _followed_by, lambda: _state.weights.clear()),
+    ],
+    while_running=[
+        wrapping(torch.autocast, "__init__", _noting),
+        wrapping(torch.autocast, "__enter__", _entering),
+        wrapping(torch.autocast, "__exit__", _exiting),
+    ],
+)

@@ -1,9 +1,8 @@
-"""What a script that has no GPU needs to use the workers'. Its side of a CUDA tensor is on the meta device."""
+"""Calls that name a GPU or ask for a tensor's device, for a script that has none."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,26 +11,16 @@ import torch
 
 from monarch_hpc import torch_internals
 from monarch_hpc.extension.system import frames
-from monarch_hpc.tensor.base.patches import while_active, while_running
+from monarch_hpc.tensor.base.active import active
+from monarch_hpc.tensor.base.patches import Changes, routing
 from monarch_hpc.tensor.dispatch import activation
-from monarch_hpc.tensor.engine.client import active
-from monarch_hpc.tensor.engine.shape_cache import CUDA
-from monarch_hpc.tensor.rewrites import (
-    composites,  # noqa: F401
-    cuda_calls,  # noqa: F401
-    encoders,  # noqa: F401
-)
+from monarch_hpc.tensor.engine.fakes import CUDA
 from monarch_hpc.tensor.values.tensor import Tensor
-from monarch_hpc.tensor.without_gpu import (
-    autocast,  # noqa: F401
-    scaling,  # noqa: F401
-    swapping,  # noqa: F401
-)
 
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 _INDICES = (torch.Tensor.get_device, torch.get_device)
-_ABOUT_DEVICES = {torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.type, torch.Tensor.new_tensor, *_INDEXING, *_INDICES}
-_ABOUT_DEVICES.add(torch_internals.can_swap_data)
+_PLACING = (torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.type, torch.Tensor.new_tensor)
+_ABOUT_DEVICES = {*_PLACING, *_INDEXING, *_INDICES, torch_internals.can_swap_data}
 
 
 def _stand_in(device: Any) -> Any:
@@ -41,7 +30,7 @@ def _stand_in(device: Any) -> Any:
     return CUDA if kind == "cuda" or type(device) is int else device
 
 
-def rewrite(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+def _rewrite(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     """Rewrite a call that would make torch look for a GPU in this process."""
     if active.mesh is None and not (args and type(args[0]) is Tensor):
         return function, args, kwargs
@@ -84,7 +73,7 @@ def _type(tensor: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
 
 def _rewriting_inside(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Hooks, and the second run of a checkpointed function, need the same rewrites as the forward pass."""
-    with contextlib.nullcontext() if active.mesh is None else activation._CALLING:
+    with contextlib.nullcontext() if active.mesh is None else activation.CALLING:
         return run(*args, **kwargs)
 
 
@@ -116,12 +105,14 @@ def _device_of(tensor: Any) -> torch.device:
 
 def _rewrite_if_needed(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     if kwargs or function in _ABOUT_DEVICES or torch_internals.default_device_for(function):
-        return rewrite(function, args, dict(kwargs or {}))
+        return _rewrite(function, args, dict(kwargs or {}))
     return function, args, kwargs
 
 
-if CUDA.type == "meta":
-    Tensor.device = property(_device_of)  # type: ignore[assignment,method-assign]
-    activation.add_rewrite(_rewrite_if_needed, _ABOUT_DEVICES)
-    while_running.wrap(*torch_internals.BACKWARD, lambda run: functools.partial(_rewriting_inside, run))
-    while_active.wrap(*torch_internals.GROUP_BY_DEVICE, lambda group: functools.partial(_grouped, group))
+CHANGES = Changes(
+    methods={"device": property(_device_of)},
+    rewrite=_rewrite_if_needed,
+    rewritten=_ABOUT_DEVICES,
+    while_active=[routing(*torch_internals.GROUP_BY_DEVICE, _grouped)],
+    while_running=[routing(*torch_internals.BACKWARD, _rewriting_inside)],
+)

@@ -5,17 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 from typing import Any
-from weakref import WeakSet
 
 from torch.amp import GradScaler
 
-from monarch_hpc.tensor.base.patches import while_running
-from monarch_hpc.tensor.engine.client import active
-from monarch_hpc.tensor.engine.shape_cache import CUDA
+from monarch_hpc.tensor.base.active import active
+from monarch_hpc.tensor.base.patches import Changes, wrapping
 from monarch_hpc.tensor.values.tensor import Tensor
+from monarch_hpc.tensor.without_gpu.autocast import made_enabled
 from monarch_hpc.torch_internals import tree_any_only
-
-_off_by_choice: WeakSet[GradScaler] = WeakSet()
 
 
 def _constructing(construct: Any) -> Any:
@@ -23,8 +20,7 @@ def _constructing(construct: Any) -> Any:
     def __init__(self: GradScaler, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(construct).bind(self, *args, **kwargs)
         given.apply_defaults()
-        if not given.arguments["enabled"]:
-            _off_by_choice.add(self)
+        made_enabled[self] = given.arguments["enabled"]
         if active.mesh is None or given.arguments["device"] != "cuda":
             return construct(self, *args, **kwargs)
         construct(**{**given.arguments, "device": "cpu"})
@@ -36,7 +32,7 @@ def _constructing(construct: Any) -> Any:
 def _checking(scale: Any) -> Any:
     @functools.wraps(scale)
     def checked(self: GradScaler, outputs: Any) -> Any:
-        may_be_lost = not self.is_enabled() and self._device == "cuda" and self not in _off_by_choice
+        may_be_lost = not self.is_enabled() and self._device == "cuda" and made_enabled.get(self, True)
         if may_be_lost and tree_any_only(Tensor, lambda tensor: tensor.is_cuda, outputs):
             raise RuntimeError(
                 "This GradScaler was made outside the mesh, where torch switches it off in a script with no GPU. Make "
@@ -47,6 +43,6 @@ def _checking(scale: Any) -> Any:
     return checked
 
 
-if CUDA.type == "meta":
-    while_running.wrap(GradScaler, "__init__", _constructing)
-    while_running.wrap(GradScaler, "scale", _checking)
+CHANGES = Changes(
+    while_running=[wrapping(GradScaler, "__init__", _constructing), wrapping(GradScaler, "scale", _checking)]
+)

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 
 from monarch_hpc import torch_internals
-from monarch_hpc.tensor.engine.shape_cache import CUDA, locally
-from monarch_hpc.tensor.values.tensor import Tensor, wrap
+from monarch_hpc.tensor.base.active import locally
+from monarch_hpc.tensor.base.patches import Changes
+from monarch_hpc.tensor.engine.shards import shard_of
+from monarch_hpc.tensor.values.tensor import Tensor, hooks_of, set_hooks, wrap
 
 _DATA = vars(Tensor)["data"]
 
@@ -23,14 +25,11 @@ def _set_data(tensor: Any, value: Any) -> None:
     if (grad := tensor.grad) is not None:  # Torch takes no gradient of another kind than its tensor.
         grad.data = grad.detach().to(value)
     with locally(), torch.inference_mode(value.is_inference()):
-        hooks = {name: getattr(tensor, name) for name in torch_internals.HOOKS}
-        other: Any = wrap(value._shard).requires_grad_(tensor.requires_grad)
+        hooks = hooks_of(tensor)
+        other: Any = wrap(shard_of(value)).requires_grad_(tensor.requires_grad)
         torch_internals.swap_tensors(tensor, other)
-        tensor._shard, other._shard, tensor.grad = value._shard, tensor._shard, grad
-        for name, registered in hooks.items():
-            if registered is not None:
-                setattr(tensor, name, registered)
+        tensor._shard, other._shard, tensor.grad = shard_of(value), shard_of(tensor), grad
+        set_hooks(tensor, hooks)
 
 
-if CUDA.type == "meta":
-    Tensor.data = _DATA.setter(_set_data)  # type: ignore[method-assign]
+CHANGES = Changes(methods={"data": _DATA.setter(_set_data)})

@@ -12,19 +12,19 @@ from typing import Any
 
 import torch
 
-from monarch_hpc import torch_internals
 from monarch_hpc.extension import running
 from monarch_hpc.extension.libraries import once_cuda_runs, select_gpu
 from monarch_hpc.extension.system import frames
 from monarch_hpc.extension.text import format_exception
 from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor import payload
+from monarch_hpc.tensor.base.active import active
 from monarch_hpc.tensor.commands import Call, Command, Failure, Ref, Spec, leaves, peers, place_in, prepare
-from monarch_hpc.tensor.engine.client import active
 from monarch_hpc.tensor.worker import collectives
 from monarch_hpc.tensor.worker.groups import GroupRegistry, PeerLost, RankGroup
 from monarch_hpc.tensor.worker.nccl import Turn
-from monarch_hpc.torch_internals import tree_leaves
+from monarch_hpc.tensor.worker.shared import Handoff
+from monarch_hpc.torch_internals import is_view, tree_leaves
 
 _MOST_FAILURES = 256
 _DEATH_NOTICE = 2  # Seconds by which a broken connection may precede the news of its cause.
@@ -43,22 +43,6 @@ class Inherited(Exception):
     def __init__(self, failure: Failure) -> None:
         super().__init__()
         self.failure = failure
-
-
-class Handoff:
-    """One value from one thread to another, whose CUDA stream then waits for the giver's."""
-
-    def __init__(self) -> None:
-        self._box: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
-
-    def give(self, value: Any) -> None:
-        self._box.put((value, torch.cuda.current_stream().record_event() if torch.cuda.is_initialized() else None))
-
-    def take(self) -> Any:
-        value, event = self._box.get()
-        if event:
-            event.wait()
-        return value
 
 
 class Shards:
@@ -201,7 +185,7 @@ class StreamExecutor:
         for ref, tensor, spec in zip(outputs, made, recipe.specs, strict=True):
             if tensor is not None and tensor.dtype is not spec.dtype and "backward" in recipe.name:
                 tensor = tensor.to(spec.dtype)  # Autograd would, had the prediction not hidden the difference.
-            if tensor is not None and tensor.stride() != spec.strides and not torch_internals.is_view(tensor):
+            if tensor is not None and tensor.stride() != spec.strides and not is_view(tensor):
                 tensor = _laid_out(tensor, spec)
             self.shards.values[ref] = tensor
 

@@ -17,6 +17,7 @@ from monarch_hpc import torch_internals
 from monarch_hpc.extension.futures import Future, wait, wait_all
 from monarch_hpc.spmd.hosting import served_ip
 from monarch_hpc.tensor.worker import nccl
+from monarch_hpc.torch_internals import add_backend, idle_backend, new_gloo
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _NO_TIMEOUT = timedelta(days=20)  # A peer may be slow. The controller tells us if it is dead.
@@ -112,9 +113,7 @@ class RankGroup:
         size = len(self.members)
         if self._gloo is None:
             self._meet("gloo")
-            self._gloo = torch_internals.new_gloo(
-                self._store, self.index, size, _device(), _CONNECT_TIMEOUT, _NO_TIMEOUT
-            )
+            self._gloo = new_gloo(self._store, self.index, size, _device(), _CONNECT_TIMEOUT, _NO_TIMEOUT)
             self.check()
         if device == "cuda" and self._nccl is None:
             self._meet("nccl")
@@ -199,7 +198,7 @@ class GroupRegistry:
             world.default_pg = self._enter(self._default, "undefined", range(len(self._ranks)))
         group = _Wrapper(members.index(self.rank), len(members))
         for device, (kind, backend) in backends.items():
-            torch_internals.add_backend(group, device, kind, backend)
+            add_backend(group, device, kind, backend)
         return self._enter(group, "nccl" if "cuda" in backends else "gloo", map(self._ranks.index, members))
 
     def _enter(self, group: dist.ProcessGroup, backend: str, ranks: Any) -> dist.ProcessGroup:
@@ -218,7 +217,7 @@ class GroupRegistry:
 
     def idle_group(self, members: tuple[int, ...]) -> dist.ProcessGroup:
         """Return a group whose collectives do nothing."""
-        fake = torch_internals.idle_backend(members.index(self.rank), len(members))
+        fake = idle_backend(members.index(self.rank), len(members))
         return self.register(dict.fromkeys(("cpu", "cuda"), (_TYPES.CUSTOM, fake)), members)
 
     def close(self, is_idle: bool) -> None:

@@ -17,9 +17,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from monarch_hpc.tensor.worker import shared
+
 # Torch reads these as it makes a group. By default its watchdog ends the process at an error, and polls the store.
 _SETTINGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
-_making = threading.Lock()
 
 
 @functools.cache
@@ -32,7 +33,7 @@ def new_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> 
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
     options.config.blocking = int(torch.cuda.nccl.version()[:2] == (2, 26))  # That release can hang otherwise.
-    with _making:
+    with shared.state.lock:
         before = {name: os.environ.get(name) for name in _SETTINGS}
         os.environ.update(_SETTINGS)
         try:

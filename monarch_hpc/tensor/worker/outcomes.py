@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from monarch_hpc import torch_internals
-from monarch_hpc.tensor.commands import Ref, Spec
-from monarch_hpc.tensor.engine import shape_cache
-from monarch_hpc.tensor.engine.client import active
+from monarch_hpc.tensor.base.active import active
+from monarch_hpc.tensor.commands import Ref, Spec, describe
 from monarch_hpc.tensor.payload import Packer, unpack
+from monarch_hpc.torch_internals import aten_ops_with_kernel
 
 _aten = torch.ops.aten
 _READING = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
@@ -70,10 +70,7 @@ def agreed(name: str, outcomes: list[CallOutcome]) -> CallOutcome:
 @functools.cache
 def _watch() -> torch_internals.OpWatcher:
     """It sees the ops that turn values into shapes or Python numbers, and those that bring in data from outside."""
-    ops = {
-        *torch_internals.aten_ops_with_kernel("CPU"),
-        *torch_internals.aten_ops_with_kernel("CompositeExplicitAutograd"),
-    }
+    ops = {*aten_ops_with_kernel("CPU"), *aten_ops_with_kernel("CompositeExplicitAutograd")}
     ops = {op for op in ops if not _READING.isdisjoint(op.tags) or op.overloadpacket in (_aten.set_, _aten.lift_fresh)}
     return torch_internals.OpWatcher(ops)
 
@@ -108,7 +105,7 @@ def observe(
     reshaped = [index for index, tensor in enumerate(inputs) if _place(tensor) != _place(before[index])]
     mutated = [index for index, tensor in enumerate(inputs) if version_of(tensor) != versions[index]]
     made += [inputs[index] for index in reshaped]
-    return made, CallOutcome(shape_cache.describe(made, before), mutated, reshaped, skeleton, any(reads))
+    return made, CallOutcome(describe(made, before), mutated, reshaped, skeleton, any(reads))
 
 
 def _place(tensor: torch.Tensor) -> Any:

@@ -15,20 +15,13 @@ from monarch_hpc.extension.libraries import own_gpu
 from monarch_hpc.extension.process import is_controller
 from monarch_hpc.shape import Shape
 from monarch_hpc.tensor import commands as kinds
-from monarch_hpc.tensor.base import flags
 from monarch_hpc.tensor.commands import Command, Failure, MeshStreamId, Recording, place_in
-from monarch_hpc.tensor.worker import nccl
-from monarch_hpc.tensor.worker.executor import Handoff, Inherited, Shards, StreamExecutor
+from monarch_hpc.tensor.worker import nccl, shared
+from monarch_hpc.tensor.worker.executor import Inherited, Shards, StreamExecutor
 from monarch_hpc.tensor.worker.groups import GroupRegistry
+from monarch_hpc.tensor.worker.shared import Handoff
 
 _STOP_TIMEOUT = 1
-
-
-class Slot:
-    """Where a stream and an actor of this proc meet, to pass tensors there and back."""
-
-    def __init__(self) -> None:
-        self.out, self.back = Handoff(), Handoff()
 
 
 class StreamBarrier:
@@ -49,14 +42,7 @@ class StreamBarrier:
     def wait(self, executor: StreamExecutor) -> None:
         while not self._over.wait(_STOP_TIMEOUT / 10) and not executor.is_stopped:
             pass
-        flags.apply_to_thread()
-
-
-_slots: dict[tuple[str, int, int], Slot] = {}
-
-
-def slot_for(engine_id: str, rank: int, ticket: int) -> Slot:
-    return _slots.setdefault((engine_id, rank, ticket), Slot())
+        shared.apply_thread_flags()
 
 
 class Worker(Actor):
@@ -92,7 +78,7 @@ class Worker(Actor):
         return self._peers.slice(**dict(zip(self._shape.labels, self._shape.ndslice.coordinates(rank), strict=True)))
 
     def _executor(self, mesh_stream: MeshStreamId) -> StreamExecutor | None:
-        """Return the stream of a mesh stream, if this rank is on its mesh."""
+        """Return what runs a stream of a mesh, if this rank is on that mesh."""
         if mesh_stream not in self._executor_of:
             mesh, number, name = mesh_stream
             is_member = place_in(mesh, self._rank) is not None
@@ -188,7 +174,7 @@ class Worker(Actor):
             self._work[executor].append(partial(StreamExecutor.transfer, command=command, steps=own))
 
     def _lend(self, command: Command, executor: StreamExecutor) -> None:
-        loan, slot = command[7], slot_for(self._id, self._rank, command[7].ticket)
+        loan, slot = command[7], shared.slot_for(self._id, self._rank, command[7].ticket)
         values = executor.attempt(command, lambda: self._shards.read(command[4]))
         slot.out.give(values)
 
@@ -211,8 +197,8 @@ class Worker(Actor):
     def end_loan(self, ticket: int, mesh_stream: MeshStreamId) -> None:
         """The actors have run, or never will."""
         if executor := self._executor(mesh_stream):
-            slot_for(self._id, self._rank, ticket).back.give(None)
-            executor.inbox.put([lambda _: _slots.pop((self._id, self._rank, ticket), None)])
+            shared.slot_for(self._id, self._rank, ticket).back.give(None)
+            executor.inbox.put([lambda _: shared.state.slots.pop((self._id, self._rank, ticket), None)])
 
     @endpoint(explicit_response_port=True, instrument=False)
     def fetch(self, port: Port[Any], command: Command) -> None:
@@ -227,14 +213,12 @@ class Worker(Actor):
     @endpoint(explicit_response_port=True, instrument=False)
     def catch_up(self, port: Port[Any], collect: bool) -> None:
         """Answer once each stream has run what it has been dealt, and `collect` the failures that began here."""
-        left, lock = [len(self._executors) + 1], threading.Lock()
+        left = itertools.count(len(self._executors), -1)
 
         def arrive(_: Any) -> None:
-            with lock:
-                left[0] -= 1
-                if not left[0]:
-                    new = self._shards.new_failures
-                    port.send([new.pop(0) for _ in range(len(new) * collect)])
+            if not next(left):
+                new = self._shards.new_failures
+                port.send([new.pop(0) for _ in range(len(new) * collect)])
 
         for executor in self._executors.values():
             executor.inbox.put([arrive])
@@ -274,7 +258,9 @@ class Worker(Actor):
         for executor in executors:
             executor.thread.join(_STOP_TIMEOUT / len(executors))
         self._registry.close(is_idle=not any(executor.thread.is_alive() for executor in executors))
-        for slot in [_slots.pop(key) for key in list(_slots) if key[:2] == (self._id, self._rank)]:
+        for slot in [
+            shared.state.slots.pop(key) for key in list(shared.state.slots) if key[:2] == (self._id, self._rank)
+        ]:
             slot.out.give(Failure(0, False, self._rank, 0, "The tensor engine has exited."))
             slot.back.give(None)
         self._shards.values.clear()

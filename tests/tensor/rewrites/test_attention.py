@@ -13,7 +13,6 @@ from torch.nn.functional import scaled_dot_product_attention as attention
 
 import monarch_hpc as monarch
 from monarch_hpc.builtins.random import set_manual_seed_remote
-from monarch_hpc.tensor.rewrites import attention_choice
 
 SQUARE = (1, 2, 16, 32)
 FLASH, EFFICIENT, CUDNN, MATH = "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH"
@@ -27,7 +26,7 @@ def engine():
 
 
 def have(*kernels):
-    attention_choice._answers.clear()
+    monarch.get_active_mesh().client.attention_kernels.clear()
     on_ranks(pretend.to_have_kernels, *kernels)
 
 

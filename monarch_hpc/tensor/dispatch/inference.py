@@ -1,28 +1,30 @@
-"""What an op returns, mutates and aliases: inferred once with fake tensors, and then looked up."""
+"""What an op returns, mutates and aliases, as a run on fake tensors tells it."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import logging
 import math
 import pickle
 import re
-import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import torch
 
-from monarch_hpc import torch_internals
-from monarch_hpc.extension.system import RLock
-from monarch_hpc.tensor.commands import Effect, Recipe, Spec, fill_both, leaves
-from monarch_hpc.torch_internals import fake_tensor, schema_of, tree_map_only
+from monarch_hpc.tensor.commands import Effect, Recipe, Spec, describe, fill_both, leaves
+from monarch_hpc.tensor.engine.fakes import CUDA, Meta, OutputMeta, fake_mode, faking, meta_of
+from monarch_hpc.torch_internals import (
+    OP_TYPES,
+    composite_kernel,
+    fake_tensor,
+    identity_of,
+    module_of,
+    schema_of,
+    suggest_memory_format,
+    tree_map_only,
+)
 
-# Without a GPU here, autograd aborts on a CUDA tensor. So the controller's side of one is on the meta device.
-CUDA = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("meta")
 _RECHECK_BYTES = 64 << 20
 _FILLS = ("fill_", "full", "full_like", "scalar_tensor", "masked_fill_")
 _UNSURE = (fake_tensor.DataDependentOutputException, fake_tensor.UnsupportedOperatorException)
@@ -36,82 +38,10 @@ _NORMS = re.compile("_?native_(batch|group|layer)_norm(_legit|_legit_no_training
 _PASSING_GRAD = re.compile("(.*fill|index_put|eq|ne|[lg][te]|_foreach_copy)_")
 _VALUE_OPS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
 
-_fake_lock = RLock()
-_thread = threading.local()
-
-
-class Meta:
-    """A `Spec` of which there is one instance, so that it hashes by identity. Get it from `meta_of`."""
-
-    __slots__ = ("__weakref__", "device", "spec")
-
-    def __init__(self, spec: Spec) -> None:
-        self.spec, self.device = spec, CUDA if spec.device == "cuda" else torch.device(spec.device)
-
-    def fake(self) -> torch.Tensor:
-        """Return a data-free tensor. Call it inside `faking`."""
-        count = self.spec.storage_bytes // self.spec.dtype.itemsize
-        tensor = self.spec.over(torch.empty(count, dtype=self.spec.dtype, device="meta"))
-        return fake_tensor.FakeTensor(fake_mode(), tensor, self.device)
-
-
-_metas: WeakValueDictionary[Spec, Meta] = WeakValueDictionary()
-
-
-def meta_of(spec: Spec) -> Meta:
-    return _metas.get(spec) or _metas.setdefault(spec, Meta(spec))
-
-
-@functools.cache
-def fake_mode() -> Any:
-    logging.getLogger(fake_tensor.__name__).addFilter(lambda _: not is_faking())  # It logs each error that it raises.
-    mode = fake_tensor.FakeTensorMode()
-    mode.cache_enabled = False
-    return mode
-
-
-@contextlib.contextmanager
-def locally() -> Iterator[None]:
-    """Make torch act as if no mesh were active."""
-    with torch_internals.without_dispatch_modes(), torch_internals.without_functions():
-        yield
-
-
-@contextlib.contextmanager
-def faking() -> Iterator[None]:
-    before = is_faking()
-    try:
-        _thread.is_faking = True
-        with _fake_lock, locally():
-            yield
-    finally:
-        _thread.is_faking = before
-
-
-def is_faking() -> bool:
-    return getattr(_thread, "is_faking", False)
-
-
-class OutputMeta(NamedTuple):
-    meta: Meta
-    source: int  # Among the inputs and then the outputs, the one whose storage it shares; or -1.
-
-
-def describe(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[tuple[Spec, int]]:
-    """Return the spec and the source, as in `OutputMeta`, of each output."""
-    first: dict[int, int] = {}
-    for index, tensor in enumerate(inputs):
-        first.setdefault(torch_internals.identity_of(tensor.untyped_storage()), index)
-    found = []
-    for index, tensor in enumerate(outputs, len(inputs)):
-        spec, source = Spec.of(tensor), first.setdefault(torch_internals.identity_of(tensor.untyped_storage()), index)
-        found.append((spec, -1 if source == index else source))
-    return found
-
 
 class OpFacts:
     def __init__(self, op: Any) -> None:
-        if not isinstance(op, torch_internals.OP_TYPES):
+        if not isinstance(op, OP_TYPES):
             raise NotImplementedError(f"A mesh cannot run the operator {op}. Call it inside a remote() function.")
         self.op, self.name = op, schema_of(op).name.partition("::")[2]
         # The values of its numbers do not change its result's shape, so they need not be in the key of a plan.
@@ -123,7 +53,7 @@ class OpFacts:
         self.may_count = self.name in ("add_", "_foreach_add_")
         self.counts_writes = self.name.startswith("_foreach_")  # Their kernels do, where others leave it to autograd.
         self.passes_grad = bool(_PASSING_GRAD.fullmatch(self.name))
-        self.composite = torch_internals.composite_kernel(op)
+        self.composite = composite_kernel(op)
         self.reads_grad_mode = self.name in ("mkldnn_rnn_layer", "lstm")  # It picks their kernel.
         self.is_special = (
             self.gives_value
@@ -209,7 +139,7 @@ def _may_order_otherwise(facts: OpFacts, inputs: list[torch.Tensor], result: Any
 
 def _as_cudnn_lays_out(result: Any, operands: list[torch.Tensor]) -> Any:
     """On the meta device, a convolution forgets that its input or its weight has its channels last."""
-    layouts = set(map(torch_internals.suggest_memory_format, operands)) - {torch.contiguous_format}
+    layouts = set(map(suggest_memory_format, operands)) - {torch.contiguous_format}
     if not layouts or operands[0].dtype is torch.float64 or not torch.backends.cudnn.enabled:
         return result
     layout = layouts.pop()
@@ -291,14 +221,10 @@ def _plan(
             picks.append(index)
             made.append(leaf)
     found = describe(made, inputs)
+    storages = list(map(identity_of, before))
     for index in changing:
-        storage = torch_internals.identity_of(inputs[index].untyped_storage())
-        found.append(
-            (
-                Spec.of(inputs[index]),
-                next((i for i, s in enumerate(before) if torch_internals.identity_of(s) == storage), -1),
-            )
-        )
+        storage = identity_of(inputs[index].untyped_storage())
+        found.append((Spec.of(inputs[index]), storages.index(storage) if storage in storages else -1))
     specs = tuple(spec for spec, _ in found)
 
     def template(value: Any) -> Any:
@@ -339,7 +265,7 @@ def _effect(facts: OpFacts, named: dict[str, Any], metas: list[Meta], made: list
 
 def _module_of(op: Any) -> str:
     """An extension's ops are usually in a namespace with the name of its package."""
-    return torch_internals.module_of(op) or op.namespace
+    return module_of(op) or op.namespace
 
 
 def on_worker(value: Any) -> Any:
