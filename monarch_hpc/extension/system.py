@@ -1,6 +1,6 @@
 """The operating system and the interpreter.
 
-`frames` says whose a frame, a file or a module is. `libc` is the C library. `WARNINGS` are the signals that SLURM may
+`frames` says whose a frame, a file or a module is. `LIBC` is the C library. `WARNINGS` are the signals that SLURM may
 send to every process of a job, and `PYTHON_VARIABLE` names the interpreter of a daemon's procs. With the event
 `was_abrupt` set, the script's end waits for no running call.
 """

@@ -52,6 +52,7 @@ def as_sent(entry: Entry, last_piece: bytes) -> Entry:
 
 
 def _digest_of_file(path: str, version: tuple[int, int, int]) -> str:
+    """`version` is its size and its two times, by which the cache below tells that it has changed."""
     fd = os.open(path, os.O_RDONLY)  # A file object would take as long again.
     try:
         return _digest(os.read(fd, version[0]))

@@ -1,8 +1,8 @@
 """Remote memory without RDMA hardware.
 
-A `BufferServer` in the owner's proc serves the memory while the owning actor does whatever it does. Large
-transfers go from the memory straight into a plain connection, or on one host straight into the reader's memory. Small
-ones, and those that a firewall stops, go as calls.
+A `BufferServer` in the owner's proc serves the memory while the owning actor does whatever it does. Large transfers go
+from the memory straight into a plain connection, or on one host straight into the reader's memory. Small ones, and
+those that a firewall stops, go as calls.
 """
 
 from __future__ import annotations
