@@ -15,7 +15,7 @@ from typing import Any
 
 from monarch_hpc.runtime.base.frames import belongs_to, function_in, is_installed, is_ours
 from monarch_hpc.runtime.base.future import Future
-from monarch_hpc.runtime.execution.loops import Place, place_of
+from monarch_hpc.runtime.execution.tasks.loops import Place, place_of
 
 _WAITS = {("locks.py", "wait"), ("locks.py", "acquire"), ("queues.py", "get"), ("queues.py", "put")}
 _FOR_EVER = re.compile(r"await [\w.()]*\b(Future|create_future)\(\)")
