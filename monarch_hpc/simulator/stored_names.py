@@ -13,6 +13,8 @@ import pickletools
 import struct
 from collections.abc import Mapping
 
+import torch
+
 _FOLDERS = {
     "api": ("gradients", "mesh", "opaque", "remote", "streams", "surroundings"),
     "compile": ("compiling", "recording"),
@@ -24,11 +26,17 @@ _FRAME = struct.Struct("<Q")  # The length of one, in a pickle.
 _PACKAGE = "monarch_hpc.tensor"
 _CURRENT = {f"{_PACKAGE}.{name}": f"{_PACKAGE}.{folder}.{name}" for folder in _FOLDERS for name in _FOLDERS[folder]}
 _STORED = {current: stored for stored, current in _CURRENT.items()}
+_FIRST_RELEASE = {f"{_PACKAGE}.dispatch": __name__}
+
+
+def _from_bytes(dtype: torch.dtype, size: tuple[int, ...], data: bytearray) -> torch.Tensor:
+    """In the histories of the first release, `torch.tensor` is a call of this."""
+    return torch.frombuffer(data, dtype=dtype).view(size).clone() if data else torch.empty(size, dtype=dtype)
 
 
 def for_loading(payload: bytes) -> bytes:
     """Return a payload of any release with the modules under their current names."""
-    return _renamed(payload, _CURRENT)
+    return _renamed(payload, _CURRENT | _FIRST_RELEASE)
 
 
 @functools.lru_cache(256)

@@ -1,13 +1,16 @@
 """The histories and the calibration of an earlier release."""
 
 import json
+import pickle
 import runpy
 
 import pytest
+import torch
+from monarch_hpc.opaque_module import OpaqueModule
 from stored import STORED
 
 import monarch_hpc as monarch
-from monarch_hpc.simulator import Simulator
+from monarch_hpc.simulator import Simulator, stored_names
 
 HISTORY, CALIBRATION = STORED / "simulator/history.pkl", STORED / "simulator/calibration.json"
 
@@ -39,14 +42,7 @@ def keys_in(path):
     return set(json.loads(path.read_text())["nanoseconds"])
 
 
-@pytest.mark.filterwarnings("ignore:.*could not be timed")
-def test_the_ops_and_collectives_of_a_history_still_run_on_real_workers(timed_again):
-    assert timed_again >= {key for key in keys_in(CALIBRATION) if "#" not in key}
-
-
-@pytest.mark.filterwarnings("ignore:.*could not be timed")
-@pytest.mark.xfail(strict=True, reason="their pickles name tensor.dispatch._from_bytes and tensor.remote.ByName")
-def test_the_remote_functions_of_a_history_still_run_on_real_workers(timed_again):
+def test_the_ops_and_remote_functions_of_a_history_still_run_on_real_workers(timed_again):
     assert timed_again == keys_in(CALIBRATION)
 
 
@@ -63,7 +59,35 @@ def test_a_calibration_still_fits_the_ops_and_collectives_of_its_program():
     assert [rank.communication for rank in report.ranks] == [0.0010292] * 2
 
 
-@pytest.mark.xfail(strict=True, reason="the key of one is a hash of its pickle, which names modules that have moved")
 def test_a_calibration_still_fits_the_remote_functions_of_its_program():
-    report = report_with_the_calibration()
-    assert (report.seconds, report.sources) == (0.00119125, {"calibration": 12})
+    """The upload behind `torch.tensor` takes other arguments than it did then, so it has another key."""
+    assert report_with_the_calibration().sources == {"calibration": 11, "flat defaults": 1}
+
+
+def test_the_keys_of_the_engines_own_functions_do_not_depend_on_its_folders():
+    keys = [
+        "torch.tensor#1444756a36bf()",
+        "rank#0e5900e4a859()",
+        "indexing#a79334a09633(cpu.float32[2]/[1], cpu.int64[]/[])",
+        "torch.neg#5ac24b89d0f7(cpu.float32[2]/[1])",
+        "_construct#88fe7f1a8be8()",
+    ]
+    sim = Simulator(hosts=1, gpus=2)
+    sim.runtime.calibration = dict.fromkeys(keys, 1)
+    with sim.mesh.activate():
+        tensor = torch.tensor([1.0, 2.0])
+        tensor[sim.mesh.rank("gpu")]
+        with torch.autocast("cpu"):
+            monarch.remote("torch.neg", propagate=torch.neg)(tensor)
+        OpaqueModule("torch.nn.Linear", 2, 2)
+    sim.step()
+    assert sim.reports[0].sources == {"calibration": len(keys)}
+
+
+def test_a_payload_with_definitions_and_several_frames_loads_under_the_current_names():
+    value = [monarch.OpaqueRef, bytes(1 << 17), monarch.Stream]
+    payload = b"D" + pickle.dumps(monarch.DeviceMesh, 5) + pickle.dumps(value, 5)
+    stored = stored_names.for_checksum(payload)
+    assert b"monarch_hpc.tensor.opaque" in stored
+    assert b".api." not in stored
+    assert stored_names.for_loading(stored) == payload

@@ -35,7 +35,8 @@ class _CallSites:
         for _ in _DEPTH:
             if frame is None:
                 break
-            key += (id(frame.f_code), frame.f_lasti)
+            key.append(id(frame.f_code))
+            key.append(frame.f_lasti)
             frame = frame.f_back
         return self._numbers.get(whole := tuple(key)) or self._remember(whole, sys._getframe(2))
 

@@ -9,8 +9,8 @@ import torch
 from torch.overrides import enable_reentrant_dispatch
 
 from monarch_hpc import torch_internals
-from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.base.active import active
+from monarch_hpc.tensor.base.call_sites import here, in_codec
 from monarch_hpc.tensor.base.patches import Changes
 from monarch_hpc.tensor.commands import OP, Effect, fill
 from monarch_hpc.tensor.dispatch import waiting
@@ -31,14 +31,14 @@ from monarch_hpc.torch_internals import tree_map_only
 
 _COPIES = torch.ops.aten.copy_.default, torch.ops.aten.fill_.Tensor
 _VIEW_AS_DTYPE = torch.ops.aten.view.dtype  # Unlike other views, it is an inference tensor as a new one would be.
-_default_dtype, _here = torch.get_default_dtype, call_sites.here
+_default_dtype = torch.get_default_dtype
 
 
 def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """Issue one op. This is the hot path, and has the signature of `__torch_dispatch__`."""
     facts = op_facts.get(id(op)) or op_facts.setdefault(id(op), OpFacts(op))
-    site = _here()
-    if Tensor not in types and (active.mesh is None or site in call_sites.in_codec):
+    site = here()
+    if Tensor not in types and (active.mesh is None or site in in_codec):
         return op(*args, **(kwargs or {}))
     if facts.is_special:
         return _special(facts, site, args, kwargs or {})

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _NO_MESH = (
     "Ops and remote functions with no distributed tensor require an active device mesh. Use `with mesh.activate():`."
 )
+_EFFECTS = {kinds.LEND: Effect.FLAGS, kinds.REPLAY: Effect.FLAGS}
 new_number = itertools.count(1).__next__
 
 # The record behind a `Tensor`, and its parts. The path of an op reads the attribute itself, which is faster.
@@ -43,13 +44,7 @@ class MeshStream:
         self, kind: int, inputs: Sequence[Shard], outputs: Sequence[Shard], mutated: Sequence[Shard], detail: Any
     ) -> None:
         """Queue a command other than an op, with the stack of the caller."""
-        effect = (
-            detail.effect
-            if kind == kinds.CALL
-            else Effect.FLAGS
-            if kind in (kinds.LEND, kinds.REPLAY)
-            else Effect.READS
-        )
+        effect = detail.effect if kind == kinds.CALL else _EFFECTS.get(kind, Effect.READS)
         self.engine.issue(kind, self, call_sites.here(), inputs, outputs, mutated, detail, effect)
 
     def ask(self, inputs: Sequence[Shard], call: Call, guess: Callable[[], Any]) -> Future[list[Any]]:

@@ -21,6 +21,7 @@ from monarch_hpc.tensor.engine.shards import active_mesh_stream, aliases_of, spe
 from monarch_hpc.tensor.rewrites import derivatives, indexing, sequences, unsplit
 from monarch_hpc.tensor.values import local, origins
 from monarch_hpc.tensor.values.tensor import Tensor, become
+from monarch_hpc.torch_internals import default_device_for
 
 _META = torch.device("meta")
 _REQUIRES_GRAD: Any = torch.Tensor.requires_grad  # Its descriptor.
@@ -113,7 +114,7 @@ def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     if args and nn.parameter.is_lazy(args[0]):  # It has no data either.
         return functools.partial(_in_script, args[0].__torch_function__, function, (), args, named), (), None
     if (device := named.get("device")) is None:
-        device = torch_internals.default_device_for(function)
+        device = default_device_for(function)
     if function is torch.Tensor.to and len(args) > 1 and isinstance(args[1], str | torch.device):
         device = args[1]
     subject = first if args else named.get("tensor")

@@ -28,13 +28,7 @@ from monarch_hpc.tensor.commands import CALL, Call, Effect, Spec
 from monarch_hpc.tensor.engine.checks import mesh_stream_for
 from monarch_hpc.tensor.engine.client import Engine
 from monarch_hpc.tensor.engine.fakes import Meta, meta_of
-from monarch_hpc.tensor.engine.shards import (
-    MeshStream,
-    Shard,
-    active_mesh_stream,
-    mesh_stream_of,
-    shards_of,
-)
+from monarch_hpc.tensor.engine.shards import MeshStream, Shard, active_mesh_stream, mesh_stream_of, shards_of
 from monarch_hpc.tensor.failures import DeviceException
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.values.local import download

@@ -16,6 +16,7 @@ from monarch_hpc.tensor.base.patches import Changes, routing
 from monarch_hpc.tensor.dispatch import activation
 from monarch_hpc.tensor.engine.fakes import CUDA
 from monarch_hpc.tensor.values.tensor import Tensor
+from monarch_hpc.torch_internals import default_device_for
 
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 _INDICES = (torch.Tensor.get_device, torch.get_device)
@@ -34,7 +35,7 @@ def _rewrite(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any
     """Rewrite a call that would make torch look for a GPU in this process."""
     if active.mesh is None and not (args and type(args[0]) is Tensor):
         return function, args, kwargs
-    if kwargs.get("device") is None and (device := torch_internals.default_device_for(function)):
+    if kwargs.get("device") is None and (device := default_device_for(function)):
         kwargs["device"] = device
     if "device" in kwargs:
         kwargs["device"] = _stand_in(kwargs["device"])
@@ -104,7 +105,7 @@ def _device_of(tensor: Any) -> torch.device:
 
 
 def _rewrite_if_needed(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-    if kwargs or function in _ABOUT_DEVICES or torch_internals.default_device_for(function):
+    if kwargs or function in _ABOUT_DEVICES or default_device_for(function):
         return _rewrite(function, args, dict(kwargs or {}))
     return function, args, kwargs
 

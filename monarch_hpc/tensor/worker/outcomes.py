@@ -20,7 +20,7 @@ _READING = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
 class CallOutcome(NamedTuple):
-    outputs: list[tuple[Spec, int]]  # As `plans.describe` gives them.
+    outputs: list[tuple[Spec, int]]  # As `describe` gives them.
     mutated: list[int]
     reshaped: list[int]  # The inputs whose layout has changed. They are the last outputs.
     skeleton: bytes  # The result, with slots for its tensors.
