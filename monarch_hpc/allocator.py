@@ -111,7 +111,8 @@ class Allocator:
         return wishes.bootstrap_command
 
     def _start(self, shape: Shape, hosts: list[Host], wishes: Wishes, siblings: Siblings) -> Procs:
-        return allocation.start_processes(shape, hosts, wishes, self._commands(wishes), siblings)
+        wishes = wishes._replace(bootstrap_command=self._commands(wishes))
+        return allocation.start_processes(shape, hosts, len(shape) // len(hosts), wishes, siblings)
 
 
 class LocalAllocator(Allocator):
@@ -125,7 +126,7 @@ class LocalAllocator(Allocator):
         }
         if given := [name for name, value in for_processes.items() if value is not None]:
             raise ValueError(f"A LocalAllocator starts no process, so {given[0]} cannot apply. Use a ProcessAllocator.")
-        return allocation.start_threads(shape, wishes, siblings)
+        return allocation.start_in_process(shape, wishes, siblings)
 
 
 class ProcessAllocator(Allocator):

@@ -31,12 +31,13 @@ _singletons = _Singletons()  # Only the controller's has any.
 
 def get_or_spawn_controller(name: str, Class: type[A], /, *args: Any, **kwargs: Any) -> Future[A]:
     """Return a future of the one actor of this name, which the first request builds. Its failure is no fault."""
-    found = run_on(_controller(), _get_or_spawn_controller, name, Class, args, kwargs)
+    found = run_on(controller_procs(), _get_or_spawn_controller, name, Class, args, kwargs)
     return then(found, lambda meshes: meshes.get(0))
 
 
 @functools.cache
-def _controller() -> ProcMesh:
+def controller_procs() -> ProcMesh:
+    """Return the controller's process, as a mesh with no dimensions."""
     return mesh_of(membership.group_of_process(runtime().messenger.controller), Shape.of({}))
 
 

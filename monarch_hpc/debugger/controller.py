@@ -10,7 +10,7 @@ from monarch_hpc.actor import Actor, Port, concurrent_endpoint, endpoint, get_or
 from monarch_hpc.debugger.server import DebugServer
 from monarch_hpc.debugger.session_table import SessionInfo, SessionState, SessionTable, format_sessions
 from monarch_hpc.extension import futures, process
-from monarch_hpc.extension.text import format_ranks
+from monarch_hpc.extension.encoding import format_ranks
 
 _GATHER = 0.3  # Ranks that stop at one place within this time share a line of output.
 

@@ -9,7 +9,7 @@ from collections import deque
 from monarch_hpc.debugger import commands
 from monarch_hpc.debugger.address import END_OF_INPUT, GOODBYE
 from monarch_hpc.debugger.session_table import SessionTable, format_sessions
-from monarch_hpc.extension.text import format_ranks
+from monarch_hpc.extension.encoding import format_ranks
 
 PROMPT, PDB_PROMPT = "monarch_dbg> ", "(Pdb) "
 RESUME = "\0resume"  # For a session: clear the breakpoints and continue.

@@ -20,9 +20,9 @@ from monarch_hpc.debugger.prompt import RESUME
 from monarch_hpc.debugger.session_table import SessionInfo
 from monarch_hpc.errors import SupervisionError
 from monarch_hpc.extension import process, running
+from monarch_hpc.extension.encoding import format_exception, summary
 from monarch_hpc.extension.futures import wait, wait_all
 from monarch_hpc.extension.system import frames
-from monarch_hpc.extension.text import format_exception, summary
 
 
 def _is_ours(frame: FrameType) -> bool:
@@ -179,7 +179,7 @@ def pause(frame: FrameType, header: str | None = None) -> None:
     """Stop in a frame that has called `breakpoint()`."""
     sys.settrace(None)
     if running.is_in_endpoint(_callers(frame)):
-        running.keep_debug_session(session := running.debug_session() or Session(is_in_endpoint=True))
+        session = running.debug_session(lambda: Session(is_in_endpoint=True))
     else:
         session = Session(is_in_endpoint=False)
     if header:

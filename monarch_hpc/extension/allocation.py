@@ -1,37 +1,30 @@
-"""The steps of `HostMesh.spawn_procs`, for allocators, which find hosts and choose commands in their own ways.
+"""Getting hosts and procs: from the daemons that a scheduler has started, or by the steps of `spawn_procs`.
 
 `Commands` is what `bootstrap_command` takes. `Siblings` are the live procs of one host mesh, which stop with it.
 """
 
 from __future__ import annotations
 
-from monarch_hpc.actor.procs.bootstrap import Commands, describe_spawn
-from monarch_hpc.actor.procs.host_mesh import Wishes, checked_sizes, local_hosts, reach
+from collections.abc import Callable
+
+from monarch_hpc.actor.procs.bootstrap import Commands, Wishes
+from monarch_hpc.actor.procs.host_mesh import (
+    HostMesh,
+    attach_hosts,
+    checked_sizes,
+    command_hosts,
+    host_facts,
+    local_hosts,
+    reach,
+    release_hosts,
+    start_processes,
+)
 from monarch_hpc.actor.procs.hosts import Host
 from monarch_hpc.actor.procs.local import start_in_process
-from monarch_hpc.actor.procs.proc_mesh import Procs, new_group, start_procs
+from monarch_hpc.actor.procs.proc_mesh import Procs, Siblings
 from monarch_hpc.actor.procs.workers import serve
-from monarch_hpc.runtime.base.future import on_done
-from monarch_hpc.runtime.calls import context
-from monarch_hpc.runtime.calls.supervision import OwnedProcs
+from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.shape import Shape
-
-__all__ = [
-    "Commands",
-    "Host",
-    "Procs",
-    "Siblings",
-    "Wishes",
-    "checked_sizes",
-    "reach",
-    "serve",
-    "start_processes",
-    "start_threads",
-    "this_host_repeated",
-]
-
-Siblings = list[OwnedProcs]
 
 
 def this_host_repeated(count: int) -> list[Host]:
@@ -39,20 +32,24 @@ def this_host_repeated(count: int) -> list[Host]:
     return local_hosts({"hosts": count})._hosts()
 
 
-def start_processes(shape: Shape, hosts: list[Host], wishes: Wishes, commands: Commands, siblings: Siblings) -> Procs:
-    """Start an equal number of procs on each host, with `commands` in place of `wishes.bootstrap_command`."""
-    group = new_group(hosts, len(shape) // len(hosts))
-    spawn = describe_spawn(
-        group, shape.extent, wishes.name, wishes.bootstrap, wishes.proc_bind, commands, wishes.python
-    )
-    return start_procs(context.current(), spawn, shape, hosts, siblings)
+def are_lost(hosts: HostMesh) -> bool:
+    """Say whether this process knows every host of a mesh to be gone."""
+    return all(host.lost for host in hosts._hosts())
 
 
-def start_threads(shape: Shape, wishes: Wishes, siblings: Siblings) -> Procs:
-    """Make procs whose actors run on threads of this process."""
-    procs = start_in_process(shape, wishes.bootstrap)
-    if owned := procs.owned:
-        owned.spawn = wire.replace(owned.spawn, name=wishes.name or owned.spawn.name)
-        siblings.append(owned)
-        on_done(owned.over, lambda: siblings.remove(owned))
-    return procs
+def wait_out_outages(key_file: str, url_here: str | None, on_outage: Callable[[str, str], None]) -> None:
+    """Keep the links for `outage_timeout` if all hosts with a key fall silent at once. Call this before dialling them.
+
+    Args:
+        key_file: An absolute path.
+        url_here: That of the one among them that is on this machine, if there is one.
+        on_outage: Gets the key file, and "began", "back" or "lost". It runs on the I/O thread, and must not block.
+    """
+    runtime().host_news.outages[key_file] = on_outage
+    messenger, here = runtime().messenger, wire.host_at(url_here, key_file) if url_here else ""
+    messenger.post(messenger.daemon, wire.Guard(messenger.address, key_file, here))
+
+
+def give_up(key_file: str, reason: str) -> None:
+    """End the wait in an outage: the silent hosts with this key are gone."""
+    runtime().messenger.post(runtime().messenger.daemon, wire.GiveUp(key_file, reason))

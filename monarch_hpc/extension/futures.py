@@ -3,7 +3,6 @@
 from monarch_hpc.runtime.base.future import (
     Background,
     Future,
-    Promise,
     finished,
     following,
     gather,
@@ -13,17 +12,3 @@ from monarch_hpc.runtime.base.future import (
     wait,
     wait_all,
 )
-
-__all__ = [
-    "Background",
-    "Future",
-    "Promise",
-    "finished",
-    "following",
-    "gather",
-    "on_done",
-    "outcome",
-    "then",
-    "wait",
-    "wait_all",
-]

@@ -7,16 +7,3 @@ of decoding damaged stats.
 from monarch_hpc.runtime.daemon.inspect_client import InspectClient, InspectedProc, JobStats
 from monarch_hpc.runtime.protocol.stats import LOAD, SPANS, STACKS, Frame, HostStats, Span
 from monarch_hpc.runtime.protocol.wire import Malformed
-
-__all__ = [
-    "LOAD",
-    "SPANS",
-    "STACKS",
-    "Frame",
-    "HostStats",
-    "InspectClient",
-    "InspectedProc",
-    "JobStats",
-    "Malformed",
-    "Span",
-]

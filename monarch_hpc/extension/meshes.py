@@ -1,4 +1,4 @@
-"""Proc and actor meshes: running a feature's code on them, and what lies behind a handle.
+"""Proc and actor meshes: running a feature's code on them, and what lies behind a handle or an endpoint.
 
 A `ProcGroup` is all the procs of one `spawn_procs`. Ranks here are ranks in that group, as `shape_of(mesh)` has them.
 """
@@ -10,35 +10,19 @@ from typing import Any
 
 from monarch_hpc.actor import ActorMesh, Future, HostMesh, ProcMesh
 from monarch_hpc.actor.calls.actor_mesh import sender_of, spawn_actors
+from monarch_hpc.actor.calls.endpoints import AnswerStream, after_queued_calls, describe_endpoint, run_in_turn
 from monarch_hpc.actor.procs import proc_mesh
 from monarch_hpc.actor.procs.proc_mesh import mesh_of, run_on
+from monarch_hpc.actor.singletons import controller_procs
+from monarch_hpc.actor.tensors import HoldsShards
 from monarch_hpc.runtime.base.future import finished, outcome
-from monarch_hpc.runtime.calls import context, membership
+from monarch_hpc.runtime.calls import context
 from monarch_hpc.runtime.calls.membership import Membership
 from monarch_hpc.runtime.controller import console, controller
 from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol.wire import ExitReason
 from monarch_hpc.runtime.protocol.wire import Group as ProcGroup
 from monarch_hpc.shape import Shape, Slice, shape_of
-
-__all__ = [
-    "ExitReason",
-    "Membership",
-    "ProcGroup",
-    "controller_procs",
-    "ended_actors",
-    "group_of",
-    "includes_this_process",
-    "is_original",
-    "known_of_ranks",
-    "membership_of",
-    "mesh_of",
-    "owned_procs",
-    "run_on",
-    "set_forwarding",
-    "shares_processes",
-    "spawn_system_actor",
-]
 
 
 def spawn_system_actor(procs: ProcMesh, name: str, kind: type, *args: Any, outlives_caller: bool = False) -> Any:
@@ -49,11 +33,6 @@ def spawn_system_actor(procs: ProcMesh, name: str, kind: type, *args: Any, outli
     """
     owner = runtime().owner if outlives_caller else context.current()
     return spawn_actors(owner, group_of(procs), shape_of(procs), name, kind, args, {}, internal=True)
-
-
-def controller_procs() -> ProcMesh:
-    """Return the controller's process, as a mesh with no dimensions."""
-    return mesh_of(membership.group_of_process(runtime().messenger.controller), Shape.of({}))
 
 
 def owned_procs() -> list[ProcMesh]:

@@ -11,15 +11,3 @@ from monarch_hpc.runtime.base.network import (
     reserve_port,
     resolve,
 )
-
-__all__ = [
-    "AddrType",
-    "interface_of",
-    "is_routable",
-    "join_port",
-    "listen",
-    "own_ips",
-    "reachable_ip",
-    "reserve_port",
-    "resolve",
-]

@@ -1,4 +1,8 @@
-"""This process as a member of a job: where it is, whom it watches, and its output."""
+"""This process as a member of a job: where it is, whom it watches, its connections, and its output.
+
+A plain connection carries raw bytes. One end calls `listen`, and sends the other its `DialToken` in a call. `dial`
+gives up after `CONNECT_TIMEOUT` seconds.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +11,12 @@ from collections.abc import Callable
 
 from monarch_hpc.runtime.base import system
 from monarch_hpc.runtime.controller import controller
+from monarch_hpc.runtime.controller.controller import on_sigterm, stop_all
 from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.sockets import dial_tokens
-from monarch_hpc.runtime.sockets.transport import socket_files
+from monarch_hpc.runtime.protocol.wire import DialToken
+from monarch_hpc.runtime.sockets import dial_tokens, streams, transport
+from monarch_hpc.runtime.sockets.streams import CONNECT_TIMEOUT, dial, limit_silence, receive_into
 
 
 def start() -> None:
@@ -43,6 +49,11 @@ def may_be_dialled() -> bool:
     return runtime().messenger.may_be_dialled(address())
 
 
+def listen() -> streams.OneShotListener:
+    """Listen for one connection, where other hosts reach this one."""
+    return streams.OneShotListener(runtime().messenger.host)
+
+
 def folder() -> str:
     """Return the private folder of this host's daemon, which ends with it."""
     return runtime().messenger.folder
@@ -50,7 +61,7 @@ def folder() -> str:
 
 def started_at() -> float:
     """Return when this process joined its daemon, as a time to compare with those of files."""
-    return os.stat(socket_files(folder(), runtime().messenger.name)[0]).st_ctime
+    return os.stat(transport.socket_files(folder(), runtime().messenger.name)[0]).st_ctime
 
 
 def default_workspace() -> str:
@@ -86,13 +97,3 @@ def say(line: str) -> None:
 def drain_output_before_reply() -> None:
     """Have all that this proc has written reach the controller before its next answer does."""
     runtime().registry.replies.has_printed = True
-
-
-def stop_all() -> None:
-    """End all that the controller owns. This is for an exit hook that is about to end the hosts."""
-    controller.stop_all()
-
-
-def on_sigterm(signum: int, frame: object) -> None:
-    """End the script as the controller's own handler of SIGTERM would."""
-    controller.on_sigterm(signum, frame)

@@ -8,15 +8,11 @@ from typing import Any
 
 from monarch_hpc.actor.instance import Identity
 from monarch_hpc.runtime.calls import context
+from monarch_hpc.runtime.calls.context import current as current_actor
 from monarch_hpc.runtime.execution import runner
 from monarch_hpc.runtime.execution.wiring import runtime
 
 RunningActor = Any  # Only the functions of this module look inside one.
-
-
-def current_actor() -> RunningActor:
-    """Return the running actor. Outside any actor, the process stands for one."""
-    return context.current()
 
 
 def act_as(actor: RunningActor) -> None:
@@ -37,7 +33,8 @@ def proc_rank() -> int:
 
 def after_this_call(action: Callable[[], None]) -> None:
     """Have the running actor's thread do something before it takes its next message."""
-    current_actor().chores.append(lambda _: action())
+    actor: RunningActor = current_actor()
+    actor.chores.append(lambda _: action())
 
 
 def nearest_actor() -> RunningActor:
@@ -64,15 +61,9 @@ def is_in_endpoint(stack: Iterable[FrameType]) -> bool:
     return any(runner.runs_endpoint(frame.f_code) for frame in stack)
 
 
-def _running_call() -> int:
-    return id((context.running.get() or (None, None))[1])
-
-
-def keep_debug_session(session: object) -> None:
-    """Keep a session until the running endpoint ends. Then the debugger's `end` gets it."""
-    runtime().breakpoints.sessions[_running_call()] = session
-
-
-def debug_session() -> Any:
-    """Return the session of the running endpoint, if it has one."""
-    return runtime().breakpoints.sessions.get(_running_call())
+def debug_session(make: Callable[[], Any]) -> Any:
+    """Return the running endpoint's session, which is made once. The debugger's `end` gets it after the call."""
+    sessions, call = runtime().breakpoints.sessions, id((context.running.get() or (None, None))[1])
+    if call not in sessions:
+        sessions[call] = make()
+    return sessions[call]

@@ -18,7 +18,7 @@ from monarch_hpc.components import options
 from monarch_hpc.components.jobspec import JobSpec
 from monarch_hpc.components.meshes import MeshRequest
 from monarch_hpc.errors import UsageError
-from monarch_hpc.extension.hosts import host_facts
+from monarch_hpc.extension.allocation import host_facts
 from monarch_hpc.launch import processes, run, slurm
 from monarch_hpc.launch.client import connect
 from monarch_hpc.launch.servers import direct

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from itertools import dropwhile
 from typing import Any
 
+from monarch_hpc.extension.encoding import format_ranks
 from monarch_hpc.extension.inspection import Frame, InspectedProc, JobStats
 from monarch_hpc.extension.system import frames
-from monarch_hpc.extension.text import format_ranks
 
 _HOSTS_SHOWN = 4
 

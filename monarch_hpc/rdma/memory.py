@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from monarch_hpc.extension.pickling import memory_at
+from monarch_hpc.extension.encoding import memory_at
 
 
 class Region:

@@ -7,7 +7,7 @@ import runpy
 import sys
 
 from monarch_hpc.actor import Actor, ProcMesh, context, endpoint, returns_future
-from monarch_hpc.extension import libraries, network
+from monarch_hpc.extension import network, system
 from monarch_hpc.extension.futures import wait
 from monarch_hpc.extension.meshes import group_of, run_on
 from monarch_hpc.extension.network import AddrType
@@ -76,7 +76,7 @@ class SPMDActor(Actor):
         if len(script_args) <= is_module:
             raise ValueError('script_args is [path, *args] or ["-m", module, *args].')
         _join(master_addr, master_port)
-        libraries.leave_gpus_to_program()
+        system.leave_gpus_to_program()
         sys.argv = list(script_args[is_module:])
         sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.abspath(sys.argv[0])))
         try:

@@ -7,7 +7,7 @@ import socket
 import sys
 
 from monarch_hpc.actor import Actor, ActorError, ProcMesh, current_rank, endpoint
-from monarch_hpc.extension import libraries
+from monarch_hpc.extension import system
 from monarch_hpc.extension.futures import on_done, wait
 from monarch_hpc.extension.meshes import run_on, spawn_system_actor
 from monarch_hpc.spmd import hosting
@@ -22,7 +22,7 @@ def setup_mpi(procs: ProcMesh, *, span: bool = True) -> None:
         span: If false, each proc, and each program that it starts, is a world of its own. That works with any MPI.
     """
     if not span:
-        wait(run_on(procs, libraries.allow_worlds_of_one))
+        wait(run_on(procs, system.allow_worlds_of_one))
         return
     info = wait(run_on(hosting.first_of(procs), hosting.serve, "pmi", procs)).values()[0]
     starters = spawn_system_actor(procs, "setup_mpi", MpiStarter)
@@ -58,10 +58,10 @@ class MpiStarter(Actor):
         """MPI aborts the process if it is used before it has started."""
         if self._link:
             self._link.close()
-        with libraries.letting_mpi_start():
+        with system.letting_mpi_start():
             if (module := sys.modules.get("mpi4py.MPI")) and not module.Is_initialized():
                 module.Init_thread()
-                libraries.unlink_mpi_memory()
+                system.unlink_mpi_memory()
 
 
 def _load() -> None:
@@ -93,15 +93,15 @@ def _start(link: socket.socket) -> None:
     os.environ.update({name: str(value) for name, value in variables.items()})
     os.environ.update({name: "lo" for name in on_loopback if name not in os.environ})
     try:
-        with libraries.letting_mpi_start():
+        with system.letting_mpi_start():
             MPI.Init_thread()
     finally:
         for name in variables:
             del os.environ[name]
-    libraries.reveal_mpi_world()
+    system.reveal_mpi_world()
     for communicator in (MPI.COMM_WORLD, MPI.COMM_SELF):
         communicator.Set_errhandler(MPI.ERRORS_RETURN)
     MPI.COMM_WORLD.Barrier()
-    libraries.unlink_mpi_memory()  # All ranks have mapped it by now.
+    system.unlink_mpi_memory()  # All ranks have mapped it by now.
     if (size := MPI.COMM_WORLD.size) != point.extent.nelements:
         raise RuntimeError(f"MPI made a world of {size} in a mesh of {point.extent}. Use `pip install mpich`.")

@@ -13,9 +13,8 @@ from typing import Any
 
 from monarch_hpc.actor import Endpoint, Future
 from monarch_hpc.errors import CallCancelled
-from monarch_hpc.extension import calls, running
+from monarch_hpc.extension import meshes, running
 from monarch_hpc.extension.futures import following, gather, on_done, wait
-from monarch_hpc.extension.meshes import group_of
 from monarch_hpc.shape import shape_of
 from monarch_hpc.tensor.api.mesh import table
 from monarch_hpc.tensor.base.active import active, setting
@@ -76,7 +75,7 @@ class _Ticket:
         mesh_stream.issue(LEND, shards, outputs, mutated, loan)
         mesh_stream.engine.flush()
         # An actor that is dead, or was not chosen, never takes its shards. This answer comes in any case.
-        over = calls.after_queued_calls(actors)
+        over = meshes.after_queued_calls(actors)
         on_done(over, functools.partial(self.connection.end_loan, self.number, mesh_stream.id))
 
 
@@ -95,14 +94,14 @@ def _take_shards(engine_id: str, ticket: int) -> list[Any]:
 
 def send_with_shards(caller: Any, send: Callable[[], Any]) -> Any:
     """Repeat a call or a spawn whose arguments have turned out to hold distributed tensors."""
-    info = calls.describe_endpoint(caller) if isinstance(caller, Endpoint) else None
+    info = meshes.describe_endpoint(caller) if isinstance(caller, Endpoint) else None
     name, target = (info.title, info.actors) if info else (repr(caller), caller)
     ticket = _Ticket(name, target)
     with setting("loan", ticket):
         result = send()
     mesh_stream = ticket.mesh_stream
     assert mesh_stream
-    owes_reply = isinstance(result, Future | calls.AnswerStream)
+    owes_reply = isinstance(result, Future | meshes.AnswerStream)
     try:
         if owes_reply:
             check = mesh_stream.ask(shards_of(ticket.tensors), _NOTHING, tuple)
@@ -112,14 +111,14 @@ def send_with_shards(caller: Any, send: Callable[[], Any]) -> Any:
     def checked(answer: Future[Any]) -> Future[Any]:
         return following(gather([check, answer]), lambda: (wait(check), wait(answer))[1])
 
-    if isinstance(result, calls.AnswerStream):
-        return calls.AnswerStream([checked(answer) for answer in result])
+    if isinstance(result, meshes.AnswerStream):
+        return meshes.AnswerStream([checked(answer) for answer in result])
     return checked(result) if owes_reply else result
 
 
 def rref(endpoint: Any, args: Any, kwargs: Any) -> Any:
     """Call an endpoint without waiting, and leave its results on the workers."""
-    actors, method, name, propagate, has_port = calls.describe_endpoint(endpoint)
+    actors, method, name, propagate, has_port = meshes.describe_endpoint(endpoint)
     if not (callable(propagate) or propagate == "inspect") or has_port:
         raise NotImplementedError(
             f"{name}.rref() needs @endpoint(propagate=...) or as_endpoint(..., propagate=...), with a callable or "
@@ -130,7 +129,7 @@ def rref(endpoint: Any, args: Any, kwargs: Any) -> Any:
     if packed.tensors or (active.mesh is not None and shape_of(active.mesh).ranks() == shape_of(actors).ranks()):
         mesh_stream = mesh_stream_for(name, packed.tensors, args, kwargs)
     else:
-        engine_mesh = mesh_on(group_of(actors), shape_of(actors)) if active.mesh is None else active.mesh
+        engine_mesh = mesh_on(meshes.group_of(actors), shape_of(actors)) if active.mesh is None else active.mesh
         mesh_stream = mesh_stream_of(engine_mesh._sibling(actors), active.stream)
     ticket.go_on(mesh_stream)
     if len(actors) != len(mesh_stream.mesh):
@@ -138,7 +137,7 @@ def rref(endpoint: Any, args: Any, kwargs: Any) -> Any:
     prediction = propagation.predict(propagate, packed.tensors, args, kwargs)
     mutated = prediction.mutated_of(name, packed.tensors, args, kwargs)
     outputs, result = prediction.instantiate(mesh_stream, shards_of(packed.tensors))
-    calls.run_in_turn(actors, _keep, _keep_async, ticket.connection.id, ticket.number, method, packed.data)
+    meshes.run_in_turn(actors, _keep, _keep_async, ticket.connection.id, ticket.number, method, packed.data)
     ticket.lend(actors, outputs, mutated, prediction.specs or ())
     return result
 

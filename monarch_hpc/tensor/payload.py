@@ -10,7 +10,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from monarch_hpc.extension.pickling import Pickler, open_value
+from monarch_hpc.extension.encoding import Pickler, open_value
 from monarch_hpc.tensor.base.active import active, locally
 
 

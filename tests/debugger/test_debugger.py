@@ -208,30 +208,27 @@ def test_code_that_only_the_controller_has_shows_its_source(user):
 
 def test_a_pause_that_is_over_before_its_announcement_is_not_announced(user):
     script = user.script(f"""{STEPPER}
-    import itertools
-    from monarch_hpc.debugger.controller import _GATHER
+    from monarch_hpc.debugger.controller import DebugController
 
-    debugger = debug_controller()
-    for attempt in itertools.count():
-        procs = this_host().spawn_procs()
-        trainer = procs.spawn(f"t{{attempt}}", Trainer)
-        trainer.crash.call_one(False).exception()
-        began, _ = time.monotonic(), trainer.step.call_one()
-        debugger.wait_pending_session.call_one().get()
-        procs.stop().get()
-        while debugger.list.call_one(False).get():
-            pass
-        if time.monotonic() - began < _GATHER:
-            break
-        time.sleep(_GATHER)  # Or this attempt's timer could announce the next one early.
-    print(f"brief: t{{attempt}}", flush=True)
+    announce, is_gone = DebugController._announce, False
+
+    def announce_once_gone(self):
+        announce(self) if is_gone else self._loop.call_later(0.05, self._announce)
+
+    DebugController._announce = announce_once_gone
+    debugger, procs = debug_controller(), this_host().spawn_procs()
+    procs.spawn("brief", Trainer).step.call_one()
+    debugger.wait_pending_session.call_one().get()
+    procs.stop().get()
+    while debugger.list.call_one(False).get():
+        time.sleep(0.01)
+    is_gone = True
     this_host().spawn_procs().spawn("last", Trainer).step.call_one().get()
     """)
     run = user.start("python", script)
     run.expect("last rank 0 paused")
     debug(user, "continue")
-    said = run.finish()
-    assert f"{re.search('brief: (t[0-9]+)', said)[1]} rank 0 paused" not in said
+    assert "brief rank 0 paused" not in run.finish()
 
 
 def test_only_the_token_opens_the_prompt_and_a_new_client_replaces_the_old(user):

@@ -52,20 +52,24 @@ class _Bar:
             bar.stop()
 
 
-class _Dealer(Generic[R]):
+class Dealer(Generic[R]):
     """Deals the items, and keeps each outcome until its turn."""
 
     def __init__(
         self,
+        title: str,
         call: Callable[[int, Any], Future[R]],
         ranks: list[int],
         sender: ActorSender,
         items: Iterable[Any],
         ordered: bool,
         retries: int,
-        bar: _Bar,
+        progress: bool | None,
     ) -> None:
-        self._call, self._ranks, self._ended, self._ordered, self._bar = call, ranks, sender.ended, ordered, bar
+        if retries < 0:
+            raise ValueError(f"retries counts reruns, so it cannot be {retries}.")
+        self._call, self._ranks, self._ended, self._ordered = call, ranks, sender.ended, ordered
+        self._bar = _Bar(title, items, progress)
         self._excuse = partial(reports.excuse, sender.messenger)
         self._tasks = (_Item(number, item, retries) for number, item in enumerate(items))
         self._free = deque(ranks)
@@ -191,7 +195,7 @@ class _Dealer(Generic[R]):
 class _Results(Generic[R]):
     """Being dropped is how these learn that their user has left, so no traceback may hold on to one."""
 
-    _dealer: _Dealer[R]
+    _dealer: Dealer[R]
     _is_midway = False  # It has begun, and no item's error has just ended a loop over it.
 
     def __next__(self) -> R:
@@ -240,20 +244,8 @@ class MapResults(_Results[R]):
     or dropping this, cancels those under way.
     """
 
-    def __init__(
-        self,
-        title: str,
-        call: Callable[[int, Any], Future[R]],
-        ranks: list[int],
-        sender: ActorSender,
-        items: Iterable[Any],
-        ordered: bool,
-        retries: int,
-        progress: bool | None,
-    ) -> None:
-        if retries < 0:
-            raise ValueError(f"retries counts reruns, so it cannot be {retries}.")
-        self._dealer = _Dealer(call, ranks, sender, items, ordered, retries, _Bar(title, items, progress))
+    def __init__(self, dealer: Dealer[R]) -> None:
+        self._dealer = dealer
 
     def __iter__(self) -> Iterator[R]:
         return _Iteration(self)
@@ -262,5 +254,4 @@ class MapResults(_Results[R]):
         return _Iteration(self)
 
     def __del__(self) -> None:
-        if hasattr(self, "_dealer"):
-            self.close()
+        self.close()

@@ -7,7 +7,7 @@ import socket
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from monarch_hpc import config
 from monarch_hpc.actor.procs import gpus
@@ -47,6 +47,16 @@ def default_bootstrap_cmd() -> BootstrapCommand:
 Commands = BootstrapCommand | Callable[[Point], BootstrapCommand] | None
 
 
+class Wishes(NamedTuple):
+    """What `spawn_procs` is asked for."""
+
+    bootstrap: Callable[[], Any] | None = None
+    name: str | None = None
+    proc_bind: list[dict[str, str]] | None = None
+    bootstrap_command: Commands = None
+    python: str | None = None
+
+
 def _encoded(command: BootstrapCommand, python: str | None) -> wire.ProcCommand:
     if not isinstance(command, BootstrapCommand):
         raise TypeError(f"bootstrap_command takes a BootstrapCommand, or a function that returns one, not {command!r}.")
@@ -57,23 +67,15 @@ def _encoded(command: BootstrapCommand, python: str | None) -> wire.ProcCommand:
     if (program, command.arg0, args) != (sys.executable, None, system.FORK_SERVER_ARGS):
         return wire.ProcCommand(program, command.arg0, args, command.env, command.inherit_env)
     if python:
-        return wire.ProcCommand(
-            python, None, args, {**command.env, system.PYTHON_VARIABLE: python}, command.inherit_env
-        )
+        env = {**command.env, system.PYTHON_VARIABLE: python}
+        return wire.ProcCommand(python, None, args, env, command.inherit_env)
     return wire.ProcCommand("", None, [], command.env, command.inherit_env)
 
 
-def describe_spawn(
-    group: wire.Group,
-    extent: Extent,
-    name: str | None = None,
-    bootstrap: Callable[[], Any] | None = None,
-    proc_bind: list[dict[str, str]] | None = None,
-    commands: Commands = None,
-    python: str | None = None,
-) -> wire.Spawn:
+def describe_spawn(group: wire.Group, extent: Extent, wishes: Wishes) -> wire.Spawn:
     """Return the request for a group's procs, which get this process's script, directory and settings."""
     messenger = runtime().messenger
+    bootstrap, name, proc_bind, commands, python = wishes
     if proc_bind is not None and len(proc_bind) != group.per_host:
         raise ValueError(f"proc_bind length ({len(proc_bind)}) must equal procs_per_host ({group.per_host})")
     if unknown := [key for binding in proc_bind or () for key in binding if key not in _BIND_KEYS]:

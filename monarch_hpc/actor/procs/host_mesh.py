@@ -9,13 +9,13 @@ import socket
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import monarch_hpc
 from monarch_hpc.actor.calls.actor_mesh import Awaited
-from monarch_hpc.actor.procs.bootstrap import Commands, describe_spawn
+from monarch_hpc.actor.procs.bootstrap import Commands, Wishes, describe_spawn
 from monarch_hpc.actor.procs.hosts import Host
-from monarch_hpc.actor.procs.proc_mesh import ProcMesh, new_group, start_procs
+from monarch_hpc.actor.procs.proc_mesh import ProcMesh, Procs, Siblings, new_group, start_procs
 from monarch_hpc.runtime.base import keys, network, system
 from monarch_hpc.runtime.base.future import Background, Future, failed, finished, flatten, gather, then, wait
 from monarch_hpc.runtime.base.hooks import Hook
@@ -35,19 +35,8 @@ class _Shared:
     """What all views of a host mesh share."""
 
     hosts: Future[list[Host]]
-    on_shutdown: Callable[[], Any] | None = None
-    spawned: list[OwnedProcs] = field(default_factory=list)
+    spawned: Siblings = field(default_factory=list)
     is_shut_down: bool = False
-
-
-class Wishes(NamedTuple):
-    """What `spawn_procs` asks of an allocator's procs."""
-
-    bootstrap: Callable[[], Any] | None = None
-    name: str | None = None
-    proc_bind: list[dict[str, str]] | None = None
-    bootstrap_command: Commands = None
-    python: str | None = None
 
 
 class HostMesh(Awaited):
@@ -117,15 +106,11 @@ class HostMesh(Awaited):
         if repeated := [label for label in sizes if label in self.extent]:
             raise ValueError(f"per_host repeats the host dimension {repeated[0]!r}. Give it another name.")
         shape = Shape.of({**self.extent, **sizes})
+        wishes, siblings = Wishes(bootstrap, name, proc_bind, bootstrap_command, self._python), self._shared.spawned
         if self._allocator:
-            wishes = Wishes(bootstrap, name, proc_bind, bootstrap_command, self._python)
-            return self._allocate(shape.extent)._start_as(wishes, self._shared.spawned)
-        hosts = self._hosts()
-        group = new_group(hosts, math.prod(sizes.values()))
-        spawn = describe_spawn(group, shape.extent, name, bootstrap, proc_bind, bootstrap_command, self._python)
-        return ProcMesh(
-            shape, finished(start_procs(context.current(), spawn, shape, hosts, self._shared.spawned)), True
-        )
+            return self._allocate(shape.extent)._start_as(wishes, siblings)
+        procs = start_processes(shape, self._hosts(), math.prod(sizes.values()), wishes, siblings)
+        return ProcMesh(shape, finished(procs), original=True)
 
     def with_python_executable(self, path: str | Path) -> HostMesh:
         """Return a view whose procs run this interpreter."""
@@ -172,8 +157,6 @@ class HostMesh(Awaited):
             wait(_release(workers))
             for answer in [host.ask("shutdown") for host in workers]:
                 answer.exception()  # A worker that is gone needs no ending.
-            if self._shared.on_shutdown:
-                self._shared.on_shutdown()
 
         return runtime().owner.finish_before_exit(Background("the workers to shut down.", shut_down))
 
@@ -206,6 +189,12 @@ def checked_sizes(sizes: Mapping[str, int]) -> dict[str, int]:
     return dict(sizes)
 
 
+def start_processes(shape: Shape, hosts: list[Host], per_host: int, wishes: Wishes, siblings: Siblings) -> Procs:
+    """Start the procs of a mesh, as `spawn_procs` does."""
+    spawn = describe_spawn(new_group(hosts, per_host), shape.extent, wishes)
+    return start_procs(context.current(), spawn, shape, hosts, siblings)
+
+
 def _checked(facts: HostFacts) -> None:
     if (facts.python, facts.version) != (system.PYTHON_VERSION, monarch_hpc.__version__):
         raise RuntimeError(
@@ -218,9 +207,9 @@ def _stop_all(meshes: Iterable[OwnedProcs], reason: str, patience: float | None 
     return then(gather([procs.stop(reason, patience) for procs in list(meshes)]), lambda _: None)
 
 
-def mesh_over(shape: Shape, hosts: Future[list[Host]], on_shutdown: Callable[[], Any] | None = None) -> HostMesh:
+def mesh_over(shape: Shape, hosts: Future[list[Host]]) -> HostMesh:
     mesh = HostMesh.__new__(HostMesh)
-    mesh._shape, mesh._shared = shape, _Shared(hosts, on_shutdown)
+    mesh._shape, mesh._shared = shape, _Shared(hosts)
     return mesh
 
 
@@ -252,25 +241,11 @@ def reach(urls: Iterable[str], key_file: str | Path | None, hostnames: Iterable[
     return hosts
 
 
-def attach_hosts(
-    urls: Iterable[str],
-    key_file: str | Path | None,
-    *,
-    name: str | None = None,
-    hostnames: Iterable[str] | None = None,
-    on_notice: OnNotice | None = None,
-    on_shutdown: Callable[[], Any] | None = None,
-) -> HostMesh:
-    """Return a mesh of running daemons, with the dimension `hosts`.
-
-    Args:
-        on_notice: Gets each daemon's `notify`, on a thread of its own.
-        on_shutdown: Runs after `shutdown()` has ended the daemons.
-    """
+def attach_hosts(urls: Iterable[str], key_file: str | Path, hostnames: Iterable[str], on_notice: OnNotice) -> HostMesh:
+    """Return running daemons, in the dimension `hosts`. `on_notice` gets each one's `notify`, on a new thread."""
     hosts = reach(urls, key_file, hostnames)
-    if on_notice:
-        runtime().host_news.notices.update({host.id: on_notice for host in hosts})
-    return mesh_over(Shape.of({"hosts": len(hosts)}), finished(hosts), on_shutdown)
+    runtime().host_news.notices.update({host.id: on_notice for host in hosts})
+    return mesh_over(Shape.of({"hosts": len(hosts)}), finished(hosts))
 
 
 def host_facts(hosts: HostMesh) -> Future[list[HostFacts]]:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from monarch_hpc import config
-from monarch_hpc.actor.procs.bootstrap import default_bootstrap_cmd, describe_spawn
-from monarch_hpc.actor.procs.host_mesh import checked_sizes, local_hosts
-from monarch_hpc.actor.procs.proc_mesh import ProcMesh, Procs
+from monarch_hpc.actor.procs.bootstrap import Wishes, default_bootstrap_cmd, describe_spawn
+from monarch_hpc.actor.procs.host_mesh import checked_sizes, this_host
+from monarch_hpc.actor.procs.proc_mesh import ProcMesh, Procs, Siblings
 from monarch_hpc.runtime.base import system
 from monarch_hpc.runtime.base.future import Future, finished, on_done, returns_future, wait
 from monarch_hpc.runtime.calls import context, membership
@@ -26,9 +26,8 @@ class _InProcess(OwnedProcs):
 
         def end() -> None:
             for rank in self.shape.ndslice:
-                self.membership.end(
-                    rank, wire.ExitReason("", f"was stopped: {reason}.", socket.gethostname(), True), False
-                )
+                why = wire.ExitReason("", f"was stopped: {reason}.", socket.gethostname(), True)
+                self.membership.end(rank, why, False)
 
         def stop_actors() -> None:
             actors = runtime().registry.stop(lambda cell: cell.group is not None and cell.group.id == group.id, reason)
@@ -39,15 +38,19 @@ class _InProcess(OwnedProcs):
         return self.over
 
 
-def start_in_process(shape: Shape, setup: Callable[[], Any] | None = None) -> Procs:
-    """Make this process every proc of a mesh. `setup` runs once."""
-    owner = context.current()
+def start_in_process(shape: Shape, wishes: Wishes, siblings: Siblings) -> Procs:
+    """Make this process every proc of a mesh. Only the wishes' name counts, and their `bootstrap`, which runs once."""
+    owner, setup = context.current(), wishes.bootstrap
     if setup and inspect.iscoroutinefunction(setup):
         wait(returns_future(setup)())
     elif setup:
         setup()
     group = membership.group_of_process(runtime().messenger.address, len(shape))
-    return Procs(group, _InProcess(runtime().supervisor, owner, describe_spawn(group, shape.extent), shape, {}))
+    spawn = describe_spawn(group, shape.extent, Wishes(name=wishes.name))
+    owned = _InProcess(runtime().supervisor, owner, spawn, shape, {})
+    siblings.append(owned)
+    on_done(owned.over, lambda: siblings.remove(owned))
+    return Procs(group, owned)
 
 
 def _sizes(gpus: int | None, hosts: int) -> dict[str, int]:
@@ -63,10 +66,10 @@ def proc_mesh(
 ) -> ProcMesh:
     """Start procs on this machine, with the dimensions `hosts` and `gpus`. By default, one per visible GPU."""
     sizes, command = _sizes(gpus, hosts), default_bootstrap_cmd().with_env(env or {})
-    return local_hosts({}).spawn_procs(sizes, setup, bootstrap_command=command)
+    return this_host().spawn_procs(sizes, setup, bootstrap_command=command)
 
 
 def local_proc_mesh(*, gpus: int | None = None, hosts: int = 1) -> ProcMesh:
     """Like `proc_mesh`, but its actors run on threads of this process."""
     shape = Shape.of(_sizes(gpus, hosts))
-    return ProcMesh(shape, finished(start_in_process(shape)), original=True)
+    return ProcMesh(shape, finished(start_in_process(shape, Wishes(), [])), original=True)

@@ -34,6 +34,8 @@ _MOST_PER_HOST = 4096
 _LISTING_DELAY = 0.5  # A script that is over by then never touches the store.
 _RESPAWN_PATIENCE = 0.1  # Survivors may be stuck in a collective with the dead.
 
+Siblings = list[OwnedProcs]  # The live procs of one host mesh, which stop with it.
+
 
 @dataclass
 class Procs:
@@ -42,10 +44,10 @@ class Procs:
     group: wire.Group
     owned: OwnedProcs | None = None
     hosts: list[Host] = field(default_factory=list)
-    siblings: list[OwnedProcs] = field(default_factory=list)  # All that the same host mesh has spawned.
+    siblings: Siblings = field(default_factory=list)
 
 
-def start_procs(owner: Owner, spawn: wire.Spawn, shape: Shape, hosts: list[Host], siblings: list[OwnedProcs]) -> Procs:
+def start_procs(owner: Owner, spawn: wire.Spawn, shape: Shape, hosts: list[Host], siblings: Siblings) -> Procs:
     if root := controller.here():
         root.console.remember_streams(spawn.group.id)
         _register_soon()

@@ -16,8 +16,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
+from monarch_hpc.extension.allocation import host_facts
 from monarch_hpc.extension.futures import wait
-from monarch_hpc.extension.hosts import host_facts
 from monarch_hpc.launch import processes
 from monarch_hpc.launch.client import connect, remote_exec
 from monarch_hpc.launch.client.attachments import attachments

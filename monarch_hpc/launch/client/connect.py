@@ -15,8 +15,8 @@ from monarch_hpc.actor import HostMesh
 from monarch_hpc.components.jobspec import JobSpec
 from monarch_hpc.components.meshes import DEFAULT_MESH, SPARES
 from monarch_hpc.extension import process
+from monarch_hpc.extension.allocation import attach_hosts, local_hosts, release_hosts
 from monarch_hpc.extension.futures import wait
-from monarch_hpc.extension.hosts import attach_hosts, local_hosts, release_hosts
 from monarch_hpc.launch import slurm
 from monarch_hpc.launch.client import outages, survivors
 from monarch_hpc.launch.client.attachments import attachments
@@ -89,7 +89,6 @@ def attach(current: Status, timeout: float | None = None) -> JobState:
         name: attach_hosts(
             [host.url for host in hosts],
             current.server.key_file,
-            name=name,
             hostnames=[host.hostname for host in hosts],
             on_notice=_on_notice,
         )

@@ -12,7 +12,7 @@ import socket
 import threading
 
 from monarch_hpc import config
-from monarch_hpc.extension.hosts import give_up, wait_out_outages
+from monarch_hpc.extension.allocation import give_up, wait_out_outages
 from monarch_hpc.launch import slurm
 from monarch_hpc.launch.client.attachments import attachments
 from monarch_hpc.launch.servers import lifecycle

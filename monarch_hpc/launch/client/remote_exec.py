@@ -23,8 +23,8 @@ from monarch_hpc.actor import (
     returns_future,
 )
 from monarch_hpc.errors import UsageError
+from monarch_hpc.extension.allocation import are_lost, command_hosts
 from monarch_hpc.extension.futures import wait
-from monarch_hpc.extension.hosts import are_lost, command_hosts
 from monarch_hpc.extension.process import synced_path
 from monarch_hpc.launch import processes
 from monarch_hpc.launch.client import connect, piping

@@ -19,7 +19,8 @@ from typing import Any
 
 from monarch_hpc import config
 from monarch_hpc.actor import Actor, Future, endpoint, this_proc
-from monarch_hpc.extension import futures, meshes, process, streams
+from monarch_hpc.extension import futures, meshes, process
+from monarch_hpc.extension.process import CONNECT_TIMEOUT, DialToken, dial, limit_silence, listen, receive_into
 from monarch_hpc.extension.system import LIBC
 from monarch_hpc.rdma.backends import Deadline
 from monarch_hpc.rdma.memory import Region
@@ -31,10 +32,10 @@ _DONE = b"!"
 def _move(connection: socket.socket, region: Region, size: int, sending: bool) -> None:
     if sending:
         connection.sendall(region.reading(0, size))
-        streams.receive_into(connection, memoryview(bytearray(_DONE)))
+        receive_into(connection, memoryview(bytearray(_DONE)))
     else:
         with region.writing(0, size) as memory:
-            streams.receive_into(connection, memory)
+            receive_into(connection, memory)
         connection.sendall(_DONE)
 
 
@@ -60,21 +61,21 @@ class BufferServer(Actor):
             memory[:] = data
 
     @endpoint(instrument=False)
-    def stream(self, number: int, size: int, sending: bool, token: streams.DialToken | None, seconds: float) -> Any:
+    def stream(self, number: int, size: int, sending: bool, token: DialToken | None, seconds: float) -> Any:
         """Serve one connection: to the caller's listener, or else at one of ours, whose token is returned."""
         region = _registry.get(number)
         if token:
-            connect = partial(streams.dial, token)
+            connect = partial(dial, token)
         else:
             try:
-                listener = streams.listen()
+                listener = listen()
             except OSError:
                 return None
-            connect, token = partial(listener.accept, 2 * streams.CONNECT_TIMEOUT), listener.dial_token
+            connect, token = partial(listener.accept, 2 * CONNECT_TIMEOUT), listener.dial_token
 
         def serve() -> None:
             with contextlib.suppress(OSError), connect() as connection:
-                streams.limit_silence(connection, seconds)
+                limit_silence(connection, seconds)
                 _move(connection, region, size, sending)
 
         threading.Thread(target=serve, name="monarch-rdma", daemon=True).start()
@@ -172,8 +173,8 @@ class TcpExposed:
             token = self._server.stream.call_one(self._number, size, reading, None, left).get(left)
             if token is None:
                 raise ConnectionError
-            return streams.dial(token)
-        listener = streams.listen()
+            return dial(token)
+        listener = listen()
         asked = self._server.stream.call_one(self._number, size, reading, listener.dial_token, left)
         futures.on_done(asked, lambda: listener.close() if futures.outcome(asked)[1] else None)
-        return listener.accept(min(left, 2 * streams.CONNECT_TIMEOUT))
+        return listener.accept(min(left, 2 * CONNECT_TIMEOUT))

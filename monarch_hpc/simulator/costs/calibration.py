@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from monarch_hpc import timer
+from monarch_hpc.extension.encoding import summary
 from monarch_hpc.extension.futures import wait
-from monarch_hpc.extension.text import summary
 from monarch_hpc.simulator.communication_model import NetworkConfig
 from monarch_hpc.simulator.costs.hardware import collective_us
 from monarch_hpc.simulator.costs.measuring import bind, timed

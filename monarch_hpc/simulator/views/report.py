@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from monarch_hpc.extension.text import format_ranks
+from monarch_hpc.extension.encoding import format_ranks
 from monarch_hpc.simulator.cohorts import Cohort, TraceEvent
 from monarch_hpc.simulator.timeline import Step
 

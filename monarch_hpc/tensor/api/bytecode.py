@@ -8,7 +8,7 @@ import re
 from types import CodeType
 from typing import NamedTuple
 
-from monarch_hpc.extension.pickling import globals_used_by
+from monarch_hpc.extension.encoding import globals_used_by
 
 _CONSTANT = r"LOAD_(?:CONST|SMALL_INT) .*\n"
 # What follows the load of `name` in `name.append(...)`, `name += 1` and `name[0] += 1`.

@@ -14,8 +14,8 @@ import cloudpickle
 import torch
 
 from monarch_hpc.actor import Future, ValueMesh
+from monarch_hpc.extension.encoding import is_importable
 from monarch_hpc.extension.futures import following, then, wait
-from monarch_hpc.extension.pickling import is_importable
 from monarch_hpc.shape import shape_of
 from monarch_hpc.tensor.api import bytecode, surroundings
 from monarch_hpc.tensor.base.active import active, locally

@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 
 import torch
 
-from monarch_hpc.extension.pickling import is_codec
+from monarch_hpc.extension.encoding import is_codec
 from monarch_hpc.extension.system import frames
 
 _DEPTH = range(20)

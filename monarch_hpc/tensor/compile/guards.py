@@ -29,7 +29,7 @@ from typing import Any
 
 import torch
 
-from monarch_hpc.extension.pickling import closed_over, globals_used_by
+from monarch_hpc.extension.encoding import closed_over, globals_used_by
 from monarch_hpc.extension.system import frames
 from monarch_hpc.tensor.api import bytecode
 from monarch_hpc.tensor.api.opaque import OpaqueObject, OpaqueRef

@@ -15,8 +15,8 @@ from typing import Any
 from monarch_hpc.actor import ProcMesh
 from monarch_hpc.errors import SupervisionError
 from monarch_hpc.extension import meshes
+from monarch_hpc.extension.encoding import with_source
 from monarch_hpc.extension.futures import Future, finished, following, wait, wait_all
-from monarch_hpc.extension.text import with_source
 from monarch_hpc.shape import Shape, shape_of
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import Command, Failure, Layout, MeshStreamId, ranks_of

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from monarch_hpc import torch_internals
+from monarch_hpc.extension.encoding import memory_at
 from monarch_hpc.extension.futures import wait
-from monarch_hpc.extension.pickling import memory_at
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.base.active import active, locally
 from monarch_hpc.tensor.commands import CALL, FETCH, Call, Raw

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from monarch_hpc import torch_internals
-from monarch_hpc.extension.calls import HoldsShards
+from monarch_hpc.extension.meshes import HoldsShards
 from monarch_hpc.shape import shape_of
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.base.active import active, locally

@@ -13,9 +13,8 @@ from typing import Any
 import torch
 
 from monarch_hpc.extension import running
-from monarch_hpc.extension.libraries import once_cuda_runs, select_gpu
-from monarch_hpc.extension.system import frames
-from monarch_hpc.extension.text import format_exception
+from monarch_hpc.extension.encoding import format_exception
+from monarch_hpc.extension.system import frames, once_cuda_runs, select_gpu
 from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor import payload
 from monarch_hpc.tensor.base.active import active

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from monarch_hpc.extension.libraries import forget_torch_settings
+from monarch_hpc.extension.system import forget_torch_settings
 from monarch_hpc.tensor.base.flags import FLAGS
 
 

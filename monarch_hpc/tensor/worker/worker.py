@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any
 
 from monarch_hpc.actor import Actor, Port, current_rank, endpoint
-from monarch_hpc.extension.libraries import own_gpu
 from monarch_hpc.extension.process import is_controller
+from monarch_hpc.extension.system import own_gpu
 from monarch_hpc.shape import Shape
 from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor.commands import Command, Failure, MeshStreamId, Recording, place_in
