@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import threading
 from functools import partial
-from queue import SimpleQueue
 from typing import Any
 
 from monarch_hpc.runtime.base.future import wait
@@ -13,7 +11,7 @@ from monarch_hpc.runtime.messaging import codec
 from monarch_hpc.runtime.messaging.messenger import Messenger
 from monarch_hpc.runtime.pickling import main_module, namespaces
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.sockets.loop import guarded
+from monarch_hpc.runtime.sockets.loop import JobThread
 
 _PATIENCE = 60  # With another program's controller. A proc does not outlive its own.
 
@@ -22,17 +20,16 @@ class Lookups:
     """Both ends: the questions of a proc, and the thread on which a controller answers."""
 
     def __init__(self, messenger: Messenger) -> None:
-        self._messenger = messenger
-        self._asked: SimpleQueue[wire.Lookup] = SimpleQueue()
+        self._messenger, self._thread = messenger, JobThread("monarch-lookups")
 
     def on_lookup(self, lookup: wire.Lookup) -> None:
-        self._asked.put(lookup)
+        self._thread.jobs.put(partial(self._answer, lookup))
 
     def start(self) -> None:
         """Call this once the messenger has started."""
         namespaces.process.address, namespaces.process.fetch = self._messenger.address, main_module.fetching(self._ask)
-        if self._messenger.is_controller:  # Now, since no thread can start while the interpreter exits.
-            threading.Thread(target=self._serve, name="monarch-lookups", daemon=True).start()
+        if self._messenger.is_controller:
+            self._thread.start()
 
     def _ask(self, address: str, module: str, name: str) -> Any:
         question = Question(self._messenger, f"the controller to send {name} from its script.")
@@ -45,11 +42,6 @@ class Lookups:
             question.close()
         return codec.loads(body)
 
-    def _serve(self) -> None:
-        while True:
-            guarded(self._answer_next)
-
-    def _answer_next(self) -> None:
-        lookup = self._asked.get()
+    def _answer(self, lookup: wire.Lookup) -> None:
         body = main_module.answer(lookup.module, lookup.name, partial(codec.dumps, self._messenger))
         self._messenger.post(lookup.sender, wire.Reply(lookup.port, 0, wire.OK, body))

@@ -203,6 +203,11 @@ class ActorSender:
             return len(self.ended) >= self.size
         return sent_to.keys() <= self.ended.keys()
 
+    def forget_classes(self) -> None:
+        """Drop the record of which classes the actors have, since those lead to the script's globals."""
+        for route in list(self._routes.values()):
+            route.audience.has = {}
+
     def on_proc_ended(self, rank: int, exit_reason: wire.ExitReason) -> None:
         if rank in self.shape.ndslice:
             self.end(rank, exit_reason)
@@ -255,6 +260,12 @@ class Senders:
             for sender, route in found:
                 sender.unflushed.discard(route)
         return found
+
+    def close(self) -> None:
+        """Call this at exit. Python finalizes the script's globals only if no daemon thread can reach them."""
+        self.unread_errors.show()
+        for sender in list(self._by_mesh.values()):
+            sender.forget_classes()
 
     def on_credit(self, credit: wire.Credit) -> None:
         if sender := self._by_mesh.get(credit.mesh):

@@ -10,13 +10,14 @@ import threading
 import time
 import traceback
 from collections import Counter
-from queue import SimpleQueue
+from functools import partial
 
 from monarch_hpc import config
 from monarch_hpc.runtime.base.hooks import Hook
 from monarch_hpc.runtime.calls.reports import MeshFailure, format_ranks, reason_of
 from monarch_hpc.runtime.messaging.messenger import Messenger
 from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.sockets.loop import JobThread
 
 _ACTOR_FAULT_TIMEOUT = 5
 _POLL = 0.25
@@ -24,34 +25,30 @@ _POLL = 0.25
 
 class FaultMonitor:
     def __init__(self, messenger: Messenger) -> None:
-        self._messenger = messenger
-        self._queue: SimpleQueue[MeshFailure | threading.Event] = SimpleQueue()
+        self._messenger, self.thread = messenger, JobThread("monarch-faults")
         self._open: dict[str, MeshFailure] = {}  # By cause: printed, and not yet raised to any caller.
         self._printed: dict[str, float] = {}
         self._handled: set[str] = set()
         self._unread: Counter[str] = Counter()
         self.exiting = threading.Event()
-        # Start it early: no thread can start while the interpreter exits.
-        self.thread = threading.Thread(target=self._serve, name="monarch-faults", daemon=True)
+        self._has_hook_raised = False
 
     def submit(self, failure: MeshFailure) -> None:
         """Hand a failure to the fault hook, on a thread of its own."""
-        self._queue.put(failure)
+        self.thread.jobs.put(partial(self._run_hook, failure))
 
-    def _serve(self) -> None:
-        while True:
-            item = self._queue.get()
-            if isinstance(item, threading.Event):
-                item.set()
-                continue
-            try:
-                Hook.FAULT_HOOK.load()(item)
-            except BaseException as error:
-                if not isinstance(error, SystemExit):
-                    traceback.print_exc()
-                self._open[reason_of(item).cause] = item
-                self._handled.discard(reason_of(item).cause)
-                return self._exit(f"{item.report()}\nmonarch: exiting, because the fault hook raised.")
+    def _run_hook(self, failure: MeshFailure) -> None:
+        if self._has_hook_raised:
+            return
+        try:
+            Hook.FAULT_HOOK.load()(failure)
+        except BaseException as error:
+            self._has_hook_raised = True
+            if not isinstance(error, SystemExit):
+                traceback.print_exc()
+            self._open[reason_of(failure).cause] = failure
+            self._handled.discard(reason_of(failure).cause)
+            self._exit(f"{failure.report()}\nmonarch: exiting, because the fault hook raised.")
 
     def report(self, failure: MeshFailure) -> None:
         """Do what the default hook does."""
@@ -91,7 +88,7 @@ class FaultMonitor:
     def settle(self) -> str:
         """Let the hook see the failures that have come so far, and return the verdict."""
         seen = threading.Event()
-        self._messenger.soon(lambda: self._queue.put(seen) if self.thread.is_alive() else seen.set())
+        self._messenger.soon(partial(self.thread.jobs.put, seen.set))
         if threading.current_thread() is not self.thread:
             seen.wait(5)
         return self.verdict()

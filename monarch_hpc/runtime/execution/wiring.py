@@ -64,7 +64,7 @@ class Runtime(Caller):
 
     def close(self) -> None:
         self.messenger.close()
-        self.senders.unread_errors.show()
+        self.senders.close()
 
 
 def runtime() -> Runtime:

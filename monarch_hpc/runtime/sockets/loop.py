@@ -1,4 +1,4 @@
-"""Timers, and the daemon's one loop."""
+"""Timers, a thread for jobs that may block, and the daemon's one loop."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ import itertools
 import os
 import select
 import signal
+import threading
 import time
 import traceback
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 from monarch_hpc.runtime.sockets.transport import Socket
@@ -26,6 +28,22 @@ def guarded(action: Action) -> None:
         action()
     except Exception:
         traceback.print_exc()
+
+
+class JobThread(threading.Thread):
+    """Runs jobs in turn. Start it early, since no thread can start while the interpreter exits.
+
+    It holds nothing between jobs. Python never frees what a daemon thread holds, and if that leads to the script's
+    globals, the files that the script has left open lose their last writes.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name=name, daemon=True)
+        self.jobs: SimpleQueue[Action] = SimpleQueue()
+
+    def run(self) -> None:
+        while True:
+            guarded(self.jobs.get())
 
 
 class Timers:

@@ -49,6 +49,32 @@ def test_an_ordinary_end_is_quiet_and_keeps_its_status(start, end, status):
     assert start(f"print('once'); start(); {end}").finish(status) == "once\ncleaned up\n"
 
 
+@pytest.mark.parametrize(
+    "holder",
+    [
+        "mesh.run.call_one(Job()).get()",
+        "mesh.run.call_one(Job()).get(); thread.receiver = actor.Channel.open()[1]; thread.start()",
+        "hosts.wait_out_outages('key', None, lambda *_: None)",
+    ],
+    ids=["a class that was sent", "and a daemon thread that holds a channel", "a callback"],
+)
+def test_a_file_that_the_script_leaves_open_gets_its_last_writes(start, tmp_path, holder):
+    """Python closes it only if nothing that a daemon thread holds leads to the script's globals."""
+    start(f"""
+        import threading
+        from monarch_hpc.extension import hosts
+
+        class Job:
+            def __call__(self): ...
+
+        thread = threading.Thread(target=time.sleep, args=[600], daemon=True)
+        log, mesh = open("log", "w"), start()
+        log.write("last words")
+        {holder}
+    """).finish(0)
+    assert (tmp_path / "log").read_text() == "last words"
+
+
 def test_ctrl_c_names_the_call_and_exits(start):
     run = start("start().run.call(lambda: print('began') or time.sleep(600)).get()")
     run.expect("began")
