@@ -8,7 +8,7 @@ import inspect
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, overload
 
 from monarch_hpc.runtime.calls import context
 from monarch_hpc.runtime.execution import activity, exporting
@@ -42,15 +42,11 @@ def traced(*, name: str | None = None) -> Callable[[F], F]: ...
 def traced(function: F | None = None, /, *, name: str | None = None) -> Any:
     """Record each call of a function, sync or async, as a span. By default it has the function's name."""
     if function is None:
-        return lambda function: _traced(function, name)
-    return _traced(function, name)
-
-
-def _traced(function: F, name: str | None) -> F:
+        return functools.partial(traced, name=name)
     if not callable(function):
         raise TypeError(f'@traced decorates a function, not {function!r}. Give a name as @traced(name="...").')
     block = functools.partial(span, name or function.__name__)
-    return cast(F, functools.wraps(function)(exporting.inside(block, function, inspect.iscoroutinefunction(function))))
+    return functools.wraps(function)(exporting.inside(block, function, inspect.iscoroutinefunction(function)))
 
 
 class Instrument:

@@ -60,9 +60,8 @@ class SessionTable:
         return sorted(self._sessions.values(), key=lambda session: (session.info.actor_name, session.info.rank))
 
     def find(self, name: str, rank: int) -> SessionState | None:
-        return next(
-            (one for one in self._sessions.values() if (one.info.actor_name, one.info.rank) == (name, rank)), None
-        )
+        named = (session for session in self._sessions.values() if session.info.actor_name == name)
+        return next((session for session in named if session.info.rank == rank), None)
 
     def on_prompt(self, id: str, address: str, info: SessionInfo, output: str, port: Port[str]) -> SessionState | None:
         """Return the session if it is new."""
@@ -113,19 +112,15 @@ class SessionTable:
             await self.next_change()
 
 
+def _row(session: SessionState) -> list[str]:
+    info = session.info
+    coords = ",".join(f"{label}={number}" for label, number in info.coords.items())
+    line = f"{info.lineno}{' (running)' * session.is_running}"
+    return [info.actor_name, str(info.rank), coords, info.hostname, info.function, line]
+
+
 def format_sessions(sessions: Iterable[SessionState]) -> str:
-    rows = [
-        [
-            info.actor_name,
-            str(info.rank),
-            ",".join(f"{label}={number}" for label, number in info.coords.items()),
-            info.hostname,
-            info.function,
-            f"{info.lineno}{' (running)' * session.is_running}",
-        ]
-        for session in sessions
-        for info in [session.info]
-    ]
+    rows = [_row(session) for session in sessions]
     if not rows:
         return "No actor is paused.\n"
     rows.insert(0, ["ACTOR", "RANK", "COORDS", "HOST", "FUNCTION", "LINE"])

@@ -47,6 +47,5 @@ def html(mesh: HostMesh | ProcMesh | ActorMesh[Any] | ValueMesh[Any]) -> str:
     title = f"ValueMesh({mesh.extent})" if isinstance(mesh, ValueMesh) else repr(mesh)
     more = f"<p>... and {count - _ROWS:,} more</p>" if count > _ROWS else ""
     head = row("th", ["rank", *mesh.extent, *columns])
-    return (
-        f"<p><code>{escape(title)}</code></p><table><thead>{head}</thead><tbody>{''.join(rows)}</tbody></table>{more}"
-    )
+    table = f"<table><thead>{head}</thead><tbody>{''.join(rows)}</tbody></table>"
+    return f"<p><code>{escape(title)}</code></p>{table}{more}"

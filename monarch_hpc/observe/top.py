@@ -74,13 +74,13 @@ def _rows_of(proc: InspectedProc, before: InspectedProc | None) -> Iterator[Row]
         yield own
 
 
+def _identity(proc: InspectedProc) -> tuple[str, str, int]:
+    return proc.host.hostname, proc.stats.name, proc.stats.pid
+
+
 def rows(now: JobStats, before: JobStats) -> list[Row]:
-    earlier = {(proc.host.hostname, proc.stats.name, proc.stats.pid): proc for proc in before.procs()}
-    return [
-        row
-        for proc in now.procs()
-        for row in _rows_of(proc, earlier.get((proc.host.hostname, proc.stats.name, proc.stats.pid)))
-    ]
+    earlier = {_identity(proc): proc for proc in before.procs()}
+    return [row for proc in now.procs() for row in _rows_of(proc, earlier.get(_identity(proc)))]
 
 
 def samples(inspector: ServerInspector, interval: float, order: str | None) -> Iterator[Sample]:
@@ -106,13 +106,9 @@ def _number(value: float | None) -> str:
 def _age(seconds: float | None) -> str:
     if seconds is None:
         return ""
-    return (
-        f"{_number(seconds)}s"
-        if seconds < 100
-        else f"{seconds // 60:.0f}m"
-        if seconds < 6000
-        else f"{seconds // 3600:.0f}h"
-    )
+    if seconds < 100:
+        return f"{_number(seconds)}s"
+    return f"{seconds // 60:.0f}m" if seconds < 6000 else f"{seconds // 3600:.0f}h"
 
 
 def _shorten(text: str, width: int) -> str:

@@ -88,11 +88,8 @@ def _visit(folder: str, prefix: str, part: Part, files: Files, now: int) -> None
             elif stat.S_ISLNK(facts.st_mode):
                 files.entries[path] = (stat.S_IFLNK, os.readlink(entry.path), part.remote)
             elif stat.S_ISREG(facts.st_mode):
-                files.entries[path] = (
-                    stat.S_IFREG | facts.st_mode & 0o777,
-                    _stamp(entry.path, facts, now),
-                    part.remote,
-                )
+                mode = stat.S_IFREG | facts.st_mode & 0o777
+                files.entries[path] = (mode, _stamp(entry.path, facts, now), part.remote)
                 files.sources[path] = entry.path
 
 

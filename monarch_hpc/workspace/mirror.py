@@ -88,9 +88,8 @@ class Mirror(contextlib.ExitStack):
         # A full disk may have cut the last line short. With no record at all, all is sent and nothing is deleted.
         latest: dict[str, _Line] = {}
         with contextlib.suppress(ValueError):
-            latest = {
-                line[0]: line for line in msgspec.convert(json.loads(b"[%b]" % b",".join(lines[:-1])), list[_Line])
-            }
+            records = msgspec.convert(json.loads(b"[%b]" % b",".join(lines[:-1])), list[_Line])
+            latest = {line[0]: line for line in records}
         self._ledger = {path: line for path, line in latest.items() if line[1]}
         if lines[-1] or len(lines) > 2 * len(self._ledger) + 1:
             self._journal = self._held(os.open(_LEDGER, _NEW_FILE | os.O_APPEND, 0o600, dir_fd=self._drafts))

@@ -76,9 +76,7 @@ class Receiver(Actor):
         # A part under one that is its source would be written into the source.
         inside = tuple(f"{remote}/".lstrip("/") for remote in sources)
         self._parts = [part.remote for part in request.parts if not f"{part.remote}/".startswith(inside)]
-        moves = {
-            old: os.path.join(target(variable), path).rstrip("/") for old, (variable, path) in request.moves.items()
-        }
+        moves = {old: os.path.join(target(name), path).rstrip("/") for old, (name, path) in request.moves.items()}
         self._mirror = Mirror(root, moves)
         with self._writing(root):
             if self._parts and not self._mirror.claim(request.id):

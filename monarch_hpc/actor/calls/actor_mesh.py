@@ -80,9 +80,8 @@ class ActorMesh(Awaited, Generic[T]):
     def stop(self, reason: str = "stopped by client") -> Future[None]:
         """Drop queued messages, let a running sync endpoint finish or cancel async ones, and run `__cleanup__`."""
         if self._owned is None:
-            return failed(
-                RuntimeError("Only the handle that spawn returned can stop an actor mesh, not a view or copy.")
-            )
+            advice = "Only the handle that spawn returned can stop an actor mesh, not a view or copy."
+            return failed(RuntimeError(advice))
         return self._owned.stop(reason)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -113,10 +113,9 @@ class MethodFacts(NamedTuple):
     parameters: list[tuple[str, int, bool]]  # Name, kind, and whether it has a default. Without `self`.
 
     def signature(self, has_port: bool) -> inspect.Signature:
+        empty = inspect.Parameter.empty
         parameters = [
-            inspect.Parameter(
-                name, inspect._ParameterKind(kind), default=None if has_default else inspect.Parameter.empty
-            )
+            inspect.Parameter(name, inspect._ParameterKind(kind), default=None if has_default else empty)
             for name, kind, has_default in self.parameters
         ]
         return inspect.Signature(_without_first(parameters) if has_port else parameters)
