@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from monarch_hpc.shape import Shape, Slice
-from monarch_hpc.simulator.stored_names import for_checksum
+from monarch_hpc.simulator.stored_names import first_upload, for_checksum
 from monarch_hpc.tensor.commands import Spec
 
 
@@ -140,9 +140,21 @@ def signature(work: Work) -> str:
         return f"{'copy' if work.is_local else 'send'}({work.tensor})"
     name = str(work.function)
     if isinstance(work.function, RemoteFunction):
-        name += f"#{hashlib.blake2b(for_checksum(work.function.payload), digest_size=6).hexdigest()}"
+        name += f"#{_checksum(for_checksum(work.function.payload))}"
     parts = [*map(_shown, work.args), *(f"{key}={_shown(value)}" for key, value in work.kwargs.items())]
     return f"{name}({', '.join(parts)})"
+
+
+def first_signature(work: Work) -> str | None:
+    """Return the signature that the upload behind `torch.tensor` had in the first release, or None for other work."""
+    if not (isinstance(work, CallFunction) and work.function == "torch.tensor" and getattr(work.function, "raw", ())):
+        return None
+    spec = work.result[0].spec
+    return f"torch.tensor#{_checksum(first_upload(spec.dtype, spec.size))}()"
+
+
+def _checksum(payload: bytes) -> str:
+    return hashlib.blake2b(payload, digest_size=6).hexdigest()
 
 
 def _shown(value: Any) -> str:

@@ -11,7 +11,7 @@ import torch
 
 from monarch_hpc.simulator.costs.hardware import Hardware
 from monarch_hpc.simulator.costs.measuring import bind, ref_to, timed
-from monarch_hpc.simulator.messages import CallFunction, Reduce, SendTensor, signature
+from monarch_hpc.simulator.messages import CallFunction, Reduce, SendTensor, first_signature, signature
 from monarch_hpc.tensor.dispatch.activation import no_mesh
 from monarch_hpc.torch_internals import tree_map_only
 
@@ -63,8 +63,9 @@ class RuntimeEstimator:
             if not (isinstance(time, int | float) and 0 <= time < float("inf")):
                 raise ValueError(f"The custom timing for {kind} gave {time!r}, which is no number of nanoseconds.")
             return round(time), "custom timings"
-        if not is_overhead and self.calibration and (known := self.calibration.get(signature(work))) is not None:
-            return known, "calibration"
+        for key in (signature(work), first_signature(work)) if self.calibration and not is_overhead else ():
+            if key in self.calibration:
+                return self.calibration[key], "calibration"
         if not is_overhead and self.hardware:
             return self.hardware.nanoseconds(work), "hardware figures"
         is_local = isinstance(work, SendTensor) and work.is_local

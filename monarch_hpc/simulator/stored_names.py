@@ -20,7 +20,7 @@ _FOLDERS = {
     "compile": ("compiling", "recording"),
     "dispatch": ("activation", "waiting"),
     "rewrites": ("indexing",),
-    "values": ("local", "movement", "tensor"),
+    "values": ("generators", "local", "movement", "tensor"),
 }
 _FRAME = struct.Struct("<Q")  # The length of one, in a pickle.
 _PACKAGE = "monarch_hpc.tensor"
@@ -32,6 +32,11 @@ _FIRST_RELEASE = {f"{_PACKAGE}.dispatch": __name__}
 def _from_bytes(dtype: torch.dtype, size: tuple[int, ...], data: bytearray) -> torch.Tensor:
     """In the histories of the first release, `torch.tensor` is a call of this."""
     return torch.frombuffer(data, dtype=dtype).view(size).clone() if data else torch.empty(size, dtype=dtype)
+
+
+def first_upload(dtype: torch.dtype, size: tuple[int, ...]) -> bytes:
+    """Return the payload of `torch.tensor` as the first release made it, from which its calibrations have a key."""
+    return _renamed(pickle.dumps((_from_bytes, (dtype, size), {}), 5), {__name__: f"{_PACKAGE}.dispatch"})
 
 
 def for_loading(payload: bytes) -> bytes:

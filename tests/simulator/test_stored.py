@@ -60,8 +60,17 @@ def test_a_calibration_still_fits_the_ops_and_collectives_of_its_program():
 
 
 def test_a_calibration_still_fits_the_remote_functions_of_its_program():
-    """The upload behind `torch.tensor` takes other arguments than it did then, so it has another key."""
-    assert report_with_the_calibration().sources == {"calibration": 11, "flat defaults": 1}
+    assert report_with_the_calibration().sources == {"calibration": 12}
+
+
+def test_the_first_releases_keys_of_uploads_fit_only_their_own_shapes_and_dtypes():
+    sim = Simulator(hosts=1, gpus=2)
+    sim.runtime.calibration = {f"torch.tensor#{key}()": 1 for key in ("be875cce5c6e", "7f4b98c2ec2a", "80e4192bfba7")}
+    with sim.mesh.activate():
+        for values in (1.5, [[1, 2]], [], [[1.0, 2.0]], [1, 2]):
+            torch.tensor(values)
+    sim.step()
+    assert sim.reports[0].sources == {"calibration": 3, "flat defaults": 2}
 
 
 def test_the_keys_of_the_engines_own_functions_do_not_depend_on_its_folders():
@@ -71,6 +80,8 @@ def test_the_keys_of_the_engines_own_functions_do_not_depend_on_its_folders():
         "indexing#a79334a09633(cpu.float32[2]/[1], cpu.int64[]/[])",
         "torch.neg#5ac24b89d0f7(cpu.float32[2]/[1])",
         "_construct#88fe7f1a8be8()",
+        "the generator's state#9ff16c55c1c1()",
+        "_VariableFunctionsClass.neg#1311b86a5d06(cpu.float32[2]/[1])",
     ]
     sim = Simulator(hosts=1, gpus=2)
     sim.runtime.calibration = dict.fromkeys(keys, 1)
@@ -80,6 +91,8 @@ def test_the_keys_of_the_engines_own_functions_do_not_depend_on_its_folders():
         with torch.autocast("cpu"):
             monarch.remote("torch.neg", propagate=torch.neg)(tensor)
         OpaqueModule("torch.nn.Linear", 2, 2)
+        torch.get_rng_state()
+        monarch.remote(torch.neg, propagate=torch.neg)(tensor)
     sim.step()
     assert sim.reports[0].sources == {"calibration": len(keys)}
 
