@@ -23,22 +23,20 @@ class _CallSites:
     def __init__(self) -> None:
         self._numbers: dict[tuple[int, ...], int] = {}
         self._counter = itertools.count(1)
-        self.stacks: dict[int, list[tuple[CodeType, int]]] = {
-            0: []
-        }  # This keeps the ids in the keys from being reused.
+        self.stacks: dict[int, list[tuple[CodeType, int]]] = {0: []}  # It keeps the ids in the keys from being reused.
         self.in_codec: set[int] = set()  # Those inside the pickling of an actor's message, where tensors are local.
 
-    def here(self) -> int:
-        """Return the number of the stack of the caller's caller."""
+    def here(self, skipped: int = 2) -> int:
+        """Return the number of the stack of the caller's caller, or of one further out."""
         key: list[int] = []
-        frame: FrameType | None = sys._getframe(2)
+        frame: FrameType | None = sys._getframe(skipped)
         for _ in _DEPTH:
             if frame is None:
                 break
             key.append(id(frame.f_code))
             key.append(frame.f_lasti)
             frame = frame.f_back
-        return self._numbers.get(whole := tuple(key)) or self._remember(whole, sys._getframe(2))
+        return self._numbers.get(whole := tuple(key)) or self._remember(whole, sys._getframe(skipped))
 
     def _remember(self, key: tuple[int, ...], top: FrameType) -> int:
         number, steps = next(self._counter), itertools.islice(traceback.walk_stack(top), len(_DEPTH))

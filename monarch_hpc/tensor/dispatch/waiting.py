@@ -91,5 +91,5 @@ def _generator(device: str | None) -> Iterator[torch.Generator]:
     if device:
         yield torch.Generator(device)
     else:
-        with shared.state.lock:
+        with shared.state.generator_lock:
             yield torch.default_generator

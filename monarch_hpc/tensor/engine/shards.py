@@ -43,9 +43,9 @@ class MeshStream:
     def issue(
         self, kind: int, inputs: Sequence[Shard], outputs: Sequence[Shard], mutated: Sequence[Shard], detail: Any
     ) -> None:
-        """Queue a command other than an op, with the stack of the caller."""
+        """Queue a command other than an op, with the stack of the caller's caller."""
         effect = detail.effect if kind == kinds.CALL else _EFFECTS.get(kind, Effect.READS)
-        self.engine.issue(kind, self, call_sites.here(), inputs, outputs, mutated, detail, effect)
+        self.engine.issue(kind, self, call_sites.here(3), inputs, outputs, mutated, detail, effect)
 
     def ask(self, inputs: Sequence[Shard], call: Call, guess: Callable[[], Any]) -> Future[list[Any]]:
         """Run a function, and give the answers of the ranks that run it. With no workers, `guess` makes them."""

@@ -94,7 +94,7 @@ def _answer(question: KernelQuery) -> KernelChoice:
     tensors = [spec.zeros().detach().requires_grad_(grad) for spec, grad in question.inputs]
     options = {name: getattr(question, name) for name in ("dropout_p", "is_causal", "enable_gqa")}
     allowed = list(map(SDPBackend, question.allowed))
-    with shared.state.lock, torch.set_grad_enabled(question.flags[0]):
+    with shared.state.attention_lock, torch.set_grad_enabled(question.flags[0]):
         with sdpa_kernel(SDPBackend.MATH):  # Torch sets the GPU's own order at its first choice, over any other.
             torch_internals.attention_choice(*tensors, **options)
         with sdpa_kernel(allowed, set_priority=question.is_ordered):

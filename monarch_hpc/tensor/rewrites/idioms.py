@@ -20,7 +20,7 @@ from monarch_hpc.tensor.engine.fakes import CUDA
 from monarch_hpc.tensor.engine.shards import active_mesh_stream, aliases_of, spec_of
 from monarch_hpc.tensor.rewrites import derivatives, indexing, sequences, unsplit
 from monarch_hpc.tensor.values import local, origins
-from monarch_hpc.tensor.values.tensor import Tensor, become
+from monarch_hpc.tensor.values.tensor import Tensor
 from monarch_hpc.torch_internals import default_device_for
 
 _META = torch.device("meta")
@@ -174,7 +174,7 @@ def _materialize(original: Any) -> Any:
             if isinstance(tensor, nn.Parameter):
                 made = nn.Parameter(made, tensor.requires_grad)
         made.data = torch.empty(shape, dtype=dtype, device=device)
-        return become(tensor, made)
+        return torch.utils.swap_tensors(tensor, made)
 
     return materialize
 

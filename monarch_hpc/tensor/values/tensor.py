@@ -196,5 +196,5 @@ def made_by(mesh_stream: MeshStream, name: str, meta: Meta, function: Any, args:
     result = Shard(meta, mesh_stream)
     call = Call(name, Packer((function, args, {})).data, specs=(meta.spec,), raw=raw, effect=Effect.READS)
     mesh_stream.engine.room -= sum(map(len, raw)) // 4096
-    mesh_stream.issue(CALL, (), [result], (), call)
+    mesh_stream.engine.issue(CALL, mesh_stream, call_sites.here(3), (), [result], (), call)
     return wrap(result)

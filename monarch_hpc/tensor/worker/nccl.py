@@ -33,7 +33,7 @@ def new_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> 
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
     options.config.blocking = int(torch.cuda.nccl.version()[:2] == (2, 26))  # That release can hang otherwise.
-    with shared.state.lock:
+    with shared.state.nccl_lock:
         before = {name: os.environ.get(name) for name in _SETTINGS}
         os.environ.update(_SETTINGS)
         try:

@@ -40,7 +40,9 @@ class _ProcessState:
     def __init__(self) -> None:
         self.slots: dict[tuple[str, int, int], Slot] = {}  # By engine, rank and ticket.
         self.flags: dict[str, Any] = {}  # Those that engines have set.
-        self.lock = threading.Lock()  # For a stream that changes a setting or the generator for a moment.
+        # Each is for a stream that changes something for a moment. Making a group may wait for other ranks, so
+        # nothing else may need its lock.
+        self.nccl_lock, self.attention_lock, self.generator_lock = threading.Lock(), threading.Lock(), threading.Lock()
 
 
 state = _ProcessState()

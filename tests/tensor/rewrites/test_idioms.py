@@ -1,6 +1,7 @@
 """Small programs give on each rank what they give in local torch."""
 
 import copy
+import weakref
 
 import numpy
 import pytest
@@ -349,3 +350,11 @@ def test_a_remote_function_refuses_state_that_it_would_not_advance(mesh):
     for state in (torch.Generator(), torch.optim.SGD([torch.ones(1)])):
         with pytest.raises(TypeError, match="would not advance"):
             monarch.remote(repr)(state)
+
+
+def test_a_lazy_parameter_that_torch_cannot_swap_stays_as_it_is(mesh):
+    layer = nn.LazyLinear(2)
+    watcher = weakref.ref(layer.weight)
+    with pytest.raises(RuntimeError, match="Cannot swap"):
+        layer(torch.ones(3))
+    assert nn.parameter.is_lazy(watcher())
