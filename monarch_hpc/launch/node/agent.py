@@ -105,7 +105,7 @@ class NodeAgent:
     def _start(self, urls: Iterable[str]) -> None:
         self._daemon = Daemon(urls, self.server.key_file, log_dir=self.server.logs / self.mesh)
         if self._import_path:
-            system.write_synced_path(self._daemon._folder, self._import_path)
+            system.write_synced_path(self._daemon.folder, self._import_path)
         if self.server.job_id:
             for number in system.WARNINGS:
                 self._daemon.on_signal(number, partial(self._on_warning, number))

@@ -24,15 +24,7 @@ PYTHON_VARIABLE = "MONARCH_PYTHON"  # The interpreter for procs, in place of the
 STACKS_SIGNAL = signal.SIGRTMIN + 5
 INTERRUPT_SIGNAL = signal.SIGRTMIN + 6
 # What users give to sbatch's `--signal`. It goes to every step of a job, and at some sites to every process.
-WARNINGS = [
-    signal.SIGTERM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGINT,
-    signal.SIGHUP,
-    signal.SIGQUIT,
-    signal.SIGXCPU,
-]
+WARNINGS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU
 MPICH_MEMORY = "mpich_shm_"  # MPICH makes this file as it starts, and removes it only when it is finalized.
 LIBC = ctypes.CDLL(None, use_errno=True)
 

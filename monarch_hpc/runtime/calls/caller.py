@@ -34,9 +34,8 @@ class HostNews:
 
 
 class Caller:
-    owner: Owner  # Of what this process does outside any actor.
-
-    def __init__(self) -> None:
+    def __init__(self, owner: Owner) -> None:
+        self.owner = owner  # Of what this process does outside any actor.
         self.messenger, self.exit = Messenger(), ExitState()
         self.senders = Senders(self.messenger, self.exit)
         self.supervisor = Supervisor(self.senders)

@@ -1,4 +1,4 @@
-"""How far this process is in the program's orderly end. `controller/exit_reason.py` leads that."""
+"""How far this process is in the program's orderly end. `controller/ending.py` leads that."""
 
 from __future__ import annotations
 

@@ -62,6 +62,5 @@ def new_group_id() -> str:
 def group_of_process(address: str, size: int = 1, hostname: str | None = None) -> wire.Group:
     """Return a new group whose ranks are all one process that is already running."""
     host, name = wire.host_and_name(address)
-    return wire.Group(
-        new_group_id(), [host], [hostname or socket.gethostname()], size, dict.fromkeys(range(size), name)
-    )
+    kept = dict.fromkeys(range(size), name)
+    return wire.Group(new_group_id(), [host], [hostname or socket.gethostname()], size, kept)

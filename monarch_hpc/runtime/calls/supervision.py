@@ -90,8 +90,8 @@ class OwnedActors:
                 failure = reports.MeshFailure(sender.spec.name, sender.shape.ndslice.index(rank), exit_reason)
                 self._owner.on_failure(failure)
         self._gone += 1
-        if self._gone == sender.size:
-            self._disown()
+        if self._gone == sender.size and self in self._owner.children:
+            self._owner.children.remove(self)
 
     def stop(self, reason: str, patience: float | None = None) -> Future[None]:
         messenger = self.sender.messenger
@@ -107,10 +107,6 @@ class OwnedActors:
     def _on_stopped(self, reason: str) -> None:
         for rank in self.sender.shape.ndslice:
             self.sender.end(rank, stopped(reason, self.sender.membership.group.hostname(rank)))
-
-    def _disown(self) -> None:
-        if self in self._owner.children:
-            self._owner.children.remove(self)
 
 
 def _give_up(stopping: weakref.ref[PendingEach], left: float) -> None:

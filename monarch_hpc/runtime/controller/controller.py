@@ -25,7 +25,7 @@ from monarch_hpc.runtime.controller.ending import ScriptEnd
 from monarch_hpc.runtime.controller.faults import FaultMonitor, is_interactive, say
 from monarch_hpc.runtime.controller.own_daemon import OwnDaemon
 from monarch_hpc.runtime.execution.wiring import Runtime
-from monarch_hpc.runtime.messaging.messenger import Handlers
+from monarch_hpc.runtime.messaging.inbox import Handlers
 from monarch_hpc.runtime.protocol import stats, wire
 
 _EXITING = "the controller is exiting"
@@ -47,14 +47,14 @@ class Controller(Owner):
         self._is_waiting = False  # While it stops, a SIGTERM interrupts only a wait.
         self._is_overdue = False  # The next SIGTERM is this process's own, to interrupt a thread's join or a hook.
         self._script_end: ScriptEnd | None = None
-        self.runtime = runtime = Runtime()
+        self.runtime = runtime = Runtime(self)
         self._messenger = messenger = runtime.messenger
         self.console, self.faults = Console(messenger), FaultMonitor(messenger)
         self._daemon = daemon = OwnDaemon()
         runtime.registry.before_async_thread = functools.cache(self._settle_before_executors)
         handlers: Handlers = {wire.Output: self.console.on_output, wire.FailureSeen: self.faults.on_failure_seen}
         name = wire.CONTROLLER
-        runtime.start(self, handlers, daemon.folder, daemon.host, name, wire.address(daemon.host, name))
+        runtime.start(handlers, daemon.folder, daemon.host, name, wire.address(daemon.host, name))
         self.faults.thread.start()
         daemon.watch(messenger)
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:

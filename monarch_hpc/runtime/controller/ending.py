@@ -88,10 +88,8 @@ class ScriptEnd:
 
     def _unheard(self, group: str, heard: set[int]) -> list[int]:
         """Return the dead ranks that their owner is about to hear of. It may still reach a host that we cannot."""
-        now = time.monotonic()
-        ranks = [
-            rank for rank, one in list(self._memberships[group].ended.items()) if not (one.orderly or rank in heard)
-        ]
+        now, ended = time.monotonic(), self._memberships[group].ended.copy()
+        ranks = [rank for rank, one in ended.items() if not (one.orderly or rank in heard)]
         due = now + config.seconds("host_timeout")
         return [rank for rank in ranks if now < self._news_due.setdefault((group, rank), due)]
 

@@ -67,16 +67,16 @@ class Daemon:
             self._transport.close()
             raise
         self.url = self._peers.url
-        self._folder = folder or system.private_folder()
-        self._inbox, self._datagrams, self._fd_socket = self._transport.inbox(self._folder, "")
-        self._bulk_transfer = BulkTransfer(self._loop, self._folder, self._post, self._deliver)
-        self._spool_sender = SpoolSender(self._loop, self._folder, self._post)
+        self.folder = folder or system.private_folder()
+        self._inbox, self._datagrams, self._fd_socket = self._transport.inbox(self.folder, "")
+        self._bulk_transfer = BulkTransfer(self._loop, self.folder, self._post, self._deliver)
+        self._spool_sender = SpoolSender(self._loop, self.folder, self._post)
         self._forwarder = Forwarder(self._loop, self._post)
-        logs = os.path.abspath(log_dir or f"{self._folder}/logs")
-        self._proc_manager = ProcManager(self._loop, self._forwarder, logs, bool(log_dir), self._on_process_ended)
+        logs = os.path.abspath(log_dir or f"{self.folder}/logs")
+        self._proc_manager = ProcManager(self._forwarder, logs, bool(log_dir), self._on_process_ended)
         write = self._forwarder.disk.submit
         self._inspector = Inspector(
-            self._loop, self._folder, self._proc_manager, write, self._post, self._deliver, self._neighbours
+            self._loop, self.folder, self._proc_manager, write, self._post, self._deliver, self._neighbours
         )
         self._relay = Relay(self._post, self._spawn, self._expect, self._loop.later)
         self._peer_sockets: dict[str, PeerSocket] = {}  # The live processes of this host.
@@ -93,11 +93,10 @@ class Daemon:
         self._alias = ""  # The latest of the names that processes have for this host.
         self._handlers = self._handler_table()
         self._loop.add_socket(self._inbox, self._on_inbox)
-        self._loop.add_reader(
-            self._datagrams.fileno(), partial(self._take, partial(self._datagrams.recv, DATAGRAM_BYTES))
-        )
+        receive = partial(self._datagrams.recv, DATAGRAM_BYTES)
+        self._loop.add_reader(self._datagrams.fileno(), partial(self._take, receive))
         self._loop.add_reader(self._fd_socket.fileno(), self._on_fd_socket)
-        self._folder_lock = system.keep_folder(self._folder)
+        self._folder_lock = system.keep_folder(self.folder)
         self.every(1, self._restore_files)
         self.every(10, lambda: self._relay.grow_older(10))
         if idle_timeout is not None:
@@ -154,7 +153,7 @@ class Daemon:
             os.close(self._folder_lock)
             self._loop.close()
             self._transport.close()
-            shutil.rmtree(self._folder, ignore_errors=True)
+            shutil.rmtree(self.folder, ignore_errors=True)
             if self.url.startswith("ipc://") and not self.url.startswith("ipc://@"):
                 Path(self.url.removeprefix("ipc://")).unlink(missing_ok=True)
         return self._why
@@ -162,9 +161,7 @@ class Daemon:
     def stop(self, why: str) -> None:
         if self._why is None:
             self._why = why
-            self._end_procs(
-                self._proc_manager.procs, f"was stopped because its daemon has ended ({why})", False, **_HASTY
-            )
+            self._end_all_procs(f"was stopped because its daemon has ended ({why})")
             self._loop.later(_HASTY["deadline"] + 5, self._proc_manager.close)  # A proc that even SIGKILL cannot end.
 
     def on_signal(self, signum: int, action: Action) -> None:
@@ -208,7 +205,7 @@ class Daemon:
         self._proc_manager.preforked = preforked
         self._peers.is_controller, self._bulk_transfer.may_listen = True, False
         self._inspector.has_controller = True
-        self._peer_sockets[wire.CONTROLLER] = self._transport.peer_socket(self._folder, wire.CONTROLLER)
+        self._peer_sockets[wire.CONTROLLER] = self._transport.peer_socket(self.folder, wire.CONTROLLER)
         self._loop.add_reader(lifeline, end)
         for signum in system.WARNINGS if "SLURM_JOB_ID" in os.environ else [signal.SIGTERM, signal.SIGUSR2]:
             self.on_signal(signum, lambda: None)  # The controller decides what they mean.
@@ -221,11 +218,11 @@ class Daemon:
 
     def _restore_files(self) -> None:
         """A site's cleaner may empty the temp folder. Each process then puts its own sockets back."""
-        os.makedirs(self._folder, 0o700, exist_ok=True)
-        if not system.make_private(self._folder):
-            return self.stop(f"its folder {self._folder} was removed, and another user has taken the name")
+        os.makedirs(self.folder, 0o700, exist_ok=True)
+        if not system.make_private(self.folder):
+            return self.stop(f"its folder {self.folder} was removed, and another user has taken the name")
         self._loop.touched.add(self._inbox)
-        if fd_socket := restore_inbox(self._folder, "", self._inbox):
+        if fd_socket := restore_inbox(self.folder, "", self._inbox):
             self._on_fd_socket()
             self._loop.remove_reader(self._fd_socket.fileno())
             self._fd_socket.close()
@@ -344,13 +341,13 @@ class Daemon:
         ranks = range(index * group.per_host, (index + 1) * group.per_host)
         new = [rank for rank in ranks if rank not in group.kept and not self._has_started(group.name(rank))]
         for name in map(group.name, new):
-            self._peer_sockets[name] = self._transport.peer_socket(self._folder, name)
-        self._proc_manager.start([wire.Launch(self._folder, host, index, rank, spawn) for rank in new])
+            self._peer_sockets[name] = self._transport.peer_socket(self.folder, name)
+        self._proc_manager.start([wire.Launch(self.folder, host, index, rank, spawn) for rank in new])
         owner_host, owner = wire.host_and_name(spawn.owner)
         self._on_watch(wire.Watch(wire.address(host), {owner_host: [owner]}, spawn.timeouts), adjust=False)
         self._release(group.id, True)
         if self._why:
-            self._end_procs(self._proc_manager.procs, "was not started because its daemon is ending", False, **_HASTY)
+            self._end_all_procs("was not started because its daemon is ending")
         if len(self._groups) > _TOMBSTONES // 16:
             self._forget_old_groups()
 
@@ -363,26 +360,27 @@ class Daemon:
                 del self._groups[group.id]
 
     def _on_kill(self, kill: wire.Kill) -> None:
-        self._end_procs(kill.names, kill.reason, True, kill.deadline, kill.patience, kill.is_hasty)
+        self._end_procs(kill, orderly=True)
         for name in kill.names:
             if not self._has_started(name):
                 late = wire.replace(kill, names=[name])
                 self._when_spawned(name, lambda spawned, late=late: self._on_kill(late) if spawned else None)  # type: ignore[misc]
 
-    def _end_procs(
-        self, names: Iterable[str], reason: str, orderly: bool, deadline: float, patience: float, is_hasty: bool = True
-    ) -> None:
-        for proc in filter(None, map(self._proc_manager.procs.get, list(names))):
-            proc.stop_reason = proc.stop_reason or (reason, orderly)
-            self._deliver(proc.name, wire.encode(wire.Kill([], reason, deadline, patience, is_hasty)))
-            if (delay := deadline if proc.stopped_for is None else 0) < math.inf:
+    def _end_procs(self, kill: wire.Kill, orderly: bool) -> None:
+        for proc in filter(None, map(self._proc_manager.procs.get, kill.names)):
+            proc.stop_reason = proc.stop_reason or (kill.reason, orderly)
+            self._deliver(proc.name, wire.encode(wire.replace(kill, names=[])))
+            if (delay := kill.deadline if proc.stopped_for is None else 0) < math.inf:
                 self._loop.later(delay, partial(self._proc_manager.kill, proc))
+
+    def _end_all_procs(self, reason: str) -> None:
+        self._end_procs(wire.Kill(list(self._proc_manager.procs), reason, **_HASTY), orderly=False)
 
     def _end_orphans(self, is_gone: Callable[[str], bool]) -> None:
         orphans = [name for name, proc in self._proc_manager.procs.items() if is_gone(proc.launch.spawn.owner)]
         if orphans:
             self.save_stacks()
-        self._end_procs(orphans, "was stopped because its owner has ended", True, **_HASTY)
+        self._end_procs(wire.Kill(orphans, "was stopped because its owner has ended", **_HASTY), orderly=True)
 
     def _on_control(self, control: wire.Control) -> None:
         def answer() -> None:
@@ -398,7 +396,7 @@ class Daemon:
             self._post(control.sender, wire.Reply(control.port, 0, wire.OK, wire.encode(facts)))
 
         if control.verb == "stop_procs":
-            self._end_procs(self._proc_manager.procs, "was stopped by `monarch stop`", False, **_HASTY)
+            self._end_all_procs("was stopped by `monarch stop`")
         elif control.verb != "facts":
             self.stop(control.verb)
         if control.verb != "facts" and self._proc_manager.procs:
@@ -442,23 +440,22 @@ class Daemon:
         if peer_socket := self._peer_sockets.pop(name, None):
             peer_socket.close()
         self._inspector.forget(name)
-        others = system.stacks_file(self._folder, name), system.children_socket(self._folder, name)
-        for path in (*socket_files(self._folder, name), *others):
+        others = system.stacks_file(self.folder, name), system.children_socket(self.folder, name)
+        for path in (*socket_files(self.folder, name), *others):
             Path(path).unlink(missing_ok=True)
         self._dead[name] = exit_reason
         if len(self._dead) > _TOMBSTONES:
             del self._dead[next(iter(self._dead))]
         self._defined.pop(name, None)
         self._bulk_transfer.forget_process(name)
-        news = [
-            (to, wire.Died(wire.address(host, name), exit_reason)) for to, host in self._watchers.pop(name, {}).items()
-        ]
+        watchers = self._watchers.pop(name, {})
+        news = [(to, wire.Died(wire.address(host, name), exit_reason)) for to, host in watchers.items()]
         if exit_reason.orderly and not self._why:
             self._loop.later(0, partial(self._tell_after_last_replies, name, news))  # By then the inbox has been read.
         else:
             self._tell(news)
-        for watchers in self._expecting.values():
-            watchers.difference_update(wire.address(host, name) for host in self._peers.aliases)
+        for expecting in self._expecting.values():
+            expecting.difference_update(wire.address(host, name) for host in self._peers.aliases)
         while self._when_empty and not self._proc_manager.procs:
             self._when_empty.pop()()
 

@@ -108,10 +108,9 @@ class InspectClient:
             self._asked.add(host)
             self._ports += 1
             self._awaited[self._ports] = (host, via)
-            request = wire.encode(
-                wire.InspectRequest(self._what, self._address, self._ports, "" if host == via else via)
-            )
-            self._peers.send(via, "", request if host == via else wire.encode(wire.Routed(wire.address(host), request)))
+            request = wire.InspectRequest(self._what, self._address, self._ports, "" if host == via else via)
+            message = request if host == via else wire.Routed(wire.address(host), wire.encode(request))
+            self._peers.send(via, "", wire.encode(message))
 
     def _on_frame(self, name: str, frame: bytes) -> None:
         reply = wire.decode(frame)

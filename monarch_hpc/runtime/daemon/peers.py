@@ -81,7 +81,7 @@ class Peers:
     ) -> None:
         self._loop, self._transport, self.deliver, self._lost = loop, transport, deliver, lost
         self._key_file, self._key = os.path.abspath(key_file), keys.read_key(key_file)
-        self._listener, self.url = self._listen(urls, self._key)
+        self._listener, self.url = self._listen(urls)
         self.aliases: set[str] = set()  # What processes call this host.
         self.is_controller = False
         self.timeouts = wire.Timeouts()
@@ -92,11 +92,11 @@ class Peers:
         loop.add_socket(self._listener, self._on_listener)
         loop.every(TICK, self._tick)
 
-    def _listen(self, urls: Iterable[str], key: bytes) -> tuple[Socket, str]:
+    def _listen(self, urls: Iterable[str]) -> tuple[Socket, str]:
         failure = OSError("There is no address to listen on.")
         for url in urls:
             try:
-                return self._transport.listen(url, key)
+                return self._transport.listen(url, self._key)
             except OSError as error:
                 failure = error
         raise failure
@@ -171,9 +171,8 @@ class Peers:
             peer.link.beat()
         else:
             beside = self._guards[peer.key_file][0].beside if peer.key_file in self._guards else None
-            self.transmit(
-                peer, wire.Hello(wire.VERSION, sorted(self.aliases), self.is_controller, peer.timeouts, beside)
-            )
+            hello = wire.Hello(wire.VERSION, sorted(self.aliases), self.is_controller, peer.timeouts, beside)
+            self.transmit(peer, hello)
 
     def _hang_up(self, peer: _Peer, flush: bool = False) -> None:
         if peer.socket:

@@ -18,7 +18,6 @@ from monarch_hpc.runtime.daemon import forkserver
 from monarch_hpc.runtime.daemon.output import Capture, Forwarder
 from monarch_hpc.runtime.daemon.preforked import PreforkedServer
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.sockets.loop import Loop
 
 ServerProcess = subprocess.Popen[bytes] | PreforkedServer
 
@@ -82,10 +81,6 @@ class _ServerHandle:
                 socket.send_fds(self.channel, [proc.name.encode()], [file.fileno(), *proc.capture.ends])
             _close_ends(proc)
 
-    def close(self) -> None:
-        self.channel.close()
-        self.errors.close()
-
 
 def _close_ends(proc: ManagedProc) -> None:
     while proc.capture.ends:
@@ -115,21 +110,16 @@ class ProcManager:
     """Calls `ended` once for each proc that it was asked to start."""
 
     def __init__(
-        self,
-        loop: Loop,
-        forwarder: Forwarder,
-        log_dir: str,
-        keeps_logs: bool,
-        ended: Callable[[str, wire.ExitReason], None],
+        self, forwarder: Forwarder, log_dir: str, keeps_logs: bool, ended: Callable[[str, wire.ExitReason], None]
     ) -> None:
-        self._loop, self._forwarder, self._ended = loop, forwarder, ended
+        self._loop, self._forwarder, self._ended = forwarder.loop, forwarder, ended
         self.log_dir, self.keeps_logs = log_dir, keeps_logs
         self.procs: dict[str, ManagedProc] = {}
         self.shield: set[int] = set()
         self._servers: dict[str, _ServerHandle] = {}
         self._retired: list[ServerProcess] = []
         self.preforked: PreforkedServer | None = None
-        loop.every(_TICK, self._tick)
+        self._loop.every(_TICK, self._tick)
 
     def start(self, launches: list[wire.Launch]) -> None:
         """Start procs of one group."""
@@ -211,7 +201,8 @@ class ProcManager:
     def _retire(self, key: str) -> None:
         server = self._servers.pop(key)
         self._loop.remove_reader(server.channel.fileno())
-        server.close()
+        server.channel.close()
+        server.errors.close()
         self._retired.append(server.process)
 
     def _report_end(self, name: str, what: str, is_mishap: bool = False) -> None:

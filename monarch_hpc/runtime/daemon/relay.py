@@ -60,8 +60,7 @@ class Relay:
             expected = sum(len(ranks.get(host, ())) for host in (cast.here, *cast.rest))
             open_merge = _OpenMerge(tree.Merge(expected), cast.parent, cast.parent_index)
             self._merges.setdefault((call.sender, call.reply, cast.here), open_merge)
-        unconfirmed = _UnconfirmedCast(cast, group)
-        self._pass_on(unconfirmed, cast.rest)
+        self._pass_on(_UnconfirmedCast(cast, group), cast.rest)
         if cast.here >= 0:
             self._serve(cast, group)
 
@@ -89,10 +88,7 @@ class Relay:
             child = wire.replace(cast, here=head, rest=rest, parent=parent, parent_index=cast.here, receipt=receipt)
             self._post(wire.address(group.hosts[head]), child)
         if cast.receipt and not unconfirmed.branches:
-            self._confirm(unconfirmed)
-
-    def _confirm(self, unconfirmed: _UnconfirmedCast) -> None:
-        self._post(wire.address(unconfirmed.cast.parent), wire.CastDone(unconfirmed.cast.receipt))
+            self._post(wire.address(cast.parent), wire.CastDone(cast.receipt))
 
     def on_cast_done(self, done: wire.CastDone) -> None:
         if unconfirmed := self._receipts.pop(done.receipt, None):

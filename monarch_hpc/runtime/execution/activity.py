@@ -56,11 +56,8 @@ class SpanLog:
             record = make_record(*args, **kwargs)
             with contextlib.suppress(Exception):  # A message that cannot be formatted is for the handler to report.
                 # Formatters for structured logs take a dict as it is.
-                if (
-                    not isinstance(record.msg, Mapping)
-                    and (text := str(record.msg))
-                    and (owner := context.current_if_started())
-                ):
+                text = "" if isinstance(record.msg, Mapping) else str(record.msg)
+                if text and (owner := context.current_if_started()):
                     path = owner.path
                     if config.current["prefix_python_logs_with_actor"] and owner.id != "proc":
                         record.msg = f"[actor={path.replace('%', '%%') if record.args else path}] {text}"

@@ -93,11 +93,8 @@ def _spans(log: activity.SpanLog, cells: list[Cell]) -> Inside:
     for cell in cells:
         if runner := getattr(cell, "runner", None):
             shown = {method.name for method in list(runner.methods.values()) if method.instrument}
-            found += [
-                (activity.ENDPOINT, name, runner.thread_key, began, None)
-                for name, began in _running(log, cell)
-                if name in shown
-            ]
+            running = [(name, began) for name, began in _running(log, cell) if name in shown]
+            found += [(activity.ENDPOINT, name, runner.thread_key, began, None) for name, began in running]
     keys: dict[activity.ThreadKey, int] = {}
     spans = [
         (kind, printable(name), keys.setdefault(key, len(keys)), began + unix, ended and ended + unix)

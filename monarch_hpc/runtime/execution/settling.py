@@ -29,7 +29,7 @@ class WorkReporter:
         for mesh, route in self._caller.senders.take_unflushed():
             self._flushes.append(PendingEach(mesh, route, mesh.spec.view, wire.FLUSH).start(b""))
             self._exit.sent += 1
-        self._flushes[:] = [flush for flush in self._flushes if not flush.done()]
+        self._flushes = [flush for flush in self._flushes if not flush.done()]
         owned = [procs.membership for procs in list(self._caller.supervisor.procs.values())]
         groups = [(membership.group, list(membership.ended)) for membership in owned]
         work = [wire.Work("a message on its way", -1)] if self._flushes else []
@@ -46,10 +46,8 @@ class WorkReporter:
         cells = self._registry.actors()
         may_wait = not self._exit.reason and not any(cell.spec and cell.spec.has_cleanup for cell in cells)
         threads = filter(exiting.is_at_work, exiting.unfinished_threads()) if may_wait else []
-        return [
-            *(one for cell in cells for one in _work_of(cell)),
-            *(self._in_proc(f"the thread {one.name}") for one in threads),
-        ]
+        work = [one for cell in cells for one in _work_of(cell)]
+        return work + [self._in_proc(f"the thread {one.name}") for one in threads]
 
     def _in_proc(self, what: str) -> wire.Work:
         return wire.Work(f"{what} of {self.name}", self.rank) if self.name else wire.Work(what, -1)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import partial
 from typing import cast
 
-from monarch_hpc.runtime.base import future
 from monarch_hpc.runtime.calls import context
 from monarch_hpc.runtime.calls.caller import Caller
 from monarch_hpc.runtime.calls.supervision import Owner
@@ -14,15 +13,15 @@ from monarch_hpc.runtime.execution.breakpoints import Breakpoints
 from monarch_hpc.runtime.execution.deadlock import DeadlockDetector
 from monarch_hpc.runtime.execution.registry import ActorRegistry
 from monarch_hpc.runtime.execution.settling import WorkReporter
-from monarch_hpc.runtime.messaging.messenger import Handlers
+from monarch_hpc.runtime.messaging.inbox import Handlers
 from monarch_hpc.runtime.protocol import wire
 
 
 class Runtime(Caller):
     """A proc or a controller makes one. It has no socket or thread until `start`."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, owner: Owner) -> None:
+        super().__init__(owner)
         self.log, self.breakpoints = activity.SpanLog(), Breakpoints(self.messenger)
         self.registry = ActorRegistry(self, self.log, self.breakpoints)
         self.deadlocks = DeadlockDetector(self.messenger, self.registry)
@@ -51,15 +50,12 @@ class Runtime(Caller):
             wire.InspectRequest: partial(introspection.answer, self.messenger, self.registry, self.log),
         }
 
-    def start(self, owner: Owner, handlers: Handlers, folder: str, host: str, name: str, controller: str) -> None:
+    def start(self, handlers: Handlers, folder: str, host: str, name: str, controller: str) -> None:
         """Join the job. `handlers` are for the messages that only a proc, or only a controller, gets."""
-        self.owner, messenger = owner, self.messenger
         self.handlers.update(handlers)
-        messenger.open(folder, host, name, controller, self.handlers)
-        future.waits.runtime_locks += [messenger.lock, messenger.inbox.dispatch_lock]
-        messenger.start()
+        self.messenger.start(folder, host, name, controller, self.handlers)
         self.lookups.start()
-        activity.dump_stacks_on_signal(messenger)
+        activity.dump_stacks_on_signal(self.messenger)
         self.log.mark_log_records()
 
     def close(self) -> None:

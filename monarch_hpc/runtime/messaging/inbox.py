@@ -16,18 +16,18 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable
-from socket import socket
 from typing import Any
 
-from monarch_hpc.runtime.base import files
+from monarch_hpc.runtime.base import files, system
 from monarch_hpc.runtime.base.locks import RLock
 from monarch_hpc.runtime.protocol import wire
-from monarch_hpc.runtime.sockets import bulk
+from monarch_hpc.runtime.sockets import bulk, transport
 from monarch_hpc.runtime.sockets.loop import Action, Timers, guarded
-from monarch_hpc.runtime.sockets.transport import DATAGRAM_BYTES, DONT_WAIT, Empty, Socket, restore_inbox
+from monarch_hpc.runtime.sockets.transport import DATAGRAM_BYTES, DONT_WAIT, Empty, Transport
 
 _EXCLUSIVE = select.EPOLLIN | 1 << 28  # EPOLLEXCLUSIVE, a name that conda-forge's Python lacks.
 _BATCH = 256
+Handlers = dict[type, Callable[[Any], None]]
 
 
 class Waiter:
@@ -55,19 +55,12 @@ class Waiter:
 class Inbox:
     """Runs `handlers` on the messages of an inbox and its datagram socket, one at a time."""
 
-    def __init__(
-        self,
-        inbox: Socket,
-        datagrams: socket,
-        fd_socket: socket,
-        shortcut_socket: Socket,
-        handlers: dict[type, Callable[[Any], None]],
-        timers: Timers,
-    ) -> None:
-        self._inbox, self._datagrams, self._handlers, self._timers = inbox, datagrams, handlers, timers
-        self._fd_socket, self._shortcut_socket = fd_socket, shortcut_socket
+    def __init__(self, sockets: Transport, folder: str, name: str, handlers: Handlers, timers: Timers) -> None:
+        self._folder, self._name, self._handlers, self._timers = folder, name, handlers, timers
+        self.shortcut_socket = sockets.one_way(sends=False)
+        self._inbox, self._datagrams, self._fd_socket = sockets.inbox(folder, name)
         self._on_taken: Callable[[wire.ShortcutFrame], object] | None = None
-        self.shared = (datagrams.fileno(), shortcut_socket.fileno())
+        self.shared = (self._datagrams.fileno(), self.shortcut_socket.fileno())
         self.dispatch_lock = RLock()
         self._backlog: deque[bytes] = deque()
         self._posted: deque[Action] = deque()
@@ -78,12 +71,10 @@ class Inbox:
         self._io = Waiter()
         for fd in self.shared:
             self._io.epoll.register(fd, _EXCLUSIVE)
-        self._io.epoll.register(inbox.fileno(), select.EPOLLIN)
-        self._io.epoll.register(fd_socket.fileno(), select.EPOLLIN)
+        self._io.epoll.register(self._inbox.fileno(), select.EPOLLIN)
+        self._io.epoll.register(self._fd_socket.fileno(), select.EPOLLIN)
+        timers.every(2, self._restore_files)
         self.thread = threading.Thread(target=self._serve, name="monarch-io", daemon=True)
-
-    def start(self) -> None:
-        self.thread.start()
 
     def soon(self, action: Action) -> None:
         self._posted.append(action)
@@ -137,8 +128,8 @@ class Inbox:
 
     def _take_answers(self, port: int, take: Callable[[int, bytes], None]) -> bool:
         receive, backlog = self._datagrams.recv, self._backlog
-        while self._on_taken and not (backlog or self._closed) and self._shortcut_socket.readable():
-            backlog.append(self._shortcut_socket.recv())  # If Ctrl-C loses this frame, its copy comes.
+        while self._on_taken and not (backlog or self._closed) and self.shortcut_socket.readable():
+            backlog.append(self.shortcut_socket.recv())  # If Ctrl-C loses this frame, its copy comes.
             message = wire.decode((sent := wire.decode(backlog[0])).frame)
             if type(message) is wire.Answer and message.port == port:
                 take(message.rank, message.body)
@@ -176,9 +167,9 @@ class Inbox:
 
     def _read_shortcut_socket(self) -> bool:
         for _ in range(_BATCH):
-            if not self._shortcut_socket.readable():
+            if not self.shortcut_socket.readable():
                 return True
-            self.handle(self._shortcut_socket.recv())
+            self.handle(self.shortcut_socket.recv())
         return False
 
     def _read_inbox(self) -> bool:
@@ -201,8 +192,12 @@ class Inbox:
             del received
             files.fill_reserve()
 
-    def restore_files(self, folder: str, name: str) -> None:
-        if fd_socket := restore_inbox(folder, name, self._inbox):
+    def _restore_files(self) -> None:
+        """The daemon makes its folder anew if a site's cleaner has removed it."""
+        folder, name = self._folder, self._name
+        if all(map(os.path.exists, transport.socket_files(folder, name)[::2])) or not system.make_private(folder):
+            return
+        if fd_socket := transport.restore_inbox(folder, name, self._inbox):
             self._read_fd_socket()
             self._io.epoll.unregister(self._fd_socket.fileno())
             self._fd_socket.close()
@@ -211,9 +206,8 @@ class Inbox:
         self._io.notify()  # Binding may have taken the inbox's signal.
 
     def _serve(self) -> None:
-        only_datagrams = (
-            False  # The usual reason to wake, when a waiter that shares a core was too slow to fall asleep.
-        )
+        # The usual reason to wake, when a waiter that shares a core was too slow to fall asleep.
+        only_datagrams = False
         while not self._closed:
             with self.dispatch_lock:
                 while self._posted:
@@ -233,7 +227,7 @@ class Inbox:
         self.thread.join(2)
         if self.thread.is_alive() or not self.dispatch_lock.acquire(timeout=2):
             return False
-        for part in (self._inbox, self._datagrams, self._fd_socket, self._shortcut_socket):
+        for part in (self._inbox, self._datagrams, self._fd_socket, self.shortcut_socket):
             part.close()
         self.dispatch_lock.release()
         return True

@@ -16,16 +16,15 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from monarch_hpc import config
-from monarch_hpc.runtime.base import files, system
+from monarch_hpc.runtime.base import files, future
 from monarch_hpc.runtime.base.locks import RLock
-from monarch_hpc.runtime.messaging.inbox import Inbox
+from monarch_hpc.runtime.messaging.inbox import Handlers, Inbox
 from monarch_hpc.runtime.messaging.shortcuts import Shortcuts
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import bulk
 from monarch_hpc.runtime.sockets.loop import Action, Timers
 from monarch_hpc.runtime.sockets.transport import PeerSocket, Transport, socket_files
 
-Handlers = dict[type, Callable[[Any], None]]
 OnEnd = Callable[[wire.ExitReason, bool], None]  # Also told whether the whole host is gone.
 
 _EXITING = "This process is exiting, and its meshes have been stopped."
@@ -42,7 +41,7 @@ def timeouts(connect: str = "message_delivery_timeout") -> wire.Timeouts:
 
 
 class Messenger:
-    """Does nothing until `open`."""
+    """Does nothing until `start`."""
 
     def __init__(self) -> None:
         self.address = self.host = self.name = self.daemon = self.controller = self.folder = ""
@@ -59,21 +58,17 @@ class Messenger:
         self.is_daemon_alive: Callable[[], bool] = lambda: True  # A proc dies with its daemon.
         self._orphaned: wire.ExitReason | None = None
 
-    def open(self, folder: str, host: str, name: str, controller: str, handlers: Handlers) -> None:
-        """Make the sockets. `handlers` says what to do with each kind of message."""
+    def start(self, folder: str, host: str, name: str, controller: str, handlers: Handlers) -> None:
+        """Make the sockets, and start the I/O thread. `handlers` says what it does with each kind of message."""
         self.folder, self._transport = folder, Transport()
         self.host, self.name, self.controller = host, name, controller
         self.address, self.daemon = wire.address(host, name), wire.address(host)
-        shortcut_socket = self._transport.one_way(sends=False)
-        self.inbox = Inbox(*self._transport.inbox(folder, name), shortcut_socket, handlers, self.timers)
-        self._shortcuts = Shortcuts(self, self._transport, folder, shortcut_socket)
+        self.inbox = Inbox(self._transport, folder, name, handlers, self.timers)
+        self._shortcuts = Shortcuts(self, self._transport)
         handlers.update(self._shortcuts.handlers)
         self._connect(self.daemon)
-        self.timers.every(2, self._restore_files)
-
-    def start(self) -> None:
-        """Start the I/O thread."""
-        self.inbox.start()
+        future.waits.runtime_locks += [self.lock, self.inbox.dispatch_lock]
+        self.inbox.thread.start()
         self.post(self.daemon, wire.Arrived(self.name))
         os.register_at_fork(after_in_child=self._disown)
 
@@ -123,11 +118,6 @@ class Messenger:
     def _post_by_daemon(self, address: str, frame: bytes) -> None:
         frame = frame if address == self.daemon else wire.encode(wire.Routed(address, frame))
         files.despite_shortage(lambda: self._peer_sockets[self.daemon].send(frame, False))
-
-    def _restore_files(self) -> None:
-        """The daemon makes its folder anew if a site's cleaner has removed it."""
-        if not all(map(os.path.exists, socket_files(self.folder, self.name)[::2])) and system.make_private(self.folder):
-            self.inbox.restore_files(self.folder, self.name)
 
     def _post_bulk(self, address: str, message: wire.Message) -> None:
         if self._closed:
@@ -211,10 +201,8 @@ class Messenger:
             self.on_host_lost(wire.HostLost(host, exit_reason))
 
     def _connect(self, address: str) -> PeerSocket:
-        peer_socket = self._peer_sockets[address] = self._transport.peer_socket(
-            self.folder, wire.host_and_name(address)[1]
-        )
-        return peer_socket
+        self._peer_sockets[address] = self._transport.peer_socket(self.folder, wire.host_and_name(address)[1])
+        return self._peer_sockets[address]
 
     def _disconnect(self, address: str) -> None:
         with self.lock:

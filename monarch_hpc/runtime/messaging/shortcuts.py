@@ -16,11 +16,11 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from monarch_hpc.runtime.messaging.inbox import Handlers
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.protocol.dedup import Dedup
 from monarch_hpc.runtime.sockets import dial_tokens
@@ -51,9 +51,8 @@ class _Arrivals:
 class Shortcuts:
     """Those from and to one process. `send` and `close` need the messenger's lock; all else runs as its handlers do."""
 
-    def __init__(self, messenger: Messenger, transport: Transport, folder: str, shortcut_socket: OneWay) -> None:
-        self._messenger, self._transport, self._folder = messenger, transport, folder
-        self._shortcut_socket = shortcut_socket
+    def __init__(self, messenger: Messenger, transport: Transport) -> None:
+        self._messenger, self._transport, self._shortcut_socket = messenger, transport, messenger.inbox.shortcut_socket
         self._new_number = itertools.count().__next__
         self._counts: Counter[str] = Counter()
         self._count_until = 0.0
@@ -62,8 +61,8 @@ class Shortcuts:
         self._offered: dict[str, OneWay] = {}
         self._outgoing: dict[str, _Outgoing] = {}
         self._arrivals: dict[str, _Arrivals] = {}
-        self._ticket: wire.DialToken | None = None
-        self.handlers: dict[type, Callable[[Any], None]] = {
+        self._dial_token: wire.DialToken | None = None
+        self.handlers: Handlers = {
             wire.ShortcutAsked: self._on_asked,
             wire.ShortcutGranted: self._on_granted,
             wire.ShortcutRefused: self._on_refused,
@@ -115,7 +114,7 @@ class Shortcuts:
             self._messenger.soon(partial(self._ask, address))
 
     def _ask(self, address: str) -> None:
-        messenger, ticket = self._messenger, None
+        messenger, dial_token = self._messenger, None
         self._watch(address)
         self._close_outgoing(address)
         if not (self._may_listen(address) or self._may_listen(messenger.address)):
@@ -123,14 +122,14 @@ class Shortcuts:
         socket = self._offered[address] = self._transport.one_way(sends=True)
         if not self._may_listen(address):
             with contextlib.suppress(OSError):  # The receiver then refuses.
-                listener, ticket = dial_tokens.listen_as(messenger.host)
-                socket.serve(listener, ticket)
-        messenger.post(address, wire.ShortcutAsked(messenger.address, ticket))
+                listener, dial_token = dial_tokens.listen_as(messenger.host)
+                socket.serve(listener, dial_token)
+        messenger.post(address, wire.ShortcutAsked(messenger.address, dial_token))
 
     def _on_granted(self, granted: wire.ShortcutGranted) -> None:
         if socket := self._offered.get(granted.receiver):
             with contextlib.suppress(OSError):  # Without the spool, the daemons go on carrying the messages.
-                way = _Outgoing(socket, Spool(self._folder))
+                way = _Outgoing(socket, Spool(self._messenger.folder))
                 if granted.dial_token:
                     socket.dial(granted.dial_token)
                 self._outgoing[granted.receiver] = way
@@ -162,11 +161,11 @@ class Shortcuts:
             with contextlib.suppress(OSError):
                 if asked.dial_token:
                     self._shortcut_socket.dial(asked.dial_token)
-                elif not self._ticket:
-                    listener, self._ticket = dial_tokens.listen_as(messenger.host)
-                    self._shortcut_socket.serve(listener, self._ticket)
+                elif not self._dial_token:
+                    listener, self._dial_token = dial_tokens.listen_as(messenger.host)
+                    self._shortcut_socket.serve(listener, self._dial_token)
                 arrivals.dialled, arrivals.deadline = asked.dial_token, None
-                reply = wire.ShortcutGranted(messenger.address, self._ticket)
+                reply = wire.ShortcutGranted(messenger.address, self._dial_token)
         messenger.post(sender, reply)
 
     def _hang_up(self, arrivals: _Arrivals) -> None:

@@ -18,17 +18,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from monarch_hpc.runtime.pickling import base, classes, functions, imported, namespaces, source
-from monarch_hpc.runtime.pickling.namespaces import (
-    ABSENT,
-    Class,
-    Holder,
-    LazyValue,
-    Mark,
-    Missing,
-    Namespace,
-    Stamp,
-    process,
-)
+from monarch_hpc.runtime.pickling.namespaces import ABSENT, Class, Holder, LazyValue, Mark, Namespace, Stamp, process
 
 _IMMUTABLE = frozenset({int, float, complex, bool, type(None), str, bytes})
 _FIRST = _IMMUTABLE | {FunctionType, property, tuple, frozenset}
@@ -128,9 +118,8 @@ class Definitions(base.BasePickler):
         return owner if owner and not _is_fixed(value) and value is not _EMPTY else None
 
     def _binding(self, holder: Holder, name: str, value: Any) -> Binding:
-        return self.bindings.get((holder, name)) or self.bindings.setdefault(
-            (holder, name), Binding(holder, name, value)
-        )
+        key = holder, name
+        return self.bindings.get(key) or self.bindings.setdefault(key, Binding(holder, name, value))
 
     def _globals_for(self, function: FunctionType, namespace: Namespace) -> Any:
         return self.globals_named(namespace, self._names_for(function, namespace))
@@ -197,7 +186,7 @@ class Definitions(base.BasePickler):
         if isinstance(holder, Namespace) and callable(value) and (code := source.decorated_definition(holder, name)):
             needs = self.globals_named(holder, set(functions.globals_of(code, holder.values)) - {name})
             return LazyValue(_defined, holder, code, name, needs), 0, 0
-        return Missing(f"{why}. So it has not come to this process. {_ADVICE}"), 0, 0
+        return namespaces.Missing(f"{why}. So it has not come to this process. {_ADVICE}"), 0, 0
 
     def _reduce_class(self, kind: type, known: Class) -> Any:
         making, attributes, rest = classes.reduce_class(kind, known, self.as_cloudpickle_would(kind))

@@ -97,6 +97,7 @@ def _reduce_weak_dict(values: Any) -> Any:
     return type(values), (), None, None, iter(list(values.items()))
 
 
+_TYPE_NAMES = ("NewType", "ParamSpec", "TypeVarTuple", "TypeAliasType")
 _BY_TYPE: dict[Any, Reducer] = {
     CodeType: functions.reduce_code,
     CellType: functions.reduce_cell,
@@ -107,10 +108,7 @@ _BY_TYPE: dict[Any, Reducer] = {
     type(dataclasses.KW_ONLY): reduce_singleton,
     weakref.WeakKeyDictionary: _reduce_weak_dict,
     weakref.WeakValueDictionary: _reduce_weak_dict,
-    **{
-        getattr(typing, name, 0): _reduce_type_name
-        for name in ("NewType", "ParamSpec", "TypeVarTuple", "TypeAliasType")
-    },
+    **{getattr(typing, name, 0): _reduce_type_name for name in _TYPE_NAMES},
 }
 
 

@@ -91,9 +91,8 @@ def _assigned(text: str) -> list[tuple[str, ast.expr]]:
 def is_unseeded(namespace: Namespace, name: str) -> bool:
     """Say whether a name only ever gets a random generator that seeds itself, as in `rng = default_rng()`."""
     texts = [text for _, text in _sources(namespace)]
-    calls = [
-        _GENERATOR.fullmatch(ast.unparse(value)) for text in texts for one, value in _assigned(text) if one == name
-    ]
+    values = [value for text in texts for one, value in _assigned(text) if one == name]
+    calls = [_GENERATOR.fullmatch(ast.unparse(value)) for value in values]
     is_seeded = any(re.search(rf"\b{name}\.(seed|set_?state|bit_generator)", text) for text in texts)
     has_no_seed = [call and (call[1] in ("", "None") or namespace.values.get(call[1], 0) is None) for call in calls]
     return bool(calls) and all(has_no_seed) and not is_seeded

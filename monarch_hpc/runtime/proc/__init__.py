@@ -1,1 +1,1 @@
-"""What makes a process a proc: its main function, its GPU, and its answers to the controller and to inspection."""
+"""What makes a process a proc: its main function, its life in the job, and its GPU."""

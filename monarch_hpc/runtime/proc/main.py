@@ -17,7 +17,6 @@ from monarch_hpc import config
 from monarch_hpc.runtime.base import imports, inheritance, system
 from monarch_hpc.runtime.calls import tracebacks
 from monarch_hpc.runtime.execution.replies import Replies
-from monarch_hpc.runtime.execution.wiring import Runtime
 from monarch_hpc.runtime.messaging import codec
 from monarch_hpc.runtime.pickling import children, main_module
 from monarch_hpc.runtime.proc import gpus
@@ -34,13 +33,12 @@ class _WatchedStream(io.TextIOWrapper):
 
 
 def run(launch: wire.Launch) -> None:
-    spawn, runtime = launch.spawn, Runtime()
-    proc = Proc(runtime, launch)
+    spawn, proc = launch.spawn, Proc(launch)
     system.set_name(f"{spawn.name[:10]}/{launch.rank}")
     for name, fd in (("stdout", 1), ("stderr", 2)):
         file = open(fd, "wb", closefd=False)  # noqa: SIM115
         stream = _WatchedStream(file, "utf-8", "backslashreplace", line_buffering=True)
-        stream.replies = runtime.registry.replies
+        stream.replies = proc.runtime.registry.replies
         for attribute in (name, f"__{name}__"):
             setattr(sys, attribute, stream)
     faulthandler.enable()

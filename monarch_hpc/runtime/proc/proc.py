@@ -27,12 +27,13 @@ _LAST_WORDS = 0.5  # Before the daemon kills a stopped proc.
 
 
 class Proc(Owner):
-    """Owns what the bootstrap and plain threads spawn."""
+    """Makes this process's runtime, and owns what the bootstrap and plain threads spawn."""
 
-    def __init__(self, runtime: Runtime, launch: wire.Launch) -> None:
+    def __init__(self, launch: wire.Launch) -> None:
         spawn, rank = launch.spawn, launch.rank
         super().__init__("proc", [("root", f"<proc {spawn.name} {rank}>", NO_DIMENSIONS, 0)])
-        self._runtime, self._launch, self._is_set_up = runtime, launch, False
+        self.runtime = runtime = Runtime(self)
+        self._launch, self._is_set_up = launch, False
         self._messenger, self._registry, self._reporter = runtime.messenger, runtime.registry, runtime.reporter
         self._main_thread: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._reporter.name, self._reporter.rank = f"the proc mesh {spawn.name}", rank
@@ -41,10 +42,10 @@ class Proc(Owner):
     def join(self) -> None:
         """Take messages from now on. Actors wait until `serve`."""
         launch, name = self._launch, self._launch.spawn.group.name(self._launch.rank)
-        self._runtime.start(self, {wire.Kill: self.on_kill}, launch.folder, launch.host, name, launch.spawn.controller)
-        context.install(self._runtime)
+        context.install(self.runtime)  # First, or a use of the API on another thread would start a controller.
+        self.runtime.start({wire.Kill: self.on_kill}, launch.folder, launch.host, name, launch.spawn.controller)
         atexit.register(self._close, os.getpid())
-        self._runtime.breakpoints.catch()
+        self.runtime.breakpoints.catch()
 
     def serve(self, error: wire.Raised | None) -> None:
         """Tell the owner how the bootstrap went, and lend the main thread to actors until the proc is stopped."""
@@ -59,7 +60,7 @@ class Proc(Owner):
             job()
 
     def on_failure(self, failure: MeshFailure) -> None:
-        if not self._runtime.exit.reason:
+        if not self.runtime.exit.reason:
             print(f"{failure.report()}\nThis proc spawned that outside any actor, so it fails too.", file=sys.stderr)
             _exit_now(1)
 
@@ -69,7 +70,7 @@ class Proc(Owner):
             launch()
 
     def on_kill(self, kill: wire.Kill) -> None:
-        exit, later = self._runtime.exit, self._messenger.timers.later
+        exit, later = self.runtime.exit, self._messenger.timers.later
         exit.is_patient, exit.is_proc_ending = kill.patience == math.inf, True
         last_chance = max(kill.deadline - 2 * _LAST_WORDS, kill.deadline / 2)
         later(min(kill.patience, last_chance), partial(self._interrupt_endpoints, kill))
@@ -118,7 +119,7 @@ class Proc(Owner):
     def _close(self, pid: int) -> None:
         if os.getpid() == pid:
             files.flush_all()
-            self._runtime.close()
+            self.runtime.close()
 
     def _leave(self) -> None:
         if not self._is_set_up or (self._registry.main_actor and self._registry.main_actor.current):

@@ -175,14 +175,9 @@ class Reads:
         if not (folder := self._folder(path)):
             return usual(path)
         real, text = {entry.name: entry for entry in self._list(usual, path)}, text_of(path) or "."
-        return _Scan(
-            [
-                _Entry(text, name, real.get(name))
-                if name not in real or f"{folder}/{name}" in self._view.files
-                else real[name]
-                for name in self._view.listing(folder, list(real))
-            ]
-        )
+        unsubmitted = {name: entry for name, entry in real.items() if f"{folder}/{name}" not in self._view.files}
+        names = self._view.listing(folder, list(real))
+        return _Scan([unsubmitted.get(name) or _Entry(text, name, real.get(name)) for name in names])
 
 
 def _replace(holder: Any, replacements: dict[int, _Replacement]) -> None:

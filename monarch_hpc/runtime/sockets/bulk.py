@@ -142,9 +142,8 @@ class SharedBody:
         mapping = self._holder
         assert isinstance(mapping, _MappedFile)
         if mapping.address == -1:
-            raise OSError(
-                mapping.errno, f"Cannot map a message of {mapping.size:,} bytes: {os.strerror(mapping.errno)}"
-            )
+            why = os.strerror(mapping.errno)
+            raise OSError(mapping.errno, f"Cannot map a message of {mapping.size:,} bytes: {why}")
         memory = memory_at(mapping.address, mapping.size, mapping)
         for size, offset in zip(self.manifest.sizes, _offsets(self.manifest), strict=True):
             buffer = memory[offset : offset + size]

@@ -55,7 +55,7 @@ class OneShotListener:
     def _knows_secret(self, caller: socket.socket) -> bool:
         with contextlib.suppress(OSError):
             if hmac.compare_digest(caller.recv(_HALF_SECRET), self.dial_token.secret[:_HALF_SECRET]):
-                caller.sendall(_countersign(self.dial_token))
+                caller.sendall(self.dial_token.secret[_HALF_SECRET:])
                 return True
         return False
 
@@ -65,16 +65,12 @@ class OneShotListener:
             self._listener.shutdown(socket.SHUT_RDWR)
 
 
-def _countersign(dial_token: wire.DialToken) -> bytes:
-    return dial_token.secret[_HALF_SECRET:]
-
-
 def dial(dial_token: wire.DialToken) -> socket.socket:
     """Connect to a listener. It must know the other half of the secret, or a stranger has taken over its port."""
     connection = socket.create_connection((dial_token.place, dial_token.port), CONNECT_TIMEOUT)
     try:
         connection.sendall(dial_token.secret[:_HALF_SECRET])
-        if not hmac.compare_digest(connection.recv(_HALF_SECRET), _countersign(dial_token)):
+        if not hmac.compare_digest(connection.recv(_HALF_SECRET), dial_token.secret[_HALF_SECRET:]):
             raise ConnectionError("The other end does not know the token.")
     except BaseException:
         connection.close()

@@ -108,10 +108,8 @@ def _frames_of(coroutine: Any, thread: int) -> list[FrameType]:
 def _from_endless_loop(frames: list[FrameType]) -> list[Place]:
     """Return the places of the outermost frame that is in an endless loop, and of those that it awaits."""
     frames = [one for one in frames if not (is_ours(file := one.f_code.co_filename) or belongs_to(file, asyncio))]
-    files = [frame.f_code.co_filename for frame in frames]
-    places = [
-        place_of(file, frame.f_lineno or 0, not is_installed(file)) for file, frame in zip(files, frames, strict=True)
-    ]
+    lines = [(frame.f_code.co_filename, frame.f_lineno or 0) for frame in frames]
+    places = [place_of(file, line, not is_installed(file)) for file, line in lines]
     for index, (frame, place) in enumerate(zip(frames, places, strict=True)):
         if frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR and not (index and places[index - 1].drains_generator):
             break

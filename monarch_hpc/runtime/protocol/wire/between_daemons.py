@@ -1,10 +1,6 @@
 """The messages that only daemons send each other: those of a link, and those that move bulk data."""
 
-from monarch_hpc.runtime.protocol.wire.parts import (
-    DialToken,
-    Message,
-    Timeouts,
-)
+from monarch_hpc.runtime.protocol.wire.parts import DialToken, Message, Timeouts
 
 
 class Hello(Message):

@@ -1,16 +1,19 @@
 """The messages that controllers and procs send each other."""
 
-from monarch_hpc.runtime.protocol.wire.parts import (
-    WORK,
-    ActorSpec,
-    Body,
-    DialToken,
-    ExitReason,
-    Group,
-    Message,
-    MessagePart,
-    Raised,
-)
+from monarch_hpc.runtime.protocol.wire.parts import WORK, Body, DialToken, ExitReason, Group, Message, MessagePart
+
+
+class ActorSpec(MessagePart):
+    """What is known of an actor mesh without unpickling anything. Actors go by the rank of their proc in its group."""
+
+    id: str  # Its owner's address and a number.
+    name: str
+    kind: str  # The qualified name of the class.
+    view: bytes  # Where it was spawned.
+    lineage: list[tuple[str, str, bytes, int]]  # Name, path, view and rank of each creator, the root first.
+    is_async: bool
+    internal: bool  # A helper of ours, whose end is nobody's fault.
+    has_cleanup: bool = False
 
 
 class Call(Message):
@@ -35,6 +38,16 @@ class Reply(Message):
     rank: int
     status: int
     body: Body
+
+
+class Raised(MessagePart):
+    """The body of an ERROR reply."""
+
+    call: str
+    exception: bytes
+    summary: str
+    traceback: str
+    hostname: str
 
 
 class Answer(Message):

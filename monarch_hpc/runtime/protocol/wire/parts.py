@@ -1,4 +1,4 @@
-"""What messages are made of: addresses, codes and records.
+"""What messages are made of: addresses, codes and the records that several files need.
 
 A *host* is a daemon's URL with the path of its key. A *process* here is one that holds actors: a controller or a proc.
 Its *address* is its host with a name, and the empty name is the daemon's own. An address is thus all that is needed
@@ -68,16 +68,6 @@ class ExitReason(MessagePart):
     mishap: str = ""  # How a proc that was asked to end died before its threads and exit hooks were done.
 
 
-class Raised(MessagePart):
-    """The body of an ERROR reply."""
-
-    call: str
-    exception: bytes
-    summary: str
-    traceback: str
-    hostname: str
-
-
 class Group(MessagePart):
     """The procs of a proc mesh: `per_host` consecutive ranks on each host."""
 
@@ -95,40 +85,6 @@ class Group(MessagePart):
 
     def hostname(self, rank: int) -> str:
         return self.hostnames[rank // self.per_host]
-
-
-class ActorSpec(MessagePart):
-    """What is known of an actor mesh without unpickling anything. Actors go by the rank of their proc in its group."""
-
-    id: str  # Its owner's address and a number.
-    name: str
-    kind: str  # The qualified name of the class.
-    view: bytes  # Where it was spawned.
-    lineage: list[tuple[str, str, bytes, int]]  # Name, path, view and rank of each creator, the root first.
-    is_async: bool
-    internal: bool  # A helper of ours, whose end is nobody's fault.
-    has_cleanup: bool = False
-
-
-class Script(MessagePart):
-    """The controller's `__main__`, without its contents."""
-
-    home: str  # The id of the process that runs it.
-    address: str
-    file: bytes
-    source: bytes
-    argv: list[bytes]
-    module: str  # If it was run with `python -m`.
-    doc: str | None
-    snapshot: bytes = b""  # A batch job's archive of its project.
-
-
-class ProcCommand(MessagePart):
-    program: str  # Empty for the daemon's interpreter.
-    arg0: str | None
-    args: list[str]
-    env: dict[str, str | None]
-    inherit_env: bool
 
 
 class Manifest(MessagePart):

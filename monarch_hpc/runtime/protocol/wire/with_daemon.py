@@ -3,15 +3,7 @@
 from typing import Any
 
 from monarch_hpc.runtime.protocol.wire.between_processes import Call
-from monarch_hpc.runtime.protocol.wire.parts import (
-    ExitReason,
-    Group,
-    Message,
-    MessagePart,
-    ProcCommand,
-    Script,
-    Timeouts,
-)
+from monarch_hpc.runtime.protocol.wire.parts import ExitReason, Group, Message, MessagePart, Timeouts
 
 
 class Copies(Message):
@@ -24,6 +16,27 @@ class Copies(Message):
 class Routed(Message):
     to: str
     frame: bytes
+
+
+class Script(MessagePart):
+    """The controller's `__main__`, without its contents."""
+
+    home: str  # The id of the process that runs it.
+    address: str
+    file: bytes
+    source: bytes
+    argv: list[bytes]
+    module: str  # If it was run with `python -m`.
+    doc: str | None
+    snapshot: bytes = b""  # A batch job's archive of its project.
+
+
+class ProcCommand(MessagePart):
+    program: str  # Empty for the daemon's interpreter.
+    arg0: str | None
+    args: list[str]
+    env: dict[str, str | None]
+    inherit_env: bool
 
 
 class Spawn(Message):
