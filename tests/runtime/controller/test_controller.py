@@ -54,7 +54,7 @@ def test_an_ordinary_end_is_quiet_and_keeps_its_status(start, end, status):
     [
         "mesh.run.call_one(Job()).get()",
         "mesh.run.call_one(Job()).get(); thread.receiver = actor.Channel.open()[1]; thread.start()",
-        "hosts.wait_out_outages('key', None, lambda *_: None)",
+        "runtime().host_news.notices['host'] = lambda *_: None",
     ],
     ids=["a class that was sent", "and a daemon thread that holds a channel", "a callback"],
 )
@@ -62,7 +62,7 @@ def test_a_file_that_the_script_leaves_open_gets_its_last_writes(start, tmp_path
     """Python closes it only if nothing that a daemon thread holds leads to the script's globals."""
     start(f"""
         import threading
-        from monarch_hpc.extension import hosts
+        from monarch_hpc.runtime.execution.wiring import runtime
 
         class Job:
             def __call__(self): ...
