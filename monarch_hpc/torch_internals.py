@@ -66,11 +66,8 @@ HOOKS, IS_PARAMETER = ("_backward_hooks", "_post_accumulate_grad_hooks"), "_is_p
 # Ops. `bare` skips the Python wrapper of one.
 OP_TYPES: Any = torch._ops.OpOverload, torch._ops.OpOverloadPacket
 schema_of, bare = operator.attrgetter("_schema"), operator.attrgetter("_op")
-item, pack_padded, pad_packed = (
-    _aten._local_scalar_dense.default,
-    torch._pack_padded_sequence,
-    torch._pad_packed_sequence,
-)
+item = _aten._local_scalar_dense.default
+pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence
 attention_choice, attention_order = torch._fused_sdp_choice, _C._get_sdp_priority_order
 math_attention, flash_attention = _aten._scaled_dot_product_attention_math, _aten._scaled_dot_product_flash_attention
 efficient_attention = _aten._scaled_dot_product_efficient_attention
@@ -167,10 +164,10 @@ def has_started(loader: Any) -> bool:
     return loader._iterator is not None
 
 
-def module_of(op: Any) -> str | None:
-    """Return the module that has defined an op in Python."""
+def module_of(op: Any) -> str:
+    """Return the module that has defined an op. An extension's namespace usually has the name of its package."""
     definition = torch._library.custom_ops.OPDEFS.get(op._schema.name)
-    return definition._init_fn.__module__ if definition else None
+    return (definition and definition._init_fn.__module__) or op.namespace
 
 
 def decomposed(op: Any, *args: Any, **kwargs: Any) -> Any:

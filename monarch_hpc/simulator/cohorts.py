@@ -85,9 +85,7 @@ class Cohorts:
                 for rank, stream, name in seats:
                     roles[rank].add((stream, name, others))
             if not self._split(lambda rank: frozenset(roles.get(rank, ()))):  # noqa: B023
-                self._parts[key] = [
-                    Participant(cohort, *role) for cohort in self.all for role in roles[cohort.ranks[0]]
-                ]
+                self._parts[key] = [Participant(one, *role) for one in self.all for role in roles[one.ranks[0]]]
         return self._parts[key]
 
     def _split(self, mark: Callable[[int], Hashable]) -> bool:

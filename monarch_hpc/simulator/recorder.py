@@ -18,7 +18,7 @@ from monarch_hpc.simulator.messages import TensorRef
 from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import Layout, MeshStreamId, Ref
-from monarch_hpc.tensor.engine.connection import NoWorkers
+from monarch_hpc.tensor.engine.client import Backend
 from monarch_hpc.tensor.engine.shards import new_number
 
 AWAIT = -1  # A kind of command that only the simulator has. Its detail is the number of a fetch.
@@ -40,7 +40,7 @@ class _ForwardingQueue(deque[kinds.Command]):
             self.append(command)
 
 
-class RecordingBackend(NoWorkers):
+class RecordingBackend(Backend):
     def __init__(self, on_close: Callable[[], Any]) -> None:
         self.queue, self._on_close = _ForwardingQueue(self._note), on_close
         self._noted: deque[tuple[kinds.Command, int, int]] = deque()  # With the time, and the site of a forward op.
@@ -124,11 +124,9 @@ class RecordingBackend(NoWorkers):
             how = detail.dims, detail.kind, detail.scatter, result is given[0], None if outputs else result
             yield messages.Reduce(result, given[0], given[0].factory, _shape(layout), stream, *how)
         elif kind == kinds.SEND and detail.senders:
-            (result,), ranks = self._made(outputs, [detail.spec]), _shape(detail.senders).ndslice
-            target, _, to_stream = detail.target
-            yield messages.SendTensor(
-                result, ranks, _shape(target).ndslice, given[0], result.factory, stream, to_stream
-            )
+            (result,), (target, _, to_stream) = self._made(outputs, [detail.spec]), detail.target
+            senders, receivers = _shape(detail.senders).ndslice, _shape(target).ndslice
+            yield messages.SendTensor(result, senders, receivers, given[0], result.factory, stream, to_stream)
         elif kind in (kinds.HANDOVER, kinds.ALIAS):
             made = self._made(outputs, [tensor.spec for tensor in given[len(given) - len(outputs) :]])
             yield messages.MakeViews(made) if kind == kinds.ALIAS else messages.WaitEvent(detail[2], stream)

@@ -55,10 +55,8 @@ class Simulator:
     ) -> None:
         if upload_trace:
             raise ValueError("The simulator never uploads. Leave out upload_trace, and open the file in Perfetto.")
-        self._mode, self._trace_mode = (
-            mode_of(SimulatorBackendMode, simulate_mode),
-            mode_of(SimulatorTraceMode, trace_mode),
-        )
+        self._mode = mode_of(SimulatorBackendMode, simulate_mode)
+        self._trace_mode = mode_of(SimulatorTraceMode, trace_mode)
         self._trace_path, self._history_path = Path(trace_path).absolute(), Path(command_history_path).absolute()
         self._grouped, shape = group_workers, host_gpu_shape(hosts, gpus)
         self.runtime = RuntimeEstimator(hardware)

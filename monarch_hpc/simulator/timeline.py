@@ -100,10 +100,8 @@ class Timeline:
         events: dict[tuple[Cohort, StreamId], TraceEvent] = {}
         for cohort, stream, role, others in sorted(parts, key=lambda part: (starts[part.others], part.name)):
             # A stream that is in several meetings, such as one that sends and receives, is busy until the last ends.
-            start = starts[others]
-            events[cohort, stream] = TraceEvent(
-                _named(role or name, command), activity, stream, start, start + length, command.origin
-            )
+            start, title = starts[others], _named(role or name, command)
+            events[cohort, stream] = TraceEvent(title, activity, stream, start, start + length, command.origin)
             if role != "SendTensor":
                 _hold(cohort, command, results, start)
         for (cohort, stream), event in events.items():

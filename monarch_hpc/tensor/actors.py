@@ -51,10 +51,9 @@ class _Ticket:
             raise NotImplementedError(
                 "An actor cannot get or make distributed tensors inside a held block of commands."
             )
-        if self.mesh_stream is None and not mesh_stream.mesh._holds(mesh_stream.mesh._sibling(self._target)):
-            raise ValueError(
-                f"{self.name} is not on {mesh_stream.mesh!r}, the mesh of its tensors. Move them with to_mesh()."
-            )
+        mesh = mesh_stream.mesh
+        if self.mesh_stream is None and not mesh._holds(mesh._sibling(self._target)):
+            raise ValueError(f"{self.name} is not on {mesh!r}, the mesh of its tensors. Move them with to_mesh().")
         self.mesh_stream = mesh_stream
 
     @property

@@ -17,7 +17,7 @@ from monarch_hpc.tensor import wiring
 from monarch_hpc.tensor.api.mesh import DeviceMesh, view_of
 from monarch_hpc.tensor.base.patches import hooks
 from monarch_hpc.tensor.engine.client import Backend, Engine, engines
-from monarch_hpc.tensor.engine.connection import Connection, NoWorkers
+from monarch_hpc.tensor.engine.connection import Connection
 from monarch_hpc.tensor.values.generators import Generators
 from monarch_hpc.tensor.values.mirrors import MemoryMirrors
 
@@ -99,4 +99,4 @@ def host_gpu_shape(hosts: int, gpus: int) -> Shape:
 
 def mock_mesh(hosts: int, gpus: int) -> DeviceMesh:
     """Return a mesh with no procs. All checks apply, and fetches give zeros."""
-    return start_engine(host_gpu_shape(hosts, gpus), NoWorkers())
+    return start_engine(host_gpu_shape(hosts, gpus), Backend())

@@ -17,13 +17,13 @@ from monarch_hpc.tensor.rewrites import composites, conversions, cuda_calls, enc
 from monarch_hpc.tensor.serialization import dataloader, loading, saving
 from monarch_hpc.tensor.values import generators
 from monarch_hpc.tensor.values.tensor import Tensor
-from monarch_hpc.tensor.without_gpu import autocast, devices, scaling, swapping
+from monarch_hpc.tensor.without_gpu import autocast, devices, scaling
 
 # The modules that have `CHANGES`. Their rewrites apply in this order, each to what the one before has returned.
 MODULES = (
     *(client, generators, dispatch, activation),
     *(idioms, storages, dataloader, composites, conversions, cuda_calls, encoders, interrupts, loading, saving),
-    *((autocast, devices, scaling, swapping) if CUDA.type == "meta" else ()),
+    *((autocast, devices, scaling) if CUDA.type == "meta" else ()),
 )
 _FORKED = (
     "A forked child cannot use a distributed tensor. Give it the copy from inspect(tensor). The workers of a "

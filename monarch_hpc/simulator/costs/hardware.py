@@ -70,9 +70,8 @@ def _bytes(leaf: object) -> int:
 
 def _flops(work: CallFunction) -> float:
     """Torch has formulas for products, convolutions and attention."""
-    formula = not isinstance(work.function, RemoteFunction) and flop_registry.get(
-        op_named(work.function).overloadpacket
-    )
+    is_op = not isinstance(work.function, RemoteFunction)
+    formula = is_op and flop_registry.get(op_named(work.function).overloadpacket)
     if not formula:
         return 0
     parts = (work.args, work.kwargs, work.result)

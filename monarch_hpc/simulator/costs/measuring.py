@@ -6,7 +6,7 @@ import contextlib
 import functools
 import pkgutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,14 +49,6 @@ def _callable(function: Any) -> Callable[..., Any]:
     return pkgutil.resolve_name(function)
 
 
-@contextlib.contextmanager
-def _synchronized() -> Iterator[None]:
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else int
-    wait()
-    yield
-    wait()
-
-
 def bind(work: CallFunction, groups: list[Any]) -> Callable[[], Any]:
     """Return the work with new inputs, ready to run."""
     args, kwargs = tree_map_only(TensorRef, random_tensor, (work.args, work.kwargs))
@@ -68,7 +60,9 @@ def bind(work: CallFunction, groups: list[Any]) -> Callable[[], Any]:
 
 def timed(run: Callable[[], Any]) -> tuple[Any, int]:
     """Return the result and the nanoseconds."""
-    with _synchronized():
-        start = time.perf_counter_ns()
-        result = run()
+    synchronize = torch.cuda.synchronize if torch.cuda.is_initialized() else int
+    synchronize()
+    start = time.perf_counter_ns()
+    result = run()
+    synchronize()
     return result, time.perf_counter_ns() - start

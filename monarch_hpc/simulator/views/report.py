@@ -38,16 +38,15 @@ class Report:
         alike: dict[RankReport, list[int]] = {}
         for index, rank in enumerate(self.ranks):
             alike.setdefault(rank, []).append(index)
-        rows = (
-            sorted(alike.items(), key=lambda row: -row[0].peak_mb) if len(alike) > _MOST_ROWS else list(alike.items())
-        )
+        rows = list(alike.items())
+        if len(rows) > _MOST_ROWS:
+            rows.sort(key=lambda row: -row[0].peak_mb)
         text = [f"Simulated step: {duration(self.seconds)}, at most {self.peak_mb:,.1f} MB on a rank", ""]
         text.append(f"{'peak MB':>12}{'compute':>10}{'communication':>15}{'waiting':>10}  ranks")
         for rank, ranks in rows[:_MOST_ROWS]:
             compute, communication, waiting = (time / (self.seconds or 1) for time in rank[1:])
-            text.append(
-                f"{rank.peak_mb:12,.1f}{compute:10.1%}{communication:15.1%}{waiting:10.1%}  {short_ranks(ranks)}"
-            )
+            shares = f"{compute:10.1%}{communication:15.1%}{waiting:10.1%}"
+            text.append(f"{rank.peak_mb:12,.1f}{shares}  {short_ranks(ranks)}")
         if rows[_MOST_ROWS:]:
             text.append(f"The other {sum(len(ranks) for _, ranks in rows[_MOST_ROWS:])} ranks need no more memory.")
         text += ["", "Lines that cost most, with their backward ops:"]

@@ -35,6 +35,10 @@ def _beside(tensors: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
     return _under(None, get_active_stream()) if tensor is None else _under(tensor.mesh, tensor.stream)
 
 
+def _as_tuple(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
 def _edges(things: Any) -> list[GradientEdge | None]:
     things = [things] if isinstance(things, torch.Tensor | GradientEdge) else things
     return [one if isinstance(one, GradientEdge) else _edge(one) for one in things]
@@ -136,15 +140,12 @@ class GradientGenerator(Iterator[torch.Tensor | None]):
 
 def _call_node(node: Any, grads: list[Any]) -> Sequence[Any]:
     """Return one gradient for each of the node's `next_functions`."""
-    is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
-    if not is_custom:
-        results = node(*grads)
-        return results if isinstance(results, tuple) else (results,)
+    if not isinstance(node, torch.autograd.function.BackwardCFunction):
+        return _as_tuple(node(*grads))
     some = next(grad for grad in grads if grad is not None)
     specs = node_inputs(node)
     grads = [some.new_zeros(s.shape, dtype=s.dtype) if g is None else g for g, s in zip(grads, specs, strict=True)]
-    results = node.apply(*grads)
-    results = results if isinstance(results, tuple) else (results,)
+    results = _as_tuple(node.apply(*grads))
     needed = iter([grad for grad, is_needed in zip(results, node.needs_input_grad, strict=False) if is_needed])
     return [None if earlier is None else next(needed) for earlier, _ in node.next_functions]
 
@@ -166,12 +167,12 @@ def gradient_execution_order(roots: Any, with_respect_to: Edges) -> list[int]:
     return sorted(range(len(edges)), key=first_use, reverse=True)
 
 
-def _closed_tensors(function: Any) -> list[tuple[Any, Callable[[Sequence[Any]], Any], list[torch.Tensor]]]:
+def _closed_tensors(function: Any) -> list[tuple[int, Callable[[Sequence[Any]], Any], list[torch.Tensor]]]:
     found = []
-    for cell in getattr(function, "__closure__", None) or ():
+    for index, cell in enumerate(getattr(function, "__closure__", None) or ()):
         with contextlib.suppress(ValueError):  # The cell is empty.
             tensors, build = split(cell.cell_contents, torch.Tensor)
-            found += [(cell, build, tensors)] if tensors else []
+            found += [(index, build, tensors)] if tensors else []
     return found
 
 
@@ -183,7 +184,7 @@ class _GradFunction(torch.autograd.Function):
         ctx.where = active.mesh, get_active_stream()
         ctx.save_for_backward(*(tensor for _, _, tensors in closed for tensor in tensors))
         # Autograd alone holds the tensors, so that it can check them and free them.
-        ctx.cells = [(_index_of(cell, backward), build, len(tensors)) for cell, build, tensors in closed]
+        ctx.cells = [(index, build, len(tensors)) for index, build, tensors in closed]
         ctx.function = _with_cells(backward, {index: None for index, _, _ in ctx.cells})
         return tuple(result) if isinstance(result, list) else result
 
@@ -194,10 +195,6 @@ class _GradFunction(torch.autograd.Function):
         with _under(*ctx.where):
             results = _with_cells(ctx.function, contents)(*grads)
         return None, *(results if isinstance(results, tuple | list) else [results])
-
-
-def _index_of(cell: Any, function: Any) -> int:
-    return next(index for index, other in enumerate(function.__closure__) if other is cell)
 
 
 def _with_cells(function: Any, contents: dict[int, Any]) -> Any:
@@ -249,8 +246,7 @@ def _forward(kind: Any, needs: tuple[bool, ...], args: Sequence[Any]) -> Any:
             result = kind.forward(ctx, *args)
         else:
             kind.setup_context(ctx, tuple(args), result := kind.forward(*args))
-    parts = result if isinstance(result, tuple) else (result,)
-    constants = [index for index, part in enumerate(parts) if any(part is one for one in ctx._constants)]
+    constants = [index for index, part in enumerate(_as_tuple(result)) if any(part is one for one in ctx._constants)]
     attributes = {name: value for name, value in vars(ctx).items() if name not in _OF_CONTEXT}
     # As a key, these are part of the structure. The script would wait at each call for a leaf that is no tensor.
     return result, attributes, {(tuple(constants), ctx._materializes): ()}
@@ -259,8 +255,7 @@ def _forward(kind: Any, needs: tuple[bool, ...], args: Sequence[Any]) -> Any:
 def _backward(kind: Any, attributes: dict[str, Any], grads: Sequence[Any]) -> Any:
     with torch.no_grad():
         results = kind.backward(_FunctionContext(**attributes), *grads)
-    results = results if isinstance(results, tuple) else (results,)
-    return [() if grad is None else (grad,) for grad in results]
+    return [() if grad is None else (grad,) for grad in _as_tuple(results)]
 
 
 def remote_autograd_function(cls: Any, name: str | None = None) -> Any:
@@ -272,15 +267,12 @@ def remote_autograd_function(cls: Any, name: str | None = None) -> Any:
         tensors, ctx.build = split({**attributes, "needs_input_grad": ctx.needs_input_grad}, torch.Tensor)
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(materializes)
-        parts = result if isinstance(result, tuple) else (result,)
-        ctx.mark_non_differentiable(*(parts[index] for index in constants))
+        ctx.mark_non_differentiable(*(_as_tuple(result)[index] for index in constants))
         return result
 
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Any) -> Any:
         return tuple(found[0] if found else None for found in run_backward(cls, ctx.build(ctx.saved_tensors), grads))
 
-    methods = {
-        "forward": staticmethod(forward),
-        "backward": staticmethod(torch.autograd.function.once_differentiable(backward)),
-    }
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return type(name or f"Remote{cls.__name__}", (torch.autograd.Function,), methods)

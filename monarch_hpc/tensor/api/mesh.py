@@ -99,11 +99,10 @@ class DeviceMesh(Mesh):
         return RemoteProcessGroup(self, dims_in(self, dims))
 
     def to_table(self) -> str:
-        group = getattr(self.client.backend, "group", None)
+        if group := getattr(self.client.backend, "group", None):
+            return table(self._shape, group)
         per_host = (self.client.shape.extent.sizes or [1])[-1]
-        return (
-            table(self._shape, group) if group else _grid(self._shape, lambda r: (f"host{r // per_host}", r % per_host))
-        )
+        return _grid(self._shape, lambda rank: (f"host{rank // per_host}", rank % per_host))
 
     def exit(self) -> None:
         """Wait for the issued work, stop the engine, and raise the first failure that no fetch has reported."""

@@ -38,13 +38,10 @@ class OpaqueRef:
         setattr(self._storage(), OPAQUE, value)
 
     def _storage(self) -> torch.UntypedStorage:
-        if hasattr(self._handle, "_shard") or not (active.stand_in or active.worker or _has_value(self._handle)):
+        handle, is_inside = self._handle, active.stand_in or active.worker
+        if hasattr(handle, "_shard") or not (is_inside or hasattr(handle.untyped_storage(), OPAQUE)):
             raise RuntimeError("The value of an OpaqueRef is on the workers. Read it inside a remote function.")
-        return self._handle.untyped_storage()
-
-
-def _has_value(handle: torch.Tensor) -> bool:
-    return hasattr(handle.untyped_storage(), OPAQUE)
+        return handle.untyped_storage()
 
 
 def _around(handles: Any, _: Any) -> OpaqueRef:
@@ -119,10 +116,8 @@ def _backward(graph: OpaqueRef, grads: Any, specs: Any) -> list[torch.Tensor]:
     pairs = [(output, grad) for output, grad in zip(outputs, grads, strict=True) if output.requires_grad]
     wanted = [one for one in sources if one.requires_grad]
     roots, grad_roots = [output for output, _ in pairs], [grad for _, grad in pairs]
-    found = iter(
-        torch.autograd.grad(roots, wanted, grad_roots, True, allow_unused=True) if pairs else [None] * len(wanted)
-    )
-    results = [next(found) if one.requires_grad else None for one in sources]
+    found = iter(torch.autograd.grad(roots, wanted, grad_roots, True, allow_unused=True) if pairs else ())
+    results = [next(found, None) if one.requires_grad else None for one in sources]
     return [torch.zeros_like(one) if grad is None else grad.clone() for one, grad in zip(sources, results, strict=True)]
 
 

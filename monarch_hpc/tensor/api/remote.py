@@ -96,9 +96,8 @@ class Remote:
             surroundings.default_device() if has_device else None,
             surroundings.changed_globals(self.function) if by_name else (),
         )
-        return Invocation(
-            self.name, surroundings.Surrounded(function, *around) if any(around) else function, args, kwargs
-        )
+        function = surroundings.Surrounded(function, *around) if any(around) else function
+        return Invocation(self.name, function, args, kwargs)
 
     def rref(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the function on each rank, and return its result or what `propagate` predicts."""

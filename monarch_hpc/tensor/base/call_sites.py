@@ -63,9 +63,8 @@ def text(site: int) -> str:
 
 def user_stack(site: int) -> list[traceback.FrameSummary]:
     """Return the frames that are neither ours nor torch's."""
-    return [
-        one for one in stack(site) if not any(frames.belongs_to(one.filename, part) for part in (torch, contextlib))
-    ]
+    libraries = torch, contextlib
+    return [one for one in stack(site) if not any(frames.belongs_to(one.filename, part) for part in libraries)]
 
 
 def user_line(site: int) -> str:

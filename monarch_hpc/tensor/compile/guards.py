@@ -78,11 +78,8 @@ def is_handle(value: Any) -> bool:
 def shared_generators() -> Any:
     """Return the states of the generators behind the script's own calls of torch's, Python's and numpy's functions."""
     numpy_random = sys.modules.get("numpy.random")
-    return (
-        generators.current_state(),
-        random.getstate(),
-        numpy_random and pickle.dumps(numpy_random.get_state(legacy=False)),
-    )
+    numpy_state = numpy_random and pickle.dumps(numpy_random.get_state(legacy=False))
+    return generators.current_state(), random.getstate(), numpy_state
 
 
 def _is_tally(value: Any) -> bool:

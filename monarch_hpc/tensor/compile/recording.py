@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.base.active import active, setting
 from monarch_hpc.tensor.commands import Command, Recording, Ref, Spec, Transfer
-from monarch_hpc.tensor.engine.checks import Problems, misuse
-from monarch_hpc.tensor.engine.client import Block, Engine
+from monarch_hpc.tensor.engine.checks import misuse
+from monarch_hpc.tensor.engine.client import Block
 from monarch_hpc.tensor.engine.shards import Aliases, MeshStream, Shard, aliases_of, new_number, shard_of
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.values.tensor import Tensor, wrap
@@ -23,42 +23,13 @@ _TOKEN = Spec((0,), (1,), 0, torch.uint8, "cpu", 0)
 _MAKE_TOKEN = kinds.Call("compile", Packer((torch.empty, (0,), {"dtype": torch.uint8})).data, specs=(_TOKEN,))
 
 
-class _HeldBlock(Block):
-    def __init__(self) -> None:
-        super().__init__()
-        self.made: weakref.WeakSet[Shard] = weakref.WeakSet()
-        self.is_whole = True  # It still holds all its commands.
-
-    def add(self, command: Command, mesh_stream: MeshStream, inputs: Sequence[Shard], outputs: Sequence[Shard]) -> None:
-        self.commands.append(command)
-        self.made.update(outputs)
-
-    def release(self, keeps: Callable[[Command], bool] = bool) -> None:
-        """A remote function for which the script must wait does this before the end of the block."""
-        self.is_whole = False
-        super().release(keeps)
-        self.made.clear()
-
-    def send(self) -> None:
-        if engine := self.engine:
-            engine.room -= len(self.commands)
-            self.release()
-            engine.finish(engine.everywhere(active.stream)) if engine.is_here else engine.send()
-
-    def discard(self, site: int) -> None:
-        """Drop what the block has made, and queue only its frees and the ends of its borrows."""
-        for shard in list(self.made) if any(command[2] for command in self.commands.copy()) else ():
-            shard.disown(site)
-        self.release(lambda command: not command[2])
-
-
 @contextlib.contextmanager
 def coalescing() -> Iterator[None]:
     """Hold commands, and send them as one batch at the end of the outermost block. An exception discards them."""
     if active.block:
         yield
         return
-    block = _HeldBlock()
+    block = Block()
     try:
         with setting("block", block):
             yield
@@ -68,7 +39,7 @@ def coalescing() -> Iterator[None]:
         raise
 
 
-class Recorder(_HeldBlock):
+class Recorder(Block):
     def __init__(self) -> None:
         super().__init__()
         self.own: set[Ref] = set()
@@ -98,9 +69,7 @@ class Program:
         # Whose storage each result shares: a parameter's, by index; a captured tensor's; or, by a new key, nobody's.
         owners: dict[Aliases, Any] = {shard.aliases: shard.aliases for shard in recorder.captured.values()}
         owners.update((shard.aliases, index) for index, shard in enumerate(parameters))
-        self._results = [
-            (one.meta, one.aliases.mesh_stream, owners.setdefault(one.aliases, object())) for one in returned
-        ]
+        self._results = [(s.meta, s.aliases.mesh_stream, owners.setdefault(s.aliases, object())) for s in returned]
         given, own = set(self._parameters), recorder.own
         self.captured = [shard for shard in recorder.captured.values() if shard.ref not in given]
         self._kept, self._mesh_streams, self._draws = recorder.kept, recorder.mesh_streams, recorder.draws
@@ -143,14 +112,13 @@ class Program:
             aliases = shard.aliases
             if why := aliases.no_read or (recorded[1] in self._written and aliases.no_write):
                 tensor = wrap(shard)
-                problems: Problems = {id(tensor): why}
-                raise misuse(self._name, [tensor], {}, problems)
+                raise misuse(self._name, [tensor], {}, {id(tensor): why})
             aliases.constant = None
             read.append(shard)
             if recorded[1] in self._written:
                 written.append(shard)
         mesh_stream = next(iter(self._mesh_streams.values()))
-        engine: Engine = mesh_stream.engine
+        engine = mesh_stream.engine
         if not self._number:
             engine.queue.append((kinds.DEFINE, mesh_stream.id, number := new_number(), 0, (), (), (), self.recording))
             weakref.finalize(self, engine.forget, mesh_stream, number)
@@ -162,10 +130,8 @@ class Program:
         fresh: dict[Any, Aliases] = {}
         outputs = []
         for meta, where, owner in self._results:
-            known = (
-                shards[owner].aliases if type(owner) is int else owner if type(owner) is Aliases else fresh.get(owner)
-            )
-            outputs.append(Shard(meta, where, known))
+            known = shards[owner].aliases if type(owner) is int else owner
+            outputs.append(Shard(meta, where, known if type(known) is Aliases else fresh.get(owner)))
             fresh[owner] = outputs[-1].aliases
         engine.room -= len(self.recording.commands)
         mesh_stream.issue(kinds.REPLAY, shards, outputs, (), self._number)
@@ -193,9 +159,8 @@ def _all_or_nothing(
         commands.append((kind, stream, number, site, inputs, outputs, writes, detail))
     pairs = [(stream, streams[0]) for stream in streams[1:]] + [(streams[0], stream) for stream in streams[1:]]
     for source, target in pairs:
-        commands.append(
-            (kinds.SEND, source, 0, 0, [tokens[source]], (), [tokens[target]], Transfer(None, target, _TOKEN))
-        )
+        transfer = Transfer(None, target, _TOKEN)
+        commands.append((kinds.SEND, source, 0, 0, [tokens[source]], (), [tokens[target]], transfer))
     returned = {shard.ref for shard in results}
     for stream, token in tokens.items():
         outputs = [shard.ref for shard in results if shard.aliases.mesh_stream.id == stream]

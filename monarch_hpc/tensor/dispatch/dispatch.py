@@ -17,13 +17,7 @@ from monarch_hpc.tensor.dispatch import waiting
 from monarch_hpc.tensor.dispatch.inference import OpFacts, OpPlan, by_name
 from monarch_hpc.tensor.dispatch.shape_cache import WAITS, new_plan, op_facts, plans, scan
 from monarch_hpc.tensor.engine.checks import is_recorded, mesh_stream_for, refuse_inference_grad, refuse_integer_grad
-from monarch_hpc.tensor.engine.shards import (
-    MeshStream,
-    Shard,
-    mesh_stream_of,
-    new_shards,
-    shard_of,
-)
+from monarch_hpc.tensor.engine.shards import MeshStream, Shard, mesh_stream_of, new_shards, shard_of
 from monarch_hpc.tensor.values import local
 from monarch_hpc.tensor.values.origins import refuse_change
 from monarch_hpc.tensor.values.tensor import Tensor, is_inference, rebind, view, wrap
@@ -213,10 +207,9 @@ def _mixed(op: Any, tensors: list[Any], args: Any, kwargs: Any) -> Any:
 
     def move(tensor: Tensor) -> Tensor:
         """A backward formula makes its constants on the active mesh."""
-        is_constant = shard_of(tensor).constant is not None and not tensor.dim()
-        return (
-            local.upload(shard_of(tensor).constant, shard_of(varying[0]).aliases.mesh_stream) if is_constant else tensor
-        )
+        if (constant := shard_of(tensor).constant) is None or tensor.dim():
+            return tensor
+        return local.upload(constant, shard_of(varying[0]).aliases.mesh_stream)
 
     args, kwargs = tree_map_only(Tensor, move, (args, kwargs))
     scan([args, list(kwargs.values())], [], tensors := [], [], False)

@@ -12,18 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from monarch_hpc import torch_internals
 from monarch_hpc.tensor.commands import Effect, Recipe, Spec, describe, fill_both, leaves
 from monarch_hpc.tensor.engine.fakes import CUDA, Meta, OutputMeta, fake_mode, faking, meta_of
-from monarch_hpc.torch_internals import (
-    OP_TYPES,
-    composite_kernel,
-    fake_tensor,
-    identity_of,
-    module_of,
-    schema_of,
-    suggest_memory_format,
-    tree_map_only,
-)
+from monarch_hpc.torch_internals import fake_tensor, identity_of, schema_of, tree_map_only
 
 _RECHECK_BYTES = 64 << 20
 _FILLS = ("fill_", "full", "full_like", "scalar_tensor", "masked_fill_")
@@ -37,29 +29,25 @@ _NORMS = re.compile("_?native_(batch|group|layer)_norm(_legit|_legit_no_training
 # Autograd tracks what these write, even if that is an integer tensor.
 _PASSING_GRAD = re.compile("(.*fill|index_put|eq|ne|[lg][te]|_foreach_copy)_")
 _VALUE_OPS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
+_SPECIAL_OPS = (*_VALUE_OPS, "detach", "lift_fresh", "lift_fresh_copy", "_linalg_check_errors")
 
 
 class OpFacts:
     def __init__(self, op: Any) -> None:
-        if not isinstance(op, OP_TYPES):
+        if not isinstance(op, torch_internals.OP_TYPES):
             raise NotImplementedError(f"A mesh cannot run the operator {op}. Call it inside a remote() function.")
         self.op, self.name = op, schema_of(op).name.partition("::")[2]
+        is_foreach = self.name.startswith("_foreach_")
         # The values of its numbers do not change its result's shape, so they need not be in the key of a plan.
-        self.ignores_numbers = (
-            torch.Tag.pointwise in op.tags or self.name in _FILLS or self.name.startswith("_foreach_")
-        )
+        self.ignores_numbers = torch.Tag.pointwise in op.tags or self.name in _FILLS or is_foreach
         self.gives_value = self.name in _VALUE_OPS
         self.draws = torch.Tag.nondeterministic_seeded in op.tags or op.namespace not in ("aten", "prims")
         self.may_count = self.name in ("add_", "_foreach_add_")
-        self.counts_writes = self.name.startswith("_foreach_")  # Their kernels do, where others leave it to autograd.
+        self.counts_writes = is_foreach  # Their kernels do, where others leave it to autograd.
         self.passes_grad = bool(_PASSING_GRAD.fullmatch(self.name))
-        self.composite = composite_kernel(op)
+        self.composite = torch_internals.composite_kernel(op)
         self.reads_grad_mode = self.name in ("mkldnn_rnn_layer", "lstm")  # It picks their kernel.
-        self.is_special = (
-            self.gives_value
-            or self.name in ("detach", "lift_fresh", "lift_fresh_copy", "_linalg_check_errors")
-            or op.namespace == "profiler"
-        )
+        self.is_special = self.name in _SPECIAL_OPS or op.namespace == "profiler"
 
 
 class OpPlan(NamedTuple):
@@ -101,9 +89,7 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
                     result = (result[0], *(statistic.to(inputs[-1].dtype) for statistic in result[1:]))
         except Exception as error:
             is_dynamic = torch.Tag.dynamic_output_shape in op.tags and not isinstance(error, IndexError)
-            if is_dynamic or isinstance(error, fake_tensor.DynamicOutputShapeException):
-                raise Unpredictable from None
-            if isinstance(error, _UNSURE):
+            if is_dynamic or isinstance(error, (fake_tensor.DynamicOutputShapeException, *_UNSURE)):
                 raise Unpredictable from None
             if "on the same device" in str(error) or "two different devices" in str(error):
                 raise RuntimeError(str(error).replace("meta", "cuda")) from None
@@ -139,7 +125,7 @@ def _may_order_otherwise(facts: OpFacts, inputs: list[torch.Tensor], result: Any
 
 def _as_cudnn_lays_out(result: Any, operands: list[torch.Tensor]) -> Any:
     """On the meta device, a convolution forgets that its input or its weight has its channels last."""
-    layouts = set(map(suggest_memory_format, operands)) - {torch.contiguous_format}
+    layouts = set(map(torch_internals.suggest_memory_format, operands)) - {torch.contiguous_format}
     if not layouts or operands[0].dtype is torch.float64 or not torch.backends.cudnn.enabled:
         return result
     layout = layouts.pop()
@@ -238,9 +224,8 @@ def _plan(
         kwargs["dtype"] = specs[0].dtype
     args = list(map(on_worker, args))
     no_grad = facts.reads_grad_mode and not torch.is_grad_enabled()
-    recipe = Recipe(
-        str(facts.op), _module_of(facts.op), args, kwargs, tuple(picks), tuple(changing), specs, None, no_grad
-    )
+    module = torch_internals.module_of(facts.op)
+    recipe = Recipe(str(facts.op), module, args, kwargs, tuple(picks), tuple(changing), specs, None, no_grad)
     outputs = [OutputMeta(meta_of(spec), source) for spec, source in found]
     effect = _effect(facts, by_name(facts, args, kwargs), metas, outputs, bool(mutated))
     is_simple = isinstance(result, torch.Tensor) and bool(made) and not mutated and not changing
@@ -261,11 +246,6 @@ def _effect(facts: OpFacts, named: dict[str, Any], metas: list[Meta], made: list
         return Effect.VIEWS
     is_plain = facts.ignores_numbers and specs and all(spec.dtype.is_floating_point for spec in specs)
     return Effect.READS if is_plain else Effect.FLAGS
-
-
-def _module_of(op: Any) -> str:
-    """An extension's ops are usually in a namespace with the name of its package."""
-    return module_of(op) or op.namespace
 
 
 def on_worker(value: Any) -> Any:

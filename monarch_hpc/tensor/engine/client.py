@@ -8,12 +8,12 @@ import itertools
 import operator
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
-from weakref import WeakValueDictionary
+from typing import Any
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 
-from monarch_hpc.extension.futures import Future, wait
+from monarch_hpc.extension.futures import Future, finished, wait
 from monarch_hpc.extension.system import RLock
 from monarch_hpc.shape import Shape
 from monarch_hpc.tensor import commands as kinds
@@ -29,11 +29,13 @@ _ref_of = operator.attrgetter("ref")
 _READS = Effect.READS
 
 
-class Backend(Protocol):
-    """What consumes commands: workers, or something that stands for them."""
+class Backend:
+    """What consumes commands. By itself it is that of a mock mesh: it runs nothing, and fetches give zeros."""
 
-    has_workers: bool
-    queue: deque[Command]  # Where commands wait to be sent.
+    has_workers = False
+
+    def __init__(self) -> None:
+        self.queue: deque[Command] = deque(maxlen=0)  # Where commands wait to be sent. This one keeps none.
 
     def send(self, commands: list[Command], first: int) -> None:
         """`first` is the count of all earlier commands. After Ctrl-C, some of these may come a second time."""
@@ -46,11 +48,14 @@ class Backend(Protocol):
 
     def ask(self, command: Command, guess: Callable[[], Any]) -> Future[list[Any]]:
         """Run a FETCH, and give the answers of the ranks that run it. With no workers, `guess` makes them."""
+        return finished([guess() for _ in kinds.ranks_of(command[7].ranks or ((), (), (), 0))])
 
     def catch_up(self, mesh_stream: MeshStreamId) -> Future[Any]:
         """Finish when all streams on the mesh stream's ranks have run what was sent."""
+        return finished(None)
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Wait for the work, and stop the workers."""
 
 
 class Block:
@@ -59,6 +64,8 @@ class Block:
     def __init__(self) -> None:
         self.engine: Engine | None = None
         self.commands: deque[Command] = deque()
+        self.made: WeakSet[Shard] = WeakSet()
+        self.is_whole = True  # It still holds all its commands.
         self.kept: list[Any] = []  # What its commands need to stay alive.
         self.flags = flags.current()  # The workers have these before and after each of its commands.
         # Where its commands may use the generators, the latest last.
@@ -74,10 +81,15 @@ class Block:
             raise ValueError("A coalescing or compiled block works on one tensor engine. Give each its own block.")
 
     def add(self, command: Command, mesh_stream: MeshStream, inputs: Sequence[Shard], outputs: Sequence[Shard]) -> None:
-        raise NotImplementedError
+        self.commands.append(command)
+        self.made.update(outputs)
 
     def release(self, keeps: Callable[[Command], bool] = bool) -> None:
-        """Queue the commands, or some of them. If Ctrl-C cuts this short, calling it again finishes it."""
+        """Queue the commands, or some of them. If Ctrl-C cuts this short, calling it again finishes it.
+
+        A remote function for which the script must wait does this before the end of the block.
+        """
+        self.is_whole = False
         if engine := self.engine:
             engine.send_flags(active.stream, self.flags)  # Another thread may have sent its own.
             for _ in range(2):  # A finalizer may add a free at any moment.
@@ -87,6 +99,19 @@ class Block:
             with contextlib.suppress(RuntimeError):  # It is not held.
                 engine.block_lock.release()
             self.engine = None
+        self.made.clear()
+
+    def send(self) -> None:
+        if engine := self.engine:
+            engine.room -= len(self.commands)
+            self.release()
+            engine.finish(engine.everywhere(active.stream)) if engine.is_here else engine.send()
+
+    def discard(self, site: int) -> None:
+        """Drop what the block has made, and queue only its frees and the ends of its borrows."""
+        for shard in list(self.made) if any(command[2] for command in self.commands.copy()) else ():
+            shard.disown(site)
+        self.release(lambda command: not command[2])
 
 
 def _draining(commands: deque[Command]) -> Iterator[Command]:

@@ -16,10 +16,11 @@ from monarch_hpc.actor import ProcMesh
 from monarch_hpc.errors import SupervisionError
 from monarch_hpc.extension import meshes
 from monarch_hpc.extension.encoding import with_source
-from monarch_hpc.extension.futures import Future, finished, following, wait, wait_all
+from monarch_hpc.extension.futures import Future, following, wait, wait_all
 from monarch_hpc.shape import Shape, shape_of
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.commands import Command, Failure, Layout, MeshStreamId, ranks_of
+from monarch_hpc.tensor.engine.client import Backend
 from monarch_hpc.tensor.failures import DeviceException, RemoteException
 from monarch_hpc.tensor.worker.worker import Worker
 
@@ -29,7 +30,7 @@ _EXIT_TIMEOUT = 60
 _MOST_UNREPORTED = 64
 
 
-class Connection:
+class Connection(Backend):
     has_workers = True
 
     def __init__(self, procs: ProcMesh) -> None:
@@ -163,9 +164,7 @@ class Connection:
         return RemoteException(rank, with_source(failure.text), call_sites.stack(failure.site))
 
     def close(self) -> None:
-        answers = (
-            [] if self._membership.stopping else [answer for mark in (*self._marks, self._mark()) for answer in mark]
-        )
+        answers = [] if self._membership.stopping else list(itertools.chain(*self._marks, self._mark()))
         try:
             is_done = wait_all(answers, _EXIT_TIMEOUT)
             self._collect([answer for answer in answers if answer.done()])
@@ -178,30 +177,3 @@ class Connection:
             raise self.report(min(self._unreported.values()))
         if not is_done:
             raise TimeoutError(f"The tensor engine has exited with work that {_EXIT_TIMEOUT} s did not finish.")
-
-
-class NoWorkers:
-    """The backend of a mock mesh. It runs nothing, and fetches give zeros."""
-
-    has_workers = False
-
-    def __init__(self) -> None:
-        self.queue: deque[Command] = deque(maxlen=0)
-
-    def send(self, commands: list[Command], first: int) -> None:
-        pass
-
-    def send_soon(self, flush: Callable[[], None]) -> None:
-        pass
-
-    def pace(self, weight: int) -> None:
-        pass
-
-    def ask(self, command: Command, guess: Callable[[], Any]) -> Future[list[Any]]:
-        return finished([guess() for _ in ranks_of(command[7].ranks or ((), (), (), 0))])
-
-    def catch_up(self, mesh_stream: MeshStreamId) -> Future[Any]:
-        return finished(None)
-
-    def close(self) -> None:
-        pass

@@ -132,12 +132,7 @@ def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         refuse_inference_grad(function.__name__, [first])
     elif function in _MOVERS and type(first) is not Tensor:
         handler = _moving
-    elif (
-        function in _CONVERTERS
-        and args
-        and type(first) is not Tensor
-        and (_is_plain(first) or device is None or str(device) == "cpu")
-    ):
+    elif function in _CONVERTERS and args and (_is_plain(first) or device is None or str(device) == "cpu"):
         handler = _converting
     elif function is _INDEXING[1] and type(first) is Tensor and _is_plain(args[2]) and not args[2].requires_grad:
         return _rewrite(function, (*args[:2], local.upload(args[2], mesh_stream_for("setitem", [first]))), kwargs)

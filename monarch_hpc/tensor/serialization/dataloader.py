@@ -15,14 +15,8 @@ from monarch_hpc import torch_internals
 from monarch_hpc.tensor.base.active import active
 from monarch_hpc.tensor.base.patches import Changes, wrapping
 from monarch_hpc.tensor.dispatch.activation import Activation, no_mesh
-from monarch_hpc.tensor.serialization.holders import (
-    Downloads,
-    is_distributed,
-    is_local,
-    tensors_in,
-    uploaded,
-    with_replaced,
-)
+from monarch_hpc.tensor.serialization import holders
+from monarch_hpc.tensor.serialization.holders import Downloads, is_distributed, uploaded, with_replaced
 from monarch_hpc.tensor.serialization.rerouting import rerouting
 from monarch_hpc.tensor.serialization.saving import pickling_with
 from monarch_hpc.tensor.values.local import download
@@ -62,7 +56,7 @@ def _mix(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         return function, args, kwargs
     if function is torch.multinomial or not isinstance(tensors[0], Tensor):
         return function, *tree_map_only(Tensor, lambda tensor: download(tensor, "DataLoader"), (args, kwargs))
-    if any(map(is_local, tensors)):
+    if any(map(holders.is_local, tensors)):
         with Activation(tensors[0].mesh):
             args, kwargs = uploaded((args, kwargs))
     return function, args, kwargs
@@ -73,7 +67,7 @@ def _starting(start: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def __iter__(loader: Any) -> Any:
         fetch, copies = Downloads("a DataLoader with workers"), []
         if loader.num_workers and not torch_internals.has_started(loader):
-            held = tensors_in([loader.dataset, loader.collate_fn, loader.worker_init_fn], in_functions=True)
+            held = holders.tensors_in([loader.dataset, loader.collate_fn, loader.worker_init_fn], in_functions=True)
             for tensor in filter(is_distributed, held):
                 with contextlib.suppress(RuntimeError, TypeError):  # A worker that does need it gets an error.
                     copies.append((tensor, fetch(tensor)))  # type: ignore[arg-type]

@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from monarch_hpc import torch_internals
 from monarch_hpc.tensor.commands import Spec
 from monarch_hpc.tensor.dispatch.activation import no_mesh
 from monarch_hpc.tensor.engine.shards import aliases_of, spec_of
 from monarch_hpc.tensor.rewrites.storages import local_bytes, view_of_bytes, with_signs
 from monarch_hpc.tensor.values.local import download, upload
 from monarch_hpc.tensor.values.tensor import Tensor, become
+from monarch_hpc.torch_internals import IS_PARAMETER
 
 T = TypeVar("T")
 _ALIGNMENT = 64
@@ -84,9 +84,7 @@ def _with_attributes(clone: torch.Tensor, tensor: torch.Tensor) -> Any:
         clone = torch.nn.Parameter(clone, tensor.requires_grad)
     elif isinstance(tensor, torch.nn.Buffer):
         clone = torch.nn.Buffer(clone)
-    vars(clone).update(
-        {name: value for name, value in vars(tensor).items() if name not in ("_shard", torch_internals.IS_PARAMETER)}
-    )
+    vars(clone).update({name: value for name, value in vars(tensor).items() if name not in ("_shard", IS_PARAMETER)})
     return clone.requires_grad_(tensor.requires_grad)
 
 

@@ -170,9 +170,8 @@ class Generators:
         with setting("block", None):
             if self._state is None and not self.is_due:
                 self._engine.between_streams(_first_of(everywhere), _follow, state, None, ())
-            self._engine.between_streams(
-                everywhere, _follow, state, None if self.is_due else self._state or state, self.cuda_call
-            )
+            if_was = None if self.is_due else self._state or state
+            self._engine.between_streams(everywhere, _follow, state, if_was, self.cuda_call)
         self._state, self.is_due, self.cuda_call = state, False, ()
 
     def before(self, mesh_stream: MeshStream, effect: Effect) -> None:

@@ -44,9 +44,8 @@ class Invocation:
 
     def through(self, runner: Callable[..., Any], *extra: Any) -> Call:
         """Return a call of `runner(payload, shards, groups, *extra)`, which has the same inputs."""
-        return self.call._replace(
-            payload=Packer((runner, (self.call.payload, self.tensors, self.groups, *extra), {})).data
-        )
+        packed = Packer((runner, (self.call.payload, self.tensors, self.groups, *extra), {}))
+        return self.call._replace(payload=packed.data)
 
     def rank_at(self, coordinates: dict[str, int] | None) -> Layout:
         mesh = self.mesh_stream.mesh

@@ -33,7 +33,8 @@ def upload(local: torch.Tensor, mesh_stream: MeshStream | None = None) -> Any:
     with locally():
         spec = Spec.of(torch.empty_like(local, device="meta"))._replace(device="cpu")
         data = Raw(spec.storage_bytes)
-        copy = _over(spec, data).copy_(local.detach())
+        copy = spec.over(torch.frombuffer(data, dtype=spec.dtype)) if data else spec.zeros("cpu")
+        copy.copy_(local.detach())
         constant = None if local.dim() or active.block else copy.clone()
     tensor = _sent(mesh_stream, spec, data)
     aliases_of(tensor).constant = constant
@@ -74,10 +75,6 @@ def unshare(tensor: Any) -> None:
 
 def _sent(mesh_stream: MeshStream, spec: Spec, data: Raw) -> Tensor:
     return made_by(mesh_stream, "torch.tensor", meta_of(spec), _from_bytes, (spec,), data)
-
-
-def _over(spec: Spec, data: Any) -> torch.Tensor:
-    return spec.over(torch.frombuffer(data, dtype=spec.dtype)) if len(data) else spec.zeros("cpu")
 
 
 def _from_bytes(spec: Spec, data: Raw) -> torch.Tensor:

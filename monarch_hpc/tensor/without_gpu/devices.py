@@ -1,4 +1,4 @@
-"""Calls that name a GPU or ask for a tensor's device, for a script that has none."""
+"""Calls that name a GPU, or ask for or change a tensor's device, for a script that has none."""
 
 from __future__ import annotations
 
@@ -11,13 +11,15 @@ import torch
 
 from monarch_hpc import torch_internals
 from monarch_hpc.extension.system import frames
-from monarch_hpc.tensor.base.active import active
+from monarch_hpc.tensor.base.active import active, locally
 from monarch_hpc.tensor.base.patches import Changes, routing
 from monarch_hpc.tensor.dispatch import activation
 from monarch_hpc.tensor.engine.fakes import CUDA
-from monarch_hpc.tensor.values.tensor import Tensor
+from monarch_hpc.tensor.engine.shards import shard_of
+from monarch_hpc.tensor.values.tensor import Tensor, hooks_of, set_hooks, wrap
 from monarch_hpc.torch_internals import default_device_for
 
+_DATA = vars(Tensor)["data"]
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 _INDICES = (torch.Tensor.get_device, torch.get_device)
 _PLACING = (torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.type, torch.Tensor.new_tensor)
@@ -31,8 +33,11 @@ def _stand_in(device: Any) -> Any:
     return CUDA if kind == "cuda" or type(device) is int else device
 
 
-def _rewrite(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     """Rewrite a call that would make torch look for a GPU in this process."""
+    if not (kwargs or function in _ABOUT_DEVICES or default_device_for(function)):
+        return function, args, kwargs
+    kwargs = dict(kwargs or {})
     if active.mesh is None and not (args and type(args[0]) is Tensor):
         return function, args, kwargs
     if kwargs.get("device") is None and (device := default_device_for(function)):
@@ -42,7 +47,7 @@ def _rewrite(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any
     if function is torch.Tensor.cuda:
         return torch.Tensor.to, (args[0], CUDA), {"memory_format": kwargs.get("memory_format")}
     if function is torch_internals.can_swap_data and all(type(one) is Tensor for one in args):
-        return bool, (True,), {}  # `swapping` makes it so.
+        return bool, (True,), {}  # `_set_data` makes it so.
     if function is torch.Tensor.type:
         return _type, args, kwargs
     if function is torch.Tensor.to and len(args) > 1:
@@ -104,15 +109,26 @@ def _device_of(tensor: Any) -> torch.device:
     return torch.device("cuda", 0)
 
 
-def _rewrite_if_needed(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-    if kwargs or function in _ABOUT_DEVICES or default_device_for(function):
-        return _rewrite(function, args, dict(kwargs or {}))
-    return function, args, kwargs
+def _set_data(tensor: Any, value: Any) -> None:
+    """Torch refuses `parameter.data = ...` between the CPU and the meta device.
+
+    `Module.cuda()` would then make new parameters, which unties shared weights and leaves an optimizer with old ones.
+    """
+    if type(value) is not Tensor or value.is_cuda == tensor.is_cuda or not tensor.is_leaf:
+        return _DATA.__set__(tensor, value)
+    if (grad := tensor.grad) is not None:  # Torch takes no gradient of another kind than its tensor.
+        grad.data = grad.detach().to(value)
+    with locally(), torch.inference_mode(value.is_inference()):
+        hooks = hooks_of(tensor)
+        other: Any = wrap(shard_of(value)).requires_grad_(tensor.requires_grad)
+        torch_internals.swap_tensors(tensor, other)
+        tensor._shard, other._shard, tensor.grad = shard_of(value), shard_of(tensor), grad
+        set_hooks(tensor, hooks)
 
 
 CHANGES = Changes(
-    methods={"device": property(_device_of)},
-    rewrite=_rewrite_if_needed,
+    methods={"device": property(_device_of), "data": _DATA.setter(_set_data)},
+    rewrite=_rewrite,
     rewritten=_ABOUT_DEVICES,
     while_active=[routing(*torch_internals.GROUP_BY_DEVICE, _grouped)],
     while_running=[routing(*torch_internals.BACKWARD, _rewriting_inside)],

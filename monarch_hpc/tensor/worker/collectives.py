@@ -13,16 +13,8 @@ from monarch_hpc.tensor.commands import Failure, Reduction, Spec
 from monarch_hpc.tensor.worker.groups import RankGroup
 
 _OPS = {"avg": "SUM", "band": "BAND", "bor": "BOR", "bxor": "BXOR"}
-_NATIVE = {
-    torch.uint8,
-    torch.int8,
-    torch.int32,
-    torch.int64,
-    torch.float16,
-    torch.bfloat16,
-    torch.float32,
-    torch.float64,
-}
+_NATIVE = {torch.uint8, torch.int8, torch.int32, torch.int64}
+_NATIVE |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _HEADER_BYTES = 512
 
 

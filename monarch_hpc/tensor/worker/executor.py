@@ -309,10 +309,3 @@ class StreamExecutor:
             if tensor.is_cuda:
                 tensor.record_stream(torch.cuda.current_stream())
             self.shards.values[command[5][0]] = tensor
-
-    def settle(self, command: Command, values: Any) -> None:
-        """Make some values, or a `Failure`, a command's outputs."""
-        if type(values) is Failure:
-            self.shards.fail(values, command[5], command[6])
-        else:
-            self.shards.values.update(zip(command[5], values, strict=True))

@@ -92,6 +92,10 @@ class Worker(Actor):
         if executor := self._executor(mesh_stream):
             self._work[executor].append(item)
 
+    def _queue_on_all(self, item: Any) -> None:
+        for executor in self._executors.values():
+            self._work[executor].append(item)
+
     @endpoint(instrument=False)
     def run(self, batch: list[Command], first: int) -> None:
         self._deal(batch[max(self._count - first, 0) :])
@@ -129,7 +133,7 @@ class Worker(Actor):
             elif kind == kinds.REPLAY:
                 self._deal(kinds.expand(self._recordings[command[7]], command))
             elif self._recordings.pop(command[7], None) is None:
-                self._forget_group(command[7])
+                self._queue_on_all(partial(self._drop_keys, command[7]))
 
     def _in_turn(self, command: Command, item: Any) -> list[Any]:
         """Return what a stream needs to run the item for a reduction or a call."""
@@ -143,12 +147,7 @@ class Worker(Actor):
         if executor := self._executor(command[1]):
             change = partial(executor.attempt, command, partial(command[7][0], *command[7][1]))
             self._barrier = StreamBarrier(len(self._executors), change)
-            for executor in self._executors.values():
-                self._work[executor].append(self._barrier.join)
-
-    def _forget_group(self, number: int) -> None:
-        for executor in self._executors.values():
-            self._work[executor].append(partial(self._drop_keys, number))
+            self._queue_on_all(self._barrier.join)
 
     def _drop_keys(self, number: int, executor: StreamExecutor) -> None:
         for key in executor.forget_group(number):
@@ -258,9 +257,8 @@ class Worker(Actor):
         for executor in executors:
             executor.thread.join(_STOP_TIMEOUT / len(executors))
         self._registry.close(is_idle=not any(executor.thread.is_alive() for executor in executors))
-        for slot in [
-            shared.state.slots.pop(key) for key in list(shared.state.slots) if key[:2] == (self._id, self._rank)
-        ]:
+        slots = shared.state.slots
+        for slot in [slots.pop(key) for key in list(slots) if key[:2] == (self._id, self._rank)]:
             slot.out.give(Failure(0, False, self._rank, 0, "The tensor engine has exited."))
             slot.back.give(None)
         self._shards.values.clear()
@@ -271,4 +269,7 @@ def _give(command: Command, handoff: Handoff, executor: StreamExecutor) -> None:
 
 
 def _take(command: Command, handoff: Handoff, executor: StreamExecutor) -> None:
-    executor.settle(command, handoff.take())
+    if type(values := handoff.take()) is Failure:
+        executor.shards.fail(values, command[5], command[6])
+    else:
+        executor.shards.values.update(zip(command[5], values, strict=True))
