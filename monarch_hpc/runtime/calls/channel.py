@@ -80,10 +80,10 @@ class _Receipt(Promise[T]):
     """A `recv()`. While nobody waits for it, after a timeout or cancellation, it gives up its place in the line."""
 
     __slots__ = ("_receiver", "_withdrawn")
-    _is_receipt = True
+    _is_receipt, _about = True, "a message on a channel."
 
     def __init__(self, receiver: PortReceiver[T]) -> None:
-        super().__init__("a message on a channel.")
+        self._loaders, self._outcomes, self._callbacks = [], [], []  # Quicker than the two inherited `__init__`s.
         self._receiver, self._withdrawn = receiver, False
 
     def _when_done(self, callback: Callable[[], Any]) -> None:
