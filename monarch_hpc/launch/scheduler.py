@@ -85,7 +85,6 @@ class LocalScheduler(_StoreScheduler):
 class SlurmRequest:
     spec: JobSpec
     script: str
-    fallback: str  # The script for sites that refuse any request for memory.
     log: str
 
 
@@ -113,9 +112,9 @@ class SlurmScheduler(_StoreScheduler):
             folder = keys.home() / SLURM
         folder.mkdir(parents=True, exist_ok=True)
         keys.user_key()  # By this file, the job knows that it sees the store.
-        log, mpi = outputs.pattern(folder, "%j.log"), spec.options.get("mpi") or slurm.mpi_plugin()
-        script, fallback = (sbatch.render(spec, str(keys.home()), log, mpi, memory) for memory in (True, False))
-        request = SlurmRequest(spec, script, fallback, spec.flags.get("output") or log)
+        log = outputs.pattern(folder, "%j.log")
+        script = sbatch.render(spec, str(keys.home()), log, spec.options.get("mpi") or slurm.mpi_plugin())
+        request = SlurmRequest(spec, script, spec.flags.get("output") or log)
         return AppDryRunInfo(request, lambda request: request.script)
 
     @store.writing()
@@ -138,13 +137,13 @@ class SlurmScheduler(_StoreScheduler):
             status.say(f"the nodes must see {keys.home()}. If each has its own /{folder.parts[1]}, set MONARCH_HOME.")
         taken = store.Folder(folder).names()  # SLURM's ids start again when a cluster is set up anew.
         with processes.signals_held():  # Between sbatch and the record, Ctrl-C would leave a job that nobody knows of.
-            job_id, script = submit([request.script, request.fallback], sbatch.overruled_variables(request.spec))
+            job_id, request.script = submit(request.spec, request.script)
             server = Server(folder / job_id)
             try:
                 with contextlib.suppress(store.DamagedRecord):
                     if server.id in taken and (earlier := server.record()) and earlier.created < began:
                         server.retire()
-                (folder / f"{server.id}_submission.sh").write_text(script)
+                (folder / f"{server.id}_submission.sh").write_text(request.script)
                 place = request.spec.flags.get("chdir") or ""
                 log = os.path.abspath(os.path.join(place, server.id.join(outputs.around_id(request.log))))
                 if not server.has("server"):

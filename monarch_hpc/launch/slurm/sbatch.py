@@ -116,7 +116,7 @@ def components(meshes: Iterable[MeshRequest]) -> list[list[MeshRequest]]:
     return list(groups.values())
 
 
-def component_flags(spec: JobSpec, log: str, whole_memory: bool = True) -> list[Flags]:
+def component_flags(spec: JobSpec, log: str) -> list[Flags]:
     """Return the sbatch flags of each component of the job."""
     result = []
     for group in components(spec.meshes):
@@ -142,7 +142,7 @@ def component_flags(spec: JobSpec, log: str, whole_memory: bool = True) -> list[
                     flags = {other: kept for other, kept in flags.items() if other not in rivals}
             flags[name] = value
         names_memory = any(name in flags or _variable(name) in os.environ for name in _MEMORY)
-        if flags.get("exclusive", "") is None and whole_memory and not names_memory:
+        if flags.get("exclusive", "") is None and not names_memory:
             flags["mem"] = "0"  # --exclusive gives all of a node but its memory.
         for name in ("output", "error"):
             if text := flags.get(name):
@@ -191,16 +191,15 @@ def _srun(counts: Sequence[str], mpi: str) -> str:
     return f"srun --mpi={mpi} " + " \\\n  : ".join(parts)
 
 
-def render(spec: JobSpec, home: str, log: str, mpi: str, whole_memory: bool = True) -> str:
+def render(spec: JobSpec, home: str, log: str, mpi: str) -> str:
     """Return the batch script.
 
     Args:
         home: The store, which the nodes share.
         log: The job's output file, as sbatch's pattern.
         mpi: srun's MPI plugin.
-        whole_memory: Ask for all the memory of whole nodes, unless the user has named an amount.
     """
-    flags = component_flags(spec, log, whole_memory)
+    flags = component_flags(spec, log)
     headers = [_header(component) for component in flags]
     groups = [f"_HET_GROUP_{index}" for index in range(len(headers))] if len(headers) > 1 else [""]
     srun = _srun([f"$SLURM_JOB_NUM_NODES{group}" for group in groups], mpi)

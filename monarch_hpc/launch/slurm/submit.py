@@ -7,15 +7,18 @@ import io
 import os
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
+from monarch_hpc.components.jobspec import JobSpec
 from monarch_hpc.errors import UsageError
+from monarch_hpc.launch.slurm import sbatch
 from monarch_hpc.runtime.base import inheritance
 
+_WHOLE_MEMORY = "\n#SBATCH --mem=0\n"
 _submitting = threading.Lock()  # Threads that redirect stderr at once can lose it for good.
 
 
@@ -55,15 +58,12 @@ def _submit(script: str, variables: Mapping[str, str]) -> str:
             del os.environ[inheritance.STARTED_WITH]
 
 
-def submit(scripts: Sequence[str], variables: Mapping[str, str]) -> tuple[str, str]:
-    """Submit the first of the scripts that SLURM takes, and return the job's id and that script.
-
-    Args:
-        variables: Changes to sbatch's environment. The empty value unsets one.
-    """
-    for script in dict.fromkeys(scripts):
-        try:
-            return _submit(script, variables), script
-        except (FailedJobError, FailedSubmissionError) as error:
-            lines = [line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).splitlines()]
-    raise UsageError(f"SLURM refused the job: {'; '.join(lines)}. --dryrun shows what was asked for.")
+def submit(spec: JobSpec, script: str) -> tuple[str, str]:
+    """Return the job's id, and the script as SLURM has taken it. A TorchX user may have edited `script`."""
+    try:
+        return _submit(script, sbatch.overruled_variables(spec)), script
+    except (FailedJobError, FailedSubmissionError) as error:
+        if _WHOLE_MEMORY in script and "mem" not in {*spec.flags, *spec.options}:  # Some sites refuse any such request.
+            return submit(spec, script.replace(_WHOLE_MEMORY, "\n"))
+        lines = [line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).splitlines()]
+        raise UsageError(f"SLURM refused the job: {'; '.join(lines)}. --dryrun shows what was asked for.") from None

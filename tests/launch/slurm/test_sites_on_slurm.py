@@ -116,6 +116,17 @@ def test_a_site_that_refuses_a_request_for_all_memory_gets_none(lab):
     assert "--mem" not in script.read_text()
     assert "no --mem here" in user.run("monarch", "create", "--sbatch=--mem=0", status=1, **strict).stderr
 
+    edited = user.script("""
+        from monarch_hpc.components import host_mesh
+        from monarch_hpc.launch.scheduler import create_scheduler
+
+        scheduler = create_scheduler("mine")
+        info = scheduler.submit_dryrun(host_mesh(meshes=["m:1"]), {"sbatch": "--hold"})
+        info.request.script = info.request.script.replace("--job-name=monarch", "--job-name=edited")
+        print(scheduler.schedule(info))
+    """)
+    assert lab.field(user.run("python", edited, **strict).stdout.strip(), "Name") == "edited"
+
 
 def test_a_job_that_ends_while_mpi_waits_for_a_host_leaves_no_memory_behind(lab):
     user = lab.up(2)
