@@ -2,8 +2,9 @@
 
 from monarch_hpc.launch.client.connect import JobState, connect
 from monarch_hpc.launch.client.jobs import JobTrait, LocalJob, ProcessJob, SlurmJob, job_load, job_loads
-from monarch_hpc.launch.client.preemption import Notice, on_ending, restart_count, time_left
+from monarch_hpc.launch.client.preemption import Notice, on_ending, time_left
 from monarch_hpc.launch.client.remote_exec import exec_command
+from monarch_hpc.launch.slurm import restart_count
 
 __all__ = [
     "JobState",

@@ -6,31 +6,18 @@ import argparse
 import json
 import sys
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from monarch_hpc.errors import UsageError
-
-if TYPE_CHECKING:
-    from monarch_hpc.launch.store.status import Status
 
 
 def handle_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("handle", nargs="?", help="a handle, a job id or a name; by default your only live server")
 
 
-def _json_argument(parser: argparse.ArgumentParser, meaning: str = "print JSON") -> None:
-    parser.add_argument("--json", action="store_true", help=meaning)
-
-
-def _find(args: argparse.Namespace) -> Status:
-    from monarch_hpc.launch.store import status
-
-    return status.find(args.handle)
-
-
 def list_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-a", "--all", action="store_true", help="include servers that have ended")
-    _json_argument(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def _span(seconds: float | None) -> str:
@@ -77,14 +64,14 @@ def list_servers(args: argparse.Namespace) -> None:
 def info_arguments(parser: argparse.ArgumentParser) -> None:
     handle_argument(parser)
     parser.add_argument("--wait", action="store_true", help="return once the server is ready")
-    _json_argument(parser, "the output is always JSON")
+    parser.add_argument("--json", action="store_true", help="the output is always JSON")
 
 
 def info(args: argparse.Namespace) -> None:
     """Describe a server, its meshes and their hosts."""
     from monarch_hpc.launch.store import specs, status
 
-    current = _find(args)
+    current = status.find(args.handle)
     spec = specs.server_spec(status.wait_until_ready(current) if args.wait else current)
     print(json.dumps(spec.to_json() | spec.metadata, indent=2))
 
@@ -94,7 +81,7 @@ def logs_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-f", "--follow", action="store_true", help="keep printing until the server ends")
     parser.add_argument("--mesh", help="only the procs of this host mesh or proc mesh")
     parser.add_argument("--rank", type=int, help="only the procs of this rank")
-    _json_argument(parser, "print one JSON object per line")
+    parser.add_argument("--json", action="store_true", help="print one JSON object per line")
 
 
 def logs(args: argparse.Namespace) -> None:
@@ -123,19 +110,14 @@ class _SplitAtDashes(argparse.Action):
 
 def _exec_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mesh", help="only on this mesh's hosts")
-    _json_argument(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def exec_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [HANDLE] [--mesh MESH] [--json] -- CMD..."
     _exec_options(parser)
-    parser.add_argument(
-        "command",
-        nargs=argparse.REMAINDER,
-        action=_SplitAtDashes,
-        metavar="[HANDLE] -- CMD...",
-        help="the server, by default your only live one, and the command",
-    )
+    form, meaning = "[HANDLE] -- CMD...", "the server, by default your only live one, and the command"
+    parser.add_argument("command", nargs=argparse.REMAINDER, action=_SplitAtDashes, metavar=form, help=meaning)
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -143,8 +125,9 @@ def execute(args: argparse.Namespace) -> int:
     if not args.command:
         raise UsageError("Give the command after --, as in `monarch exec -- hostname`.")
     from monarch_hpc.launch.client import remote_exec
+    from monarch_hpc.launch.store import status
 
-    meshes = remote_exec.meshes_of(_find(args), args.mesh)
+    meshes = remote_exec.meshes_of(status.find(args.handle), args.mesh)
     outcomes = remote_exec.run_on(meshes, remote_exec.ExecOrder(args.command, stdin=0 if sys.stdin else None)).get()
     if not args.json:
         return remote_exec.show(outcomes)
@@ -156,14 +139,14 @@ def stop(args: argparse.Namespace) -> None:
     """End every proc on a server, and keep its nodes."""
     from monarch_hpc.launch.client import remote_exec
 
-    remote_exec.command(_find(args), "stop_procs")
+    remote_exec.command(args.handle, "stop_procs")
 
 
 def bounce(args: argparse.Namespace) -> None:
     """Restart a server's daemons, and keep its nodes."""
     from monarch_hpc.launch.client import remote_exec
 
-    remote_exec.command(_find(args), "bounce")
+    remote_exec.command(args.handle, "bounce")
 
 
 def kill(args: argparse.Namespace) -> None:

@@ -13,38 +13,25 @@ if TYPE_CHECKING:
     from monarch_hpc.components.jobspec import JobSpec
 
 
+def _add_repeatable(parser: argparse.ArgumentParser, *flags: str, metavar: str, help: str) -> None:
+    parser.add_argument(*flags, action="append", default=[], metavar=metavar, help=help)
+
+
 def _scheduler_arguments(parser: argparse.ArgumentParser, default: str) -> None:
     from monarch_hpc.components.options import KEYS
 
     parser.add_argument("-s", "--scheduler", help=f"slurm or local_cwd; by default {default}")
-    parser.add_argument(
-        "-cfg",
-        "--cfg",
-        "--scheduler_args",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE,...",
-        help=f"run options, over those of .torchxconfig: {', '.join(key for key in KEYS if key != 'sbatch')}, "
-        "or the name of an sbatch flag",
-    )
-    parser.add_argument(
-        "--sbatch",
-        action="append",
-        default=[],
-        metavar="=FLAG",
-        help="add or replace an sbatch flag, as in --sbatch=--reservation=NAME; --sbatch=--mem= removes one",
-    )
+    keys = ", ".join(key for key in KEYS if key != "sbatch")
+    meaning = f"run options, over those of .torchxconfig: {keys}, or the name of an sbatch flag"
+    _add_repeatable(parser, "-cfg", "--cfg", "--scheduler_args", metavar="KEY=VALUE,...", help=meaning)
+    meaning = "add or replace an sbatch flag, as in --sbatch=--reservation=NAME; --sbatch=--mem= removes one"
+    _add_repeatable(parser, "--sbatch", metavar="=FLAG", help=meaning)
 
 
 def _server_arguments(parser: argparse.ArgumentParser, default_scheduler: str) -> None:
     _scheduler_arguments(parser, default_scheduler)
-    parser.add_argument(
-        "--mesh",
-        action="append",
-        default=[],
-        metavar="NAME:HOSTS[:TYPE]",
-        help="a mesh of hosts; TYPE is a TorchX named resource, or parts like cpu=4+gpu=2+mem=8G",
-    )
+    meaning = "a mesh of hosts; TYPE is a TorchX named resource, or parts like cpu=4+gpu=2+mem=8G"
+    _add_repeatable(parser, "--mesh", metavar="NAME:HOSTS[:TYPE]", help=meaning)
     parser.add_argument("--spares", default="0", metavar="N", help="add the mesh `spares`, of the first mesh's type")
     parser.add_argument("--name", help="a name that serves as the handle")
     parser.add_argument("--dryrun", "--dry-run", action="store_true", help="print the sbatch script; submit nothing")
@@ -104,14 +91,8 @@ def run(args: argparse.Namespace) -> int:
 def create_arguments(parser: argparse.ArgumentParser) -> None:
     _server_arguments(parser, "slurm")
     parser.add_argument("--component", default="host_mesh", help="FILE.py:FUNCTION or MODULE.FUNCTION for an AppDef")
-    parser.add_argument(
-        "-arg",
-        "--component_args",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="an argument of the component; host_mesh takes meshes, env, port, program and image",
-    )
+    meaning = "an argument of the component; host_mesh takes meshes, env, port, program and image"
+    _add_repeatable(parser, "-arg", "--component_args", metavar="KEY=VALUE", help=meaning)
     parser.add_argument("--workspace", metavar="DIR", help="copy this folder now, for procs to import from")
 
 
@@ -128,7 +109,7 @@ def create(args: argparse.Namespace) -> None:
 
 def doctor_arguments(parser: argparse.ArgumentParser) -> None:
     _scheduler_arguments(parser, "the nodes already held, or else this machine")
-    parser.add_argument("--mesh", action="append", default=[], metavar="NAME:HOSTS[:TYPE]", help="by default two hosts")
+    _add_repeatable(parser, "--mesh", metavar="NAME:HOSTS[:TYPE]", help="by default two hosts")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     parser.set_defaults(name=None, spares="0")
 

@@ -13,19 +13,9 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from monarch_hpc.components import meshes
 from monarch_hpc.components.flags import Flags, parse_flags
-from monarch_hpc.components.meshes import (
-    DEFAULT_MESH,
-    SPARES,
-    UNSET,
-    MeshRequest,
-    format_meshes,
-    metadata_key,
-    metadata_of,
-    needs_of,
-    parse_count,
-    parse_meshes,
-)
+from monarch_hpc.components.meshes import DEFAULT_MESH, SPARES, UNSET, MeshRequest, format_meshes, parse_meshes
 from monarch_hpc.components.options import parse_time
 from monarch_hpc.errors import UsageError
 
@@ -83,21 +73,21 @@ class JobSpec:
 
     def laid_out(self) -> JobSpec:
         """Return it with all its meshes: one of one host if the user named none, and then the spares."""
-        meshes = list(self.meshes) or [MeshRequest(DEFAULT_MESH, 1)]
-        spares = [MeshRequest(SPARES, self.spares, meshes[0].host_type)] if self.spares else []
-        meshes = parse_meshes(map(str, meshes + spares))
-        for mesh in meshes:
-            needs_of(mesh.host_type)  # Even where the type means nothing, a mistake should show before the cluster.
-        return replace(self, meshes=meshes, spares=0)
+        named = list(self.meshes) or [MeshRequest(DEFAULT_MESH, 1)]
+        spares = [MeshRequest(SPARES, self.spares, named[0].host_type)] if self.spares else []
+        layout = parse_meshes(map(str, named + spares))
+        for mesh in layout:  # Even where the type means nothing, a mistake should show before the cluster.
+            meshes.needs_of(mesh.host_type)
+        return replace(self, meshes=layout, spares=0)
 
     def to_appdef(self) -> AppDef:
         """Return one role per mesh. TorchX keeps the scheduler and the options beside an AppDef, not in it."""
         from torchx import specs
 
-        parse_count(str(self.port), "The port", most=65535)
+        meshes.parse_count(str(self.port), "The port", most=65535)
         app, flags = specs.AppDef(self.name), [f"--meshes={format_meshes(self.meshes)}", f"--port={self.port}"]
         for mesh in self.meshes:
-            needs = needs_of(mesh.host_type)
+            needs = meshes.needs_of(mesh.host_type)
             place = f"{specs.macros.app_id}/{mesh.name}/{specs.macros.replica_id}"
             role = specs.Role(
                 name=mesh.name,
@@ -110,7 +100,7 @@ class JobSpec:
                 port_map={"mesh": self.port},
             )
             app.roles.append(role)
-            app.metadata.update(metadata_of(mesh.name, mesh.host_type, needs.gpu))
+            app.metadata.update(meshes.metadata_of(mesh.name, mesh.host_type, needs.gpu))
         if self.script or self.leased:
             parts = zip(("script", "snapshot", "script_path"), self.script or (), strict=False)
             app.metadata[_CONTROLLER] = json.dumps({**dict(parts), "leased": self.leased})
@@ -220,9 +210,9 @@ def argv_parser() -> argparse.ArgumentParser:
 
 def _mesh_of(app: AppDef, role: Role) -> MeshRequest:
     """Return the role as a mesh. Its resource counts, since users change that after `host_mesh`."""
-    host_type = app.metadata.get(metadata_key(role.name, "host_type"), UNSET)
+    host_type = app.metadata.get(meshes.metadata_key(role.name, "host_type"), UNSET)
     asked = (role.resource.cpu, role.resource.gpu, role.resource.memMB)
-    if needs_of(host_type)[:3] != asked:
+    if meshes.needs_of(host_type)[:3] != asked:
         parts = [f"{key}={value}" for key, value in zip(("cpu", "gpu", "mem"), asked, strict=True) if value >= 0]
         host_type = "+".join(parts) or UNSET
     return MeshRequest(role.name, role.num_replicas, host_type)

@@ -74,14 +74,14 @@ def stop(server_handle: str) -> None:
     """End every proc on the server, and keep its nodes."""
     from monarch_hpc.launch.client import remote_exec
 
-    remote_exec.command(status.find(server_handle), "stop_procs")
+    remote_exec.command(server_handle, "stop_procs")
 
 
 def bounce(server_handle: str) -> None:
     """Restart the server's daemons, and keep its nodes."""
     from monarch_hpc.launch.client import remote_exec
 
-    remote_exec.command(status.find(server_handle), "bounce")
+    remote_exec.command(server_handle, "bounce")
 
 
 async def server_ready(server_handle: str, check_interval: timedelta = CHECK_INTERVAL) -> ServerSpec | None:

@@ -131,10 +131,8 @@ def _resources(probes: Any) -> Iterator[Finding]:
 
 
 def _network(probes: Any, hosts: Hosts) -> Iterator[Finding]:
-    named_badly = [
-        name for name, ips in probes.own_name.call().get().values() if not any(map(network.is_routable, ips))
-    ]
-    if named_badly:
+    names = probes.own_name.call().get().values()
+    if named_badly := [name for name, ips in names if not any(map(network.is_routable, ips))]:
         detail = f"{', '.join(named_badly[:4])}: the hostname resolves to loopback or to nothing, so IPs are used"
         yield Finding("note", "hostnames", detail, "None is needed.")
     else:

@@ -43,18 +43,14 @@ class _StoreScheduler(Scheduler):
         if not current:
             return None
         spec = server_spec(current)
+        restarts = current.job.restarts if current.job else 0
+        roles, statuses = [], []
+        for mesh in spec.meshes:
+            replicas = [ReplicaStatus(rank, mesh.state, mesh.name, host) for rank, host in enumerate(mesh.hostnames)]
+            roles.append(Role(mesh.name, mesh.image, num_replicas=mesh.num_hosts))
+            statuses.append(RoleStatus(mesh.name, replicas))
         return DescribeAppResponse(
-            app_id=app_id,
-            state=spec.state,
-            num_restarts=current.job.restarts if current.job else 0,
-            msg=current.reason,
-            roles=[Role(mesh.name, mesh.image, num_replicas=mesh.num_hosts) for mesh in spec.meshes],
-            roles_statuses=[
-                RoleStatus(
-                    mesh.name, [ReplicaStatus(i, mesh.state, mesh.name, h) for i, h in enumerate(mesh.hostnames)]
-                )
-                for mesh in spec.meshes
-            ],
+            app_id, spec.state, num_restarts=restarts, msg=current.reason, roles=roles, roles_statuses=statuses
         )
 
     def _cancel_existing(self, app_id: str) -> None:

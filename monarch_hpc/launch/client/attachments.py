@@ -27,8 +27,7 @@ class Attachments:
         self.signals: queue.SimpleQueue[str] = queue.SimpleQueue()  # The names of those that SLURM has sent.
         self.passed_on: dict[str, float] = {}  # Until when a report of each signal repeats one that the script got.
         self.ending_hooks: list[tuple[Callable[[Any], object], bool]] = []  # Each with whether it asks for a requeue.
-        self.guarded: dict[str, status.Status] = {}  # Those whose outages it waits out, by key file, as is the next.
-        self.outage_news: dict[str, queue.SimpleQueue[str]] = {}
+        self.outage_news: dict[str, queue.SimpleQueue[str]] = {}  # By the server's key file.
 
     def has(self, server: Server) -> bool:
         return server.handle in self.meshes

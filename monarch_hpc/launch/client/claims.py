@@ -22,7 +22,6 @@ from monarch_hpc.launch import processes
 from monarch_hpc.launch.client import connect, remote_exec
 from monarch_hpc.launch.client.attachments import attachments
 from monarch_hpc.launch.store import DamagedRecord, Server, status
-from monarch_hpc.launch.store.status import Status
 
 _RECORD = "claim-"
 _RENEWAL_SECONDS = 30
@@ -52,8 +51,7 @@ def _renew(server: Server) -> None:
 
 
 def drop(server: Server) -> None:
-    with contextlib.suppress(OSError):
-        server.remove(_own_name())
+    server.remove(_own_name())
 
 
 @contextlib.contextmanager
@@ -86,7 +84,7 @@ def _claims(server: Server) -> Iterator[Claim]:
                 yield claim
 
 
-def _has_other_controllers(current: Status) -> bool:
+def _has_other_controllers(current: status.Status) -> bool:
     if current.state == "PENDING":
         return False
     try:
@@ -102,14 +100,14 @@ def _is_live(claim: Claim) -> bool:
     return claim.process.alive() if claim.machine == _machine() else time.time() - claim.renewed < _FRESH_SECONDS
 
 
-def held(current: Status) -> bool:
+def held(current: status.Status) -> bool:
     """Say whether a live script has claimed the server."""
     claims = list(_claims(current.server))
     distant = any(claim.machine != _machine() for claim in claims)
     return any(map(_is_live, claims)) or (distant and _has_other_controllers(current))
 
 
-def in_use(current: Status) -> bool:
+def in_use(current: status.Status) -> bool:
     """Say whether a batch script, a script that has claimed the server, or any other controller depends on it."""
     if current.record.batch or attachments.has(current.server) or any(map(_is_live, _claims(current.server))):
         return True

@@ -22,7 +22,6 @@ from monarch_hpc.launch.client import outages, survivors
 from monarch_hpc.launch.client.attachments import attachments
 from monarch_hpc.launch.servers import direct, lifecycle
 from monarch_hpc.launch.store import SCRIPT_ENDED, SERVER_VARIABLE, End, Server, StoreUnwritable, status
-from monarch_hpc.launch.store.status import Status
 
 _SAME_SIGNAL = 5  # The seconds within which all daemons report one signal.
 
@@ -55,7 +54,7 @@ class JobState:
         return f"JobState({', '.join(f'{name}={mesh!r}' for name, mesh in self._meshes.items())})"
 
 
-def _mention_idle_gpus(current: Status) -> None:
+def _mention_idle_gpus(current: status.Status) -> None:
     hosts = current.hosts.hosts if current.hosts else []
     if current.job and len(hosts) > 1 and any(host.gpus for host in hosts):
         with contextlib.suppress(slurm.SlurmError):
@@ -80,7 +79,7 @@ def _on_notice(kind: str, name: str) -> None:
                 os.kill(os.getpid(), number)
 
 
-def attach(current: Status, timeout: float | None = None) -> JobState:
+def attach(current: status.Status, timeout: float | None = None) -> JobState:
     """Wait until the server is ready and every daemon has answered."""
     deadline = None if timeout is None else time.monotonic() + timeout
     current = status.wait_until_ready(current, timeout)

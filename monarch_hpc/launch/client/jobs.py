@@ -24,7 +24,6 @@ from monarch_hpc.launch.client.connect import JobState
 from monarch_hpc.launch.servers import lifecycle
 from monarch_hpc.launch.slurm import outputs
 from monarch_hpc.launch.store import JOB_CACHE, LOCAL, SLURM, DamagedRecord, status
-from monarch_hpc.launch.store.status import Status
 
 
 def _meshes(counts: Mapping[str, int]) -> list[MeshRequest]:
@@ -38,9 +37,9 @@ def _notes(path: Path) -> Path:
     return path.with_name(f"{path.name}.d")
 
 
-def _noted(path: Path) -> list[tuple[JobTrait, Status]]:
+def _noted(path: Path) -> list[tuple[JobTrait, status.Status]]:
     """Return the cache's live jobs, the latest first, and forget those that have ended."""
-    found: dict[str | None, tuple[JobTrait, Status | None]] = {}
+    found: dict[str | None, tuple[JobTrait, status.Status | None]] = {}
     for note in [path, *sorted(_notes(path).glob("*.json"))]:
         try:
             cached = job_load(note)
@@ -116,7 +115,7 @@ class JobTrait(abc.ABC):
             raise
         return connect.attach(ready)
 
-    def _surrounding_batch(self) -> Status | None:
+    def _surrounding_batch(self) -> status.Status | None:
         """Return the server whose batch script this is, if it has this job's meshes."""
         around = status.live(os.environ.get(store.SERVER_VARIABLE))
         if not around or not around.record.batch:
@@ -271,9 +270,8 @@ class SlurmJob(JobTrait):
             *(re.sub(r"""^\s*#SBATCH(.*?)(\s#[^"'\n]*)?$""", r"\1", flag, flags=re.MULTILINE) for flag in extra),
             more.pop("sbatch", ""),
         ]
-        return JobSpec(
-            given["job_name"], SLURM, _meshes(given["meshes"]), options=cfg | more, port=given["monarch_port"]
-        )
+        meshes = _meshes(given["meshes"])
+        return JobSpec(given["job_name"], SLURM, meshes, options=cfg | more, port=given["monarch_port"])
 
 
 _KINDS: dict[str, type[JobTrait]] = {kind.__name__: kind for kind in (LocalJob, ProcessJob, SlurmJob)}

@@ -10,6 +10,7 @@ import os
 import queue
 import socket
 import threading
+from functools import partial
 
 from monarch_hpc import config
 from monarch_hpc.extension.allocation import give_up, wait_out_outages
@@ -25,18 +26,16 @@ _PAUSE = 5  # Between two questions to SLURM.
 def guard(current: Status) -> None:
     """Call this before the server's hosts are first dialled."""
     if current.server.job_id and current.hosts:
-        key_file = os.path.abspath(current.server.key_file)
-        attachments.guarded[key_file] = current
         here = (host.url for host in current.hosts.hosts if host.hostname == socket.gethostname())
-        wait_out_outages(key_file, next(here, None), _on_outage)
+        wait_out_outages(os.path.abspath(current.server.key_file), next(here, None), partial(_on_outage, current))
 
 
-def _on_outage(key_file: str, state: str) -> None:
+def _on_outage(current: Status, key_file: str, state: str) -> None:
     if state != "began":
         return attachments.outage_news[key_file].put(state)
     news = attachments.outage_news[key_file] = queue.SimpleQueue()
     with contextlib.suppress(RuntimeError):  # Python is exiting, and starts no more threads.
-        threading.Thread(target=_sit_out, args=(key_file, news), name="monarch-outage", daemon=True).start()
+        threading.Thread(target=_sit_out, args=(current, key_file, news), name="monarch-outage", daemon=True).start()
 
 
 def _why_gone(current: Status) -> str | None:
@@ -51,10 +50,10 @@ def _why_gone(current: Status) -> str | None:
     return None
 
 
-def _sit_out(key_file: str, news: queue.SimpleQueue[str]) -> None:
-    current, state = attachments.guarded[key_file], ""
+def _sit_out(current: Status, key_file: str, news: queue.SimpleQueue[str]) -> None:
     handle, limit = current.server.handle, config.current["outage_timeout"]
     say(f"no host of {handle} answers. Waiting while its job runs, for up to {limit} (outage_timeout).")
+    state = ""
     while not state:
         if reason := _why_gone(current):
             return give_up(key_file, reason)

@@ -40,11 +40,6 @@ def _in_the_job() -> bool:
     return "SLURM_JOB_ID" in os.environ and os.environ["SLURM_JOB_ID"] == _job_id()
 
 
-def restart_count() -> int:
-    """Return how many times this batch job has been started again."""
-    return slurm.restart_count()
-
-
 def time_left() -> float | None:
     """Return the seconds until the job's time limit, or None if it has none. Asks SLURM about every 10 s at most."""
     if not (job_id := _job_id()):
@@ -129,7 +124,7 @@ class _Watcher:
                 if (job_id := _job_id()) and (job := slurm.job(job_id)):
                     left, period = job.time_left(), _notice_period(server, job)
                     deadline = None if left is None else time.monotonic() + left
-                    reason = job.ending(restart_count() if _in_the_job() else job.restarts)
+                    reason = job.ending(slurm.restart_count() if _in_the_job() else job.restarts)
                     if reason and job.state != "RUNNING":
                         deadline = time.monotonic() + slurm.kill_wait()
             except slurm.SlurmError:
@@ -175,7 +170,7 @@ def _requeue(server: Server | None, saved: bool) -> str | None:
         server.remove("requeue")
         return "its on_ending function raised"
     try:
-        lifecycle.requeue(server, server.job_id, restart_count())
+        lifecycle.requeue(server, server.job_id, slurm.restart_count())
     except slurm.SlurmMissing:
         return _NO_COMMANDS
     except slurm.SlurmError as error:

@@ -8,27 +8,18 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from monarch_hpc.actor import (
-    Actor,
-    HostMesh,
-    ProcMesh,
-    ValueMesh,
-    concurrent_endpoint,
-    current_rank,
-    endpoint,
-    returns_future,
-)
+from monarch_hpc.actor import Actor, HostMesh, ProcMesh, concurrent_endpoint, current_rank, endpoint, returns_future
 from monarch_hpc.errors import UsageError
 from monarch_hpc.extension.allocation import are_lost, command_hosts
 from monarch_hpc.extension.futures import wait
 from monarch_hpc.extension.process import synced_path
 from monarch_hpc.launch import processes
 from monarch_hpc.launch.client import connect, piping
-from monarch_hpc.launch.store.status import Status
+from monarch_hpc.launch.store import status
 
 
 class ExecOrder(NamedTuple):
@@ -88,14 +79,14 @@ class _Shell(Actor):
         if self._writer.transport.get_write_buffer_size():  # A child that it left behind may hold the pipe unread.
             self._writer.transport.abort()
         self._writer.close()
-        status = code if (code := await process.wait()) >= 0 else 128 - code
+        exit_status = code if (code := await process.wait()) >= 0 else 128 - code
         if order.output_dir is None:
-            return ExecResult(where, status, stdout, stderr)
+            return ExecResult(where, exit_status, stdout, stderr)
         folder = Path(order.output_dir, f"rank_{current_rank().rank}")
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "stdout.txt").write_text(stdout)
         (folder / "stderr.txt").write_text(stderr)
-        return ExecResult(where, status, "", "")
+        return ExecResult(where, exit_status, "", "")
 
 
 async def _feed(shells: Sequence[_Shell], stdin: int | None) -> None:
@@ -106,8 +97,9 @@ async def _feed(shells: Sequence[_Shell], stdin: int | None) -> None:
         shells = [shell for shell, answer in zip(shells, answers, strict=True) if any((await answer).values())]
 
 
-async def _outcomes(calls: Iterable[Awaitable[ValueMesh[ExecResult]]]) -> list[ExecResult]:
-    return [outcome for answers in await asyncio.gather(*calls) for outcome in answers.values()]
+async def _run_all(shells: Sequence[_Shell], order: ExecOrder) -> list[ExecResult]:
+    answers = await asyncio.gather(*(shell.run.call(order) for shell in shells))
+    return [outcome for answer in answers for outcome in answer.values()]
 
 
 @returns_future
@@ -125,7 +117,7 @@ async def run_on(
             shells.append(choose(procs).spawn("exec", _Shell))
         for opened in [shell.open_input.call() for shell in shells]:
             await opened
-        running = asyncio.create_task(_outcomes([shell.run.call(order) for shell in shells]))
+        running = asyncio.create_task(_run_all(shells, order))
         feeding = asyncio.create_task(_feed(shells, order.stdin))
         stack.callback(running.cancel)
         stack.callback(feeding.cancel)
@@ -181,7 +173,7 @@ async def exec_command(
     return show(await run_on([hosts], ExecOrder(cmd, env, workdir, output_dir), per_host, choose))
 
 
-def meshes_of(current: Status, only: str | None = None) -> list[HostMesh]:
+def meshes_of(current: status.Status, only: str | None = None) -> list[HostMesh]:
     """Attach to a server that is running now."""
     if current.state == "PENDING":
         raise UsageError(
@@ -194,8 +186,8 @@ def meshes_of(current: Status, only: str | None = None) -> list[HostMesh]:
         raise UsageError(*error.args) from None
 
 
-def command(current: Status, verb: Literal["stop_procs", "bounce"]) -> None:
-    meshes = meshes_of(current)
+def command(handle: str | None, verb: Literal["stop_procs", "bounce"]) -> None:
+    meshes = meshes_of(status.find(handle))
     for done in [command_hosts(mesh, verb) for mesh in meshes]:
         wait(done)
     if verb == "bounce":  # A daemon answers before it ends, so the next attach could still reach the old one.

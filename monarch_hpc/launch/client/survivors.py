@@ -9,10 +9,9 @@ from monarch_hpc.components.meshes import SPARES
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import processes, slurm
 from monarch_hpc.launch.store import HostRecord, status
-from monarch_hpc.launch.store.status import Status
 
 
-def _gone(current: Status, hosts: list[HostRecord]) -> dict[str, str]:
+def _gone(current: status.Status, hosts: list[HostRecord]) -> dict[str, str]:
     """Return the address of each lost host, with what is known of it."""
     nodes = None
     if current.job:
@@ -32,7 +31,7 @@ def _gone(current: Status, hosts: list[HostRecord]) -> dict[str, str]:
     return gone | {url: f"does not answer at {url}" for url in silent if silent != rest}
 
 
-def deal(current: Status) -> dict[str, list[HostRecord]]:
+def deal(current: status.Status) -> dict[str, list[HostRecord]]:
     """Return each mesh's hosts. A spare takes a lost host's place, or else its mesh goes without it."""
     if not current.hosts or not current.record.attachable:
         raise UsageError(

@@ -19,6 +19,7 @@ from monarch_hpc.errors import UsageError
 
 TAG = "monarch:"  # A server's job has a comment of this and its meshes, by which it is known while still queued.
 
+_SQUEUE = ("squeue", "-h", "--all", "--states=all")
 _FIELDS = "JobID HetJobID State Reason NodeList RestartCnt StartTime EndTime PreemptTime exit_code Comment Name"
 _CONF_PLACES = ("etc/slurm", "etc/slurm-llnl", "run/slurm/conf")
 _ALSO_RUNNING = ("SIGNALING", "RESIZING")  # Flags that squeue shows instead, as when a preemption's grace time begins.
@@ -194,9 +195,7 @@ def queue(job_id: str | None = None) -> dict[str, Job]:
     layout = ":|,".join(_FIELDS.split()) + ":"
     only = ["--jobs", job_id] if job_id else []
     try:
-        return parse_queue(
-            recent.ask("squeue", "-h", "--all", "--states=all", f"--user={os.getuid()}", *only, "-O", layout)
-        )
+        return parse_queue(recent.ask(*_SQUEUE, f"--user={os.getuid()}", *only, "-O", layout))
     except SlurmError as error:
         if "Invalid job id" in str(error):
             return {}
@@ -209,7 +208,7 @@ def job(job_id: str) -> Job | None:
 
 def _tasks(job_id: str) -> dict[str, str]:
     """Map the ids of the array tasks that `job_id` means to their names, such as 36_3."""
-    text = run("squeue", "-h", "--all", "--states=all", "--jobs", job_id, "-o", "%A %i")
+    text = run(*_SQUEUE, "--jobs", job_id, "-o", "%A %i")
     rows = re.findall(r"(?m)^([0-9]+) ([0-9]+_)\[?([0-9]+)\]?$", text)
     return {id_: array + task for id_, array, task in rows}
 

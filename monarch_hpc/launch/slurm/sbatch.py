@@ -52,6 +52,7 @@ read -r SLURM_JOB_START_TIME SLURM_JOB_END_TIME < <(
   SLURM_TIME_FORMAT=%s squeue -h -j "${array_task:-$SLURM_JOB_ID}" -o '%S %e')
 export SLURM_JOB_START_TIME SLURM_JOB_END_TIME"""
 _MEMORY, _CPUS, _GPU_FLAGS = RIVALS[2:]
+_KEYS_AS_FLAGS = ("partition", "time", "account", "qos", "constraint")
 _UNFIT = {"array-inx", "wait", "export", "error", "input"}  # For a server, which is one plain job with one log.
 
 
@@ -126,11 +127,7 @@ def component_flags(spec: JobSpec, log: str) -> list[Flags]:
             "nodes": str(sum(mesh.hosts for mesh in group)),
             "ntasks-per-node": "1",
             **_resource_flags(needs_of(group[0].host_type), spec),
-            **{
-                key: spec.options[key]
-                for key in ("partition", "time", "account", "qos", "constraint")
-                if key in spec.options
-            },
+            **{key: spec.options[key] for key in _KEYS_AS_FLAGS if key in spec.options},
             "no-kill": None,
             "requeue" if spec.script else "no-requeue": None,
             "output": log,

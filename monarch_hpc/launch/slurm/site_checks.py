@@ -29,13 +29,10 @@ def _partition(chosen: Options) -> dict[str, str]:
 
 
 def _memory(settings: dict[str, str], partition: dict[str, str], chosen: Options) -> Finding:
-    names = ("DefMemPerCPU", "DefMemPerNode")
-    defaults = [
-        f"{name}={one[name]}" for one in (partition, settings) for name in names if one.get(name, "").isdecimal()
-    ]
-    is_enforced = settings.get("ConstrainRAMSpace") == "yes" or "OverMemoryKill" in settings.get(
-        "JobAcctGatherParams", ""
-    )
+    places, names = (partition, settings), ("DefMemPerCPU", "DefMemPerNode")
+    defaults = [f"{name}={one[name]}" for one in places for name in names if one.get(name, "").isdecimal()]
+    accounting = settings.get("JobAcctGatherParams", "")
+    is_enforced = settings.get("ConstrainRAMSpace") == "yes" or "OverMemoryKill" in accounting
     if defaults and is_enforced and "mem" not in chosen:
         detail = f"a job that names CPUs or GPUs, but no memory, is killed beyond the site's {defaults[0]} (MiB)"
         return Finding("note", "memory", detail, "Add -cfg mem=64G, or what each host needs.")
@@ -54,11 +51,10 @@ def _preemption(settings: dict[str, str], partition: dict[str, str]) -> Finding:
     mode = partition.get("PreemptMode") or settings.get("PreemptMode", "OFF")
     if not re.search("REQUEUE|CANCEL", mode):
         return Finding("ok", "preemption", "no preemption ends a job here")
+    kill_wait = slurm.kill_wait()
     if grace := int(partition.get("GraceTime", 0)):
-        return Finding("ok", "preemption", f"a preempted job has {grace + slurm.kill_wait():g} s to save")
-    detail = (
-        f"the partition has no GraceTime, so a preempted job may have only KillWait, {slurm.kill_wait():g} s, to save"
-    )
+        return Finding("ok", "preemption", f"a preempted job has {grace + kill_wait:g} s to save")
+    detail = f"the partition has no GraceTime, so a preempted job may have only KillWait, {kill_wait:g} s, to save"
     return Finding("note", "preemption", detail, "Keep job.on_ending's function shorter than that, or save often.")
 
 

@@ -72,22 +72,12 @@ class ServerSpec:
 
     def to_json(self) -> dict[str, Any]:
         meshes = {
-            mesh.name: {
-                "host_type": mesh.host_type,
-                "hosts": mesh.num_hosts,
-                "gpus": mesh.gpus,
-                "hostnames": mesh.hostnames,
-            }
-            for mesh in self.meshes
+            one.name: {"host_type": one.host_type, "hosts": one.num_hosts, "gpus": one.gpus, "hostnames": one.hostnames}
+            for one in self.meshes
         }
+        names = {"name": self.name, "server_handle": self.server_handle}
         link = {"ui_url": self.ui_url} if self.ui_url else {}
-        return {
-            "name": self.name,
-            "server_handle": self.server_handle,
-            **link,
-            "state": self.state.name,
-            "meshes": meshes,
-        }
+        return {**names, **link, "state": self.state.name, "meshes": meshes}
 
 
 def mesh_spec_from_str(text: str) -> MeshSpec:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import slurm, store
-from monarch_hpc.launch.store import LOCAL, SLURM, DamagedRecord, End, Hosts, Server, ServerRecord
+from monarch_hpc.launch.store import LOCAL, SLURM, DamagedRecord, End, Hosts, Run, Server, ServerRecord
 
 LONGEST_PAUSE = 30.0
 _STARTING = "the daemons are starting"
@@ -85,17 +85,15 @@ def _ask_slurm(job_id: str | None = None) -> Queue:
         return error
 
 
-def _marked_end(server: Server, run: store.Run) -> End | None:
+def _marked_end(server: Server, run: Run) -> End | None:
     return server.load("killed", End) or run.load("end", End)
 
 
-def _ended(server: Server, record: ServerRecord, run: store.Run, end: End, job: slurm.Job | None = None) -> Status:
+def _ended(server: Server, record: ServerRecord, run: Run, end: End, job: slurm.Job | None = None) -> Status:
     return Status(server, record, end.state, end.reason, run.load("hosts", Hosts), job, end.exit_code)
 
 
-def _alive(
-    server: Server, record: ServerRecord, run: store.Run, reason: str = "", job: slurm.Job | None = None
-) -> Status:
+def _alive(server: Server, record: ServerRecord, run: Run, reason: str = "", job: slurm.Job | None = None) -> Status:
     hosts = run.load("hosts", Hosts)
     state = "RUNNING" if hosts else "PENDING"
     return Status(server, record, state, reason or ("" if hosts else _STARTING), hosts, job)
