@@ -104,3 +104,8 @@ def test_a_payload_with_definitions_and_several_frames_loads_under_the_current_n
     assert b"monarch_hpc.tensor.opaque" in stored
     assert b".api." not in stored
     assert stored_names.for_loading(stored) == payload
+
+
+def test_the_functions_by_which_histories_rebuild_a_scripts_functions_keep_their_names():
+    for name in ("_make_function", "_fill_function"):
+        assert callable(pickle.loads(f"cmonarch_hpc.runtime.pickling.functions\n{name}\n.".encode()))

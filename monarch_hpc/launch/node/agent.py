@@ -55,6 +55,7 @@ class NodeAgent:
         self.mesh = [mesh.name for mesh in spec.meshes for _ in range(mesh.hosts)][rank]
         self.run = server.run(slurm.restart_count() if server.owns_job else 0)
         self._mpi = mpi
+        self._address_claim = threading.Lock()
         self._early_signals = early_signals  # Those that have come while there was no daemon.
         self._daemon: Daemon
         self._signals: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -172,17 +173,21 @@ class NodeAgent:
                 why_not = str(error)
                 self._log(f"taking ranks from SLURM's variables, because {error}")
         if table is None:
-            self.run.write(f"rank-{self.rank}", me)
+            self._write_address(me)
         if self.rank == 0 and (table := table or self._gather_files()):
             self.run.write("hosts", asdict(Hosts(table, source, why_not, os.environ.get("SLURM_STEP_ID", ""))))
 
     def _stand_by(self, me: dict[str, object], timeout: float) -> None:
         """MPI may fail on rank 0 alone, and wait for it here or even work. Its file asks for everyone's at once."""
-        enough = {"hosts", f"rank-{self.rank}"}
         with self._writing():
-            processes.wait_for(lambda: self.run.names() & {"rank-0", *enough}, timeout, 0.05)
-            if not self.run.names() & enough:
-                self.run.write(f"rank-{self.rank}", me)
+            processes.wait_for(lambda: self.run.names() & {"rank-0", "hosts", f"rank-{self.rank}"}, timeout, 0.05)
+            if "hosts" not in self.run.names():
+                self._write_address(me)
+
+    def _write_address(self, me: dict[str, object]) -> None:
+        """Two threads may get here. On NFS, a second write would make the first file stale for its reader."""
+        if self._address_claim.acquire(blocking=False):
+            self.run.write(f"rank-{self.rank}", me)
 
     def _gather_files(self) -> list[HostRecord] | None:
         names = [f"rank-{rank}" for rank in range(self.size)]

@@ -81,7 +81,7 @@ def _load(log: activity.SpanLog, cell: Cell) -> ActorLoad:
 def _gpu_bytes() -> int | None:
     """Ask torch, and only if the program has started CUDA: inspection must not."""
     cuda: Any = sys.modules.get("torch.cuda")
-    if not getattr(cuda, "_initialized", False):
+    if not getattr(cuda, "is_initialized", bool)():
         return None
     return sum(map(cuda.memory_reserved, range(cuda.device_count())))
 

@@ -119,6 +119,7 @@ def reduce_function(
 
 
 def _make_function(code: CodeType, scope: Any, closure: tuple[CellType, ...] | None) -> FunctionType:
+    """Simulator histories name this function, so it keeps its name and place."""
     values = scope.values if type(scope) is Namespace else scope if type(scope) is dict else vars(scope)
     values.setdefault("__builtins__", builtins)
     return FunctionType(code, values, None, None, closure)
