@@ -51,7 +51,7 @@ def may_be_dialled() -> bool:
 
 def listen() -> streams.OneShotListener:
     """Listen for one connection, where other hosts reach this one."""
-    return streams.OneShotListener(runtime().messenger.host)
+    return streams.OneShotListener(host())
 
 
 def folder() -> str:

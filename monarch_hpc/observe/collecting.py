@@ -26,8 +26,7 @@ def find(handle: str | None, or_latest: bool = False) -> Status:
     """
     if handle is None and not (live := status.everything()):
         time.sleep(_LISTING_TIME / 2)
-        past = status.everything(ended_too=True) if or_latest else []
-        return past[-1] if past and all(one.over for one in past) else status.find()
+        return status.find_or_latest(None) if or_latest else status.find()
     return live[0] if handle is None and len(live) == 1 else status.find(handle)
 
 

@@ -208,17 +208,17 @@ def main() -> int:
     parser.add_argument("root", nargs="?", type=Path, default=Path(__file__).parents[2], help="a checkout")
     parser.add_argument("--list", metavar="WORD", help="print what these figures have counted")
     arguments = parser.parse_args()
-    modules, passed = load(arguments.root), 0
+    modules, over = load(arguments.root), 0
     print(f"{sum(module.lines for module in modules):6} Lines of source")
     for title, measure, limit in LIMITS:
         if arguments.list and arguments.list.lower() not in title.lower():
             continue
         found = list(measure(modules))
-        passed += len(found) > limit
+        over += len(found) > limit
         print(f"{len(found):6} {title}: {'OVER its limit of' if len(found) > limit else 'at most'} {limit}")
         for line in dict.fromkeys(found) if arguments.list else ():
             print(f"         {line}")
-    return 1 if passed else 0
+    return 1 if over else 0
 
 
 if __name__ == "__main__":

@@ -162,7 +162,7 @@ class NodeAgent:
         me = asdict(HostRecord(self.mesh, socket.gethostname(), self._daemon.url, node, system.gpu_count()))
         table, source, why_not = None, "slurm" if self.server.job_id else "local", ""
         if not os.access(self.run.path, os.W_OK):  # A node that cannot write must fail the launch, whatever MPI does.
-            self.run.write(f"rank-{self.rank}", me)
+            self._write_address(me)
         if self._mpi:
             timeout = 10 + self.size / 20
             if self.rank:
