@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
 from monarch_hpc import __version__
-from monarch_hpc.cli import completion, looking, servers, starting
+from monarch_hpc.cli import completion, looking, servers, starting, torchrun
 from monarch_hpc.errors import ActorError, UsageError
 
 
@@ -22,6 +22,9 @@ class Subcommand(NamedTuple):
 COMMANDS = {
     "run": Subcommand(
         starting.run_arguments, starting.run, "-s slurm --mesh trainers:2 -cfg time=30 train.py --lr 0.1"
+    ),
+    "torchrun": Subcommand(
+        torchrun.arguments, torchrun.torchrun, "-s slurm --nnodes 2 --nproc-per-node gpu --max-restarts 3 train.py"
     ),
     "create": Subcommand(starting.create_arguments, starting.create, "-s slurm -arg meshes=trainers:2 -cfg time=4h"),
     "list": Subcommand(servers.list_arguments, servers.list_servers, "--all"),
@@ -71,7 +74,8 @@ def get_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = get_parser()
-    args = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    args = parser.parse_args([words[0], *torchrun.respelled(words[1:])] if words[:1] == ["torchrun"] else words)
     if "run" not in args:
         parser.print_help()
         sys.exit(1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from monarch_hpc.errors import UsageError
@@ -12,12 +13,14 @@ from monarch_hpc.errors import UsageError
 if TYPE_CHECKING:
     from monarch_hpc.components.jobspec import JobSpec
 
+HELD_OR_HERE = "the nodes already held, or else this machine"
+
 
 def _add_repeatable(parser: argparse.ArgumentParser, *flags: str, metavar: str, help: str) -> None:
     parser.add_argument(*flags, action="append", default=[], metavar=metavar, help=help)
 
 
-def _scheduler_arguments(parser: argparse.ArgumentParser, default: str) -> None:
+def scheduler_arguments(parser: argparse.ArgumentParser, default: str) -> None:
     from monarch_hpc.components.options import KEYS
 
     parser.add_argument("-s", "--scheduler", help=f"slurm or local_cwd; by default {default}")
@@ -29,15 +32,19 @@ def _scheduler_arguments(parser: argparse.ArgumentParser, default: str) -> None:
 
 
 def _server_arguments(parser: argparse.ArgumentParser, default_scheduler: str) -> None:
-    _scheduler_arguments(parser, default_scheduler)
+    scheduler_arguments(parser, default_scheduler)
     meaning = "a mesh of hosts; TYPE is a TorchX named resource, or parts like cpu=4+gpu=2+mem=8G"
     _add_repeatable(parser, "--mesh", metavar="NAME:HOSTS[:TYPE]", help=meaning)
     parser.add_argument("--spares", default="0", metavar="N", help="add the mesh `spares`, of the first mesh's type")
+    naming_arguments(parser)
+
+
+def naming_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", help="a name that serves as the handle")
     parser.add_argument("--dryrun", "--dry-run", action="store_true", help="print the sbatch script; submit nothing")
 
 
-def _job_spec(args: argparse.Namespace, name: str) -> JobSpec:
+def job_spec(args: argparse.Namespace, name: str) -> JobSpec:
     from monarch_hpc.components import options
     from monarch_hpc.components.jobspec import JobSpec
     from monarch_hpc.components.meshes import parse_count, parse_meshes
@@ -53,7 +60,11 @@ def _job_spec(args: argparse.Namespace, name: str) -> JobSpec:
 
 
 def run_arguments(parser: argparse.ArgumentParser) -> None:
-    _server_arguments(parser, "the nodes already held, or else this machine")
+    _server_arguments(parser, HELD_OR_HERE)
+    script_arguments(parser)
+
+
+def script_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--server", metavar="HANDLE", help="attach to this server instead of starting one")
     parser.add_argument("--batch", action="store_true", help="run the script inside the job, and print the handle")
     parser.add_argument("--wait", action="store_true", help="with --batch: follow the output, and exit as it does")
@@ -69,21 +80,32 @@ def run(args: argparse.Namespace) -> int:
     command = args.command[args.command[:1] == ["--"] :]
     if not command:
         raise UsageError("Give the script to run, as in `monarch run --mesh trainers:2 train.py`.")
-    spec = _job_spec(args, os.path.basename(command[0]))
+    spec = job_spec(args, os.path.basename(command[0]))
     run.check_script(command[0])
-    if args.wait and not args.batch:
-        raise UsageError("--wait goes with --batch. Without --batch, `monarch run` always waits for the script.")
+    check_launch(args, spec)
     if args.server is not None:
-        if args.mesh or spec.spares or spec.options or args.batch or args.dryrun:
-            raise UsageError("--server uses a server as it is: drop --mesh, --spares, -cfg, --batch and --dryrun.")
         run.run_attached(args.server, command)
-    spec = run.with_scheduler(spec, needs_own_job=args.batch or args.dryrun)
+    if args.batch or args.dryrun:
+        return submit(args, spec, command)
+    return run.run_owned(run.with_scheduler(spec, needs_own_job=False), command)
+
+
+def check_launch(args: argparse.Namespace, spec: JobSpec) -> None:
+    if args.wait and not args.batch:
+        raise UsageError("--wait goes with --batch. Without --batch, `monarch` always waits for the script.")
+    if args.server is not None and (args.mesh or spec.spares or spec.options or args.batch or args.dryrun):
+        raise UsageError("--server uses a server as it is: drop --mesh, --spares, -cfg, --batch and --dryrun.")
+
+
+def submit(args: argparse.Namespace, spec: JobSpec, command: Sequence[str], launcher: Sequence[str] = ()) -> int:
+    """Do what --batch, --wait and --dryrun ask for."""
+    from monarch_hpc.launch import run
+
+    spec = run.with_scheduler(spec, needs_own_job=True)
     if args.dryrun:
-        print(str(run.describe_batch(spec, command) if args.batch else run.describe(spec)).rstrip("\n"))
+        print(str(run.describe_batch(spec, command, launcher) if args.batch else run.describe(spec)).rstrip("\n"))
         return 0
-    if not args.batch:
-        return run.run_owned(spec, command)
-    server = run.submit_batch(spec, command)
+    server = run.submit_batch(spec, command, launcher)
     print(server.handle, flush=True)
     return run.follow_batch(server) if args.wait else 0
 
@@ -101,14 +123,14 @@ def create(args: argparse.Namespace) -> None:
     from monarch_hpc.components import loading
     from monarch_hpc.launch import commands
 
-    spec = _job_spec(args, "")
+    spec = job_spec(args, "")
     app = loading.make_appdef(args.component, args.component_args, spec)
     config = commands.Config(spec.scheduler or "slurm", dict(spec.options), args.workspace, args.dryrun, app)
     print(str(commands.create(config, args.name)).rstrip("\n"))
 
 
 def doctor_arguments(parser: argparse.ArgumentParser) -> None:
-    _scheduler_arguments(parser, "the nodes already held, or else this machine")
+    scheduler_arguments(parser, HELD_OR_HERE)
     _add_repeatable(parser, "--mesh", metavar="NAME:HOSTS[:TYPE]", help="by default two hosts")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     parser.set_defaults(name=None, spares="0")
@@ -119,7 +141,7 @@ def doctor(args: argparse.Namespace) -> int:
     from monarch_hpc.launch.doctor import examine
 
     findings = []
-    for finding in examine(_job_spec(args, "monarch-doctor")):
+    for finding in examine(job_spec(args, "monarch-doctor")):
         findings.append(finding)
         if not args.json:
             fix = f"\n{'':20}Fix: {finding.fix}" if finding.fix else ""

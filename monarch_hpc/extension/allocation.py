@@ -32,6 +32,11 @@ def this_host_repeated(count: int) -> list[Host]:
     return local_hosts({"hosts": count})._hosts()
 
 
+def hostnames(hosts: HostMesh) -> list[str]:
+    """Return the names of a mesh's hosts, without asking them."""
+    return [host.hostname for host in hosts._hosts()]
+
+
 def are_lost(hosts: HostMesh) -> bool:
     """Say whether this process knows every host of a mesh to be gone."""
     return all(host.lost for host in hosts._hosts())

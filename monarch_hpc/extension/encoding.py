@@ -1,5 +1,6 @@
-"""Values as bytes, by the pickler that knows the user's script; ranks and exceptions as the runtime writes them."""
+"""Values as bytes, by the pickler that knows the user's script; ranks, exceptions and output as we show them."""
 
+from monarch_hpc.runtime.base.redraws import Redraws
 from monarch_hpc.runtime.calls.reports import format_ranks
 from monarch_hpc.runtime.calls.tracebacks import format_exception, summary, with_source
 from monarch_hpc.runtime.messaging.codec import is_codec

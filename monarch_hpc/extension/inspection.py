@@ -5,5 +5,16 @@ of decoding damaged stats.
 """
 
 from monarch_hpc.runtime.daemon.inspect_client import InspectClient, InspectedProc, JobStats
-from monarch_hpc.runtime.protocol.stats import LOAD, SPANS, STACKS, Frame, HostStats, Span
+from monarch_hpc.runtime.protocol.stats import (
+    LOAD,
+    SPANS,
+    STACKS,
+    Frame,
+    HostStats,
+    Inside,
+    ProcStats,
+    Span,
+    Thread,
+    parse_dump,
+)
 from monarch_hpc.runtime.protocol.wire import Malformed

@@ -2,7 +2,8 @@
 
 `frames` says whose a frame, a file or a module is. `LIBC` is the C library. `WARNINGS` are the signals that SLURM may
 send to every process of a job, and `PYTHON_VARIABLE` names the interpreter of a daemon's procs. With the event
-`was_abrupt` set, the script's end waits for no running call.
+`was_abrupt` set, the script's end waits for no running call. On `STACKS_SIGNAL`, `faulthandler` writes a process's
+stacks.
 """
 
 import os
@@ -10,14 +11,31 @@ import os
 from monarch_hpc.runtime.base import frames, system
 from monarch_hpc.runtime.base.exits import was_abrupt
 from monarch_hpc.runtime.base.imports import when_imported
-from monarch_hpc.runtime.base.inheritance import forget_torch_settings
+from monarch_hpc.runtime.base.inheritance import forget_torch_settings, with_threads
 from monarch_hpc.runtime.base.locks import RLock
-from monarch_hpc.runtime.base.system import LIBC, PYTHON_VARIABLE, WARNINGS, python_args
+from monarch_hpc.runtime.base.system import (
+    LIBC,
+    PYTHON_VARIABLE,
+    STACKS_SIGNAL,
+    WARNINGS,
+    adopt_orphans,
+    describe_exit,
+    die_with_parent,
+    gpu_count,
+    memory_file,
+    oom_kills,
+    python_args,
+)
 from monarch_hpc.runtime.daemon.libraries import allow_worlds_of_one, letting_mpi_start, reveal_mpi_world
 from monarch_hpc.runtime.proc.gpus import leave_to_program as leave_gpus_to_program
 from monarch_hpc.runtime.proc.gpus import once_cuda_runs
 from monarch_hpc.runtime.proc.gpus import own_place as own_gpu
 from monarch_hpc.runtime.proc.gpus import select as select_gpu
+
+
+def is_under_proc() -> bool:
+    """Say whether this process is a proc, or one has started it."""
+    return system.PROC_VARIABLE in os.environ
 
 
 def unlink_mpi_memory() -> None:

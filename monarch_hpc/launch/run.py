@@ -102,23 +102,27 @@ def run_attached(handle: str, command: Sequence[str]) -> NoReturn:
 
 
 @contextlib.contextmanager
-def _copied(spec: JobSpec, command: Sequence[str]) -> Iterator[tuple[Path, JobSpec]]:
+def _copied(spec: JobSpec, command: Sequence[str], launcher: Sequence[str]) -> Iterator[tuple[Path, JobSpec]]:
     """Copy the project as it is now. Yields the copy's folder, and the job that runs the script from it."""
-    path = check_script(command[0])
+    path = Path(command[0]) if launcher else check_script(command[0])
     script, *arguments = str(path.parent.resolve() / path.name), *command[1:]
     archive = snapshot.take(script, arguments)
     with copies.deleted_if_refused(archive.parent):
-        yield archive.parent, replace(spec, script=BatchScript([script, *arguments], str(archive)))
+        yield archive.parent, replace(spec, script=BatchScript(launcher or [script, *arguments], str(archive)))
 
 
-def describe_batch(spec: JobSpec, command: Sequence[str]) -> AppDryRunInfo:
-    with _copied(spec, command) as (_, batch):
+def describe_batch(spec: JobSpec, command: Sequence[str], launcher: Sequence[str] = ()) -> AppDryRunInfo:
+    with _copied(spec, command, launcher) as (_, batch):
         return describe(batch)
 
 
-def submit_batch(spec: JobSpec, command: Sequence[str]) -> Server:
-    """Start a server that runs the script itself."""
-    with _copied(spec, command) as (copy, batch):
+def submit_batch(spec: JobSpec, command: Sequence[str], launcher: Sequence[str] = ()) -> Server:
+    """Start a server that runs the script itself.
+
+    Args:
+        launcher: Python's arguments for a controller that starts the script, if that is no controller itself.
+    """
+    with _copied(spec, command, launcher) as (copy, batch):
         return copies.start_server(copy, lambda: start(batch), snapshot.forget_old_writes)
 
 

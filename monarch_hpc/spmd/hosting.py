@@ -123,9 +123,9 @@ class _GateHandle:
         self._link: socket.socket | None = None
         self._latest: dict[object, RendezvousInfo] = {}
 
-    def hold(self, procs: ProcMesh, addr: str, port: int = 0) -> tuple[int, list[socket.socket]]:
+    def hold(self, others: list[ProcMesh], addr: str, port: int = 0) -> tuple[int, list[socket.socket]]:
         """Listen wherever a client of `addr` may connect."""
-        if is_loopback(addr) and not (_public_ip() and _others(procs)):
+        if is_loopback(addr) and not (_public_ip() and others):
             ips = [ip for ip in network.resolve(addr) if ":" not in ip or "::1" in network.own_ips()]
         else:
             ips = ["::" if socket.has_dualstack_ipv6() else ""]
@@ -148,16 +148,15 @@ class _GateHandle:
             self._listeners.pop(place).close()
         self._link = None
 
-    def start(self, protocol: str, procs: ProcMesh, addr: str, port: int, key: object) -> RendezvousInfo:
+    def start(self, others: list[ProcMesh], addr: str, port: int, key: object, **request: Any) -> RendezvousInfo:
         with self._lock:
             if key is None or key not in self._latest:
                 self._retire(port)
-                port, listeners = self.hold(procs, addr, port)
+                port, listeners = self.hold(others, addr, port)
                 secret, fds = os.urandom(16).hex(), [listener.fileno() for listener in listeners]
-                names = list(map(group_of(procs).hostname, shape_of(procs).ndslice)) if protocol == "pmi" else []
-                self._link = _start_gate(secret=secret, protocol=protocol, hostnames=names, listeners=fds)
+                self._link = _start_gate(secret=secret, listeners=fds, **request)
                 master_ip = _public_ip()
-                vouching = [run_on(proc, _vouch, addr, port, secret, master_ip) for proc in _others(procs)]
+                vouching = [run_on(proc, _vouch, addr, port, secret, master_ip) for proc in others]
                 choices = [nccl.own_choice(), *(future.get().values()[0] for future in vouching)]
                 self._latest[key] = RendezvousInfo(addr, port, os.urandom(8).hex(), nccl.can_connect(choices))
             return self._latest[key]
@@ -176,7 +175,7 @@ _gates = _Gates()
 
 def hold_port(procs: ProcMesh, addr: str) -> int:
     """Return a free port, which is kept for the store that this proc starts next."""
-    return _gates.servers["torch"].hold(procs, addr)[0]
+    return _gates.servers["torch"].hold(_others(procs), addr)[0]
 
 
 def serve(
@@ -190,4 +189,15 @@ def serve(
         key: Calls with the same one share a server.
     """
     addr = addr if isinstance(addr, str) else own_address(addr)
-    return _gates.servers[protocol].start(protocol, procs, addr, port, key)
+    names = list(map(group_of(procs).hostname, shape_of(procs).ndslice)) if protocol == "pmi" else []
+    return _gates.servers[protocol].start(_others(procs), addr, port, key, protocol=protocol, hostnames=names)
+
+
+def serve_store(others: list[ProcMesh], port: int) -> RendezvousInfo:
+    """Like `serve` for torch, where the ranks are no procs. `others` has one proc on each of their other hosts."""
+    return _gates.servers["torch"].start(others, own_address(), port, None, protocol="torch")
+
+
+def gate_pids() -> set[int]:
+    """Return this proc's children that serve a rendezvous, or vouch for its clients."""
+    return {child.pid for child in _gates.processes}

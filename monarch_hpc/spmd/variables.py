@@ -2,36 +2,49 @@
 
 from __future__ import annotations
 
-import importlib
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from monarch_hpc.actor import Point, current_rank
 from monarch_hpc.extension import network, system
+from monarch_hpc.rendezvous import torch_client
 from monarch_hpc.spmd import hosting
 
-_RENDEZVOUS = "torch.distributed.rendezvous"
-_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"  # With this, rank 0 starts no store, and is a client like the rest.
+DEFAULT_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 
 
-def set_variables(info: hosting.RendezvousInfo, point: Point | None = None) -> None:
-    point = current_rank() if point is None else point
-    size, per_host = point.extent.nelements, (point.extent.sizes or [1])[-1]
+class HostRanks(NamedTuple):
+    """The ranks of one host, among those of all."""
+
+    first: int
+    size: int
+    world_size: int
+    host: int
+    hosts: int
+
+
+def rank_variables(info: hosting.RendezvousInfo, ranks: HostRanks, local_rank: int) -> dict[str, str]:
     variables = {
         "MASTER_ADDR": info.addr,
         "MASTER_PORT": info.port,
-        "RANK": point.rank,
-        "WORLD_SIZE": size,
-        "LOCAL_RANK": point.rank % per_host,
-        "LOCAL_WORLD_SIZE": per_host,
-        "GROUP_RANK": point.rank // per_host,
-        "GROUP_WORLD_SIZE": size // per_host,
-        "ROLE_RANK": point.rank,
-        "ROLE_WORLD_SIZE": size,
+        "RANK": ranks.first + local_rank,
+        "WORLD_SIZE": ranks.world_size,
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": ranks.size,
+        "GROUP_RANK": ranks.host,
+        "GROUP_WORLD_SIZE": ranks.hosts,
+        "ROLE_RANK": ranks.first + local_rank,
+        "ROLE_WORLD_SIZE": ranks.world_size,
         "ROLE_NAME": "rank",
         "TORCHELASTIC_RUN_ID": info.id,
-        _AGENT_STORE: True,
+        torch_client.AGENT_STORE: True,
     }
+    return {name: str(value) for name, value in variables.items()}
+
+
+def with_defaults(info: hosting.RendezvousInfo, env: Mapping[str, str]) -> dict[str, str]:
+    """Return `env` with what this host's ranks need, and the user has not set."""
     # Left to itself, gloo takes the address of the host's name, which may be loopback.
     is_local = hosting.is_loopback(info.addr)
     ip = "127.0.0.1" if is_local else hosting.served_ip() or network.reachable_ip(toward=info.addr)
@@ -39,29 +52,21 @@ def set_variables(info: hosting.RendezvousInfo, point: Point | None = None) -> N
         "TORCHELASTIC_RESTART_COUNT": "0",
         "TORCHELASTIC_MAX_RESTARTS": "0",
         "TORCHELASTIC_ERROR_FILE": "",
-        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": DEFAULT_SIGNALS,
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
         "GLOO_SOCKET_IFNAME": (interface := network.interface_of(ip)),
     }
-    if is_local or os.environ.get("MONARCH_INTERFACE") or not info.nccl_can_choose:
+    if is_local or env.get("MONARCH_INTERFACE") or not info.nccl_can_choose:
         defaults["NCCL_SOCKET_IFNAME"] = f"={interface}"  # Without "=", it is a prefix.
-    os.environ.update({name: value for name, value in defaults.items() if name not in os.environ})
-    os.environ.update({name: str(value) for name, value in variables.items()})
-    system.when_imported(_RENDEZVOUS, lambda _: _allow_other_ports(info.port))
+    return {**defaults, **env}
 
 
-def _allow_other_ports(served_port: int) -> None:
-    """Let rank 0 start torch's own store at a port that a script has chosen. All ranks would wait for one there."""
-    rendezvous: Any = importlib.import_module(_RENDEZVOUS)  # This waits, if an actor is importing it.
-    create = vars(rendezvous).setdefault("_monarch_create", rendezvous._create_c10d_store)
-
-    def create_store(hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
-        if port == served_port or os.environ.get(_AGENT_STORE) != "True":
-            return create(hostname, port, *args, **kwargs)
-        os.environ[_AGENT_STORE] = "False"
-        try:
-            return create(hostname, port, *args, **kwargs)
-        finally:
-            os.environ[_AGENT_STORE] = "True"
-
-    rendezvous._create_c10d_store = create_store
+def set_variables(info: hosting.RendezvousInfo, point: Point | None = None) -> None:
+    """Make this proc the worker at its point of a mesh, whose last dimension counts the procs of a host."""
+    point = current_rank() if point is None else point
+    size, per_host = point.extent.nelements, (point.extent.sizes or [1])[-1]
+    host, local_rank = divmod(point.rank, per_host)
+    ranks = HostRanks(host * per_host, per_host, size, host, size // per_host)
+    variables = with_defaults(info, os.environ) | rank_variables(info, ranks, local_rank)
+    os.environ.update({name: value for name, value in variables.items() if os.environ.get(name) != value})
+    system.when_imported(torch_client.MODULE, lambda _: torch_client.allow_other_ports(info.port))

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from shell import eventually
 
-from monarch_hpc.runtime.daemon.inspector import parse_dump
+from monarch_hpc.runtime.protocol.stats import parse_dump
 
 BUSY = """
     import asyncio, ctypes, logging

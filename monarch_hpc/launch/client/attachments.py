@@ -25,6 +25,7 @@ class Attachments:
         self.listed: list[Server] = []  # Those under which commands can find this controller.
         self.listing_lock = threading.Lock()  # A listing may stall on the store, and must hold up no signal.
         self.signals: queue.SimpleQueue[str] = queue.SimpleQueue()  # The names of those that SLURM has sent.
+        self.on_signal: Callable[[int], None] | None = None  # If it is set, it alone hears of those.
         self.passed_on: dict[str, float] = {}  # Until when a report of each signal repeats one that the script got.
         self.ending_hooks: list[tuple[Callable[[Any], object], bool]] = []  # Each with whether it asks for a requeue.
         self.outage_news: dict[str, queue.SimpleQueue[str]] = {}  # By the server's key file.

@@ -70,8 +70,10 @@ def _on_notice(kind: str, name: str) -> None:
     """SLURM sends the signal of `--signal` only to steps. A script that is in none gets it if it has a handler."""
     if kind != "signal":
         return
-    attachments.signals.put(name)
     number, now = signal.Signals[f"SIG{name}"], time.monotonic()
+    if attachments.on_signal:
+        return attachments.on_signal(number)
+    attachments.signals.put(name)
     if name.startswith("USR") and callable(signal.getsignal(number)) and not slurm.is_in_step():
         with attachments.lock:
             if now > attachments.passed_on.get(name, 0):
@@ -126,18 +128,24 @@ def _start_on_held_nodes() -> Server:
     return server
 
 
+def register_here(name: str = "") -> Server | None:
+    """List a controller that uses this machine alone, and keep its output, if the store can be written."""
+    direct.mention_login_node()
+    try:
+        attachments.own = direct.register_script(name)
+        os.environ.setdefault("MONARCH_LOG_DIR", str(attachments.own.logs))
+    except StoreUnwritable as error:
+        status.say(f"this script's output is not kept. {error}")
+    return attachments.own
+
+
 def _own_server() -> Server | None:
     """Return the server of a script that was given none. There is none only if the store cannot be written."""
     with attachments.lock:
         if attachments.own is None and direct.held_nodes():
             attachments.own = _start_on_held_nodes()
         elif attachments.own is None:
-            direct.mention_login_node()
-            try:
-                attachments.own = direct.register_script()
-                os.environ.setdefault("MONARCH_LOG_DIR", str(attachments.own.logs))
-            except StoreUnwritable as error:
-                status.say(f"this script's output is not kept. {error}")
+            register_here()
         return attachments.own
 
 

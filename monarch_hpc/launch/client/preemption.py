@@ -22,7 +22,7 @@ from monarch_hpc.launch.store import Server, status
 
 DEFAULT_NOTICE = 120.0
 _LAST_MINUTES = 15 * 60
-_NO_COMMANDS = "SLURM's commands are not on the path here. Mount them, their configuration and munge in the wrapper"
+NO_COMMANDS = "SLURM's commands are not on the path here. Mount them, their configuration and munge in the wrapper"
 
 
 @dataclass(frozen=True)
@@ -31,20 +31,20 @@ class Notice:
     seconds_left: float
 
 
-def _job_id() -> str | None:
+def current_job_id() -> str | None:
     server = attachments.current()
     return server.job_id if server else os.environ.get("SLURM_JOB_ID")
 
 
-def _in_the_job() -> bool:
-    return "SLURM_JOB_ID" in os.environ and os.environ["SLURM_JOB_ID"] == _job_id()
+def is_in_the_job() -> bool:
+    return "SLURM_JOB_ID" in os.environ and os.environ["SLURM_JOB_ID"] == current_job_id()
 
 
 def time_left() -> float | None:
     """Return the seconds until the job's time limit, or None if it has none. Asks SLURM about every 10 s at most."""
-    if not (job_id := _job_id()):
+    if not (job_id := current_job_id()):
         return None
-    job = slurm.recent.job(job_id, slurm.surrounding_job() if _in_the_job() else None)
+    job = slurm.recent.job(job_id, slurm.surrounding_job() if is_in_the_job() else None)
     return job.time_left() if job else None
 
 
@@ -67,15 +67,50 @@ def _notice_period(server: Server | None, job: slurm.Job) -> float:
     return min(DEFAULT_NOTICE, ((job.end_time or 0) - (job.start_time or 0)) / 4)
 
 
+def wait_for_ending() -> Notice | None:
+    """Return once the end is near; None if the job or this process is being ended on purpose.
+
+    It asks SLURM now and then, and at once when a name is put in `attachments.signals`.
+    """
+    began, deadline, period = time.monotonic(), None, DEFAULT_NOTICE
+    heard: set[str] = set()
+    while True:
+        reason, server = None, attachments.current()
+        if server and server.job_id and not server.last_run().has("hook"):
+            server.last_run().note("hook")  # While this stands, the last SIGTERM stops no daemon.
+        try:
+            if (job_id := current_job_id()) and (job := slurm.job(job_id)):
+                left, period = job.time_left(), _notice_period(server, job)
+                deadline = None if left is None else time.monotonic() + left
+                reason = job.ending(slurm.restart_count() if is_in_the_job() else job.restarts)
+                if reason and job.state != "RUNNING":
+                    deadline = time.monotonic() + slurm.kill_wait()
+        except slurm.SlurmError:
+            reason = "preempted" if heard & {"TERM", "own TERM"} else None
+            if deadline is None and is_in_the_job() and (left := slurm.surrounding_job().time_left()) is not None:
+                deadline, period = time.monotonic() + left, _notice_period(server, slurm.surrounding_job())
+        left = None if deadline is None else max(0.0, deadline - time.monotonic())
+        # sbatch's --signal reaches the daemons. With `B:` it does not, and looks like anybody's `kill`.
+        warned = heard & {"TERM", "USR2"} or ("own TERM" in heard and left is not None and left < _LAST_MINUTES)
+        if reason == "cancelled" or (server and server.has("killed")):
+            return None
+        if "own TERM" in heard and not (reason or warned):
+            return None
+        if reason or warned or (left is not None and left <= period):
+            return Notice(reason or "time_limit", left or 0.0)
+        pause = min(status.LONGEST_PAUSE, max(2.0, time.monotonic() - began))  # The limit can be changed.
+        heard = _next_signals(pause if left is None else min(pause, left - period))
+
+
 class _Watcher:
-    """Asks SLURM about the job now and then, and at once when a signal comes."""
+    """Runs the script's hooks when the end is near."""
 
     def __init__(self) -> None:
         self._holding = True  # Whether a SIGTERM to this process waits for a verdict and the hooks.
         self._terminated = False
 
     def start(self) -> None:
-        if _in_the_job() and threading.current_thread() is threading.main_thread():
+        if is_in_the_job() and threading.current_thread() is threading.main_thread():
             self._hold_sigterm()
             if signal.getsignal(signal.SIGUSR2) == signal.SIG_DFL:
                 signal.signal(signal.SIGUSR2, lambda *_: attachments.signals.put("USR2"))
@@ -104,44 +139,13 @@ class _Watcher:
     def _watch(self) -> None:
         notice = None
         try:
-            notice = self._wait_for_ending()
+            notice = wait_for_ending()
         finally:
             if notice is None:
                 self._let_sigterm_through()
         if notice and threading.main_thread().is_alive():
             # Not a daemon thread: a script that returns because of the notice waits for the save and the requeue.
             threading.Thread(target=self._end, args=(notice,), name="monarch-ending", daemon=False).start()
-
-    def _wait_for_ending(self) -> Notice | None:
-        """Return once the end is near; None if the job or this process is being ended on purpose."""
-        began, deadline, period = time.monotonic(), None, DEFAULT_NOTICE
-        heard: set[str] = set()
-        while True:
-            reason, server = None, attachments.current()
-            if server and server.job_id and not server.last_run().has("hook"):
-                server.last_run().note("hook")  # While this stands, the last SIGTERM stops no daemon.
-            try:
-                if (job_id := _job_id()) and (job := slurm.job(job_id)):
-                    left, period = job.time_left(), _notice_period(server, job)
-                    deadline = None if left is None else time.monotonic() + left
-                    reason = job.ending(slurm.restart_count() if _in_the_job() else job.restarts)
-                    if reason and job.state != "RUNNING":
-                        deadline = time.monotonic() + slurm.kill_wait()
-            except slurm.SlurmError:
-                reason = "preempted" if heard & {"TERM", "own TERM"} else None
-                if deadline is None and _in_the_job() and (left := slurm.surrounding_job().time_left()) is not None:
-                    deadline, period = time.monotonic() + left, _notice_period(server, slurm.surrounding_job())
-            left = None if deadline is None else max(0.0, deadline - time.monotonic())
-            # sbatch's --signal reaches the daemons. With `B:` it does not, and looks like anybody's `kill`.
-            warned = heard & {"TERM", "USR2"} or ("own TERM" in heard and left is not None and left < _LAST_MINUTES)
-            if reason == "cancelled" or (server and server.has("killed")):
-                return None
-            if "own TERM" in heard and not (reason or warned):
-                return None
-            if reason or warned or (left is not None and left <= period):
-                return Notice(reason or "time_limit", left or 0.0)
-            pause = min(status.LONGEST_PAUSE, max(2.0, time.monotonic() - began))  # The limit can be changed.
-            heard = _next_signals(pause if left is None else min(pause, left - period))
 
     def _end(self, notice: Notice) -> None:
         server, saved = attachments.current(), True
@@ -164,7 +168,7 @@ class _Watcher:
 
 def _requeue(server: Server | None, saved: bool) -> str | None:
     """Start the job again, or return why not."""
-    if not (server and server.job_id and _in_the_job()):
+    if not (server and server.job_id and is_in_the_job()):
         return "this script does not run inside it, as it would with `monarch run --batch`"
     if not saved:
         server.remove("requeue")
@@ -172,7 +176,7 @@ def _requeue(server: Server | None, saved: bool) -> str | None:
     try:
         lifecycle.requeue(server, server.job_id, slurm.restart_count())
     except slurm.SlurmMissing:
-        return _NO_COMMANDS
+        return NO_COMMANDS
     except slurm.SlurmError as error:
         return str(error)
     return None
@@ -188,10 +192,10 @@ def on_ending(fn: Callable[[Notice], object], *, requeue: bool = False) -> None:
     """
     if not callable(fn):
         raise TypeError(f"on_ending takes a function of one notice, not {fn!r}.")
-    if requeue and _in_the_job() and not shutil.which("scontrol"):
-        status.say(f"this job can save, but will not be requeued, because {_NO_COMMANDS}.")
+    if requeue and is_in_the_job() and not shutil.which("scontrol"):
+        status.say(f"this job can save, but will not be requeued, because {NO_COMMANDS}.")
     attachments.ending_hooks.append((fn, requeue))
-    if requeue and _in_the_job() and (server := attachments.current()):
+    if requeue and is_in_the_job() and (server := attachments.current()):
         server.write("requeue")
     if len(attachments.ending_hooks) == 1:
         _Watcher().start()

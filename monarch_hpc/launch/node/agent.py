@@ -246,7 +246,9 @@ class NodeAgent:
                 return
             self.run.end(lifecycle.ENDINGS[reason])
         end = self.run.load("end", End)
-        if end in (lifecycle.ENDINGS["preempted"], lifecycle.ENDINGS["time_limit"]) and not self.server.has("killed"):
+        if self.run.has("grace"):  # Its controller ends the procs, and gives them all the time that SLURM does.
+            self._leave_by = math.inf
+        elif end in (lifecycle.ENDINGS["preempted"], lifecycle.ENDINGS["time_limit"]) and not self.server.has("killed"):
             self._leave_by = math.inf if self.run.has("hook") else time.monotonic() + CLEANUP_SECONDS
         else:
             self._leave()

@@ -80,10 +80,10 @@ def start_local(spec: JobSpec) -> Server:
 
 
 @store.writing()
-def register_script() -> Server:
+def register_script(name: str = "") -> Server:
     """List a script that runs on this machine alone, so that `monarch logs` and `kill` can find it."""
     server = _new_local()
-    name = os.path.basename(sys.argv[0]) or "python"
+    name = name or os.path.basename(sys.argv[0]) or "python"
     server.register(ServerRecord(name, format_meshes([MeshRequest(DEFAULT_MESH, 1)]), attachable=False))
     server.run(0).add_process(os.getpid())
     server.run(0).write("hosts", {"hosts": [], "ranks_from": "local"})
@@ -122,8 +122,7 @@ def mention_login_node() -> None:
 
 def _leave_to_first_task() -> None:
     """`srun python train.py` starts the script once for each task, and each would drive all the nodes."""
-    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
-    if tasks == 1 or "SLURM_PTY_PORT" in os.environ:
+    if (tasks := slurm.step_tasks()) <= 1:
         return
     is_first, started = os.environ["SLURM_PROCID"] == "0", f"srun has started this script {tasks} times"
     if seconds := slurm.wait_time():

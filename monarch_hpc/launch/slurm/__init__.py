@@ -313,6 +313,11 @@ def is_in_step() -> bool:
     return 0 <= int(os.environ.get("SLURM_STEP_ID") or -1) < 1 << 31
 
 
+def step_tasks() -> int:
+    """Return how many times srun has started this command. It has not, if the user types it in srun's terminal."""
+    return 0 if "SLURM_PTY_PORT" in os.environ else int(os.environ.get("SLURM_STEP_NUM_TASKS") or 0)
+
+
 def restart_count() -> int:
     """Return how many times SLURM has started the batch job around this process again."""
     return int(os.environ.get("SLURM_RESTART_COUNT") or 0)

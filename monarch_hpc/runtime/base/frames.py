@@ -59,14 +59,14 @@ def is_wrapper(file: str) -> bool:
 
 
 @functools.cache
-def _installed() -> tuple[str, ...]:
+def installed_folders() -> tuple[str, ...]:
     folders = (_STDLIB, *site.getsitepackages(), site.getusersitepackages(), PACKAGE)
     return (*(f"{folder}/" for folder in folders), "<frozen")
 
 
 def is_installed(file: str) -> bool:
     """Say whether code is a library's or ours, and not the user's own."""
-    return file.startswith(_installed())
+    return file.startswith(installed_folders())
 
 
 def belongs_to(file: str, module: ModuleType) -> bool:
@@ -89,13 +89,17 @@ def function_in(code: CodeType, package: ModuleType) -> tuple[str, str] | None:
     return (os.path.basename(code.co_filename), code.co_name) if belongs_to(code.co_filename, package) else None
 
 
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
 def is_in_module(frame: FrameType | None, names: tuple[str, ...]) -> bool:
     """Say whether a frame runs in one of the modules with exactly these names."""
     return frame is not None and frame.f_globals.get("__name__") in names
 
 
 def is_in_stdlib(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names
+    return module_of(frame).partition(".")[0] in sys.stdlib_module_names
 
 
 def is_our_class(kind: type) -> bool:
@@ -128,6 +132,11 @@ def is_reported_main_loop(file: str) -> bool:
 
 def is_reported_debug_session(file: str) -> bool:
     return file.endswith(_REPORTED_SESSION)
+
+
+def is_reported_collective(file: str) -> bool:
+    """Say whether a thread whose innermost frame is in this file may be waiting for other ranks."""
+    return any(f"/torch/{part}/" in file for part in ("distributed", "autograd", "nn/parallel"))
 
 
 def is_reported_bdb(file: str) -> bool:

@@ -125,6 +125,17 @@ def without_task(env: Mapping[str, T]) -> dict[str, T]:
     return {name: value for name, value in env.items() if not any(kind.fullmatch(name) for kind in kinds)}
 
 
+_THREADS = "OMP_NUM_THREADS", "MONARCH_DEFAULT_THREADS"  # They are equal if the number is ours.
+
+
+def with_threads(env: Mapping[str, str], count: int | None) -> dict[str, str]:
+    """Return `env` with this default for the size of thread pools, or with none. The user's own number stays."""
+    if env.get(_THREADS[0]) != env.get(_THREADS[1]):
+        return dict(env)
+    others = {name: value for name, value in env.items() if name not in _THREADS}
+    return others | dict.fromkeys(_THREADS if count else (), str(count))
+
+
 # With torch's defaults. A name is an attribute, or else the functions that get and set a value. The older ways to set
 # a precision come first: torch refuses to read them after a newer one was used.
 _TORCH_SETTINGS: dict[str, Any] = {

@@ -21,6 +21,7 @@ _LONGEST_TEMP_DIR = 50  # A socket's path has at most 107 characters.
 PYTHON_VERSION = "{}.{}".format(*sys.version_info)
 VERSIONS = f"Python {PYTHON_VERSION} with monarch-hpc {monarch_hpc.__version__}"
 PYTHON_VARIABLE = "MONARCH_PYTHON"  # The interpreter for procs, in place of the daemon's.
+PROC_VARIABLE = "MONARCH_PROC"  # A proc's name, which the processes that it starts inherit.
 STACKS_SIGNAL = signal.SIGRTMIN + 5
 INTERRUPT_SIGNAL = signal.SIGRTMIN + 6
 # What users give to sbatch's `--signal`. It goes to every step of a job, and at some sites to every process.
@@ -132,6 +133,14 @@ def adopt_orphans() -> None:
 def set_exit_status(status: int) -> None:
     """Replace the exit status from an `atexit` hook, without cutting short the hooks that follow."""
     LIBC["__cxa_atexit"](LIBC._exit, ctypes.c_void_p(status), None)
+
+
+def describe_exit(code: int) -> str:
+    """Say how a process has ended, given its exit status or minus its signal."""
+    names = {-known: known.name for known in signal.Signals}
+    return (
+        f"exited with status {code}" if code >= 0 else f"was killed by {names.get(code, 'a signal')} (signal {-code})"
+    )
 
 
 def cpu_count() -> int:

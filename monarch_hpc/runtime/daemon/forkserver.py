@@ -17,12 +17,12 @@ import time
 from typing import NoReturn
 
 from monarch_hpc.runtime.base import system
+from monarch_hpc.runtime.base.system import PROC_VARIABLE
 from monarch_hpc.runtime.daemon import libraries, preloading
 from monarch_hpc.runtime.protocol import wire
 
 CHANNEL_VARIABLE = "MONARCH_FORK_CHANNEL"
 SHIELD_VARIABLE = "MONARCH_FORK_SHIELD"
-PROC_VARIABLE = "MONARCH_PROC"
 _SWEEP_AFTER, _GRACE = 0.1, 1.0
 
 

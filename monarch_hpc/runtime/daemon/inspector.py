@@ -23,13 +23,12 @@ import msgspec
 from monarch_hpc.runtime.base import system
 from monarch_hpc.runtime.daemon.proc_manager import ProcManager
 from monarch_hpc.runtime.protocol import stats, wire
-from monarch_hpc.runtime.protocol.stats import HostStats, Inside, ProcStats, Thread
+from monarch_hpc.runtime.protocol.stats import HostStats, Inside, ProcStats
 from monarch_hpc.runtime.sockets.loop import Loop
 
 _PATIENCE = {stats.STACKS: 0.5, stats.LOAD: 0.5, stats.SPANS: 2.0}
 _DUMP_TIME = 0.2
 _SAME_EVENT = 60  # Saved stacks are not replaced so soon by those of the teardown.
-_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
 @dataclass
@@ -38,15 +37,6 @@ class _Inspection:
     procs: dict[str, ProcStats]
     awaited: set[str]
     dump_starts: dict[str, int] = field(default_factory=dict)
-
-
-def parse_dump(text: str) -> list[Thread]:
-    """Read what `faulthandler` writes for all threads."""
-    parts = re.split(r"^(?:Current thread|Thread) 0x.*$", text, flags=re.MULTILINE)[1:]
-    return [
-        Thread("", [(file, int(line), name) for file, line, name in _DUMPED_FRAME.findall(part)][::-1])
-        for part in parts
-    ]
 
 
 class Inspector:
@@ -141,7 +131,7 @@ class Inspector:
             if name in inspection.dump_starts:
                 with open(system.stacks_file(self._folder, name), errors="replace") as file:
                     file.seek(inspection.dump_starts[name])
-                    proc.inside = Inside(threads=parse_dump(file.read()))
+                    proc.inside = Inside(threads=stats.parse_dump(file.read()))
         request, procs = inspection.request, list(inspection.procs.values())
         if request.what == stats.LOAD:
             _measure(procs)

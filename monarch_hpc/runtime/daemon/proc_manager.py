@@ -24,7 +24,6 @@ ServerProcess = subprocess.Popen[bytes] | PreforkedServer
 _TICK = 0.5
 _FORKS_IN_FLIGHT = 32
 _IDLE_SERVERS = 2
-_THREADS, _OUR_THREADS = "OMP_NUM_THREADS", "MONARCH_DEFAULT_THREADS"
 _DEFAULT_COMMAND = wire.ProcCommand("", None, [], {}, True)
 
 
@@ -91,19 +90,10 @@ def _environment(spawn: wire.Spawn, command: wire.ProcCommand, shield: set[int])
     base = inheritance.host_environment(spawn.shell, spawn.env_changes) if spawn.env is None else spawn.env
     inherited = base if command.inherit_env else {}
     env = inheritance.without_task({os.fsdecode(name): os.fsdecode(value) for name, value in inherited.items()})
-    env.pop(forkserver.PROC_VARIABLE, None)
-    if env.get(_THREADS) == env.get(_OUR_THREADS):  # Both unset, or ours for the proc that now spawns.
-        env[_THREADS] = env[_OUR_THREADS] = str(max(system.cpu_count() // spawn.group.per_host, 1))
+    env.pop(system.PROC_VARIABLE, None)
+    env = inheritance.with_threads(env, max(system.cpu_count() // spawn.group.per_host, 1))
     env[forkserver.SHIELD_VARIABLE] = " ".join(str(int(signum)) for signum in sorted(shield))
     return {name: value for name, value in {**env, **command.env}.items() if value is not None}
-
-
-def _describe(status: int) -> str:
-    if os.WIFEXITED(status):
-        return f"exited with status {os.WEXITSTATUS(status)}"
-    signum = os.WTERMSIG(status)
-    names = {int(known): known.name for known in signal.Signals}
-    return f"was killed by {names.get(signum, 'a signal')} (signal {signum})"
 
 
 class ProcManager:
@@ -180,7 +170,8 @@ class ProcManager:
             del server.procs[state.name]
             killed = os.WIFSIGNALED(state.status) and os.WTERMSIG(state.status) == signal.SIGKILL
             memory = ": out of memory" if killed and system.oom_kills() > proc.oom_kills else ""
-            self._report_end(proc.name, _describe(state.status) + memory, bool(state.status) and not proc.is_killed)
+            what = system.describe_exit(os.waitstatus_to_exitcode(state.status)) + memory
+            self._report_end(proc.name, what, bool(state.status) and not proc.is_killed)
             for idle in [key for key, server in self._servers.items() if not server.procs][:-_IDLE_SERVERS]:
                 self._retire(idle)
 
@@ -189,7 +180,7 @@ class ProcManager:
         with contextlib.suppress(subprocess.TimeoutExpired):
             server.process.wait(0.5)
         code = server.process.returncode
-        how = "hung up" if code is None else _describe(-code if code < 0 else code << 8)
+        how = "hung up" if code is None else system.describe_exit(code)
         size = os.fstat(server.errors.fileno()).st_size
         said = os.pread(server.errors.fileno(), 2000, max(size - 2000, 0)).decode(errors="replace").strip()
         self._retire(key)

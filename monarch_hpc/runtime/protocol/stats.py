@@ -5,9 +5,12 @@ Stacks are also saved as JSON in users' logs, so the fields' keys must stay.
 
 from __future__ import annotations
 
+import re
+
 import msgspec
 
 STACKS, LOAD, SPANS = "stacks", "load", "spans"
+_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 Frame = tuple[str, int, str]  # File, line and function.
 # Kind, name, thread key, and Unix times. No end means that it still runs.
@@ -54,6 +57,15 @@ class HostStats(msgspec.Struct):
     time: float
     procs: list[ProcStats]
     neighbours: list[str]  # A worker's controllers, or a controller's workers.
+
+
+def parse_dump(text: str) -> list[Thread]:
+    """Read what `faulthandler` writes for all threads."""
+    parts = re.split(r"^(?:Current thread|Thread) 0x.*$", text, flags=re.MULTILINE)[1:]
+    return [
+        Thread("", [(file, int(line), name) for file, line, name in _DUMPED_FRAME.findall(part)][::-1])
+        for part in parts
+    ]
 
 
 def printable(text: str) -> str:

@@ -1,0 +1,1 @@
+"""The actor that runs one node's ranks, as torchrun's agent does."""

@@ -1,0 +1,45 @@
+"""Preloading the part of torch that a script does not import itself, for restarts.
+
+That part reads variables as it loads, and a script may set those at any time before. So it is preloaded only after
+ranks have been seen to load it with none of them set, and a later rank that does set one has to start again.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from monarch_hpc.torchrun.agent.preloaders import PreloaderHandle
+from monarch_hpc.torchrun.preload.expressions import setting
+from monarch_hpc.torchrun.worker.probe import LATE_MODULE
+
+_READ_NATIVELY = re.compile("TORCH(?!ELASTIC)|TRITON")
+_STEP = f"import {LATE_MODULE}  # Torch does, later."
+
+
+class LateImports:
+    def __init__(self) -> None:
+        self._set_before: set[str] = set()
+        self._set_after: set[str] = set()
+
+    def on_import(self, parent: PreloaderHandle, env: Mapping[str, str]) -> None:
+        if LATE_MODULE not in parent.branches:
+            parent.branches[LATE_MODULE] = parent.branch(env, _STEP)
+
+    def on_variable(self, parent: PreloaderHandle, name: str, value: str | None, has_imported: bool) -> bool:
+        """Hear that a rank sets a variable, and say whether that is too late."""
+        is_preloaded = parent.steps[-1] == _STEP
+        if setting(name, value) in parent.steps or (is_preloaded and name in self._set_after):
+            return False
+        (self._set_after if has_imported else self._set_before).add(name)
+        return is_preloaded and _matters(name, parent)
+
+    async def best_of(self, parent: PreloaderHandle, env: Mapping[str, str]) -> PreloaderHandle:
+        if not (late := parent.branches.get(LATE_MODULE)):
+            return parent
+        await late.settled.wait()
+        return late if late.fits(env) and not any(_matters(name, late) for name in self._set_before) else parent
+
+
+def _matters(name: str, late: PreloaderHandle) -> bool:
+    return name in late.state["names"] or bool(_READ_NATIVELY.search(name))

@@ -1,0 +1,58 @@
+"""From a Python's start to its script."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from importlib.machinery import PathFinder
+from typing import Any
+
+from monarch_hpc.torchrun.worker.link import Message, RankLink
+from monarch_hpc.torchrun.worker.preloader import Preloader
+from monarch_hpc.torchrun.worker.probe import RankProbe
+
+Handlers = dict[str, Callable[..., object]]  # By audit event.
+
+
+def install(imported: Iterable[str]) -> None:
+    """Wait for the moment at which Python has started, and is about to read the script.
+
+    Args:
+        imported: The modules that are loaded only because this one is.
+    """
+    if not (link := RankLink.inherited()) or not (order := link.receive()):
+        return
+    if order["pythonpath"] is None:
+        del os.environ["PYTHONPATH"]
+    else:
+        os.environ["PYTHONPATH"] = order["pythonpath"]
+    handlers: Handlers = {}
+    begin = partial(_begin, link, order, handlers, imported)
+    handlers.update(dict.fromkeys(["cpython.run_file", "cpython.run_module", "cpython.run_command"], begin))
+
+    def audit(event: str, args: tuple[Any, ...]) -> None:
+        if event in handlers:
+            handlers[event](*args)
+
+    sys.addaudithook(audit)
+
+
+def _begin(link: RankLink, order: Message, handlers: Handlers, imported: Iterable[str], program: object) -> None:
+    handlers.clear()
+    _give_way(imported)
+    if order["steps"]:
+        link, order = Preloader(link, order, handlers).run(str(program))
+    RankProbe(link, order["port"], handlers).start()
+
+
+def _give_way(imported: Iterable[str]) -> None:
+    """Let a `random.py` of the user's hide the standard one, as it would if we had not imported that."""
+    standard = os.path.dirname(os.__file__)
+    ahead = sys.path[: sys.path.index(standard)] if standard in sys.path else []
+    names = {name.partition(".")[0] for name in imported} & sys.stdlib_module_names - {*sys.builtin_module_names}
+    hidden = {name for name in names if (spec := PathFinder.find_spec(name, ahead)) and spec.origin}
+    for name in [name for name in imported if name.partition(".")[0] in hidden]:
+        if getattr(sys.modules[name].__spec__, "origin", None) != "frozen":
+            del sys.modules[name]

@@ -1,0 +1,232 @@
+"""Notices, while a preloader imports, when a library depends on which process it is in."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import random
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any, NoReturn
+
+from monarch_hpc.extension.system import frames
+from monarch_hpc.torchrun.worker.link import Message
+
+# These only pass on what their callers ask for.
+_CARRIERS = ("os", "collections.abc", "_collections_abc", "random", "secrets", "uuid", "monarch_hpc")
+# What these do with the environment, the pid or random bytes as they load is right in every fork. The first five look
+# at all variables, to find their own or to pass them on.
+_VETTED = (
+    "tqdm.utils", "fsspec.config", "subprocess", "ctypes.util", "platform",
+    "filelock", "fsspec.spec", "logging", "multiprocessing.process", "numpy.random", "psutil", "sympy", "tempfile",
+    "torch.distributed._composable.contract", "transformers.utils.hub",
+)  # fmt: skip
+# Large native code that reads no rank as it loads. Any other is searched for the variables' names.
+_VETTED_NATIVE = ("/lib-dynload/", "/torch/", "/numpy/", "/scipy/", "/pandas/", "/pyarrow/", "/nvidia/", "/triton/")
+_NAME_ENDINGS = ("RANK", "WORLD_SIZE", "MASTER_PORT", "RESTART_COUNT")
+_TEMPLATES = "torch.distributed.nn.jit.instantiator"  # In some versions it makes a folder, and imports from that.
+_STARTS_A_DRIVER = ("cuInit", "cudaGetDeviceCount", "cudaSetDevice", "hipInit", "MPI_Init", "MPI_Init_thread")
+_NO_CUDA_INIT = "PYTORCH_NVML_BASED_CUDA_CHECK"  # With this, torch counts the GPUs and does not start CUDA.
+_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib", "/usr/local/", "/usr/share/")
+
+
+def _is_within(module: str, packages: Iterable[str]) -> bool:
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)
+
+
+def _caller(carriers: Iterable[str] = _CARRIERS) -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame and _is_within(frames.module_of(frame), carriers):
+        frame = frame.f_back
+    return frames.module_of(frame) if frame else ""
+
+
+def signature(path: str) -> list[int]:
+    """Return what changes when a file does."""
+    with contextlib.suppress(OSError):
+        facts = os.stat(path)
+        return [facts.st_ino, facts.st_size, facts.st_mtime_ns]
+    return []
+
+
+class _WatchedVariables(dict[bytes, bytes]):
+    on_read: Callable[[str], None]
+
+    def __getitem__(self, name: bytes) -> bytes:
+        self.on_read(os.fsdecode(name))
+        return super().__getitem__(name)
+
+
+class ImportWatch:
+    """Its hooks are in place within a `with` block, and act while it `is_on`.
+
+    Args:
+        pause: Returns in a fork that is for one rank.
+        give_up: Gets what the library does that no preloader may.
+    """
+
+    def __init__(
+        self,
+        order: Message,
+        handlers: dict[str, Callable[..., object]],
+        pause: Callable[[], None],
+        give_up: Callable[[str], NoReturn],
+    ) -> None:
+        self._handlers, self._pause, self._give_up = handlers, pause, give_up
+        self.varying: set[str] = set(order["varying"])  # Those that differ among ranks or attempts.
+        self.is_on = self._is_one_rank = False
+        self.may_read_files = True
+        self._folder: str = order["folder"]
+        self._libraries = (*order["libraries"], f"{self._folder}/")
+        self._read: set[str] = set()
+        self._files: set[str] = set()
+        self._made: list[str] = []
+        self._variables = _WatchedVariables(os.environb)
+        self._variables.on_read = partial(self._when_on, self._on_variable)
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        hooks: dict[str, Callable[..., None]] = {
+            "exec": self._on_exec,
+            "open": self._on_open,
+            "import": self._on_import,
+            "ctypes.dlopen": self._on_native,
+            "ctypes.dlsym": self._on_symbol,
+        }
+        self._handlers.update({event: partial(self._when_on, hook) for event, hook in hooks.items()})
+        self._handlers["os.putenv"] = self._handlers["os.unsetenv"] = self._on_set
+        self._undo.callback(self._handlers.clear)
+        self._undo.enter_context(self._watching_variables())
+        for holder, name in ((os, "getpid"), (os, "urandom"), (random, "_urandom")):
+            self._wrap(holder, name, self._on_identity)
+        self._wrap(random.Random, "seed", self._on_seed)
+        self._replace(tempfile, "mkdtemp", partial(self._make_folder, tempfile.mkdtemp))
+
+    def __exit__(self, *_: object) -> None:
+        self._undo.close()
+        for folder in self._made:  # An earlier rank has removed it at its exit.
+            os.makedirs(folder, exist_ok=True)
+
+    def _replace(self, holder: object, name: str, new: object) -> None:
+        self._undo.callback(setattr, holder, name, getattr(holder, name))
+        setattr(holder, name, new)
+
+    def _wrap(self, holder: object, name: str, hook: Callable[..., object]) -> None:
+        usual = getattr(holder, name)
+
+        def watched(*args: Any, **options: Any) -> Any:
+            self._when_on(hook, *args, **options)
+            return usual(*args, **options)
+
+        self._replace(holder, name, watched)
+
+    @contextlib.contextmanager
+    def _watching_variables(self) -> Iterator[None]:
+        views, self._hides_cuda_check = (vars(os.environ), vars(os.environb)), _NO_CUDA_INIT not in os.environ
+        for view in views:
+            view["_data"] = self._variables
+        os.environ.setdefault(_NO_CUDA_INIT, "1")
+        yield
+        if self._hides_cuda_check:
+            os.environ.pop(_NO_CUDA_INIT, None)
+        plain = dict(self._variables.items())
+        for view in views:
+            view["_data"] = plain
+
+    def _when_on(self, hook: Callable[..., object], *args: Any, **options: Any) -> None:
+        if self.is_on:
+            self.is_on = False
+            try:
+                hook(*args, **options)
+            finally:
+                self.is_on = True
+
+    def split(self) -> None:
+        """Call this in a fork, which has a rank's own variables. Its `names` are only those that it reads itself."""
+        self._is_one_rank, self._read = True, self._read & self.varying
+
+    def environment(self) -> dict[str, str]:
+        return {os.fsdecode(name): os.fsdecode(value) for name, value in self._variables.items()}
+
+    def findings(self) -> Message:
+        """Return what the imports so far depend on: variables with their values, and files."""
+        env = self.environment()
+        return {
+            "read": {name: env.get(name) for name in self._read & self.varying},
+            "names": sorted(self._read),
+            "files": {path: signature(path) for path in self._files},
+        }
+
+    def _depend_on(self, names: Iterable[str]) -> None:
+        if not self._is_one_rank:
+            self._pause()
+        self._read.update(names)
+
+    def _on_variable(self, name: str) -> None:
+        if name not in self.varying:
+            self._read.add(name)
+        elif not _is_within(_caller(), _VETTED):
+            self._depend_on([name])
+
+    def _on_identity(self, *_: object) -> None:
+        if not self._is_one_rank and not _is_within(_caller(), _VETTED):
+            self._depend_on([])
+
+    def _on_seed(self, _: object, a: object = None, version: object = None) -> None:
+        if a is None:
+            self._on_identity()
+
+    def _on_set(self, raw: bytes, *_: object) -> None:
+        name = os.fsdecode(raw)
+        self._hides_cuda_check &= not (self.is_on and name == _NO_CUDA_INIT)
+        if self.is_on and name in self.varying:
+            self._give_up(f"sets {name}")
+
+    def _on_import(self, name: str, file: str | None, *_: object) -> None:
+        if name == "mpi4py.MPI":
+            self._give_up("starts MPI")
+        self._on_native(file)
+
+    def _on_native(self, file: object) -> None:
+        if isinstance(file, str) and "/" in file and not any(part in file for part in _VETTED_NATIVE):
+            endings: tuple[str, ...] = ()
+            with contextlib.suppress(OSError, ValueError), open(file, "rb") as opened:
+                content = mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ)
+                with content:
+                    endings = tuple(ending for ending in _NAME_ENDINGS if content.find(f"{ending}\0".encode()) >= 0)
+            if endings:
+                self._depend_on(name for name in self.varying if name.endswith(endings))
+
+    def _on_symbol(self, _: object, name: object) -> None:
+        if name in _STARTS_A_DRIVER:
+            self._give_up(f"calls {name}")
+        if name in ("getenv", "secure_getenv"):
+            self._depend_on(self.varying)
+
+    def _on_exec(self, code: CodeType) -> None:
+        file = getattr(code, "co_filename", "")
+        if file.startswith("/") and not file.startswith(self._libraries) and os.path.isfile(file):
+            self._give_up(f"imports {file}, which is no installed library")
+
+    def _on_open(self, path: object, _: object, flags: int) -> None:
+        if isinstance(path, int) or flags & os.O_ACCMODE != os.O_RDONLY:
+            return
+        file = os.path.abspath(os.fsdecode(path))  # type: ignore[arg-type]
+        is_code = file.endswith((".py", ".pyc", ".__path_hook__"))
+        if not (is_code or file.startswith((*self._libraries, *_SYSTEM_FOLDERS, f"{sys.prefix}/"))):
+            if not self.may_read_files:
+                self._give_up(f"reads {file}, which the script may have written")
+            self._files.add(file)
+
+    def _make_folder(self, usual: Callable[..., str], *args: Any, **options: Any) -> str:
+        """Ranks would share a temporary folder, and the first to exit would remove it."""
+        if not self.is_on:
+            return usual(*args, **options)
+        if _caller((*_CARRIERS, "tempfile")) != _TEMPLATES:
+            self._give_up("makes a temporary folder")
+        self._made.append(usual(dir=self._folder))
+        return self._made[-1]
