@@ -26,7 +26,10 @@ _VETTED = (
     "torch.distributed._composable.contract", "transformers.utils.hub",
 )  # fmt: skip
 # Large native code that reads no rank as it loads. Any other is searched for the variables' names.
-_VETTED_NATIVE = ("/lib-dynload/", "/torch/", "/numpy/", "/scipy/", "/pandas/", "/pyarrow/", "/nvidia/", "/triton/")
+_VETTED_NATIVE = (
+    "/lib-dynload/", "/torch/", "/triton/", "/nvidia/", "/numpy/", "/scipy/", "/sklearn/", "/pandas/", "/pyarrow/",
+    "/PIL/", "/tokenizers/", "/safetensors/", "/hf_xet/", "/regex/", "/yaml/",
+)  # fmt: skip
 _NAME_ENDINGS = ("RANK", "WORLD_SIZE", "MASTER_PORT", "RESTART_COUNT")
 _TEMPLATES = "torch.distributed.nn.jit.instantiator"  # In some versions it makes a folder, and imports from that.
 _STARTS_A_DRIVER = ("cuInit", "cudaGetDeviceCount", "cudaSetDevice", "hipInit", "MPI_Init", "MPI_Init_thread")
