@@ -64,7 +64,7 @@ class NodeAttempt:
                 rank.refuse(error)
         self._preloaders.drop_unused()
         if self.output.logs and self._may_preload and not self.output.order.ranks.host:
-            self.output.write(os.path.join(self.output.logs, "preloaded.txt"), os.fsencode(self._preloaders.summary))
+            self.output.write(os.path.join(self.output.logs, "preloaded.txt"), os.fsencode(self._preloaders.summary()))
 
     async def _start_one(self, rank: RankProcess) -> None:
         parent, env = None, rank.command.env

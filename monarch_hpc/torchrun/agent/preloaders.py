@@ -86,7 +86,11 @@ class Preloaders:
         self._used: set[PreloaderHandle] = set()
         self._unsafe: dict[tuple[str, ...], str] = {}  # Steps whose last no preloader may take, and why.
         self._libraries: tuple[str, ...] = ()
-        self.summary = ""
+        self._steps = self._pause = ""
+
+    def summary(self) -> str:
+        """Say what is preloaded, and why no more is."""
+        return self._steps + self._pause
 
     def pids(self) -> set[int]:
         return {one.pid for _, trunk in self._trunks for one in trunk.family() if one.link.is_open}
@@ -112,7 +116,7 @@ class Preloaders:
         steps = plan.cut(min(refused, default=len(plan.steps))).steps
         ends = [f"`{known[-1]}` {why}" for known, why in self._unsafe.items() if plan.steps[: len(known)] == known]
         end = ends[-1] if ends else plan.end and f"{plan.end} may affect the imports that follow"
-        self.summary = "".join(f"{step}\n" for step in steps) + (f"# No more, since {end}.\n" if end else "")
+        self._steps = "".join(f"{step}\n" for step in steps) + (f"# No more, since {end}.\n" if end else "")
         if not steps:
             return None
         key = command._replace(env={name: value for name, value in command.env.items() if name not in VARYING})
@@ -133,7 +137,8 @@ class Preloaders:
         """Wait for the preloader whose fork is this rank. With none, the rank is a new Python."""
         while found := (trunk := self.trunk_for(command, plan)):
             await trunk.settled.wait()
-            if trunk.link.is_open and trunk.state["is_paused"]:
+            if trunk.link.is_open and trunk.state["pause"]:
+                self._pause = f"# Each rank has a preloader of its own from where {trunk.state['pause']}.\n"
                 if not (found := trunk.branches.get(local_rank)) or not found.fits(command.env):
                     if found:
                         found.close()

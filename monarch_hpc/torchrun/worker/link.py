@@ -68,10 +68,10 @@ class RankLink:
             return {**json.loads(data), "fds": fds} if data else None
         return None
 
-    def is_readable(self) -> bool:
+    def is_readable(self, timeout: float = 0) -> bool:
         poll = select.poll()
         poll.register(self.fd, select.POLLIN)
-        return bool(poll.poll(0))
+        return bool(poll.poll(timeout * 1000))
 
     def close(self) -> None:
         if self.fd >= 0:

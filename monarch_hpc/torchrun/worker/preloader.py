@@ -24,6 +24,7 @@ from monarch_hpc.torchrun.worker.watch import ImportWatch
 
 IMPORTS = ("import ", "from ")  # How the steps that import begin. The others do as the script does between its imports.
 WROTE_FILES = "# The script may have written files."
+_TOGETHER, _MOST_TOGETHER = 0.002, 32
 
 
 class Preloader:
@@ -48,7 +49,7 @@ class Preloader:
                 self._take(done)
                 done += 1
                 if done == len(self._steps):
-                    self._steps += (request := self._serve(is_paused=False))["steps"]
+                    self._steps += (request := self._serve())["steps"]
         main.pop("__file__", None)
         self._undo_script(request["env"])
         importlib.invalidate_caches()
@@ -87,27 +88,37 @@ class Preloader:
         self._link.send(unsafe=why)
         os._exit(0)
 
-    def _pause(self) -> None:
+    def _pause(self, why: str) -> None:
         if fault := self._check.fault():
             self._give_up(fault)
-        self._serve(is_paused=True)
+        self._serve(why)
 
-    def _serve(self, is_paused: bool) -> Message:
+    def _serve(self, pause: str = "") -> Message:
         """Fork for each request, and return it in the new process."""
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
         gc.freeze()  # Or the first collection in each rank would copy every page of the heap.
         self._seeds.note_seeded()
-        self._link.send(ready=True, is_paused=is_paused, changed=self._changed, **self._watch.findings())
-        while request := self._link.receive():
+        self._link.send(ready=True, pause=pause, changed=self._changed, **self._watch.findings())
+        while requests := self._receive_all():
             if not (middle := fork()):
-                if fork():
-                    os._exit(0)
-                return self._become(request)
-            for fd in request["fds"]:
-                os.close(fd)
+                for request in requests:
+                    if not fork():
+                        _close_all([other for other in requests if other is not request])
+                        return self._become(request)
+                os._exit(0)
+            _close_all(requests)
             os.waitpid(middle, 0)
         os._exit(0)
+
+    def _receive_all(self) -> list[Message]:
+        """A node's requests come together, and can share the fork in the middle."""
+        requests: list[Message] = []
+        while (not requests or self._link.is_readable(_TOGETHER)) and (request := self._link.receive()):
+            requests.append(request)
+            if len(requests) == _MOST_TOGETHER:
+                break
+        return requests
 
     def _become(self, request: Message) -> Message:
         """The process in the middle leaves this one to the agent, which so gets its status."""
@@ -130,6 +141,12 @@ class Preloader:
         if os.getppid() != self._agent or not self._link.receive():  # The attempt may be over already.
             os._exit(0)
         return request
+
+
+def _close_all(requests: list[Message]) -> None:
+    for request in requests:
+        for fd in request["fds"]:
+            os.close(fd)
 
 
 def _set(variables: dict[str, str | None]) -> None:

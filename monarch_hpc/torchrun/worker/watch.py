@@ -17,12 +17,15 @@ from monarch_hpc.extension.system import frames
 from monarch_hpc.torchrun.worker.link import Message
 
 # These only pass on what their callers ask for.
-_CARRIERS = ("os", "collections.abc", "_collections_abc", "random", "secrets", "uuid", "monarch_hpc")
+_CARRIERS = (
+    "os", "collections.abc", "_collections_abc", "random", "secrets", "uuid", "importlib", "_frozen_importlib",
+    "_frozen_importlib_external", "monarch_hpc",
+)  # fmt: skip
 # What these do with the environment, the pid or random bytes as they load is right in every fork. The first five look
 # at all variables, to find their own or to pass them on.
 _VETTED = (
     "tqdm.utils", "fsspec.config", "subprocess", "ctypes.util", "platform",
-    "filelock", "fsspec.spec", "logging", "multiprocessing.process", "numpy.random", "psutil", "sympy", "tempfile",
+    "filelock", "fsspec.spec", "logging", "multiprocessing.process", "numpy", "psutil", "sympy", "tempfile",
     "torch.distributed._composable.contract", "transformers.utils.hub",
 )  # fmt: skip
 # Large native code that reads no rank as it loads. Any other is searched for the variables' names.
@@ -68,7 +71,7 @@ class ImportWatch:
     """Its hooks are in place within a `with` block, and act while it `is_on`.
 
     Args:
-        pause: Returns in a fork that is for one rank.
+        pause: Gets the reason, and returns in a fork that is for one rank.
         give_up: Gets what the library does that no preloader may.
     """
 
@@ -76,7 +79,7 @@ class ImportWatch:
         self,
         order: Message,
         handlers: dict[str, Callable[..., object]],
-        pause: Callable[[], None],
+        pause: Callable[[str], None],
         give_up: Callable[[str], NoReturn],
     ) -> None:
         self._handlers, self._pause, self._give_up = handlers, pause, give_up
@@ -164,20 +167,20 @@ class ImportWatch:
             "files": {path: signature(path) for path in self._files},
         }
 
-    def _depend_on(self, names: Iterable[str]) -> None:
+    def _depend_on(self, names: Iterable[str], what: str) -> None:
         if not self._is_one_rank:
-            self._pause()
+            self._pause(f"{_caller()} {what}")
         self._read.update(names)
 
     def _on_variable(self, name: str) -> None:
         if name not in self.varying:
             self._read.add(name)
         elif not _is_within(_caller(), _VETTED):
-            self._depend_on([name])
+            self._depend_on([name], f"reads {name}")
 
     def _on_identity(self, *_: object) -> None:
         if not self._is_one_rank and not _is_within(_caller(), _VETTED):
-            self._depend_on([])
+            self._depend_on([], "uses its pid or random bytes")
 
     def _on_seed(self, _: object, a: object = None, version: object = None) -> None:
         if a is None:
@@ -202,13 +205,13 @@ class ImportWatch:
                 with content:
                     endings = tuple(ending for ending in _NAME_ENDINGS if content.find(f"{ending}\0".encode()) >= 0)
             if endings:
-                self._depend_on(name for name in self.varying if name.endswith(endings))
+                self._depend_on([name for name in self.varying if name.endswith(endings)], f"loads {file}")
 
     def _on_symbol(self, _: object, name: object) -> None:
         if name in _STARTS_A_DRIVER:
             self._give_up(f"calls {name}")
         if name in ("getenv", "secure_getenv"):
-            self._depend_on(self.varying)
+            self._depend_on(self.varying, f"calls {name}")
 
     def _on_exec(self, code: CodeType) -> None:
         file = getattr(code, "co_filename", "")
