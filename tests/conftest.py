@@ -29,9 +29,9 @@ def pytest_ignore_collect(collection_path, config):
     A file that is named on the command line is always imported.
     """
     chosen = config.option.markexpr
-    if chosen in ("quick", "slurm", "gpu", "libraries"):
-        return None if has_mark(collection_path, chosen) else True
-    return (collection_path.is_file() and has_mark(collection_path, "libraries")) or None
+    if chosen != "libraries" and collection_path.is_file() and has_mark(collection_path, "libraries"):
+        return True
+    return (chosen in ("quick", "slurm", "gpu", "libraries") and not has_mark(collection_path, chosen)) or None
 
 
 def has_mark(path, name):
