@@ -6,7 +6,8 @@ import argparse
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NoReturn
 
 from monarch_hpc.cli import starting
 from monarch_hpc.errors import UsageError
@@ -50,8 +51,6 @@ _OURS = {
 _FLAGS = {**_THEIRS, **dict.fromkeys(_NEEDLESS, ("VALUE", argparse.SUPPRESS)), **_OURS}
 _LETTERS = {"module": "-m", "redirects": "-r", "tee": "-t"}
 _WITHOUT_VARIABLE = ("logs-specs", "numa-binding", *_OURS)
-_LAUNCH_VALUES = ("-s", "--scheduler", "-cfg", "--cfg", "--scheduler_args", "--sbatch", "--name", "--server")
-_LAUNCH_SWITCHES = ("--batch", "--wait", "--dryrun", "--dry-run", "--help")
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,60 +66,82 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(mesh=[])
 
 
-def _spelling(flag: str) -> str:
+def _refuse(why: str) -> NoReturn:
+    print(f"monarch torchrun: {why}", file=sys.stderr)
+    sys.exit(2)
+
+
+def _spelling(flag: str, known: Collection[str]) -> str:
     """Return the flag that this one means. It may have underscores, or be the beginning of only one of torchrun's."""
-    name = flag.removeprefix("--").lower().replace("_", "-")
-    if name in _FLAGS:
-        return f"--{name}"
-    begun = [known for known in (*_THEIRS, *_NEEDLESS) if known.startswith(name)]
-    return f"--{begun[0]}" if len(begun) == 1 and flag not in (*_LAUNCH_VALUES, *_LAUNCH_SWITCHES) else flag
+    if (plain := flag if flag in known else flag.replace("_", "-")) in known:
+        return plain
+    begun = [f"--{name}" for name in (*_THEIRS, *_NEEDLESS) if f"--{name}".startswith(plain)]
+    if len(begun) == 1:
+        return begun[0]
+    import difflib
+
+    near = begun[:4] or difflib.get_close_matches(plain, known, 1, 0.7)
+    advice = f"Write {' or '.join(near)}." if near else "The script's own flags go after its name."
+    _refuse(f"there is no flag {flag}. {advice} See `monarch torchrun --help`.")
 
 
 def respelled(words: Sequence[str]) -> list[str]:
     """Return the flags in argparse's spelling, then `--`, and then the script's own words, of which none is a flag."""
-    flags, rest = [], list(words)
-    letters = {letter: f"--{name}" for name, letter in _LETTERS.items()}
+    arguments(parser := argparse.ArgumentParser())
+    known, flags, rest = parser._option_string_actions, [], list(words)
     while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
         flag, equals, value = word.partition("=")
-        flag = _spelling(flag) if flag.startswith("--") else letters.get(flag, flag)
-        takes_value = flag in _LAUNCH_VALUES or _FLAGS.get(flag[2:], [""])[0]
-        if takes_value and not equals and rest and not re.match("--?[a-z]", rest[0]):
-            equals, value = "=", rest.pop(0)
+        if not re.fullmatch("-[rt][0-9].*|-s(slurm|local.*)", flag):  # Those hold their value.
+            action = known[_spelling(flag, known)]
+            flag = action.option_strings[-1]
+            if action.nargs != 0 and not equals and rest and not re.match("--?[a-z]", rest[0]):
+                equals, value = "=", rest.pop(0)
         flags.append(flag + equals + value)
     return [*flags, "--", *rest[:1], *rest[1 + (rest[1:2] == ["--"]) :]]
 
 
-def _given(args: argparse.Namespace) -> dict[str, str]:
-    """Return the flags that the command line or their `PET_` variables give."""
+def _variable(name: str) -> str:
+    return f"PET_{name.upper().replace('-', '_')}"
+
+
+def _inherited() -> dict[str, str]:
+    """Return the flags that `PET_` variables give."""
     found = {}
     for name, (takes_value, _) in _FLAGS.items():
-        attribute = name.replace("-", "_")
-        variable = "" if name in _WITHOUT_VARIABLE else os.environ.get(f"PET_{attribute.upper()}", "").strip()
-        if (value := getattr(args, attribute)) is not None:
-            found[name] = value
-        elif variable and not takes_value and not variable.isdecimal():
-            raise UsageError(f"PET_{attribute.upper()} is {variable!r}. Write 1 or 0.")
-        elif variable and (takes_value or int(variable)):
-            found[name] = variable if takes_value else ""
+        value = "" if name in _WITHOUT_VARIABLE else os.environ.get(_variable(name), "").strip()
+        if value and not takes_value and not value.isdecimal():
+            _refuse(f"{_variable(name)} is {value!r}. Write 1 or 0.")
+        if value and (takes_value or int(value)):
+            found[name] = value if takes_value else ""
     return found
+
+
+def _open_standard_streams() -> None:
+    """Or the next file to be opened would take a closed one's number, and get the ranks' output."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+        setattr(sys, ("stdin", "stdout", "stderr")[fd], open(fd, "w" if fd else "r", closefd=False))  # noqa: SIM115
+    os.close(fd)
 
 
 def torchrun(args: argparse.Namespace) -> int:
     """Run a script that was written for torchrun, and start it again when ranks or nodes fail."""
     from monarch_hpc.torchrun import options
 
+    _open_standard_streams()
     command = args.command[args.command[:1] == ["--"] :]
+    typed = {name: value for name in _FLAGS if (value := getattr(args, name.replace("-", "_"))) is not None}
+    flags = _inherited() | typed
     try:
-        flags = _given(args)
         run = options.parse(flags, command)
+        args.spares = str(run.spares)
+        spec = starting.job_spec(args, os.path.basename(command[0]) or "torchrun")
+        starting.check_launch(args, spec)
     except UsageError as error:
-        print(f"monarch torchrun: {error}", file=sys.stderr)
-        return 2
+        sources = [name for name in flags if name not in typed and f"--{name}" in str(error)]
+        _refuse(str(error) + "".join(f" {_variable(name)} has set --{name}." for name in sources))
     from monarch_hpc.torchrun import checks, placement
 
-    args.spares = str(run.spares)
-    spec = starting.job_spec(args, os.path.basename(command[0]) or "torchrun")
-    starting.check_launch(args, spec)
     if (needless := [f"--{name}" for name in _NEEDLESS if name in flags]) and placement.is_first():
         print(
             f"monarch: the nodes find each other by themselves, so these have no effect: {', '.join(needless)}.",

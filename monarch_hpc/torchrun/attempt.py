@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import itertools
 import math
-import os
 import signal
 import time
 from collections.abc import Awaitable, Coroutine
@@ -81,7 +80,7 @@ class Attempt:
             if not watching.cancel():
                 watching.result()
             if self._running and self.failures and not self.lost and causes.is_secondary(self.cause):
-                self.hang = "".join(await self._stacks("Other ranks were still running."))
+                await self._look_for_cause()
         finally:
             await self._stop()
 
@@ -141,7 +140,8 @@ class Attempt:
     async def _stop(self) -> None:
         self._is_stopping, asked = True, self._endings.stop_signal
         raising = self.cause.rank if self.failures and self.cause.traceback and not (self.lost or asked) else None
-        order = asked or signal.SIGTERM, self._options.shutdown_timeout, raising, bool(self.lost or self.hang)
+        number = signal.SIGTERM if asked in (0, signal.SIGPIPE) else asked  # Python ignores SIGPIPE.
+        order = number, self._options.shutdown_timeout, raising, bool(self.lost or self.hang)
 
         async def stop(node: Node) -> None:
             try:
@@ -164,8 +164,16 @@ class Attempt:
         nodes = dict.fromkeys(self._running.values())
         return list(filter(None, await asyncio.gather(*(self._guarded(node.ask("sample", insist)) for node in nodes))))
 
+    async def _look_for_cause(self) -> None:
+        """The culprit has not exited. It may be in a long `finally`, or be stuck."""
+        running = [rank for node in await self._sample(insist=True) for rank in node.ranks]
+        known = {event.rank for event in self.failures}
+        self.failures += [rank.failure for rank in running if rank.failure and rank.rank not in known]
+        if causes.is_secondary(self.cause) and not self.finished and any(rank.rank not in known for rank in running):
+            self.hang = "".join(await self._stacks("Other ranks were still running."))
+
     async def _stacks(self, opening: str) -> tuple[str, str]:
-        odd, text = hangs.describe(await self._sample(insist=True), os.path.basename(self._options.program.script))
+        odd, text = hangs.describe(await self._sample(insist=True), self._options.program.script, self.finished)
         return opening + odd, f"\n{text}"
 
     async def _watch(self) -> None:

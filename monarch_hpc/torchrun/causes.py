@@ -40,9 +40,7 @@ def _indented(text: str) -> str:
 
 
 def _summary(event: RankEvent) -> str:
-    """Return the exception's own line, or else what has become of the rank."""
-    own = re.split(r"(?m)^ +.*\n", event.traceback)[-1].partition("\n")[0]
-    return f"raised {textwrap.shorten(own, 300)}" if own else event.what
+    return f"raised {own[:300]}" if (own := event.exception) else event.what
 
 
 def report(failures: Sequence[RankEvent], finished: Sequence[int]) -> str:
@@ -56,12 +54,11 @@ def report(failures: Sequence[RankEvent], finished: Sequence[int]) -> str:
     if is_secondary(cause) and finished:
         lines[:0] = [f"{format_ranks(finished)} exited with status 0 while other ranks were still communicating."]
         lines[1] = f"So {lines[1]}"
-    said = [line for line in cause.last_lines if re.sub(r"^\[rank\d+\]: ?", "", line).strip() not in cause.traceback]
     if cause.traceback:
         lines.append(_indented(cause.traceback))
-    if said:
-        lines += ["Its last output:", _indented("\n".join(said))]
-    if cause.log and (said or cause.traceback):
+    if cause.last_lines:
+        lines += ["Its last output:", _indented("\n".join(cause.last_lines))]
+    if cause.log and (cause.last_lines or cause.traceback):
         lines.append(f"All its output is in {cause.log}.")
     others: dict[str, set[int]] = {}
     for event in [event for event in failures if event.rank != cause.rank]:
@@ -75,6 +72,6 @@ def pass_up(cause: RankEvent) -> None:
     """Copy the cause's error file to this process's own, where a scheduler such as TorchX's looks for it."""
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-            content = json.loads(cause.error_file or "null") or {"message": {"message": cause.what, "extraInfo": {}}}
+            content = json.loads(cause.error_file or cause.record())
             content["message"]["errorCode"] = cause.status
             Path(path).write_text(json.dumps(content))

@@ -82,7 +82,8 @@ def check_program(program: RankProgram, spec: JobSpec) -> str:
         file, folder = f"{name}/__main__.py", os.path.abspath(name)
     elif os.path.isfile(name) and (name.endswith(".pyc") or zipfile.is_zipfile(name)):
         return here
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The ranks show them.
-        _check_with_imports(file, package, [folder, *sys.path[1:]], set())
+    if "PYTHON_EXEC" not in os.environ or not os.path.isfile(file):  # Another Python may know a newer syntax.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The ranks show them.
+            _check_with_imports(file, package, [folder, *sys.path[1:]], set())
     return here if program.is_module and not file.startswith(f"{folder}/") else file

@@ -106,8 +106,9 @@ def _texts(text: str) -> tuple[str, ...]:
 
 
 def _signal(text: str) -> signal.Signals:
-    known = {name: one for one in signal.Signals for name in (one.name, one.name[3:], str(int(one)))}
-    if (found := known.get(text.upper())) in (None, signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD) or not found:
+    catchable = set(signal.Signals) - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}
+    known = {name: one for one in catchable for name in (one.name, one.name[3:], str(int(one)))}
+    if not (found := known.get(text.upper())):
         hint = " Give the time as -cfg notice=90s." if "@" in text else ""
         raise UsageError(f"{text!r} is no signal that a script can handle, such as USR1 or TERM.{hint}")
     return found

@@ -29,9 +29,7 @@ def supervise(launcher: Launcher, hosts: Sequence[HostMesh], least: int, most: i
     run_id = options.run_id or (server and server.job_id) or os.environ.get("SLURM_JOB_ID") or os.urandom(16).hex()
     launcher = replace(launcher, options=replace(options, run_id=run_id))
     may_restart = bool(options.max_restarts) or len(hosts) > least
-    setup = RunSetup(
-        launcher, console.terminals(), str(server.logs) if server else "", os.urandom(4).hex(), may_restart
-    )
+    setup = RunSetup(launcher, console.facts(), str(server.logs) if server else "", os.urandom(4).hex(), may_restart)
 
     async def main() -> int:
         return await _RunSupervisor(setup, NodeSet(hosts, least, most, setup), server).run()
@@ -42,7 +40,9 @@ def supervise(launcher: Launcher, hosts: Sequence[HostMesh], least: int, most: i
 class _RunSupervisor:
     def __init__(self, setup: RunSetup, nodes: NodeSet, server: Server | None) -> None:
         self._options, self._nodes, self._server = setup.launcher.options, nodes, server
-        self._console = console.RankConsole(lambda: self._endings.stop(signal.SIGPIPE))
+        self._console = console.RankConsole(
+            lambda: self._endings.stop(signal.SIGPIPE), lambda: self._endings.stop_signal
+        )
         self._ledger = Ledger(self._options, server)
         self._endings = Endings(self._options, server, self._ledger, self._console.say)
 

@@ -50,7 +50,7 @@ class JobStats:
 
     def procs(self) -> list[InspectedProc]:
         """Return the procs by mesh and rank, and then the controllers."""
-        seen = [(proc, host) for host in self.hosts for proc in host.procs]
+        seen = [(one, host) for host in self.hosts for proc in host.procs for one in proc.inside.stands_for or [proc]]
         groups: dict[str, dict[str, int]] = {}
         found = []
         for proc, host in sorted(seen, key=lambda one: (one[0].name.partition(".")[0], one[1].hostname, one[0].pid)):

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import traceback
+from concurrent.futures import Future
 from types import FrameType
 from typing import Any
 
@@ -18,8 +19,17 @@ from monarch_hpc.runtime.protocol.stats import ActorLoad, Frame, Inside, Thread,
 
 
 def answer(messenger: Messenger, registry: ActorRegistry, log: activity.SpanLog, request: wire.InspectRequest) -> None:
-    inside = wire.encode(_inspect(registry, log, request.what))
-    messenger.post(messenger.daemon, wire.InspectReply(request.port, messenger.name, inside))
+    inside = _inspect(registry, log, request.what)
+
+    def reply(others: Future[list[stats.ProcStats]] | None = None) -> None:
+        if others and not (others.cancelled() or others.exception()):
+            inside.stands_for = others.result()
+        messenger.post(messenger.daemon, wire.InspectReply(request.port, messenger.name, wire.encode(inside)))
+
+    for cell in registry.actors() if request.what == stats.STACKS else ():
+        if ask := getattr(type(actor := getattr(cell.runner, "actor", None)), "__stacks__", None):
+            return ask(actor).add_done_callback(reply)
+    reply()
 
 
 def _inspect(registry: ActorRegistry, log: activity.SpanLog, what: str) -> Inside:

@@ -37,6 +37,7 @@ class Inside(msgspec.Struct):
     gpu_bytes: int | None = None
     thread_names: list[str] = msgspec.field(default_factory=list, name="lanes")
     spans: bytes = b""  # An encoded list of `Span`, which the daemon need not open.
+    stands_for: list[ProcStats] = []  # The processes whose stacks are shown in place of its own.
 
 
 class ProcStats(msgspec.Struct):

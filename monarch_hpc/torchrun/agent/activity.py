@@ -7,41 +7,57 @@ import re
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 _BUSY_SHARE = 0.1  # Of a core. Polling takes less.
-_BUSY_BYTES = 1 << 14  # And reads less between two samples.
+_MAIN_THREAD_READS = 1 << 14  # And reads less between two samples.
+_READ_RATE, _WRITE_RATE = 1e6, 1e5  # In bytes a second. Threads that monitor the system, or log, move less.
 
 
-def _bytes_moved(path: str) -> tuple[int, int]:
+class _Usage(NamedTuple):
+    read: int = 0
+    written: int = 0
+    seconds: float = 0
+
+
+def _usage(folder: str, seconds: float = 0) -> _Usage:
+    """Only `read_bytes` shows the reading of a mapped file."""
     with contextlib.suppress(OSError, ValueError):
-        read, written = re.findall(r"(?m)^[rw]char: ([0-9]+)", Path(path).read_text())
-        return int(read), int(written)
-    return 0, 0
+        read, written, fetched = re.findall(r"(?m)^(?:[rw]char|read_bytes): ([0-9]+)", Path(folder, "io").read_text())
+        return _Usage(int(read) + int(fetched), int(written), seconds)
+    return _Usage(seconds=seconds)
 
 
 class ActivityMeter:
+    """Each method compares with its own last call."""
+
     def __init__(self) -> None:
-        self._time = time.monotonic()
-        self._processes: dict[int, tuple[float, int, int]] = {}
-        self._main_threads: dict[int, tuple[int, int]] = {}
+        self._time, self._printed = time.monotonic(), 0
+        self._processes: dict[int, _Usage] = {}
+        self._main_threads: dict[int, _Usage] = {}
 
     def has_written(self, pid: int) -> bool:
-        """Say whether a process's main thread has written anything since the last call, or has read much."""
-        before, now = self._main_threads.get(pid, (0, 0)), _bytes_moved(f"/proc/{pid}/task/{pid}/io")
+        """Say whether a process's main thread has written anything, or has read much."""
+        before, now = self._main_threads.get(pid, _Usage()), _usage(f"/proc/{pid}/task/{pid}")
         self._main_threads[pid] = now
-        return now[0] > before[0] + _BUSY_BYTES or now[1] > before[1]
+        return now.read > before.read + _MAIN_THREAD_READS or now.written > before.written
 
-    def is_busy(self, processes: Iterable[psutil.Process], spinning: set[int]) -> bool:
-        """Say whether any has computed, or moved many bytes, since the last call. Those that spin never compute."""
+    def measure(self, processes: Iterable[psutil.Process], printed: int) -> tuple[set[int], bool]:
+        """Return those that have computed, and whether together they have moved much data.
+
+        Args:
+            printed: All their output so far, in bytes. It is no data.
+        """
         before, began, self._processes, self._time = self._processes, self._time, {}, time.monotonic()
+        span, computing, read, written = self._time - began, set(), 0, self._printed - printed
+        self._printed = printed
         for process in processes:
             with contextlib.suppress(psutil.Error):
-                seconds = 0 if process.pid in spinning else sum(process.cpu_times()[:4])
-                self._processes[process.pid] = seconds, *_bytes_moved(f"/proc/{process.pid}/io")
-        for pid, (seconds, *moved) in self._processes.items():
-            old_seconds, *old_moved = before.get(pid, (0, 0, 0))
-            if seconds - old_seconds > _BUSY_SHARE * (self._time - began) or sum(moved) > sum(old_moved) + _BUSY_BYTES:
-                return True
-        return False
+                now = self._processes[process.pid] = _usage(f"/proc/{process.pid}", sum(process.cpu_times()[:4]))
+                old = before.get(process.pid, _Usage())
+                read, written = read + now.read - old.read, written + now.written - old.written
+                if now.seconds - old.seconds > _BUSY_SHARE * span:
+                    computing.add(process.pid)
+        return computing, read > _READ_RATE * span or written > _WRITE_RATE * span

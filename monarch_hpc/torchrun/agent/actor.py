@@ -9,13 +9,17 @@ import pickle
 import re
 import signal
 import socket
+import tempfile
 import time
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from monarch_hpc.actor import Actor, ProcMesh, concurrent_endpoint
+from monarch_hpc.errors import UsageError
 from monarch_hpc.extension import process, system
+from monarch_hpc.extension.inspection import ProcStats
 from monarch_hpc.spmd import hosting
 from monarch_hpc.spmd.variables import HostRanks
 from monarch_hpc.torchrun.agent import children, environment
@@ -36,6 +40,7 @@ from monarch_hpc.torchrun.messages import (
 from monarch_hpc.torchrun.options import Streams
 
 _SAME_SIGNAL = 5  # The seconds within which a signal that this proc has got is the one that is passed on to it.
+_STACKS_PATIENCE = 0.3
 
 
 class NodeFacts(NamedTuple):
@@ -56,11 +61,22 @@ def _own_launcher(first: Launcher) -> Launcher:
 class RankAgent(Actor):
     _attempt: NodeAttempt
 
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+
+    def __stacks__(self) -> Future[list[ProcStats]]:
+        async def of_ranks() -> list[ProcStats]:
+            living = [rank for rank in self._attempt.ranks if not rank.exited.is_set()]
+            samples = await asyncio.gather(*(rank.sample(patience=_STACKS_PATIENCE) for rank in living))
+            return [sample.as_proc(self._setup.launcher.options.program.script) for sample in samples]
+
+        return asyncio.run_coroutine_threadsafe(of_ranks(), self._loop)
+
     @concurrent_endpoint
     async def prepare(self, setup: RunSetup, host: int, hosts: int) -> NodeFacts:
         """Check this node, and begin on the imports. `host` is its likely place, for a spare too."""
         self._setup = setup = setup._replace(launcher=_own_launcher(setup.launcher))
-        launcher, options, loop = setup.launcher, setup.launcher.options, asyncio.get_running_loop()
+        launcher, options, loop = setup.launcher, setup.launcher.options, self._loop
         if os.path.isdir(launcher.cwd):
             os.chdir(launcher.cwd)
         self._environment = node = environment.NodeEnvironment(launcher)
@@ -91,8 +107,16 @@ class RankAgent(Actor):
         wants_files = options.log_dir or (options.redirects, options.tee) != (Streams(), Streams())
         if not wants_files or options.log_dir == os.devnull:
             return ""
+        parent = options.log_dir or self._setup.logs or tempfile.gettempdir()
+        try:
+            os.makedirs(parent, exist_ok=True)
+            tempfile.TemporaryFile(dir=parent).close()
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write logs in {parent} on {socket.gethostname()}: {error.strerror}. Give another --log-dir."
+            ) from None
         name = re.sub(r"[^\w.-]", "_", options.run_id)[:100]
-        return os.path.join(options.log_dir or self._setup.logs or self._private, f"{name}_{os.urandom(4).hex()}")
+        return os.path.join(parent, f"{name}_{os.urandom(4).hex()}")
 
     @concurrent_endpoint
     async def ping(self) -> None:

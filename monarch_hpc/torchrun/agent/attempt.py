@@ -73,7 +73,8 @@ class NodeAttempt:
         if parent and self._late:
             parent = await self._late.best_of(parent, env)
         if error_file := env["TORCHELASTIC_ERROR_FILE"]:
-            await asyncio.to_thread(os.makedirs, os.path.dirname(error_file), exist_ok=True)
+            with contextlib.suppress(OSError):  # A full disk must not keep the rank from starting.
+                await asyncio.to_thread(os.makedirs, os.path.dirname(error_file), exist_ok=True)
         rank.start(parent, self.output.order.rendezvous.port)
 
     async def _tick(self) -> None:
@@ -100,16 +101,24 @@ class NodeAttempt:
     async def sample(self, insist: bool) -> NodeSample:
         living = [rank for rank in self.ranks if not rank.exited.is_set()]
         samples = await asyncio.gather(*(rank.sample(insist) for rank in living))
+        loaders = set() if self._starting.done() else self._preloaders.pids()
+        processes = children.descendants(hosting.gate_pids()) if loaders else self._processes()
+        computing, has_moved_data = self._meter.measure(processes, self.output.printed)
+        computing -= {rank.pid for rank in living if rank.is_spinning}
+        has_moved_data |= sum(map(self._meter.has_written, loaders)) > 0
         for sample in samples:
-            sample.has_written = self._meter.has_written(sample.pid)
-        processes = self._processes() if self._starting.done() else children.descendants(hosting.gate_pids())
-        is_busy = self._meter.is_busy(processes, {rank.pid for rank in living if rank.is_spinning})
-        return NodeSample(socket.gethostname(), samples, is_busy)
+            sample.has_written, sample.has_computed = self._meter.has_written(sample.pid), sample.pid in computing
+            sample.is_paused |= self.output.waits_for_reader
+        return NodeSample(socket.gethostname(), samples, bool(computing), has_moved_data)
 
     def on_timer(self, pid: int, name: str, number: int) -> None:
-        for rank in self.ranks:
-            if rank.pid == pid and number > 0:
-                rank.condemn(f"has passed the deadline of its timer {name!r}", number)
+        """As with torchrun, the process that has set the timer gets the signal, and may handle it."""
+        rank = next((rank for rank in self.ranks if rank.pid == pid), None)
+        if rank and not children.catches(pid, number):
+            rank.condemn(f"has passed the deadline of its timer {name!r}", number)
+        elif pid in {process.pid for process in self._processes()}:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
 
     def start_no_more(self) -> None:
         self._starting.cancel()

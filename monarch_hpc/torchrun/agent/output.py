@@ -18,8 +18,11 @@ from monarch_hpc.torchrun.messages import AttemptOrder, OutputChunk, RunSetup
 
 _BACKLOG = 1 << 20  # With more on its way to the console or to the disk, `print` waits.
 _LONGEST_LINE = 1 << 22
-_TAIL_BYTES, _TAIL_LINES = 8192, 10
-_HOLD_FOR_TERMINAL, _HOLD = 0.25, 10  # How long an unfinished line waits for its end.
+_TAIL_BYTES, _TAIL_LINES = 1 << 15, 10
+# How long an unfinished line waits for its end. It may be a prompt or a progress bar, or else the echo of a key.
+_HOLD, _HOLD_IF_WATCHED, _HOLD_IF_BEGUN = 10, 0.25, 0.02
+_LONGEST_QUOTE = 1000
+_DECORATION = re.compile(r"^\[rank\d+\]:|\x1b\[[0-9;]*m")  # What torch and Python add to a traceback as they print it.
 _DISK_PATIENCE = 10
 _NAMES = {1: "stdout", 2: "stderr"}
 
@@ -36,7 +39,8 @@ class AttemptOutput:
         self._chunks: list[OutputChunk] = []
         self._has_news, self._is_over = asyncio.Event(), False
         self._unsent = self._unwritten = 0
-        self._is_paused = False
+        self.is_paused = False
+        self.printed = 0  # The bytes of all ranks so far.
         self._disk = ThreadPoolExecutor(1)
         self._files: dict[str, BinaryIO | None] = {}  # None for those that cannot be written.
 
@@ -45,6 +49,12 @@ class AttemptOutput:
             return ""
         folder = self.folder or os.path.join(self._private, f"attempt_{self.order.number}")
         return os.path.join(folder, str(local_rank), "error.json")
+
+    def file(self, local_rank: int, stream: int) -> str:
+        """Return where `--redirects` or `--tee` sends a stream, if either does."""
+        options = self.setup.launcher.options
+        is_filed = self.folder and (options.tee.has(local_rank, stream) or options.redirects.has(local_rank, stream))
+        return os.path.join(self.folder, str(local_rank), f"{_NAMES[stream]}.log") if is_filed else ""
 
     def send(self, chunk: OutputChunk) -> None:
         self._chunks.append(chunk)
@@ -61,11 +71,15 @@ class AttemptOutput:
         self._pace()
         return chunks
 
+    @property
+    def waits_for_reader(self) -> bool:
+        return self._unsent > _BACKLOG
+
     def _pace(self) -> None:
-        if self._is_paused != (max(self._unsent, self._unwritten) > _BACKLOG):
-            self._is_paused = not self._is_paused
+        if self.is_paused != (self.waits_for_reader or self._unwritten > _BACKLOG):
+            self.is_paused = not self.is_paused
             for pipe in self.pipes:
-                pipe.pause() if self._is_paused else pipe.resume()
+                pipe.pause() if self.is_paused else pipe.resume()
 
     def write(self, path: str, data: bytes) -> None:
         self._unwritten += len(data)
@@ -111,9 +125,14 @@ class RankOutput:
         rank, role = output.order.ranks.first + local_rank, output.setup.launcher.options.role
         self.log = output.logs and os.path.join(output.logs, f"{rank}.log")
         prefix = string.Template(template or "[${role_name}${local_rank}]:")
-        self._prefix = os.fsencode(prefix.safe_substitute(role_name=role, rank=rank, local_rank=local_rank))
-        self.streams = [_RankStream(output, local_rank, stream, self._prefix, self._keep) for stream in _NAMES]
-        self.ends = [stream.pipe.end for stream in self.streams]
+        text = os.fsencode(prefix.safe_substitute(role_name=role, rank=rank, local_rank=local_rank))
+        stream = partial(_RankStream, output, local_rank, prefix=text, keep=self._keep)
+        if output.setup.console.is_merged and not any(output.file(local_rank, number) for number in _NAMES):
+            self.streams = [one := stream(1), one]  # Only one pipe keeps the order between the two.
+            self.ends = [one.pipe.end, os.dup(one.pipe.end)]
+        else:
+            self.streams = list(map(stream, _NAMES))
+            self.ends = [one.pipe.end for one in self.streams]
 
     def _keep(self, data: bytes) -> None:
         self._tail = (self._tail + data)[-_TAIL_BYTES:]
@@ -124,12 +143,17 @@ class RankOutput:
         while self.ends:
             os.close(self.ends.pop())
 
-    def last_lines(self) -> list[str]:
-        """Return the end of its output, and after it all of a crash's stack."""
+    def last_lines(self, traceback: str) -> list[str]:
+        """Return the end of its output but for this traceback, and after it all of a crash's stack."""
         for stream in self.streams:
             stream.pipe.drain()
+        known = {"", *map(str.strip, traceback.splitlines())}
         lines = [line.rstrip("\r").rpartition("\r")[2] for line in self._tail.decode(errors="replace").split("\n")]
-        lines = [line for line in lines if line.strip()]
+        lines = [
+            line[:_LONGEST_QUOTE]
+            for line in lines
+            if _DECORATION.sub("", line).strip() not in known and not line.startswith("Extension modules: ")
+        ]
         crashes = [index for index, line in enumerate(lines) if line.startswith("Fatal Python error")]
         return lines[max((crashes[-1] if crashes else len(lines)) - _TAIL_LINES, 0) :]
 
@@ -144,40 +168,49 @@ class _RankStream:
         self, output: AttemptOutput, local_rank: int, stream: int, prefix: bytes, keep: Callable[[bytes], None]
     ) -> None:
         options, self._output, self._keep = output.setup.launcher.options, output, keep
-        is_teed = bool(output.folder) and options.tee.has(local_rank, stream)
-        is_filed = is_teed or (bool(output.folder) and options.redirects.has(local_rank, stream))
+        self._file = output.file(local_rank, stream)
+        is_teed = bool(self._file) and options.tee.has(local_rank, stream)
         is_filtered = bool(options.local_ranks_filter) and local_rank not in options.local_ranks_filter
-        self._is_shown = (is_teed or not is_filed) and not is_filtered
+        self._is_shown = (is_teed or not self._file) and not is_filtered
         self._prefix = prefix if is_teed else b""
-        self._file = os.path.join(output.folder, str(local_rank), f"{_NAMES[stream]}.log") if is_filed else ""
         self._filters = [os.fsencode(text) for text in options.duplicate_filters[stream - 1] if is_teed]
         self._filtered = os.path.join(output.folder, f"filtered_{_NAMES[stream]}.log")
         self._chunk = partial(OutputChunk, output.order.ranks.first + local_rank, stream)
-        size = output.setup.terminals[stream - 1] if self._is_shown and not is_filed else None
-        self._hold = _HOLD_FOR_TERMINAL if output.setup.terminals[stream - 1] else _HOLD
+        size = output.setup.console.sizes[stream - 1]
+        self._is_watched = bool(size) or output.setup.console.is_attended
         self._held, self._is_at_start, self._redraws = bytearray(), True, Redraws()
         self._timer: asyncio.TimerHandle | None = None
-        self.pipe = OutputPipe(self.feed, size)
+        self.pipe = OutputPipe(self.feed, size if self._is_shown and not self._file else None)
         output.pipes.append(self.pipe)
         if self._file:
             output.write(self._file, b"")
+        if self._filters and self._is_shown:
+            output.write(self._filtered, b"")
 
     def feed(self, data: bytes) -> None:
+        self._output.printed += len(data)
         self._keep(self._redraws.feed(data))
         if self._file:
             self._output.write(self._file, data)
         if self._is_shown:
-            end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+            end = data.rfind(b"\n") + 1
             self._held += data[:end]
             if end or len(self._held) > _LONGEST_LINE:
                 self._release()
             self._held += data[end:]
             if self._held and not self._timer:
-                self._timer = asyncio.get_running_loop().call_later(self._hold, self._on_timer)
+                self._wait_for_end()
+
+    def _wait_for_end(self) -> None:
+        is_urgent = self._is_watched or b"\r" in self._held
+        hold = _HOLD if not is_urgent else _HOLD_IF_WATCHED if self._is_at_start else _HOLD_IF_BEGUN
+        self._timer = asyncio.get_running_loop().call_later(hold, self._on_timer)
 
     def _on_timer(self) -> None:
+        if self._output.is_paused:  # The rest of the line may be in the pipe.
+            return self._wait_for_end()
         timer = self._timer
-        self.pipe.drain()  # The rest of the line may be waiting behind a slow console.
+        self.pipe.drain()
         if self._timer is timer:
             self._release()
 
@@ -192,8 +225,9 @@ class _RankStream:
                 line for line in lines if any(text in line.removeprefix(self._prefix) for text in self._filters)
             ]:
                 self._output.write(self._filtered, b"".join(found))
-            data, self._is_at_start = b"".join(lines), data.endswith(b"\n")
+            data = b"".join(lines)
         if data:
+            self._is_at_start = data.endswith(b"\n")
             self._output.send(self._chunk(data))
 
     def close(self) -> None:

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 import os
 import signal
 import socket
-import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from monarch_hpc import config
 from monarch_hpc.extension import system
-from monarch_hpc.extension.inspection import Thread, parse_dump
+from monarch_hpc.extension.inspection import Thread, parse_dump, printable
 from monarch_hpc.torchrun.agent import children
 from monarch_hpc.torchrun.agent.children import AgentLink, Children, RankCommand
 from monarch_hpc.torchrun.agent.late_import import LateImports
@@ -100,19 +99,17 @@ class RankProcess:
     def _event(self, what: str, status: int, has_exited: bool = True, is_ours: bool = False) -> RankEvent:
         event = RankEvent(self.rank, self.local_rank, socket.gethostname(), self.pid, what, status, has_exited, is_ours)
         if status:
-            event.traceback, event.last_lines, event.log = self._traceback, self.output.last_lines(), self.output.log
-            event.error_file = self._error_file() if has_exited else ""
+            event.traceback, event.log = self._traceback, self.output.log
+            event.last_lines = self.output.last_lines(self._traceback)
+            event.error_file = self._error_file(event) if has_exited else ""
         return event
 
-    def _error_file(self) -> str:
+    def _error_file(self, event: RankEvent) -> str:
         """Return what torch's `@record` has written. Without that decorator, write it here."""
         with contextlib.suppress(OSError):
             path = Path(self.command.env["TORCHELASTIC_ERROR_FILE"])
             if self._traceback and not path.exists():
-                details = {"py_callstack": self._traceback, "timestamp": str(int(time.time()))}
-                path.write_text(
-                    json.dumps({"message": {"message": self._traceback.splitlines()[-1], "extraInfo": details}})
-                )
+                path.write_text(event.record())
             return path.read_text(errors="replace")
         return ""
 
@@ -164,30 +161,37 @@ class RankProcess:
             self.condemn(f"was frozen by SIGSTOP for over {limit:g} s, and killed")
 
     def _on_answer(self, message: Message) -> None:
-        self._sample.threads = [Thread(name, list(map(tuple, frames))) for name, frames in message["threads"]]
+        self._sample.threads = [
+            Thread(printable(name), [(printable(file), line, function) for file, line, function in frames])
+            for name, frames in message["threads"]
+        ]
         self._sample.collectives = {name: count for name, _, count in message["groups"]}
         self.is_spinning = any("ccl" in backend for _, backend, _ in message["groups"])
+        self._sample.failure = None
+        if (handled := message["handles"]) and not message["groups"]:
+            self._sample.failure = replace(self._event("raised an exception", 1, has_exited=False), traceback=handled)
         if message["answer"] == self._asked:
             self._answered.set()
 
-    async def sample(self, insist: bool = False) -> RankSample:
+    async def sample(self, insist: bool = False, patience: float = _PATIENCE) -> RankSample:
         """Ask where it is. One that does not answer counts as being where it was, unless the caller insists."""
-        sample = self._sample
-        sample.pid, sample.trouble = self.pid, ""
+        trouble = ""
         if not (self._probe and self._link.is_open):
-            sample.trouble = "it has no Python that answers" if self.pid else "its libraries are loading"
+            trouble = "it has no Python that answers" if self.pid else "its libraries are loading"
         elif not self._asked or self._answered.is_set():
             self._asked += 1
             self._answered.clear()
-            self._link.send(ask=self._asked)
-        if not sample.trouble:
+            self._link.send(ask=self._asked, in_full=insist)
+        if not trouble:
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._answered.wait(), _PATIENCE)
-        state = children.status_field(self.pid, "State")
-        if not (sample.trouble or self._answered.is_set()):
-            sample.trouble = "stopped, and last seen here" if state in ("T", "t") else "holds the GIL"
-            if insist and state not in ("T", "t"):
-                sample.threads = await self._dump() or sample.threads
+                await asyncio.wait_for(self._answered.wait(), patience)
+        sample, state = replace(self._sample, pid=self.pid, trouble=trouble), children.status_field(self.pid, "State")
+        if not (trouble or self._answered.is_set()):
+            is_stopped = state in ("T", "t")
+            threads = await self._dump() if insist and not is_stopped else []
+            is_old = bool(sample.threads) and not threads
+            sample.trouble = ("stopped" if is_stopped else "holds the GIL") + ", and was last seen here" * is_old
+            sample.threads = threads or sample.threads
         in_pdb = any(system.frames.is_reported_bdb(frame[0]) for thread in sample.threads for frame in thread.frames)
         sample.is_paused = state == "t" or in_pdb
         return sample

@@ -28,7 +28,7 @@ class FileTimers:
             key = request["pid"], request["scope_id"]
             if old := self._timers.pop(key, None):
                 old.cancel()
-            if request["expiration_time"] >= 0:
+            if request["expiration_time"] >= 0 and request["signal"] > 0:
                 left, loop = request["expiration_time"] - time.time(), asyncio.get_running_loop()
                 self._timers[key] = loop.call_later(left, self._on_expiry, *key, request["signal"])
 

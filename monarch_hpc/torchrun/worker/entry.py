@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -41,6 +42,7 @@ def install(imported: Iterable[str]) -> None:
 
 def _begin(link: RankLink, order: Message, handlers: Handlers, imported: Iterable[str], program: object) -> None:
     handlers.clear()
+    faulthandler.enable(2, all_threads=False)  # A crash shows its line. A library's own handler comes after this.
     _give_way(imported)
     if order["steps"]:
         link, order = Preloader(link, order, handlers).run(str(program))

@@ -66,7 +66,16 @@ class RankProbe:
     def _answer(self, dump: int) -> None:
         self._link.send(thread=_thread.get_native_id(), dump=dump)
         while question := self._link.receive():
-            self._link.send(answer=question["ask"], threads=_stacks(), groups=torch_client.process_groups())
+            handles, groups = _handled() if question["in_full"] else "", torch_client.process_groups()
+            self._link.send(answer=question["ask"], threads=_stacks(), groups=groups, handles=handles)
+
+
+def _handled() -> str:
+    """Return the traceback of the exception for which the main thread is in an `except` or a `finally`."""
+    found: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    error = found[1] if isinstance(found, tuple) else found  # It is a tuple before Python 3.12.
+    is_failure = error is not None and not (isinstance(error, SystemExit) and not error.code)
+    return "".join(traceback.format_exception(error))[-_LONGEST_TEXT:] if is_failure else ""
 
 
 def _stacks() -> list[tuple[str, list[tuple[str, int, str]]]]:
