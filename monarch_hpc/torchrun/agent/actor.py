@@ -84,7 +84,7 @@ class RankAgent(Actor):
         os.mkdir(self._private)
         self._children = children.Children(environment.open_stdin(launcher))
         self._preloaders = Preloaders(self._children, options.program.script, options.program.is_module, self._private)
-        self._late = LateImports() if setup.may_restart else None
+        self._late = LateImports(self._preloaders) if setup.may_restart else None
         self._signalled: dict[int, float] = {}
         for number in system.WARNINGS if "SLURM_JOB_ID" in os.environ else ():
             loop.add_signal_handler(number, lambda one: self._signalled.update({one: time.monotonic()}), number)
@@ -96,9 +96,9 @@ class RankAgent(Actor):
         if node.may_preload:
             ranks = HostRanks(host * node.size, node.size, hosts * node.size, host, hosts)
             guess = AttemptOrder(0, ranks, hosting.RendezvousInfo("127.0.0.1", 0, "", True))
-            for command in [node.command(guess, local_rank, "") for local_rank in range(node.size)]:
-                self._preloaders.trunk_for(command, self._preloaders.plan(command.env))
-            self._preloaders.drop_unused()
+            for local_rank in range(node.size):
+                self._preloaders.warm_up(node.command(guess, local_rank, ""), local_rank)
+            await asyncio.sleep(0)  # The first preloader starts before the answer goes.
         return NodeFacts(socket.gethostname(), node.size, len(os.sched_getaffinity(0)), node.sets_threads)
 
     def _choose_log_dir(self) -> str:

@@ -69,9 +69,9 @@ class NodeAttempt:
     async def _start_one(self, rank: RankProcess) -> None:
         parent, env = None, rank.command.env
         if self._may_preload:
-            parent = await self._preloaders.ready_for(rank.command, self._preloaders.plan(env), rank.local_rank)
+            parent = await self._preloaders.ready_for(rank.command, rank.local_rank)
         if parent and self._late:
-            parent = await self._late.best_of(parent, env)
+            parent = await self._late.best_of(parent, rank.command, rank.local_rank)
         if error_file := env["TORCHELASTIC_ERROR_FILE"]:
             with contextlib.suppress(OSError):  # A full disk must not keep the rank from starting.
                 await asyncio.to_thread(os.makedirs, os.path.dirname(error_file), exist_ok=True)

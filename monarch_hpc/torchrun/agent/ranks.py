@@ -89,7 +89,7 @@ class RankProcess:
             self._tell(self._event("raised an exception", 1, has_exited=False))
         elif self._parent and self._late and "late" in message:
             self._has_imported_late = True
-            self._late.on_import(self._parent, self.command.env)
+            self._late.on_import(self.command, self.local_rank)
         elif self._parent and self._late and "variable" in message:  # noqa: SIM102
             if self._late.on_variable(self._parent, message["variable"], message["value"], self._has_imported_late):
                 self.condemn(f"has set {message['variable']}, which torch had read for it already", is_ours=True)

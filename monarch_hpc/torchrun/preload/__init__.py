@@ -1,1 +1,1 @@
-"""Which libraries a rank may find already imported, and the agent's handles to the preloaders that import them."""
+"""Which libraries a rank may find already imported, as read from its script."""

@@ -5,10 +5,20 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 
 from monarch_hpc.extension.system import frames
+
+
+def import_path(program: str, is_module: bool, env: Mapping[str, str]) -> list[str]:
+    """Return the path with which a rank starts. This process has the same Python, but other entries at the front."""
+    first = os.getcwd() if is_module else os.path.dirname(os.path.realpath(program))
+    if env.get("PYTHONSAFEPATH") and sys.version_info >= (3, 11):
+        first = os.devnull
+    given = env["PYTHONPATH"].split(os.pathsep) if env.get("PYTHONPATH") else []
+    standard = os.path.dirname(os.__file__)
+    return [first, *map(os.path.abspath, given), *sys.path[sys.path.index(standard) if standard in sys.path else 0 :]]
 
 
 def find(name: str, path: Sequence[str]) -> ModuleSpec | None:

@@ -6,6 +6,7 @@ import ast
 import builtins
 import enum
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,33 +37,67 @@ class Imported:
 
 
 @dataclass(eq=False)
-class Scope:
-    """One of the user's modules, or a call or a class in one."""
+class Table:
+    """A list, a set or a dict, such as one of variables or a registry of classes."""
 
+    content: Any = None  # None if it is not known. Its items cannot change.
+    holds_objects: bool = False
+    is_shared: bool = False  # Something that counts as `DATA` may be it, or hold it.
+
+    @property
+    def item(self) -> Opaque:
+        return OBJECT if self.holds_objects else DATA
+
+    def store(self, *items: Value) -> None:
+        self.content = None
+        self.holds_objects |= blurred(*items) is OBJECT
+        if self.holds_objects and self.is_shared:
+            raise Unsure
+
+
+@dataclass(eq=False)
+class Scope:
+    """One of the user's modules, or a call, a class or an instance in one."""
+
+    kind: str = "module"
     names: dict[str, Value] = field(default_factory=dict)
     outer: Scope | None = None
+    doubt: int = 0  # The evaluator's, when this was made.
     package: str = ""
     folders: list[str] = field(default_factory=list)  # Those of a package's modules.
+    base: Scope | None = None  # That of a class, or the class of an instance.
+    global_names: set[str] = field(default_factory=set)
+    results: list[Value] = field(default_factory=list)  # What a call may have returned by now.
 
     def look_up(self, name: str) -> Value:
         if name in self.names:
             return self.names[name]
         return self.outer.look_up(name) if self.outer else Imported(name if hasattr(builtins, name) else "?")
 
+    def member(self, name: str) -> Value | None:
+        return self.names.get(name) or (self.base.member(name) if self.base else None)
 
-@dataclass(eq=False)
+    @property
+    def module(self) -> Scope:
+        return self.outer.module if self.outer else self
+
+
+@dataclass(frozen=True, eq=False)
 class UserFunction:
     node: ast.FunctionDef
     scope: Scope
+    defaults: dict[str, Value]
+    binds: str = "instance"  # The kind of scope that it gets first, as a method.
+    first: tuple[Value, ...] = ()
 
 
-Value = Opaque | Known | Imported | Scope | UserFunction
+Value = Opaque | Known | Imported | Table | Scope | UserFunction
 DATA, OBJECT = Opaque.DATA, Opaque.OBJECT
 
-ENVIRON = Imported("os.environ")
+ENVIRON, PATH = Imported("os.environ"), Imported("sys.path")
 # The planner calls these itself, if it knows their arguments.
 PURE: dict[str, Callable[..., Any]] = {
-    **{name: getattr(builtins, name) for name in ("str", "int", "float", "bool", "len", "min", "max")},
+    **{name: getattr(builtins, name) for name in ("str", "int", "float", "bool", "len", "min", "max", "range")},
     **{
         f"os.path.{name}": getattr(os.path, name)
         for name in ("join", "dirname", "basename", "abspath", "realpath", "normpath", "split", "splitext")
@@ -73,23 +108,42 @@ PURE: dict[str, Callable[..., Any]] = {
     "pathlib.Path.cwd": Path.cwd,
 }
 PURE_OF_PATHS = ("parent", "parents", "name", "stem", "resolve", "absolute", "joinpath", "with_name", "as_posix")
-CONSTANTS = {"typing.TYPE_CHECKING": False, "os.sep": os.sep, "os.pathsep": os.pathsep, "os.pardir": os.pardir}
+CONSTANTS = {
+    "typing.TYPE_CHECKING": False,
+    **{f"os.{name}": getattr(os, name) for name in ("sep", "pathsep", "pardir", "name")},
+    **{f"sys.{name}": getattr(sys, name) for name in ("platform", "version_info")},
+}
 # Given data, these give data, and change nothing but files and output. A final dot stands for all of a module.
 _HARMLESS = (
-    "abs", "all", "any", "dict", "divmod", "enumerate", "exit", "format", "frozenset", "list", "open", "range", "repr",
+    "abs", "all", "any", "dict", "divmod", "enumerate", "exit", "format", "frozenset", "list", "open", "repr",
     "round", "set", "sorted", "sum", "tuple", "zip",
     "argparse.", "datetime.", "json.", "math.", "os.path.", "pathlib.Path.", "platform.", "re.",
     "os.getpid", "os.getppid", "os.listdir", "os.makedirs", "os.mkdir", "os.write", "socket.gethostname",
     "sys.argv.index", "sys.exit", "sys.stderr.flush", "sys.stderr.write", "sys.stdout.flush", "sys.stdout.write",
     "time.monotonic", "time.perf_counter", "time.process_time", "time.sleep", "time.strftime", "time.time",
-    "time.time_ns",
+    "time.time_ns", "os.fsync", "os.getuid", "os.remove", "os.replace", "os.uname", "sys.stdout.isatty",
+    "importlib.metadata.version", "packaging.version.", "torch.cuda.device_count", "torch.cuda.is_available",
+    "torch.device", "transformers.utils.check_min_version", "transformers.utils.versions.require_version",
 )  # fmt: skip
 # These take anything, and only look at it or keep it.
-LOOKING = ("print", "isinstance", "hasattr", "callable")
-KEEPING = ("logging.getLogger", "typing.", "dataclasses.field", "collections.namedtuple", "enum.auto", "object")
+LOOKING = ("print", "isinstance", "issubclass", "hasattr", "callable", "warnings.warn")
+KEEPING = (
+    "object", "property", "type", "typing.", "typing_extensions.", "collections.namedtuple", "contextvars.ContextVar",
+    "dataclasses.field", "enum.auto", "functools.partial", "threading.Lock", "threading.RLock", "threading.local",
+    "logging.getLogger", "transformers.logging.get_logger", "transformers.utils.logging.get_logger",
+)  # fmt: skip
+TABLES = ("dict", "list", "set", "collections.OrderedDict", "collections.defaultdict")
+READING_TABLES = ("get", "items", "keys", "values")
+CHANGING_TABLES = ("add", "append", "extend", "insert", "pop", "setdefault", "update")
+TEXT_ATTRIBUTES = ("__doc__", "__file__", "__module__", "__name__", "__qualname__", "__version__")
+EXITS = ("exit", "sys.exit")
 # Reading these shows nothing that a fork has in common with others.
-_READABLE = ("sys.argv", "sys.executable", "sys.platform", "sys.stderr", "sys.stdout", "sys.version", "os.name")
-WRITERS = ("open", "makedirs", "mkdir", "write_text", "write_bytes", "touch", "unlink", "rename", "symlink_to")
+_READABLE = ("sys.argv", "sys.executable", "sys.stderr", "sys.stdout", "sys.version")
+# A script that sleeps may be waiting for the files of another rank.
+WRITERS = (
+    "open", "makedirs", "mkdir", "remove", "rename", "replace", "sleep", "symlink_to", "touch", "unlink", "write_bytes",
+    "write_text",
+)  # fmt: skip
 
 
 def is_among(name: str, table: tuple[str, ...]) -> bool:
@@ -110,5 +164,22 @@ def is_plain(value: Value) -> bool:
 
 
 def blurred(*values: Value) -> Opaque:
-    """Return what is known of something that may be, or hold, any of these."""
-    return DATA if all(map(is_plain, values)) else OBJECT
+    """Return what is known of something that may be, or hold, any of these. It may change the tables among them."""
+    for table in values:
+        if isinstance(table, Table):
+            table.content, table.is_shared = None, True
+    return DATA if all(is_plain(read(value)) for value in values) else OBJECT
+
+
+def read(value: Value) -> Value:
+    """Return a value as something sees it that does not keep it."""
+    if isinstance(value, Table):
+        return value.item if value.content is None else Known(value.content)
+    return value
+
+
+def computed(result: object) -> Value:
+    """Return what stands for a result that Python has computed for the planner."""
+    if isinstance(result, list | dict | set):
+        return Table(None if isinstance(result, set) else result)  # The order of a set differs among processes.
+    return Known(result)

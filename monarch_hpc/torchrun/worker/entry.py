@@ -5,19 +5,19 @@ from __future__ import annotations
 import faulthandler
 import os
 import sys
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable
 from importlib.machinery import PathFinder
 from typing import Any
 
-from monarch_hpc.torchrun.worker.link import Message, RankLink
+from monarch_hpc.torchrun.worker.link import RankLink
 from monarch_hpc.torchrun.worker.preloader import Preloader
 from monarch_hpc.torchrun.worker.probe import RankProbe
 
 Handlers = dict[str, Callable[..., object]]  # By audit event.
+_BEGINNINGS = ("cpython.run_file", "cpython.run_module", "cpython.run_command")
 
 
-def install(imported: Iterable[str]) -> None:
+def install(imported: set[str]) -> None:
     """Wait for the moment at which Python has started, and is about to read the script.
 
     Args:
@@ -29,27 +29,29 @@ def install(imported: Iterable[str]) -> None:
         del os.environ["PYTHONPATH"]
     else:
         os.environ["PYTHONPATH"] = order["pythonpath"]
+    faulthandler.enable(2, all_threads=False)  # A crash shows its line. A library's own handler comes after this.
+    _give_way(imported)
     handlers: Handlers = {}
-    begin = partial(_begin, link, order, handlers, imported)
-    handlers.update(dict.fromkeys(["cpython.run_file", "cpython.run_module", "cpython.run_command"], begin))
+    preloader = Preloader(link, order, handlers) if order["steps"] else None
+
+    def begin(program: object) -> None:
+        for event in _BEGINNINGS:
+            del handlers[event]
+        _give_way(imported)  # Only now is the script's folder on the path.
+        own_link, request = preloader.run(str(program)) if preloader else (link, order)
+        RankProbe(own_link, request["port"], handlers).start()
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
         if event in handlers:
             handlers[event](*args)
 
+    handlers.update(dict.fromkeys(_BEGINNINGS, begin))
     sys.addaudithook(audit)
+    if preloader:
+        preloader.watch_start()
 
 
-def _begin(link: RankLink, order: Message, handlers: Handlers, imported: Iterable[str], program: object) -> None:
-    handlers.clear()
-    faulthandler.enable(2, all_threads=False)  # A crash shows its line. A library's own handler comes after this.
-    _give_way(imported)
-    if order["steps"]:
-        link, order = Preloader(link, order, handlers).run(str(program))
-    RankProbe(link, order["port"], handlers).start()
-
-
-def _give_way(imported: Iterable[str]) -> None:
+def _give_way(imported: set[str]) -> None:
     """Let a `random.py` of the user's hide the standard one, as it would if we had not imported that."""
     standard = os.path.dirname(os.__file__)
     ahead = sys.path[: sys.path.index(standard)] if standard in sys.path else []
@@ -58,3 +60,4 @@ def _give_way(imported: Iterable[str]) -> None:
     for name in [name for name in imported if name.partition(".")[0] in hidden]:
         if getattr(sys.modules[name].__spec__, "origin", None) != "frozen":
             del sys.modules[name]
+            imported.remove(name)

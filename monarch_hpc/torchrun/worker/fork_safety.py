@@ -6,11 +6,11 @@ import contextlib
 import os
 import random
 import re
+import signal
 import sys
 import time
 import warnings
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from monarch_hpc.extension import system
@@ -18,6 +18,7 @@ from monarch_hpc.extension import system
 # NVML, which only counts GPUs, opens the last ones. CUDA itself also opens nvidia-uvm.
 _SHAREABLE = re.compile(r"/dev/(null|zero|u?random|nvidiactl|nvidia[0-9]+|nvidia-caps/.*)")
 _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)
+_HARMLESS_DRAWER = "rich.style"  # It draws the first id for links in a terminal. Lightning imports it.
 
 
 def _descriptors() -> set[str]:
@@ -42,13 +43,18 @@ def fork() -> int:
         return os.fork()
 
 
+def wait_for(child: int) -> None:
+    with contextlib.suppress(ChildProcessError):  # A library may ignore SIGCHLD, or reap every child.
+        os.waitpid(child, 0)
+
+
 def _keeps_threads() -> bool:
     """OpenBLAS ends its threads at a fork, and starts them again when it needs them."""
     if _count_threads() == 1:
         return False
     if not (child := fork()):
         os._exit(0)
-    os.waitpid(child, 0)
+    wait_for(child)
     for _ in range(20):
         if _count_threads() == 1:
             return False
@@ -70,6 +76,7 @@ def _shares_memory() -> bool:
 
 class ForkCheck:
     def __init__(self) -> None:
+        self._folder = os.stat(".").st_ino
         self.note_descriptors()
 
     def note_descriptors(self) -> None:
@@ -83,6 +90,10 @@ class ForkCheck:
         for opened in sorted(_descriptors() - self._own):
             if not _SHAREABLE.fullmatch(path := opened.partition(" ")[2]):
                 return f"leaves {path} open"
+        if os.stat(".").st_ino != self._folder:
+            return "changes the working directory"
+        if any(any(signal.getitimer(kind)) for kind in (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)):
+            return "sets a timer"
         if _has_children():
             return "starts a process"
         if _shares_memory():
@@ -90,48 +101,47 @@ class ForkCheck:
         return "starts a thread" if _keeps_threads() else ""
 
 
-class _Generator:
-    """A library's global generator. Its `mark` stays the same for hundreds of draws, and changes with a seed."""
-
-    def __init__(self, seed: Callable[[], object], mark: Callable[[], object]) -> None:
-        self._seed, self._mark = seed, mark
-        self.reseed()
-
-    def reseed(self) -> None:
-        self._seed()
-        self._unseeded = self._mark()
-
-    def is_seeded(self) -> bool:
-        return self._mark() != self._unseeded
-
-
 class ForkSeeds:
-    """Gives each fork random numbers of its own, except where an import has chosen a seed."""
+    """Gives each fork random numbers of its own. That is right only for generators that no import has used."""
 
     def __init__(self) -> None:
-        self._python = _Generator(lambda: _seed_twister(random), lambda: random.getstate()[1][:-1])
-        self._all = [self._python]
+        # For each generator: what seeds it, what returns its state, and the state that it should have.
+        self._all: dict[object, tuple[Callable[[], object], Callable[[], object], object]] = {}
+        self._add(random, random.seed, random.getstate)
         system.when_imported("numpy.random", self._add_numpy)
         system.when_imported("torch", self._add_torch)
+        system.when_imported(_HARMLESS_DRAWER, lambda _: None, self._excusing)
+
+    @contextlib.contextmanager
+    def _excusing(self) -> Iterator[None]:
+        was_unused = not self.fault()
+        yield
+        if was_unused:
+            self._add(random, random.seed, random.getstate)
+
+    def _add(self, owner: object, seed: Callable[[], object], state: Callable[[], object]) -> None:
+        self._all[owner] = seed, state, state()
 
     def _add_numpy(self, module: Any) -> None:
-        self._all.append(_Generator(partial(_seed_twister, module), lambda: module.get_state()[1].tobytes()))
+        self._add(module, module.seed, lambda: (bytes((state := module.get_state())[1]), state[2]))
 
     def _add_torch(self, module: Any) -> None:
-        self._all.append(_Generator(module.default_generator.seed, module.initial_seed))
+        self._add(module, module.default_generator.seed, lambda: module.default_generator.get_state().tolist())
 
-    def note_seeded(self) -> None:
-        self._unseeded = [one for one in self._all if not one.is_seeded()]
-        self._state = random.getstate()
+    def on_seed(self, generator: random.Random, is_unseeded: bool, may_draw: bool) -> None:
+        """Hear that a library has seeded a generator of its own, from the system or with a number."""
+        self._all.pop(generator, None)
+        if is_unseeded:
+            self._add(generator, generator.seed, tuple if may_draw else generator.getstate)
+
+    def fault(self) -> str:
+        is_used = any(state() != before for _, state, before in self._all.values())
+        return "seeds or draws random numbers" if is_used else ""
 
     def reseed(self) -> None:
-        """Call this after the fork, at which Python's generator has lost its state."""
-        random.setstate(self._state)
-        for one in self._unseeded:
-            one.reseed()
+        for owner, (seed, state, _) in list(self._all.items()):
+            seed()
+            self._add(owner, seed, state)
 
-
-def _seed_twister(module: Any) -> None:
-    """The first draw of a Mersenne Twister replaces its key."""
-    module.seed()
-    module.random()
+    def close(self) -> None:
+        self._all.clear()

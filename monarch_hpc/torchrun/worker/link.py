@@ -47,15 +47,17 @@ class RankLink:
         borrowed.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
         return borrowed
 
-    def send(self, fds: Sequence[int] = (), **message: Any) -> None:
-        """Send, unless the other end is gone or has stopped reading."""
+    def send(self, fds: Sequence[int] = (), **message: Any) -> bool:
+        """Say whether it has gone. It does not if it is too long, or if the other end is closed."""
         with contextlib.suppress(OSError):
             borrowed, rights = self._socket(), struct.pack(f"{len(fds)}i", *fds)
             try:
                 extra = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if fds else []
-                borrowed.sendmsg([json.dumps(message).encode()], extra, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                borrowed.sendmsg([json.dumps(message).encode()], extra, socket.MSG_NOSIGNAL)
             finally:
                 borrowed.detach()
+            return True
+        return False
 
     def receive(self) -> Message | None:
         """Wait for a message, whose `fds` are the descriptors that came with it. Return None at the end."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import _thread
+import contextlib
 import faulthandler
 import os
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -22,16 +23,21 @@ LATE_MODULE = "torch._dynamo"
 _LONGEST_TEXT, _DEEPEST_STACK, _MOST_THREADS, _MOST_SETTINGS = 16_000, 100, 4, 1000
 
 
+def lacks_late_module() -> bool:
+    return "torch" in sys.modules and LATE_MODULE not in sys.modules
+
+
 class RankProbe:
     def __init__(self, link: RankLink, port: int, handlers: dict[str, Callable[..., object]]) -> None:
         self._link, self._port, self._handlers, self._pid = link, port, handlers, os.getpid()
         self._variables = set[tuple[bytes, bytes | None]]()
+        self._late_importer = 0  # The variables that this thread sets are torch's, and not the script's.
 
     def start(self) -> None:
         self._handlers.update({"sys.excepthook": self._on_exception, "os.putenv": self._on_variable})
         self._handlers["os.unsetenv"] = self._on_variable
-        if "torch" in sys.modules and LATE_MODULE not in sys.modules:
-            self._handlers["import"] = self._on_import
+        if lacks_late_module():
+            system.when_imported(LATE_MODULE, lambda _: None, self._importing_late)
         system.when_imported(torch_client.MODULE, lambda _: torch_client.allow_other_ports(self._port))
         faulthandler.register(system.STACKS_SIGNAL, dump := system.memory_file("stacks"), all_threads=True)
         # The script's signals must not go to this thread, and `threading` does not list it.
@@ -52,16 +58,21 @@ class RankProbe:
     def _on_variable(self, raw: bytes, value: bytes | None = None) -> None:
         if (
             (raw, value) not in self._variables
+            and _thread.get_ident() != self._late_importer
             and os.environb.get(raw) != value
             and len(self._variables) < _MOST_SETTINGS
         ):
             self._variables.add((raw, value))
             self._tell(variable=os.fsdecode(raw), value=None if value is None else os.fsdecode(value)[:_LONGEST_TEXT])
 
-    def _on_import(self, name: str, *_: object) -> None:
-        if name == LATE_MODULE:
-            self._handlers["import"] = lambda *_: None  # Another thread may have just found it there.
-            self._tell(late=True)
+    @contextlib.contextmanager
+    def _importing_late(self) -> Iterator[None]:
+        self._tell(late=True)
+        self._late_importer = _thread.get_ident()
+        try:
+            yield
+        finally:
+            self._late_importer = 0
 
     def _answer(self, dump: int) -> None:
         self._link.send(thread=_thread.get_native_id(), dump=dump)

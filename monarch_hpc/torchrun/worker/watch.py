@@ -8,25 +8,27 @@ import os
 import random
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 from monarch_hpc.extension.system import frames
+from monarch_hpc.torchrun.worker.fork_safety import ForkSeeds
 from monarch_hpc.torchrun.worker.link import Message
 
 # These only pass on what their callers ask for.
 _CARRIERS = (
     "os", "collections.abc", "_collections_abc", "random", "secrets", "uuid", "importlib", "_frozen_importlib",
-    "_frozen_importlib_external", "monarch_hpc",
+    "_frozen_importlib_external", "monarch_hpc.torchrun",
 )  # fmt: skip
-# What these do with the environment, the pid or random bytes as they load is right in every fork. The first five look
-# at all variables, to find their own or to pass them on.
+_SNAPSHOTS = "monarch_hpc.runtime.snapshots"
+# What these do with the environment, the pid or random bytes as they load is right in every fork. Those in the first
+# line look at all variables, to find their own or to pass them on.
 _VETTED = (
-    "tqdm.utils", "fsspec.config", "subprocess", "ctypes.util", "platform",
-    "filelock", "fsspec.spec", "logging", "multiprocessing.process", "numpy", "psutil", "sympy", "tempfile",
-    "torch.distributed._composable.contract", "transformers.utils.hub",
+    "ctypes.util", "fsspec.config", "networkx", "platform", "subprocess", "tqdm.utils", "urllib.request",
+    "filelock", "fsspec.spec", "logging", "multiprocess.process", "multiprocessing.process", "numpy", "psutil", "sympy",
+    "tempfile", "torch.distributed._composable.contract", "transformers.utils.hub", "opentelemetry.context", _SNAPSHOTS,
 )  # fmt: skip
 # Large native code that reads no rank as it loads. Any other is searched for the variables' names.
 _VETTED_NATIVE = (
@@ -68,7 +70,7 @@ class _WatchedVariables(dict[bytes, bytes]):
 
 
 class ImportWatch:
-    """Its hooks are in place within a `with` block, and act while it `is_on`.
+    """Its hooks are in place from `install` to `remove`, and act while it `is_on`.
 
     Args:
         pause: Gets the reason, and returns in a fork that is for one rank.
@@ -79,23 +81,25 @@ class ImportWatch:
         self,
         order: Message,
         handlers: dict[str, Callable[..., object]],
+        seeds: ForkSeeds,
         pause: Callable[[str], None],
         give_up: Callable[[str], NoReturn],
     ) -> None:
-        self._handlers, self._pause, self._give_up = handlers, pause, give_up
+        self._handlers, self._seeds, self._pause, self._give_up = handlers, seeds, pause, give_up
         self.varying: set[str] = set(order["varying"])  # Those that differ among ranks or attempts.
         self.is_on = self._is_one_rank = False
         self.may_read_files = True
+        self.is_starting = True  # Python may yet run the user's `sitecustomize`.
         self._folder: str = order["folder"]
         self._libraries = (*order["libraries"], f"{self._folder}/")
         self._read: set[str] = set()
-        self._files: set[str] = set()
+        self._files: dict[str, list[int]] = {}
         self._made: list[str] = []
         self._variables = _WatchedVariables(os.environb)
         self._variables.on_read = partial(self._when_on, self._on_variable)
         self._undo = contextlib.ExitStack()
 
-    def __enter__(self) -> None:
+    def install(self) -> None:
         hooks: dict[str, Callable[..., None]] = {
             "exec": self._on_exec,
             "open": self._on_open,
@@ -109,10 +113,16 @@ class ImportWatch:
         self._undo.enter_context(self._watching_variables())
         for holder, name in ((os, "getpid"), (os, "urandom"), (random, "_urandom")):
             self._wrap(holder, name, self._on_identity)
-        self._wrap(random.Random, "seed", self._on_seed)
+        usual_seed = random.Random.seed
+
+        def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+            usual_seed(generator, a, version)
+            self._when_on(lambda: self._seeds.on_seed(generator, a is None, _is_within(_caller(), _VETTED)))
+
+        self._replace(random.Random, "seed", seed)
         self._replace(tempfile, "mkdtemp", partial(self._make_folder, tempfile.mkdtemp))
 
-    def __exit__(self, *_: object) -> None:
+    def remove(self) -> None:
         self._undo.close()
         for folder in self._made:  # An earlier rank has removed it at its exit.
             os.makedirs(folder, exist_ok=True)
@@ -152,22 +162,22 @@ class ImportWatch:
                 self.is_on = True
 
     def split(self) -> None:
-        """Call this in a fork, which has a rank's own variables. Its `names` are only those that it reads itself."""
-        self._is_one_rank, self._read = True, self._read & self.varying
+        """Call this in a fork that has the variables of one rank, and is for no other."""
+        self._is_one_rank = True
+
+    def begin_step(self, is_import: bool) -> None:
+        self.is_on, self._read = is_import, self._read & self.varying
 
     def environment(self) -> dict[str, str]:
         return {os.fsdecode(name): os.fsdecode(value) for name, value in self._variables.items()}
 
     def findings(self) -> Message:
-        """Return what the imports so far depend on: variables with their values, and files."""
-        env = self.environment()
-        return {
-            "read": {name: env.get(name) for name in self._read & self.varying},
-            "names": sorted(self._read),
-            "files": {path: signature(path) for path in self._files},
-        }
+        """Return the varying variables and the files that the imports have read, and the last one's variables."""
+        return {"read": sorted(self._read & self.varying), "names": sorted(self._read), "files": self._files}
 
-    def _depend_on(self, names: Iterable[str], what: str) -> None:
+    def _depend_on(self, names: Collection[str], what: str) -> None:
+        if "MASTER_PORT" in names:  # It is new in each attempt, and the library may go on to meet the other ranks.
+            self._give_up(f"{what}, and so may depend on MASTER_PORT")
         if not self._is_one_rank:
             self._pause(f"{_caller()} {what}")
         self._read.update(names)
@@ -179,12 +189,8 @@ class ImportWatch:
             self._depend_on([name], f"reads {name}")
 
     def _on_identity(self, *_: object) -> None:
-        if not self._is_one_rank and not _is_within(_caller(), _VETTED):
-            self._depend_on([], "uses its pid or random bytes")
-
-    def _on_seed(self, _: object, a: object = None, version: object = None) -> None:
-        if a is None:
-            self._on_identity()
+        if not _is_within(caller := _caller(), _VETTED):
+            self._give_up(f"uses its pid or random bytes, in {caller}")
 
     def _on_set(self, raw: bytes, *_: object) -> None:
         name = os.fsdecode(raw)
@@ -216,17 +222,21 @@ class ImportWatch:
     def _on_exec(self, code: CodeType) -> None:
         file = getattr(code, "co_filename", "")
         if file.startswith("/") and not file.startswith(self._libraries) and os.path.isfile(file):
-            self._give_up(f"imports {file}, which is no installed library")
+            if not self.is_starting:
+                self._give_up(f"imports {file}, which is no installed library")
+            self._files.setdefault(file, signature(file))
 
-    def _on_open(self, path: object, _: object, flags: int) -> None:
+    def _on_open(self, path: object, mode: str | None, flags: int) -> None:
         if isinstance(path, int) or flags & os.O_ACCMODE != os.O_RDONLY:
+            return
+        if mode is None and _is_within(_caller(), [_SNAPSHOTS]):  # A batch job keeps its records with `os.open`.
             return
         file = os.path.abspath(os.fsdecode(path))  # type: ignore[arg-type]
         is_code = file.endswith((".py", ".pyc", ".__path_hook__"))
         if not (is_code or file.startswith((*self._libraries, *_SYSTEM_FOLDERS, f"{sys.prefix}/"))):
             if not self.may_read_files:
                 self._give_up(f"reads {file}, which the script may have written")
-            self._files.add(file)
+            self._files.setdefault(file, signature(file))
 
     def _make_folder(self, usual: Callable[..., str], *args: Any, **options: Any) -> str:
         """Ranks would share a temporary folder, and the first to exit would remove it."""

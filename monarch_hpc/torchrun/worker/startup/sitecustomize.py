@@ -7,12 +7,14 @@ _here = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
 
 if sys.version_info >= (3, 10):  # noqa: UP036
-    _before = set(sys.modules)
-    sys.path.append(_here.rsplit(os.sep, 4)[0])  # For an environment that lacks monarch-hpc.
+    _before, _path = set(sys.modules), sys.path[:]
+    # The user's files must not hide what we import, and this environment may lack monarch-hpc.
+    _standard = os.path.dirname(os.__file__)
+    sys.path[: _path.index(_standard) if _standard in _path else 0] = [_standard, _here.rsplit(os.sep, 4)[0]]
     try:
         from monarch_hpc.torchrun.worker import entry
     finally:
-        sys.path.pop()
+        sys.path[:] = _path
     entry.install(sys.modules.keys() - _before)
 
 # Give way to the next one. If there is none, Python takes the ImportError as usual.
