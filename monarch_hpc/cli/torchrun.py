@@ -89,15 +89,17 @@ def respelled(words: Sequence[str]) -> list[str]:
     """Return the flags in argparse's spelling, then `--`, and then the script's own words, of which none is a flag."""
     arguments(parser := argparse.ArgumentParser())
     known, flags, rest = parser._option_string_actions, [], list(words)
-    while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
-        flag, equals, value = word.partition("=")
+    while rest and rest[0].startswith("-") and rest[0] != "--":
+        flag, equals, value = rest.pop(0).partition("=")
         if not re.fullmatch("-[rt][0-9].*|-s(slurm|local.*)", flag):  # Those hold their value.
             action = known[_spelling(flag, known)]
             flag = action.option_strings[-1]
             if action.nargs != 0 and not equals and rest and not re.match("--?[a-z]", rest[0]):
                 equals, value = "=", rest.pop(0)
         flags.append(flag + equals + value)
-    return [*flags, "--", *rest[:1], *rest[1 + (rest[1:2] == ["--"]) :]]
+    if "--" in rest[:2]:  # Torchrun drops one, before the script or right after it.
+        rest.remove("--")
+    return [*flags, "--", *rest]
 
 
 def _variable(name: str) -> str:
@@ -155,5 +157,5 @@ def torchrun(args: argparse.Namespace) -> int:
         for name, value in flags.items()
         if name not in (*_NEEDLESS, "spares")
     ]
-    launcher = [*placement.PYTHON_ARGS, *kept, "--", command[0], "--", *command[1:]]
+    launcher = [*placement.PYTHON_ARGS, *kept, "--", *command]
     return starting.submit(args, placement.for_new_nodes(run, spec), [anchor, *command[1:]], launcher)

@@ -134,6 +134,15 @@ def _binding(text: str) -> str:
     return name
 
 
+def _program(flags: Mapping[str, str], command: Sequence[str]) -> RankProgram:
+    if not command:
+        raise UsageError("Give the script to run, as in `monarch torchrun --nproc-per-node 2 train.py`.")
+    is_module, is_other = (name in flags and "run-path" not in flags for name in ("module", "no-python"))
+    if is_module and is_other:
+        raise UsageError("-m runs a Python module, and --no-python runs no Python. Drop one.")
+    return RankProgram(command[0], tuple(command[1:]), is_module, not is_other)
+
+
 def parse(flags: Mapping[str, str], command: Sequence[str]) -> RunOptions:
     """Check the flags, which are given by their names with hyphens. A switch that is on may have any value."""
 
@@ -146,19 +155,12 @@ def parse(flags: Mapping[str, str], command: Sequence[str]) -> RunOptions:
     def count(name: str, default: str, most: int = _LARGE) -> int:
         return read(name, lambda text: parse_count(text, "It", 0, most), default)
 
-    if not command:
-        raise UsageError("Give the script to run, as in `monarch torchrun --nproc-per-node 2 train.py`.")
-    is_plain = "run-path" not in flags
-    if is_plain and "module" in flags and "no-python" in flags:
-        raise UsageError("-m runs a Python module, and --no-python runs no Python. Drop one.")
-    is_python = not (is_plain and "no-python" in flags)
     nodes = read("nnodes", _nodes) if "nnodes" in flags else (1, 1) if "standalone" in flags else None
     if "standalone" in flags and nodes and nodes[0] > 1:
         raise UsageError(f"--standalone is for one node. Drop it, or drop --nnodes {flags['nnodes']}.")
     warning = read("signal", _signal, "TERM") if "signal" in flags or "requeue" in flags else None
     log_dir = flags.get("log-dir", "")
     return RunOptions(
-        program=RankProgram(command[0], tuple(command[1:]), is_plain and "module" in flags, is_python),
         nodes=(1, 1) if "standalone" in flags else nodes,
         nproc_per_node=read("nproc-per-node", _nproc, "1"),
         spares=count("spares", "0"),
@@ -189,4 +191,5 @@ def parse(flags: Mapping[str, str], command: Sequence[str]) -> RunOptions:
         requeue="requeue" in flags,
         max_requeues=count("max-requeues", "10"),
         preload="no-preload" not in flags,
+        program=_program(flags, command),  # Last, since a flag whose value is missing has taken the script's name.
     )

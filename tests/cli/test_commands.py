@@ -39,6 +39,7 @@ def test_bash_completes_commands_options_and_scripts(user):
         function=$(complete -p monarch); function=${function#*-F }; $function; echo "${COMPREPLY[@]}"
     """
     typed = {"doc": "doctor", "run --ba": "--batch", "create -s sl": "slurm", "run -s slurm tra": "train.py"}
+    typed |= {"torchrun --npr": "--nproc-per-node", "torchrun --nnodes 2 tra": "train.py"}
     assert {words: user.run("bash", "-c", tab, "-", *words.split()).stdout.strip() for words in typed} == typed
 
 

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import psutil
 
 _BUSY_SHARE = 0.1  # Of a core. Polling takes less.
-_MAIN_THREAD_READS = 1 << 14  # And reads less between two samples.
+_STARVED_SHARE = 0.8  # Of the time, in the queue for a core. On a crowded node, a process that computes gets little.
+_MAIN_THREAD_READS = 1 << 14  # Polling reads less between two samples.
 _READ_RATE, _WRITE_RATE = 1e6, 1e5  # In bytes a second. Threads that monitor the system, or log, move less.
 
 
@@ -20,14 +21,18 @@ class _Usage(NamedTuple):
     read: int = 0
     written: int = 0
     seconds: float = 0
+    queued: float = 0
 
 
 def _usage(folder: str, seconds: float = 0) -> _Usage:
     """Only `read_bytes` shows the reading of a mapped file."""
+    read = written = fetched = queued = 0
     with contextlib.suppress(OSError, ValueError):
-        read, written, fetched = re.findall(r"(?m)^(?:[rw]char|read_bytes): ([0-9]+)", Path(folder, "io").read_text())
-        return _Usage(int(read) + int(fetched), int(written), seconds)
-    return _Usage(seconds=seconds)
+        counts = re.findall(r"(?m)^(?:[rw]char|read_bytes): ([0-9]+)", Path(folder, "io").read_text())
+        read, written, fetched = map(int, counts)
+    with contextlib.suppress(OSError, IndexError):
+        queued = int(Path(folder, "schedstat").read_text().split()[1])
+    return _Usage(read + fetched, written, seconds, queued / 1e9)
 
 
 class ActivityMeter:
@@ -58,6 +63,6 @@ class ActivityMeter:
                 now = self._processes[process.pid] = _usage(f"/proc/{process.pid}", sum(process.cpu_times()[:4]))
                 old = before.get(process.pid, _Usage())
                 read, written = read + now.read - old.read, written + now.written - old.written
-                if now.seconds - old.seconds > _BUSY_SHARE * span:
+                if now.seconds - old.seconds > _BUSY_SHARE * span or now.queued - old.queued > _STARVED_SHARE * span:
                     computing.add(process.pid)
         return computing, read > _READ_RATE * span or written > _WRITE_RATE * span

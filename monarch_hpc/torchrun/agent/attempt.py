@@ -103,11 +103,12 @@ class NodeAttempt:
         samples = await asyncio.gather(*(rank.sample(insist) for rank in living))
         loaders = set() if self._starting.done() else self._preloaders.pids()
         processes = children.descendants(hosting.gate_pids()) if loaders else self._processes()
-        computing, has_moved_data = self._meter.measure(processes, self.output.printed)
+        computing, has_moved_data = self._meter.measure(processes, sum(rank.output.printed for rank in self.ranks))
         computing -= {rank.pid for rank in living if rank.is_spinning}
         has_moved_data |= sum(map(self._meter.has_written, loaders)) > 0
-        for sample in samples:
-            sample.has_written, sample.has_computed = self._meter.has_written(sample.pid), sample.pid in computing
+        for rank, sample in zip(living, samples, strict=True):
+            sample.has_written = self._meter.has_written(sample.pid) | rank.has_printed_as_wrapper()
+            sample.has_computed = sample.pid in computing
             sample.is_paused |= self.output.waits_for_reader
         return NodeSample(socket.gethostname(), samples, bool(computing), has_moved_data)
 

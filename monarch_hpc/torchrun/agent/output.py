@@ -40,7 +40,6 @@ class AttemptOutput:
         self._has_news, self._is_over = asyncio.Event(), False
         self._unsent = self._unwritten = 0
         self.is_paused = False
-        self.printed = 0  # The bytes of all ranks so far.
         self._disk = ThreadPoolExecutor(1)
         self._files: dict[str, BinaryIO | None] = {}  # None for those that cannot be written.
 
@@ -134,6 +133,11 @@ class RankOutput:
             self.streams = list(map(stream, _NAMES))
             self.ends = [one.pipe.end for one in self.streams]
 
+    @property
+    def printed(self) -> int:
+        """Its bytes so far."""
+        return sum(stream.printed for stream in set(self.streams))
+
     def _keep(self, data: bytes) -> None:
         self._tail = (self._tail + data)[-_TAIL_BYTES:]
         if self.log and data:
@@ -180,6 +184,7 @@ class _RankStream:
         self._is_watched = bool(size) or output.setup.console.is_attended
         self._held, self._is_at_start, self._redraws = bytearray(), True, Redraws()
         self._timer: asyncio.TimerHandle | None = None
+        self.printed = 0
         self.pipe = OutputPipe(self.feed, size if self._is_shown and not self._file else None)
         output.pipes.append(self.pipe)
         if self._file:
@@ -188,7 +193,7 @@ class _RankStream:
             output.write(self._filtered, b"")
 
     def feed(self, data: bytes) -> None:
-        self._output.printed += len(data)
+        self.printed += len(data)
         self._keep(self._redraws.feed(data))
         if self._file:
             self._output.write(self._file, data)

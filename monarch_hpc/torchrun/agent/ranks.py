@@ -44,6 +44,7 @@ class RankProcess:
         self._traceback = self._verdict = ""
         self._has_imported_late = False
         self._probe: Message = {}
+        self._printed = 0
         self._sample = RankSample(rank, 0)
         self._asked, self._answered = 0, asyncio.Event()
         self._oom_kills, self._stopped_for = system.oom_kills(), 0.0
@@ -153,6 +154,11 @@ class RankProcess:
 
     def is_stopped(self) -> bool:
         return self.is_running and children.status_field(self.pid, "State") == "T"
+
+    def has_printed_as_wrapper(self) -> bool:
+        """Say whether it has printed since the last call, with no Python of its own: its children do the work."""
+        before, self._printed = self._printed, self.output.printed
+        return self._printed > before and not (self._probe and self._link.is_open)
 
     def tick(self, seconds: float) -> None:
         """Time is counted, not measured, so that a suspension of the whole job does not count."""
