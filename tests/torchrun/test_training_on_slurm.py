@@ -14,7 +14,8 @@ def test_it_outlives_a_rank_and_a_node(lab):
 
 
 def test_it_saves_and_goes_on_after_a_preemption(lab):
-    user = lab.up(2, conf="PartitionName=batch Nodes=ALL Default=YES PriorityTier=1 GraceTime=60")
+    user = lab.up(2)
+    lab("run", "scontrol", "update", "PartitionName=batch", "GraceTime=60")
     lay_out(user, "ddp.py", {6: "wait"})
     run = user.start(*BATCH, "ddp.py")
     run.expect("wait at step 6")

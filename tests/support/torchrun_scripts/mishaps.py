@@ -23,7 +23,7 @@ def before_step(step, is_warned=lambda: False):
     print(f"{fault} at step {step} on {os.uname().nodename}")
     if fault in ("kill", "freeze"):
         os.kill(os.getpid(), signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
-    while not is_warned():
+    while fault == "stuck" or not is_warned():
         time.sleep(0.1)
 
 
