@@ -118,6 +118,12 @@ def interrupts_deferred() -> Iterator[None]:
             signal.raise_signal(arrived)
 
 
+def outlast_sigterm() -> None:
+    """Keep the status of a process that is about to exit. SLURM may end its step because another task has that too."""
+    if "SLURM_JOB_ID" in os.environ:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
 def _has_terminal() -> bool:
     with contextlib.suppress(OSError), open("/dev/tty"):
         return True

@@ -17,6 +17,11 @@ from monarch_hpc.torchrun.messages import RunSetup
 _SWEEP_SECONDS = 1.5  # For a node's daemon to end what a dead agent has left.
 
 
+def _cause(error: SupervisionError) -> str:
+    """Return it without the first line, which names actors that the user knows nothing of."""
+    return str(error).split("\n", 1)[-1].strip()
+
+
 class AgentLost(Exception):
     def __init__(self, node: Node, why: str) -> None:
         super().__init__(why)
@@ -37,8 +42,12 @@ class Node:
         return self.is_unfit or allocation.are_lost(self._host)
 
     async def start(self, setup: RunSetup, place: int, count: int) -> None:
-        self.procs, self.lost = self._host.spawn_procs(name="agent"), ""
-        self._agent = self.procs.spawn("agent", RankAgent)
+        try:
+            self.procs, self.lost = self._host.spawn_procs(name="agent"), ""
+            self._agent = self.procs.spawn("agent", RankAgent)
+        except SupervisionError as error:
+            self.lost = _cause(error)
+            return
         self.facts = await self.ask("prepare", setup, place, count)
 
     async def ask(self, endpoint: str, *args: Any) -> Any:
@@ -46,7 +55,7 @@ class Node:
         try:
             return await getattr(self._agent, endpoint).call_one(*args)
         except SupervisionError as error:
-            self.lost = self.lost or str(error)
+            self.lost = self.lost or _cause(error)
             raise AgentLost(self, self.lost) from None
         except ActorError as error:
             if isinstance(error.exception, UsageError | OSError):
@@ -62,11 +71,18 @@ class NodeSet:
         self.active, self._spares = nodes[:most], nodes[most:]
         self._waiting: dict[Node, asyncio.Task[None]] = {}  # The start of each spare.
 
+    @property
+    def can_lose_one(self) -> bool:
+        return len(self.active) + len(self._spares) > self.least
+
     async def start(self) -> None:
         count = len(self.active)
         for place, spare in enumerate(self._spares):  # No rank waits for a spare.
             self._waiting[spare] = asyncio.create_task(self._start(spare, (count - 1 - place) % count))
         await asyncio.gather(*(self._start(node, place) for place, node in enumerate(self.active)))
+        for node in self.active:
+            if node.lost:
+                say(f"the node {node.facts.hostname} has failed at the start. {node.lost}")
 
     async def _start(self, node: Node, place: int) -> None:
         with contextlib.suppress(AgentLost):
@@ -89,11 +105,16 @@ class NodeSet:
                 continue
             if await self._is_fit(spare, place):
                 return spare
+            say(f"the spare {spare.facts.hostname} is lost too.")
         return None
+
+    async def revive(self) -> list[bool]:
+        """Say of each active node whether it is fit. A node that is going down may lose its agent first."""
+        return await asyncio.gather(*(self._is_fit(node, place) for place, node in enumerate(self.active)))
 
     async def mend(self) -> bool:
         """Replace the nodes that have died, or drop them. Say whether enough are left."""
-        fit = await asyncio.gather(*(self._is_fit(node, place) for place, node in enumerate(self.active)))
+        fit = await self.revive()
         kept = []
         for place, node in enumerate(self.active):
             if fit[place]:

@@ -9,6 +9,7 @@ import re
 import socket
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from monarch_hpc.components.jobspec import CWD_LAST, JobSpec
 from monarch_hpc.components.meshes import DEFAULT_MESH, SPARES, MeshRequest
@@ -16,7 +17,7 @@ from monarch_hpc.errors import UsageError
 from monarch_hpc.extension import system
 from monarch_hpc.launch import processes, slurm
 from monarch_hpc.launch import run as launching
-from monarch_hpc.launch.servers import direct, snapshot, tasks
+from monarch_hpc.launch.servers import direct, own_step, snapshot, tasks
 from monarch_hpc.launch.store import SERVER_VARIABLE, SLURM, End, Server, status
 from monarch_hpc.torchrun import checks
 from monarch_hpc.torchrun.options import RunOptions
@@ -31,10 +32,10 @@ def for_new_nodes(options: RunOptions, spec: JobSpec) -> JobSpec:
     least, most = options.nodes or (1, 1)
     if options.node_rank and most > 1:
         raise UsageError("Drop --node-rank, and run this command once. It starts all the nodes.")
-    if spec.scheduler == SLURM and least < most and not spec.spares:
-        spec = replace(
-            spec, options={**spec.options, "sbatch": f"--nodes={least}-{most} {spec.options.get('sbatch', '')}"}
-        )
+    flags = [f"--nodes={least}-{most}"] if least < most and not spec.spares else []
+    flags += ["--requeue"] * options.requeue  # It may be preempted before its controller has started.
+    if spec.scheduler == SLURM and flags:
+        spec = replace(spec, options={**spec.options, "sbatch": " ".join([*flags, spec.options.get("sbatch", "")])})
     return replace(spec, meshes=[MeshRequest(DEFAULT_MESH, most)])
 
 
@@ -44,17 +45,20 @@ def _is_on_a_node() -> bool:
 
 def _is_here(options: RunOptions, spec: JobSpec, held: int) -> bool:
     """Say whether the ranks are this process's own, as torchrun's would be."""
-    if spec.scheduler or spec.options or spec.spares or (held and not _is_on_a_node()):
+    if spec.scheduler or set(spec.options) - {"notice"} or spec.spares or (held and not _is_on_a_node()):
         return False
     if options.nodes:
         return options.nodes[1] == 1 or (options.nodes[0] == 1 and slurm.step_tasks() == 1)
     return slurm.step_tasks() == 1 or (held <= 1 and not slurm.step_tasks())
 
 
+def _meets_elsewhere(options: RunOptions) -> bool:
+    return bool(options.endpoint) and not re.match(r"localhost|127\.|\[?::1\b", options.endpoint)
+
+
 def _refuse_own_rendezvous(options: RunOptions) -> None:
     """Each of several launchers would run all the ranks."""
-    is_elsewhere = options.endpoint and not re.match(r"localhost|127\.|\[?::1\b", options.endpoint)
-    if options.nodes and options.nodes[1] > 1 and (options.node_rank is not None or is_elsewhere):
+    if options.nodes and options.nodes[1] > 1 and (options.node_rank is not None or _meets_elsewhere(options)):
         flag = "--rdzv-endpoint" if options.node_rank is None else "--node-rank"
         raise UsageError(
             f"With {flag}, torchrun is started once on each machine, but there is no SLURM job here. "
@@ -71,7 +75,8 @@ def _on_held_nodes(options: RunOptions, spec: JobSpec, held: int) -> JobSpec:
         )
     if slurm.step_tasks() > 1 and int(os.environ["SLURM_STEP_NUM_NODES"]) < held:
         raise UsageError("srun has started several tasks on a node. Give it --ntasks-per-node=1, or drop srun.")
-    if most > 1 and slurm.step_tasks() <= 1 and (options.node_rank or (slurm.step_tasks() and options.node_rank == 0)):
+    is_one_of_many = slurm.step_tasks() == 1 and (options.node_rank is not None or _meets_elsewhere(options))
+    if most > 1 and (is_one_of_many or (options.node_rank and not slurm.step_tasks())):
         raise UsageError(
             "Run this command once, with no srun, or as all the tasks of one srun. It needs no --node-rank."
         )
@@ -84,6 +89,8 @@ def run(options: RunOptions, spec: JobSpec, handle: str | None) -> int:
         handle = os.environ.get(SERVER_VARIABLE)
     held = 0 if handle or spec.scheduler else sum(direct.held_nodes())
     is_here = not handle and _is_here(options, spec, held)
+    if held and not is_here and slurm.step_tasks() > 1 and options.nodes == (1, 1) and not spec.spares:
+        raise UsageError("Under srun, each task is a run of its own on the node that it has. Drop -cfg and --sbatch.")
     if held and not is_here and 1 < slurm.step_tasks() == int(os.environ["SLURM_STEP_NUM_NODES"]):
         return _run_as_task(options, spec)
     anchor = checks.check_program(options.program, spec)
@@ -95,12 +102,13 @@ def run(options: RunOptions, spec: JobSpec, handle: str | None) -> int:
         if "MONARCH_SNAPSHOT" not in os.environ:
             stack.enter_context(snapshot.beside_batch_jobs(anchor))
         if handle:
-            return _control(options, status.find(handle))
+            return _control(options, handle)
         if is_here:
-            return _control_here(options, spec.name)
+            return own_step.call(partial(_control_here, options, spec))
         spec = _on_held_nodes(options, spec, held) if held else for_new_nodes(options, spec)
         current = launching.start_owned(launching.with_scheduler(spec, needs_own_job=False), stack)
-        return _recorded(current.server, _control(options, current))
+        control = partial(_control, options, current.server.handle)
+        return _recorded(current.server, own_step.call(control) if held else control())
 
 
 def _recorded(server: Server | None, code: int) -> int:
@@ -109,19 +117,19 @@ def _recorded(server: Server | None, code: int) -> int:
     return code
 
 
-def _control_here(options: RunOptions, name: str) -> int:
+def _control_here(options: RunOptions, spec: JobSpec) -> int:
     from monarch_hpc.extension.allocation import local_hosts
     from monarch_hpc.launch.client import connect
     from monarch_hpc.torchrun.messages import Launcher
 
-    launcher, server = Launcher.here(options, with_env=True), connect.register_here(name)
+    launcher, server = Launcher.here(options, with_env=True), connect.register_here(spec.name)
     hosts = [local_hosts()]  # Its daemon starts during the imports that follow.
     from monarch_hpc.torchrun.supervisor import supervise
 
-    return _recorded(server, supervise(launcher, hosts, 1, 1, server))
+    return _recorded(server, supervise(launcher, hosts, 1, 1, server, spec.notice))
 
 
-def _control(options: RunOptions, current: status.Status, is_last: bool = False) -> int:
+def _control(options: RunOptions, handle: str, is_last: bool = False) -> int:
     """Drive a server's hosts. With `is_last`, shut them down afterwards."""
     from monarch_hpc.extension import futures, process
     from monarch_hpc.launch.client import connect
@@ -129,17 +137,19 @@ def _control(options: RunOptions, current: status.Status, is_last: bool = False)
     from monarch_hpc.torchrun.supervisor import supervise
 
     process.start()  # This controller's own daemon starts during the wait.
-    state, server = connect.attach(current), current.server
+    current = status.wait_until_ready(status.find(handle))
+    state, server = connect.attach(current, all_must_answer=False), current.server
     hosts = [state[name].slice(hosts=index) for name in state for index in range(len(state[name]))]
-    spares = len(state[SPARES]) if SPARES in state else options.spares * is_last
-    least, most = options.nodes or (len(hosts) - spares,) * 2
     try:
-        if not 0 < least <= len(hosts):
-            raise UsageError(
-                f"The run needs {max(least, 1)} nodes, but has only {len(hosts) - spares}. Lower --nnodes."
-            )
-        most = max(min(most, len(hosts) - spares), least)
-        code = supervise(Launcher.here(options, with_env=False), hosts, least, most, server)
+        living = len(hosts) - (len(state[SPARES]) if SPARES in state else 0)
+        # A server that has started for this run may have lost nodes already, which is no mistake of the user's.
+        planned = sum(mesh.hosts for mesh in current.record.layout() if mesh.name != SPARES)
+        count = planned - options.spares * is_last if current.record.leased else living
+        least, most = options.nodes or (count, count)
+        if not 0 < least <= max(count, 0 if is_last else len(hosts)):
+            raise UsageError(f"The run needs {max(least, 1)} nodes, but has only {count}. Lower --nnodes or --spares.")
+        launcher = Launcher.here(options, with_env=False)
+        code = supervise(launcher, hosts, least, max(min(most, count), least), server, None)
         if is_last:
             _recorded(server, code)
             with contextlib.suppress(RuntimeError, TimeoutError):
@@ -169,7 +179,8 @@ def _run_as_task(options: RunOptions, spec: JobSpec) -> int:
             if not tasks.is_first():
                 return step.follow(variables)
             with step.led(variables) as server:
-                return _control(options, status.find(server.handle), is_last=True)
+                return _control(options, server.handle, is_last=True)
     except UsageError as error:
+        processes.outlast_sigterm()
         step.give_up(f"on {socket.gethostname()}: {error}")
         raise

@@ -6,23 +6,24 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from monarch_hpc import actor
 from monarch_hpc.actor import HostMesh
+from monarch_hpc.launch import processes
 from monarch_hpc.launch.store import Server, status
 from monarch_hpc.torchrun import causes, console
 from monarch_hpc.torchrun.attempt import Attempt
 from monarch_hpc.torchrun.endings import Endings
 from monarch_hpc.torchrun.ledger import Ledger
 from monarch_hpc.torchrun.messages import Launcher, RunSetup
-from monarch_hpc.torchrun.nodes import NodeSet
-
-_REQUEUE_SECONDS = 10  # For SLURM to end the job, so that the next lines of a batch script do not run.
+from monarch_hpc.torchrun.nodes import Node, NodeSet
 
 
-def supervise(launcher: Launcher, hosts: Sequence[HostMesh], least: int, most: int, server: Server | None) -> int:
+def supervise(
+    launcher: Launcher, hosts: Sequence[HostMesh], least: int, most: int, server: Server | None, notice: float | None
+) -> int:
     """Run the script on up to `most` of the hosts, and return its status. The others are spares."""
     actor.unhandled_fault_hook = lambda failure: None  # Each shows in a call to an agent.
     options = launcher.options
@@ -32,9 +33,12 @@ def supervise(launcher: Launcher, hosts: Sequence[HostMesh], least: int, most: i
     setup = RunSetup(launcher, console.facts(), str(server.logs) if server else "", os.urandom(4).hex(), may_restart)
 
     async def main() -> int:
-        return await _RunSupervisor(setup, NodeSet(hosts, least, most, setup), server).run()
+        return await _RunSupervisor(setup, NodeSet(hosts, least, most, setup), server).run(notice)
 
-    return asyncio.run(main())
+    try:
+        return asyncio.run(main())
+    finally:
+        processes.outlast_sigterm()
 
 
 class _RunSupervisor:
@@ -43,13 +47,13 @@ class _RunSupervisor:
         self._console = console.RankConsole(
             lambda: self._endings.stop(signal.SIGPIPE), lambda: self._endings.stop_signal
         )
-        self._ledger = Ledger(self._options, server)
+        self._ledger = Ledger(self._options, server, nodes.can_lose_one)
         self._endings = Endings(self._options, server, self._ledger, self._console.say)
 
-    async def run(self) -> int:
+    async def run(self, notice: float | None) -> int:
         try:
             self._ledger.save()
-            self._endings.start()
+            self._endings.start(notice)
             await self._nodes.start()
             self._advise()
             return await self._run_attempts()
@@ -87,9 +91,11 @@ class _RunSupervisor:
             if attempt.lost and (gone := await asyncio.to_thread(self._why_job_is_gone)):
                 self._console.say(gone)
                 return 1
-            self._report(attempt)
+            lost = {node: node.lost for node in self._nodes.active if node.lost}
+            are_all_fit = all(await self._nodes.revive())
+            self._report(attempt, lost)
             await self._console.show([])
-            if any(node.is_dead for node in attempt.lost):
+            if not are_all_fit:
                 continue
             if attempt.failures and attempt.cause.is_ours and not attempt.lost:
                 self._console.say("starting all ranks again. That uses none of --max-restarts.")
@@ -110,10 +116,10 @@ class _RunSupervisor:
                 return current.explain(quote_log=False)
         return ""
 
-    def _report(self, attempt: Attempt) -> None:
-        for node in attempt.lost:
+    def _report(self, attempt: Attempt, lost: Mapping[Node, str]) -> None:
+        for node, why in lost.items():
             what = "is lost" if node.is_dead else "has lost its agent"
-            self._console.say(f"the node {node.facts.hostname} {what}, and its ranks with it. {node.lost}")
+            self._console.say(f"the node {node.facts.hostname} {what}, and its ranks with it. {why}")
         if attempt.failures and not (attempt.lost and causes.is_secondary(attempt.cause)):
             self._console.say(
                 causes.report(attempt.failures, attempt.finished) + (attempt.hang and f"\n{attempt.hang}")
@@ -121,35 +127,28 @@ class _RunSupervisor:
         elif attempt.hang and not attempt.lost:
             self._console.say(attempt.hang)
 
-    async def _requeue(self, is_restart: bool) -> bool:
-        await self._console.show([])
-        self._endings.terminated.clear()
-        if why_not := await asyncio.to_thread(self._ledger.requeue, is_restart):
-            self._console.say(f"the job is not requeued, because {why_not}.")
-            return False
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._endings.terminated.wait(), _REQUEUE_SECONDS)
-        return True
-
     async def _after_warning(self, attempt: Attempt, code: int) -> int:
-        interrupted = 128 + self._endings.warning
+        """Ranks that exit with status 0 may only have saved, so the status never says that the run has finished."""
+        interrupted, name = 128 + self._endings.warning, signal.Signals(self._endings.warning).name
         if code != interrupted:
-            self._report(attempt)
-        elif not attempt.lost:
-            self._console.say(f"the ranks were ended by {signal.Signals(self._endings.warning).name}.")
-        if self._ledger.is_requeued or self._ledger.requeues_left:
-            await self._requeue(is_restart=False)
+            self._report(attempt, {node: node.lost for node in attempt.lost})
+        if code in (0, interrupted) and not attempt.lost:
+            self._console.say(f"the ranks {'were ended by' if code else 'have exited after'} {name}.")
+        await self._console.show([])
+        if self._ledger.requeues_left:
+            await self._endings.requeue()
         elif self._options.requeue:
             self._console.say(
-                f"the job has been requeued {self._options.max_requeues} times (--max-requeues), so it ends here."
+                f"the job has had its {self._options.max_requeues} requeues (--max-requeues), so it ends."
             )
-        return code or interrupted * (self._options.requeue or not attempt.finished)
+        return code or interrupted
 
     async def _without_nodes(self) -> int:
         count = len(self._nodes.active)
         self._console.say(
             f"{count} of the {self._nodes.least} nodes that the run needs {'is' if count == 1 else 'are'} left."
         )
-        if not (self._ledger.restarts_left and await self._requeue(is_restart=True)):
+        await self._console.show([])
+        if not (self._ledger.restarts_left and await self._endings.requeue(is_restart=True)):
             self._console.say("to outlive a node, add --spares 1, or --nnodes MIN:MAX, or --batch with --max-restarts.")
         return 1

@@ -66,7 +66,7 @@ class Lab:
 
     def assert_clean(self):
         eventually(lambda: not self.jobs(), 60)
-        assert self.leftovers() == {}
+        assert not (found := self.leftovers()), found
 
     def down(self):
         for shell in self._shells:

@@ -81,8 +81,8 @@ def _on_notice(kind: str, name: str) -> None:
                 os.kill(os.getpid(), number)
 
 
-def attach(current: status.Status, timeout: float | None = None) -> JobState:
-    """Wait until the server is ready and every daemon has answered."""
+def attach(current: status.Status, timeout: float | None = None, all_must_answer: bool = True) -> JobState:
+    """Wait until the server is ready and, by default, every daemon has answered."""
     deadline = None if timeout is None else time.monotonic() + timeout
     current = status.wait_until_ready(current, timeout)
     outages.guard(current)
@@ -97,7 +97,7 @@ def attach(current: status.Status, timeout: float | None = None) -> JobState:
     }
     attachments.meshes.setdefault(current.server.handle, []).extend(meshes.values())
     _mention_idle_gpus(current)
-    for mesh in meshes.values():
+    for mesh in meshes.values() if all_must_answer else ():
         wait(mesh.initialized, None if deadline is None else max(0.0, deadline - time.monotonic()))
     attachments.latest = current.server
     return JobState(meshes)

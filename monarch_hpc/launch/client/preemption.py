@@ -11,7 +11,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 
 from monarch_hpc.extension import process
@@ -29,6 +29,7 @@ NO_COMMANDS = "SLURM's commands are not on the path here. Mount them, their conf
 class Notice:
     reason: str  # "time_limit" or "preempted"
     seconds_left: float
+    is_final: bool = field(default=False, repr=False, compare=False)  # SLURM is ending the job with no warning.
 
 
 def current_job_id() -> str | None:
@@ -59,7 +60,9 @@ def _next_signals(timeout: float) -> set[str]:
     return heard
 
 
-def _notice_period(server: Server | None, job: slurm.Job) -> float:
+def _notice_period(server: Server | None, job: slurm.Job, wanted: float | None) -> float:
+    if wanted is not None:
+        return wanted
     record = server and server.record()
     if record and record.notice is not None:
         return record.notice
@@ -67,28 +70,31 @@ def _notice_period(server: Server | None, job: slurm.Job) -> float:
     return min(DEFAULT_NOTICE, ((job.end_time or 0) - (job.start_time or 0)) / 4)
 
 
-def wait_for_ending() -> Notice | None:
+def wait_for_ending(notice: float | None = None) -> Notice | None:
     """Return once the end is near; None if the job or this process is being ended on purpose.
 
     It asks SLURM now and then, and at once when a name is put in `attachments.signals`.
+
+    Args:
+        notice: The seconds before the time limit that count as near; by default, the server's own.
     """
     began, deadline, period = time.monotonic(), None, DEFAULT_NOTICE
     heard: set[str] = set()
     while True:
-        reason, server = None, attachments.current()
+        reason, is_final, server = None, False, attachments.current()
         if server and server.job_id and not server.last_run().has("hook"):
             server.last_run().note("hook")  # While this stands, the last SIGTERM stops no daemon.
         try:
             if (job_id := current_job_id()) and (job := slurm.job(job_id)):
-                left, period = job.time_left(), _notice_period(server, job)
+                left, period = job.time_left(), _notice_period(server, job, notice)
                 deadline = None if left is None else time.monotonic() + left
                 reason = job.ending(slurm.restart_count() if is_in_the_job() else job.restarts)
                 if reason and job.state != "RUNNING":
-                    deadline = time.monotonic() + slurm.kill_wait()
+                    deadline, is_final = time.monotonic() + slurm.kill_wait(), True
         except slurm.SlurmError:
             reason = "preempted" if heard & {"TERM", "own TERM"} else None
             if deadline is None and is_in_the_job() and (left := slurm.surrounding_job().time_left()) is not None:
-                deadline, period = time.monotonic() + left, _notice_period(server, slurm.surrounding_job())
+                deadline, period = time.monotonic() + left, _notice_period(server, slurm.surrounding_job(), notice)
         left = None if deadline is None else max(0.0, deadline - time.monotonic())
         # sbatch's --signal reaches the daemons. With `B:` it does not, and looks like anybody's `kill`.
         warned = heard & {"TERM", "USR2"} or ("own TERM" in heard and left is not None and left < _LAST_MINUTES)
@@ -97,7 +103,7 @@ def wait_for_ending() -> Notice | None:
         if "own TERM" in heard and not (reason or warned):
             return None
         if reason or warned or (left is not None and left <= period):
-            return Notice(reason or "time_limit", left or 0.0)
+            return Notice(reason or "time_limit", left or 0.0, is_final)
         pause = min(status.LONGEST_PAUSE, max(2.0, time.monotonic() - began))  # The limit can be changed.
         heard = _next_signals(pause if left is None else min(pause, left - period))
 
@@ -160,13 +166,13 @@ class _Watcher:
         try:
             if server:
                 server.last_run().remove("hook")
-            if any(requeue for _, requeue in attachments.ending_hooks) and (why_not := _requeue(server, saved)):
+            if any(requeue for _, requeue in attachments.ending_hooks) and (why_not := _requeue(server, saved, notice)):
                 status.say(f"the job is not requeued, because {why_not}.")
         finally:
             self._let_sigterm_through()
 
 
-def _requeue(server: Server | None, saved: bool) -> str | None:
+def _requeue(server: Server | None, saved: bool, notice: Notice) -> str | None:
     """Start the job again, or return why not."""
     if not (server and server.job_id and is_in_the_job()):
         return "this script does not run inside it, as it would with `monarch run --batch`"
@@ -174,7 +180,7 @@ def _requeue(server: Server | None, saved: bool) -> str | None:
         server.remove("requeue")
         return "its on_ending function raised"
     try:
-        lifecycle.requeue(server, server.job_id, slurm.restart_count())
+        lifecycle.requeue(server, server.job_id, slurm.restart_count(), notice.is_final)
     except slurm.SlurmMissing:
         return NO_COMMANDS
     except slurm.SlurmError as error:

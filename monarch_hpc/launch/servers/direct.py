@@ -156,7 +156,7 @@ def start_held(spec: JobSpec) -> Server:
     check(spec)
     server = Server.at(SLURM, f"{os.environ['SLURM_JOB_ID']}.{os.urandom(3).hex()}")
     spec, log = _register(server, spec)
-    if "SLURMD_NODENAME" in os.environ and not slurm.is_in_step() and "SLURM_PTY_PORT" not in os.environ:
+    if slurm.is_in_batch_script():
         server.write("batch-host", {"node": os.environ["SLURMD_NODENAME"]})
     counts: list[int] = []
     for held in held_nodes():

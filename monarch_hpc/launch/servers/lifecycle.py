@@ -115,14 +115,21 @@ def kill_unless_over(current: Status) -> None:
         kill(current.server, End(current.state, current.reason, current.exit_code))
 
 
-def requeue(server: Server, job_id: str, restarts: int) -> None:
-    """Start the job again, unless it is being cancelled or has been requeued already."""
-    job = slurm.job(job_id)
-    if job and job.state == "RUNNING" and job.restarts == restarts and not server.has("killed"):
+def requeue(server: Server, job_id: str, restarts: int, even_if_ending: bool = False) -> bool:
+    """Start the job again, unless it is being cancelled or has been requeued already. Say whether that stops it.
+
+    Args:
+        even_if_ending: Also if a preemption or the time limit is already ending it. SLURM shows a job that is cancelled
+            in a preemption's grace time in the same way, so this is only for one that has had no warning.
+    """
+    if not (job := slurm.job(job_id)) or job.restarts != restarts or server.has("killed"):
+        return False
+    if job.state == "RUNNING" or (even_if_ending and job.ending(restarts) in ("preempted", "time_limit")):
         say(f'job {job_id} goes back into the queue. SLURM logs that as an error, "CANCELLED DUE TO JOB REQUEUE".')
         slurm.requeue(job_id)
         if server.has("killed"):
             slurm.cancel(job_id)
+    return job.state == "RUNNING"
 
 
 @contextlib.contextmanager

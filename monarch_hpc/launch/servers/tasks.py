@@ -19,7 +19,7 @@ from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import processes, slurm
 from monarch_hpc.launch.servers import lifecycle
 from monarch_hpc.launch.store import SLURM, End, Server, ServerRecord
-from monarch_hpc.runtime.base import system
+from monarch_hpc.runtime.base import network, system
 
 _FIRST_TASK_SECONDS = 300
 
@@ -59,14 +59,19 @@ class StepServer:
     def led(self, variables: Mapping[str, str]) -> Iterator[Server]:
         """In the first task, run the server for as long as the block."""
         self.server.register(ServerRecord.of(self._spec))
+        is_srun_here = os.environ.get("SLURM_LAUNCH_NODE_IPADDR") in network.own_ips()
+        if is_srun_here and os.environ.get("ENVIRONMENT") == "BATCH":
+            self.server.write("batch-host", {"node": os.environ["SLURMD_NODENAME"]})
         command, env = self._daemon(variables)
         daemon = subprocess.Popen(
             command, env=env, stdin=subprocess.DEVNULL, start_new_session=True, preexec_fn=system.die_with_parent
         )
-        with lifecycle.owned(self.server):
-            yield self.server
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            daemon.wait(5)
+        try:
+            with lifecycle.owned(self.server):
+                yield self.server
+        finally:
+            with contextlib.suppress(subprocess.TimeoutExpired):  # SLURM would kill it before it had cleaned up.
+                daemon.wait(10)
 
     def follow(self, variables: Mapping[str, str]) -> int:
         """In any other task, be a host until the server ends, and return the first task's status."""
@@ -77,5 +82,6 @@ class StepServer:
                 "MONARCH_HOME to a folder that all the nodes share."
             )
         status = 1 if run.has("end") else processes.run_script(*self._daemon(variables))
+        processes.outlast_sigterm()
         end = run.load("end", End) or self.server.load("killed", End)
         return (end.exit_code or int(end.state != "SUCCEEDED")) if end else status or 1

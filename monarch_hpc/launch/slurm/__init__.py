@@ -313,6 +313,11 @@ def is_in_step() -> bool:
     return 0 <= int(os.environ.get("SLURM_STEP_ID") or -1) < 1 << 31
 
 
+def is_in_batch_script() -> bool:
+    """Say whether a batch script has started this process, with no srun."""
+    return "SLURMD_NODENAME" in os.environ and not is_in_step() and "SLURM_PTY_PORT" not in os.environ
+
+
 def step_tasks() -> int:
     """Return how many times srun has started this command. It has not, if the user types it in srun's terminal."""
     return 0 if "SLURM_PTY_PORT" in os.environ else int(os.environ.get("SLURM_STEP_NUM_TASKS") or 0)

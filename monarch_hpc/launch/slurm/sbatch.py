@@ -179,12 +179,12 @@ def _preamble(spec: JobSpec, home: str) -> list[str]:
     ]
 
 
-def _srun(counts: Sequence[str], mpi: str) -> str:
-    """Return the command that starts one daemon on each of `counts` nodes of each component."""
+def _srun(counts: Sequence[str], mpi: str, task: str = '"${node[@]}" serve') -> str:
+    """Return the command that starts one task, by default a daemon, on each of `counts` nodes of each component."""
     parts = []
     for index, count in enumerate(counts):
         job = f"$SLURM_JOB_ID+{index}" if len(counts) > 1 else "${array_task:-$SLURM_JOB_ID}"
-        parts.append(f'--nodes={count} --ntasks={count} $(gpus {job}) \\\n    {_SRUN} \\\n    "${{node[@]}}" serve')
+        parts.append(f"--nodes={count} --ntasks={count} $(gpus {job}) \\\n    {_SRUN} \\\n    {task}")
     return f"srun --mpi={mpi} " + " \\\n  : ".join(parts)
 
 
@@ -220,6 +220,11 @@ def render(spec: JobSpec, home: str, log: str, mpi: str) -> str:
         word = next(word for word in odd[0].split() if re.search(r"[\ud800-\udfff]", word))
         raise UsageError(f"A job's paths and names must be UTF-8, but {word!a} holds another byte. Rename it.")
     return "\n".join(lines) + "\n"
+
+
+def render_here(command: Sequence[str]) -> str:
+    """Return the script that runs a command as a step with all that the job has on this node."""
+    return "\n".join([_STEP, _GPUS, "exec " + _srun(["1"], "none", f'--nodelist="$SLURMD_NODENAME" {join(command)}')])
 
 
 def render_step(spec: JobSpec, home: str, counts: Sequence[int], mpi: str) -> str:
