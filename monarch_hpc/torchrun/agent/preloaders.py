@@ -121,7 +121,7 @@ class Preloaders:
         self._warming: list[asyncio.Task[object]] = []
         self._unsafe: dict[Steps, str] = {}  # Steps whose last no preloader may take, and why.
         self._losses = 0
-        self._plans: list[tuple[Mapping[str, str], PreloadPlan]] = []
+        self._plans: list[tuple[RankCommand, PreloadPlan]] = []
         self._libraries: tuple[str, ...] = ()
         self._steps = self._pause = ""
 
@@ -166,16 +166,18 @@ class Preloaders:
             self._unsafe[()] = "keeps being killed"
         self._drop(dead)
 
-    def _plan(self, env: Mapping[str, str]) -> PreloadPlan:
+    def _plan(self, command: RankCommand) -> PreloadPlan:
         """Ranks that ask together share a plan, if it fits them. A later one has to read the files again."""
+        words, env = command.words, command.env
         for other, plan in self._plans:
-            if all(env.get(name) == other.get(name) for name in plan.variables):
+            if words == other.words and all(env.get(name) == other.env.get(name) for name in plan.variables):
                 return plan
         path = modules.import_path(self._program, self._is_module, env)
         self._libraries = self._libraries or modules.library_folders(set(path[1:]) - {os.getcwd()})
         importlib.invalidate_caches()
-        plan = planner.plan(self._program, self._is_module, env, path, self._libraries, VARYING)
-        self._plans.append((env, plan))
+        argv = list(words[words.index(self._program, 1) :])
+        plan = planner.plan(argv, self._is_module, env, path, self._libraries, VARYING)
+        self._plans.append((command, plan))
         asyncio.get_running_loop().call_soon(self._plans.clear)
         return plan
 
@@ -192,7 +194,7 @@ class Preloaders:
         """The user may edit the script during any wait, so each is followed by a new plan."""
         while True:
             self._drop_dead()
-            plan = self._safe_part(self._plan(command.env))
+            plan = self._safe_part(self._plan(command))
             plan = self._safe_part(plan._replace(steps=plan.steps + more)) if plan.steps else plan
             self._steps = "".join(f"{step}\n" for step in plan.steps) + (plan.end and f"# No more, since {plan.end}.\n")
             if not plan.steps:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from monarch_hpc.torchrun.preload import modules, values
+from monarch_hpc.torchrun.preload import arguments, modules, values
 from monarch_hpc.torchrun.preload.values import (
     DATA,
     ENVIRON,
@@ -57,8 +57,9 @@ def known(value: Value, kind: Any = object) -> Any:
 class Evaluator(abc.ABC):
     """Follows one rank's environment and import path, and notes their changes as `steps`."""
 
-    def __init__(self, env: Mapping[str, str], path: list[str], varying: frozenset[str]) -> None:
-        self.env, self.path, self._varying = dict(env), list(path), varying
+    def __init__(self, argv: list[str], env: Mapping[str, str], path: list[str], varying: frozenset[str]) -> None:
+        self.argv, self.env, self.path, self._varying = argv, dict(env), list(path), varying
+        self.modules: dict[str, Scope] = {}  # The user's own.
         self.steps: list[str] = []
         self.variables: dict[str, int] = {}  # Those that the code reads or sets, with the steps before the first use.
         self.doubt = 0  # In how many blocks the code is that may run, or not, or often.
@@ -197,6 +198,8 @@ class Evaluator(abc.ABC):
             return Known(dict(self.env))
         if isinstance(node, ast.Compare) and value == values.PATH:
             return Known(self.path)
+        if value == values.ARGV:
+            return Known(self.argv)
         is_identity = isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot)
         if is_identity and Known(None) in operands and isinstance(value, Table | Scope | UserFunction):
             return Known(value)
@@ -224,7 +227,11 @@ class Evaluator(abc.ABC):
             return self.apply(self.evaluate(node.func, scope), *self.arguments(node, scope))
         holder, method = self.evaluate(node.func.value, scope), node.func.attr
         args, keywords = self.arguments(node, scope)
-        if isinstance(holder, Table) and method in values.READING_TABLES:
+        is_parser = isinstance(holder, Table) and isinstance(holder.content, arguments.QuietParser)
+        if isinstance(holder, Table) and is_parser and not self.doubt:
+            if found := arguments.use_parser(holder, method, args, keywords, self.argv[1:]):
+                return found
+        elif isinstance(holder, Table) and method in values.READING_TABLES:
             if holder.content is None or not all(isinstance(arg, Known) for arg in args):
                 return blurred(holder.item, *args)
             reading = getattr(holder.content, method, None)
@@ -249,8 +256,14 @@ class Evaluator(abc.ABC):
             return Known(True if self.is_installed(known(args[0])) else None)
         if name == "getattr" and isinstance(args[1], Known):
             return blurred(self.attribute(args[0], known(args[1], str)), *args[2:])
-        if name in values.TABLES and all(one == Imported("list") or one == Imported("dict") for one in given):
-            return Table()
+        if name in values.TABLES and ENVIRON not in given:
+            return Table(holds_objects=blurred(*map(read, args), *keywords.values()) is OBJECT)
+        if name == "argparse.ArgumentParser":
+            return arguments.new_parser(args, keywords)
+        if name == "logging.getLogger" and any(
+            arg == Known(own) for arg in args for own in ["__main__", *self.modules]
+        ):
+            return DATA  # No library looks at the logger of one of the user's modules.
         if name in ("sys.path.insert", "sys.path.append"):
             index, entry = known(args[0], int) if len(args) == 2 else len(self.path), known(args[-1], str)
             self.add_step(f"{name}({', '.join(repr(known(arg)) for arg in args)})")
@@ -267,7 +280,8 @@ class Evaluator(abc.ABC):
     def _apply_harmless(self, function: Value, args: list[Value], keywords: dict[str, Value], word: str) -> Value:
         name, given = function.name if isinstance(function, Imported) else "", [*args, *keywords.values()]
         pure = function.value if isinstance(function, Known) else values.PURE.get(name)
-        if pure and all(isinstance(read(one), Known) for one in given):
+        args = [Known(list(self.argv)) if arg == values.ARGV and name == "len" else arg for arg in args]
+        if pure and all(isinstance(read(one), Known) for one in [*args, *keywords.values()]):
             named = {key: known(read(one)) for key, one in keywords.items()}
             return _attempt(lambda: pure(*(known(read(arg)) for arg in args), **named))
         if not is_plain(function) or blurred(*(one for one in given if not values.is_readable(one))) is OBJECT:

@@ -30,6 +30,7 @@ from monarch_hpc.torchrun.preload.values import (
     OBJECT,
     Imported,
     Known,
+    Pair,
     Scope,
     Table,
     Unsure,
@@ -83,17 +84,17 @@ def _is_generator(node: ast.FunctionDef) -> bool:
 
 
 def plan(
-    program: str,
+    argv: list[str],
     is_module: bool,
     env: Mapping[str, str],
     path: list[str],
     libraries: tuple[str, ...],
     varying: frozenset[str],
 ) -> PreloadPlan:
-    """Return the plan for a rank with this environment and import path, whose libraries are in these folders."""
-    planner = _Planner(env, path, varying, libraries)
+    """Return the plan for a rank with these arguments, variables and import path, and these folders of libraries."""
+    planner = _Planner(list(argv), env, path, varying, libraries)
     with contextlib.suppress(Exception):  # The steps so far hold, and the rank shows any error in the user's code.
-        planner.run_main(program, is_module)
+        planner.run_main(argv[0], is_module)
     fitting = sum(size < _MOST_TEXT for size in itertools.accumulate(len(ascii(step)) for step in planner.steps))
     end = planner.place and f"{planner.place} may affect the imports that follow"
     return PreloadPlan(tuple(planner.steps), planner.variables, end).cut(fitting)
@@ -118,11 +119,15 @@ def _may_reach_imports(node: ast.AST) -> bool:
 
 class _Planner(Evaluator):
     def __init__(
-        self, env: Mapping[str, str], path: list[str], varying: frozenset[str], libraries: tuple[str, ...]
+        self,
+        argv: list[str],
+        env: Mapping[str, str],
+        path: list[str],
+        varying: frozenset[str],
+        libraries: tuple[str, ...],
     ) -> None:
-        super().__init__(env, path, varying)
+        super().__init__(argv, env, path, varying)
         self._libraries = libraries
-        self._modules: dict[str, Scope] = {}  # The user's own.
         self._budget = _MOST_STATEMENTS
         self._catching = False  # The program may go on elsewhere if the code raises.
         self.place = ""
@@ -136,6 +141,7 @@ class _Planner(Evaluator):
             if spec.submodule_search_locations is not None:
                 spec = self._find_main(program := f"{program}.__main__")
             program, package = spec.origin or "", program.rpartition(".")[0]
+        self.argv[0] = program
         self._run_file(os.path.join(os.getcwd(), program), "__main__", Scope(package=package))
         self.place = ""
 
@@ -153,8 +159,8 @@ class _Planner(Evaluator):
 
     def _load(self, name: str, names: Sequence[str] = ()) -> Scope | None:
         """Follow an import. Return the module if it is the user's own."""
-        if name in self._modules:
-            return self._modules[name]
+        if name in self.modules:
+            return self.modules[name]
         top, parent = name.partition(".")[0], name.rpartition(".")[0]
         if not (spec := modules.find(top, self.path)):
             raise Unsure if self.is_installed(top) or self.doubt else _NotInstalled
@@ -168,19 +174,19 @@ class _Planner(Evaluator):
                 self.add_step(step)
             return None
         holder = self._load(parent) if parent else None
-        if name in self._modules:  # Its package has imported it.
-            return self._modules[name]
+        if name in self.modules:  # Its package has imported it.
+            return self.modules[name]
         spec = modules.find(name, holder.folders) if holder else spec
         may_be_written = self.names_code and WROTE_FILES in self.steps
         if not spec or self.doubt or may_be_written or not (spec.origin or ".py").endswith(".py"):
             raise Unsure
         folders = modules.folders_of(spec)
-        module = self._modules[name] = Scope(package=name if folders else parent, folders=folders)
+        module = self.modules[name] = Scope(package=name if folders else parent, folders=folders)
         try:
             if spec.origin:
                 self._run_file(spec.origin, name, module)
         except _NotInstalled:
-            del self._modules[name]
+            del self.modules[name]
             raise
         if holder:
             holder.names[name.rpartition(".")[2]] = module
@@ -196,7 +202,7 @@ class _Planner(Evaluator):
         for alias in node.names:
             self._load(alias.name)
             bound = alias.name if alias.asname else alias.name.partition(".")[0]
-            self._bind(alias.asname or bound, self._modules.get(bound) or Imported(bound), scope)
+            self._bind(alias.asname or bound, self.modules.get(bound) or Imported(bound), scope)
 
     def _import_from(self, node: ast.ImportFrom, scope: Scope) -> None:
         name = importlib.util.resolve_name("." * node.level + (node.module or ""), scope.module.package)
@@ -210,7 +216,7 @@ class _Planner(Evaluator):
                 value = module.names.get(alias.name) or self._load(f"{name}.{alias.name}")
                 self._bind(alias.asname or alias.name, value or OBJECT, scope)
             else:
-                self._bind(alias.asname or alias.name, Imported(f"{name}.{alias.name}"), scope)
+                self._bind(alias.asname or alias.name, self.attribute(Imported(name), alias.name), scope)
 
     def _import_all(self, name: str, module: Scope, scope: Scope) -> None:
         public = [key for key in module.names if not key.startswith("_")]
@@ -237,7 +243,7 @@ class _Planner(Evaluator):
         elif isinstance(target, ast.Tuple | ast.List):
             value = read(value or OBJECT)
             is_spread = isinstance(value, Known) and isinstance(value.value, tuple | list)
-            items = list(map(Known, known(value))) if is_spread else []
+            items = list(map(Known, known(value))) if is_spread else list(value) if isinstance(value, Pair) else []
             for index, part in enumerate(target.elts):
                 self._assign(part, items[index] if len(items) == len(target.elts) else blurred(value), scope)
         elif isinstance(target, ast.Subscript | ast.Attribute):
@@ -278,7 +284,9 @@ class _Planner(Evaluator):
         made = Scope("class", outer=scope, doubt=self.doubt)
         self._run(node.body, made)
         is_meta = Imported("type") in bases or Imported("abc.ABCMeta") in bases
-        hooks = [one for one in node.body if is_meta or getattr(one, "name", "") == "__init_subclass__"]
+        hooks = [
+            one for one in node.body if getattr(one, "name", "").startswith("__" if is_meta else "__init_subclass__")
+        ]
         if any(map(_may_reach_imports, hooks)):  # They run unseen, for each class that follows.
             raise Unsure
         match [base for base in bases if base not in _PLAIN_BASES]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import ast
 import builtins
 import enum
+import logging
 import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class Unsure(Exception):
@@ -38,7 +39,7 @@ class Imported:
 
 @dataclass(eq=False)
 class Table:
-    """A list, a set or a dict, such as one of variables or a registry of classes."""
+    """A list, a set or a dict, such as one of variables or a registry of classes; or a parser of arguments."""
 
     content: Any = None  # None if it is not known. Its items cannot change.
     holds_objects: bool = False
@@ -91,10 +92,17 @@ class UserFunction:
     first: tuple[Value, ...] = ()
 
 
-Value = Opaque | Known | Imported | Table | Scope | UserFunction
+class Pair(NamedTuple):
+    """A tuple that is there to be unpacked."""
+
+    first: Value
+    second: Value
+
+
+Value = Opaque | Known | Imported | Table | Scope | UserFunction | Pair
 DATA, OBJECT = Opaque.DATA, Opaque.OBJECT
 
-ENVIRON, PATH = Imported("os.environ"), Imported("sys.path")
+ENVIRON, PATH, ARGV = Imported("os.environ"), Imported("sys.path"), Imported("sys.argv")
 # The planner calls these itself, if it knows their arguments.
 PURE: dict[str, Callable[..., Any]] = {
     **{name: getattr(builtins, name) for name in ("str", "int", "float", "bool", "len", "min", "max", "range")},
@@ -110,6 +118,7 @@ PURE: dict[str, Callable[..., Any]] = {
 PURE_OF_PATHS = ("parent", "parents", "name", "stem", "resolve", "absolute", "joinpath", "with_name", "as_posix")
 CONSTANTS = {
     "typing.TYPE_CHECKING": False,
+    **{f"logging.{name}": getattr(logging, name) for name in ("DEBUG", "INFO", "WARN", "WARNING", "ERROR")},
     **{f"os.{name}": getattr(os, name) for name in ("sep", "pathsep", "pardir", "name")},
     **{f"sys.{name}": getattr(sys, name) for name in ("platform", "version_info")},
 }
@@ -123,6 +132,8 @@ _HARMLESS = (
     "time.monotonic", "time.perf_counter", "time.process_time", "time.sleep", "time.strftime", "time.time",
     "time.time_ns", "os.fsync", "os.getuid", "os.remove", "os.replace", "os.uname", "sys.stdout.isatty",
     "importlib.metadata.version", "packaging.version.", "torch.cuda.device_count", "torch.cuda.is_available",
+    "logging.FileHandler", "logging.Formatter", "logging.NullHandler", "logging.StreamHandler", "struct.", "textwrap.",
+    "torch.distributed.is_available", "torch.distributed.is_initialized", "torch.tensor", "numpy.array",
     "torch.device", "transformers.utils.check_min_version", "transformers.utils.versions.require_version",
 )  # fmt: skip
 # These take anything, and only look at it or keep it.

@@ -76,7 +76,7 @@ def _shares_memory() -> bool:
 
 class ForkCheck:
     def __init__(self) -> None:
-        self._folder = os.stat(".").st_ino
+        self._folder, self._argv = os.stat(".").st_ino, list(sys.argv)
         self.note_descriptors()
 
     def note_descriptors(self) -> None:
@@ -92,6 +92,8 @@ class ForkCheck:
                 return f"leaves {path} open"
         if os.stat(".").st_ino != self._folder:
             return "changes the working directory"
+        if sys.argv != self._argv:
+            return "changes the arguments"
         if any(any(signal.getitimer(kind)) for kind in (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)):
             return "sets a timer"
         if _has_children():

@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 from monarch_hpc.torchrun.preload import modules, planner
 
 ENV = {"RANK": "1", "LOCAL_RANK": "1", "TORCHELASTIC_RESTART_COUNT": "0"}
+ARGS = ["--gpu", "3"]
+PARSER = "import argparse\np = argparse.ArgumentParser(description=__doc__)\np.add_argument('--gpu', type=int)\n"
 # Each library prints all that a script can do to it here.
 LIBRARY = """
 import os, sys
@@ -32,7 +34,9 @@ class Project:
             self.write(program, text)
         is_module = not program.endswith(".py")
         path = modules.import_path(program, is_module, self.env)
-        return planner.plan(program, is_module, self.env, path, modules.library_folders(path[1:]), frozenset(ENV))
+        return planner.plan(
+            [program, *ARGS], is_module, self.env, path, modules.library_folders(path[1:]), frozenset(ENV)
+        )
 
     def loads(self, *words):
         done = subprocess.run([sys.executable, "-S", *words], env=self.env, capture_output=True, text=True, check=True)
@@ -42,7 +46,7 @@ class Project:
         """Return how many libraries the plan loads, which must be as the script loads them."""
         steps = self.plan(text).steps
         planned = self.loads("-c", "\n".join(["import importlib.util, os, sys, warnings", *steps]))
-        assert planned == self.loads("train.py")[: len(planned)], steps
+        assert planned == self.loads("train.py", *ARGS)[: len(planned)], steps
         return len(planned)
 
 
@@ -65,6 +69,10 @@ FOLLOWED = [
     "for name in ('A', 'B'): os.environ[name] = name.lower()",
     "table = {'A': '4', 'B': '5'}\nfor name, value in table.items(): os.environ[name] = value",
     "if os.environ['TORCHELASTIC_RESTART_COUNT'] != '0': os.environ['A'] = 'again'",
+    "os.environ['A'] = sys.argv[2] if len(sys.argv) > 2 else 'none'",
+    PARSER + "p.add_argument('--seed', default=time.time())\nos.environ['A'] = str(p.parse_args().gpu + 1)",
+    PARSER + "flags, rest = p.parse_known_args()\nos.environ['B'] = f'{flags.gpu}'",
+    "import logging\nlog = logging.getLogger(__name__)\nlog.setLevel(logging.INFO)\nlog.info('hello')",
     "import settings",
     "from settings import put\nput('A')",
     "def put():\n    global level\n    level = 'global'\nlevel = 'old'\nput()\nos.environ['A'] = level",
@@ -80,8 +88,10 @@ FOLLOWED = [
     "def pick():\n    if time.time(): return 1\n    return 2\nchoice = pick()",
 ]
 OTHERS = [
-    "os.environ['A'] = str(len(sys.argv))",
-    "import argparse as a\np = a.ArgumentParser()\np.add_argument('-a', default='8')\nos.environ['A'] = p.parse_args().a",
+    "os.environ['A'] = str(time.time() > 0)",
+    PARSER + "p.add_argument('-a', default=str(time.time() > 0))\nos.environ['A'] = p.parse_args().a",
+    PARSER + "p.add_argument('-a', default='1')\np.set_defaults(a='2')\nos.environ['A'] = p.parse_args().a",
+    PARSER + "flags = p.parse_args()\nif time.time(): flags.gpu = 4\nos.environ['A'] = str(flags.gpu)",
     "if time.time(): os.environ['A'] = 'perhaps'",
     "time.time() and os.environ.setdefault('B', 'perhaps')",
     "[os.environ.update(A=value) for value in 'xy']",
@@ -101,6 +111,13 @@ OTHERS = [
     "sys.path += ['extra']",
     "if not time.time(): import three",
 ]
+UNSEEN = [  # The libraries here do not show these.
+    "assert 'two' not in sys.modules",
+    "import random; random.seed(0)",
+    "import logging; logging.getLogger('two').setLevel(1)",
+    "import logging; logging.basicConfig()",
+    "os.putenv('A', '1')",
+]
 HEAD = "import os, sys, time\n"
 
 
@@ -110,7 +127,7 @@ def test_the_planner_follows(project, statement):
     assert project.check(f"{HEAD}import one\n{statement}\nimport two") == 2
 
 
-@pytest.mark.parametrize("statement", [*OTHERS, "assert 'two' not in sys.modules", "import random; random.seed(0)"])
+@pytest.mark.parametrize("statement", [*OTHERS, *UNSEEN])
 def test_the_planner_stops_at(project, statement):
     assert project.check(f"{HEAD}import one\n{statement}\nimport two") == 1
 

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from shell import REPO
 
 
 class Job:
@@ -21,7 +22,7 @@ def finish(**values):
 
     def __init__(self, sh):
         self.sh = sh
-        sh.env.update(PYTHONPATH=str(sh.folder / "site-packages"), MONARCH_HOME=str(sh.folder / "home"))
+        sh.env.update(PYTHONPATH=f"{sh.folder}/site-packages:{REPO}", MONARCH_HOME=str(sh.folder / "home"))
         sh.env.pop("OMP_NUM_THREADS", None)
         sh.write("report.py", self.HELPER)
 
