@@ -1,7 +1,8 @@
 """Preloading the part of torch that a script does not import itself, for restarts.
 
 That part reads variables as it loads, and a script may set those at any time before. So it is preloaded only after
-ranks have been seen to load it with none of them set, and a later rank that does set one has to start again.
+ranks have been seen to load it with none of them set, and if the script names none. A later rank that sets one all the
+same has to start again.
 """
 
 from __future__ import annotations
@@ -39,7 +40,8 @@ class LateImports:
         if not (self._is_wanted and parent.state["lacks_late"]):
             return parent
         late = await self._preloaders.ready_for(command, local_rank, (_STEP,))
-        if late and not any(_matters(name, late) for name in self._set_before):
+        expected = self._set_before | (self._preloaders.plan(command).settable - self._set_after)
+        if late and not any(_matters(name, late) for name in expected):
             return late
         return await self._preloaders.ready_for(command, local_rank)
 

@@ -166,7 +166,7 @@ class Preloaders:
             self._unsafe[()] = "keeps being killed"
         self._drop(dead)
 
-    def _plan(self, command: RankCommand) -> PreloadPlan:
+    def plan(self, command: RankCommand) -> PreloadPlan:
         """Ranks that ask together share a plan, if it fits them. A later one has to read the files again."""
         words, env = command.words, command.env
         for other, plan in self._plans:
@@ -194,7 +194,7 @@ class Preloaders:
         """The user may edit the script during any wait, so each is followed by a new plan."""
         while True:
             self._drop_dead()
-            plan = self._safe_part(self._plan(command))
+            plan = self._safe_part(self.plan(command))
             plan = self._safe_part(plan._replace(steps=plan.steps + more)) if plan.steps else plan
             self._steps = "".join(f"{step}\n" for step in plan.steps) + (plan.end and f"# No more, since {plan.end}.\n")
             if not plan.steps:

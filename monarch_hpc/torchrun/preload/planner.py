@@ -14,6 +14,7 @@ import functools
 import importlib.util
 import itertools
 import os
+import re
 import sys
 import tokenize
 import warnings
@@ -46,6 +47,7 @@ from monarch_hpc.torchrun.worker.preloader import IMPORTS, WROTE_FILES
 _MOST_TEXT, _MOST_STATEMENTS = 100_000, 100_000  # The steps must fit in one message.
 # These decorators leave a function as it is, for all that matters here. The first is torch's, for `main`.
 _TRANSPARENT = (".errors.record", "functools.wraps")
+_SETTING = re.compile(r"""environ(?:\[["'](\w+)["']\] *=(?!=)|\.setdefault\(\s*["'](\w+))""")
 _PLAIN_BASES = (Imported("object"), Imported("abc.ABC"))
 _MAGIC = ("__new__", "__setattr__", "__getattribute__")  # With these, an instance is not what its `__init__` makes.
 
@@ -54,6 +56,7 @@ class PreloadPlan(NamedTuple):
     steps: tuple[str, ...]  # Lines of Python.
     variables: Mapping[str, int]  # Those that the plan depends on, each from this step on.
     end: str  # Why the planner has stopped.
+    settable: set[str]  # Other variables that the files plainly set somewhere.
 
     def cut(self, length: int) -> PreloadPlan:
         """Return the plan up to the last import among so many steps."""
@@ -97,7 +100,9 @@ def plan(
         planner.run_main(argv[0], is_module)
     fitting = sum(size < _MOST_TEXT for size in itertools.accumulate(len(ascii(step)) for step in planner.steps))
     end = planner.place and f"{planner.place} may affect the imports that follow"
-    return PreloadPlan(tuple(planner.steps), planner.variables, end).cut(fitting)
+    return PreloadPlan(tuple(planner.steps), planner.variables, end, planner.settable - set(planner.variables)).cut(
+        fitting
+    )
 
 
 def _leaves(handler: ast.ExceptHandler) -> bool:
@@ -131,6 +136,7 @@ class _Planner(Evaluator):
         self._budget = _MOST_STATEMENTS
         self._catching = False  # The program may go on elsewhere if the code raises.
         self.place = ""
+        self.settable: set[str] = set()
 
     # Imports.
 
@@ -155,7 +161,9 @@ class _Planner(Evaluator):
     def _run_file(self, file: str, name: str, scope: Scope) -> None:
         scope.names.update(__name__=Known(name), __file__=Known(file))
         with tokenize.open(file) as source:
-            self._run(_parse(source.read()).body, scope)
+            text = source.read()
+        self.settable.update(map("".join, _SETTING.findall(text)))
+        self._run(_parse(text).body, scope)
 
     def _load(self, name: str, names: Sequence[str] = ()) -> Scope | None:
         """Follow an import. Return the module if it is the user's own."""

@@ -14,7 +14,7 @@ unseeded = [random.random(), numpy.random.rand(), torch.rand(1, dtype=torch.floa
 random.seed(0), numpy.random.seed(0), torch.manual_seed(0)
 was_there = "torch._dynamo" in sys.modules
 if attempt >= 2:
-    os.environ["TORCHDYNAMO_VERBOSE"] = "1"
+    os.environ.update(TORCHDYNAMO_VERBOSE="1")
 torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
 loader = torch.utils.data.DataLoader(range(8), 4, shuffle=True, num_workers=1)
 seeded = [random.random(), numpy.random.rand(), [batch.tolist() for batch in loader]]
@@ -31,3 +31,21 @@ def test_restarts_find_torch_loaded_as_the_script_would_have_it(job):
     assert {one["threads"] for one in results} == {2}
     assert [one["late"] for one in results[::2]] == [[False, False], [True, False], [False, True]]
     assert "That uses none of --max-restarts" in job.done.stderr
+
+
+def test_a_variable_that_only_a_restart_sets_reaches_torch_at_once(job):
+    job.library(
+        "torch/__init__", "default_generator = type('G', (), {'seed': int, 'get_state': lambda: memoryview(b'')})"
+    )
+    job.library("torch/_dynamo", "seen = os.environ.get('TORCH_LOGS')")
+    script = """
+        import os, random, torch, report
+        random.seed(0)
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
+            os.environ["TORCH_LOGS"] = "all"
+        import torch._dynamo
+        report.finish(seen=torch._dynamo.seen)
+        """
+    assert [one["seen"] for one in job.run(script)] == [None, None, "all", "all"]
+    assert job.imports("torch") == 1
+    assert "That uses none" not in job.done.stderr
