@@ -31,6 +31,7 @@ class Attempt:
         self.finished: list[int] = []
         self.lost: list[Node] = []
         self.hang = ""
+        self.has_ended_by_itself = False  # Before any signal to stop.
         self._running: dict[int, Node] = {}
         self._started: list[Node] = []
         self._ends_at, self._news = math.inf, asyncio.Event()
@@ -73,6 +74,7 @@ class Attempt:
         try:
             await self._start(number)
             watching = asyncio.create_task(self._guarded(self._watch()))
+            await asyncio.sleep(0)  # Python warns of a coroutine whose task is cancelled before it has begun.
             while self._running and (left := self._ends_at - time.monotonic()) > 0:
                 self._news.clear()
                 with contextlib.suppress(asyncio.TimeoutError):
@@ -139,6 +141,7 @@ class Attempt:
 
     async def _stop(self) -> None:
         self._is_stopping, asked = True, self._endings.stop_signal
+        self.has_ended_by_itself = not asked
         raising = self.cause.rank if self.failures and self.cause.traceback and not (self.lost or asked) else None
         number = signal.SIGTERM if asked in (0, signal.SIGPIPE) else asked  # Python ignores SIGPIPE.
         order = number, self._options.shutdown_timeout, raising, bool(self.lost or self.hang)

@@ -81,6 +81,8 @@ class _RunSupervisor:
             is_hang = attempt.hang and not attempt.failures
             code = 1 if attempt.lost or is_hang else attempt.cause.status if attempt.failures else 0
             if endings.stop_signal:
+                if attempt.has_ended_by_itself:
+                    self._report(attempt)
                 return (
                     attempt.cause.status if attempt.failures and endings.stop_signal != signal.SIGPIPE else 0
                 ) or 128 + endings.stop_signal

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -78,7 +79,7 @@ def test_a_signal_during_the_start_leaves_nothing(sh, nodes, number):
     children = eventually(lambda: psutil.Process(job.process.pid).children(recursive=True))
     job.process.send_signal(number)
     assert job.process.wait(60) in (128 + number, -number)
-    assert "Traceback" not in job.output or "train.py" in job.output
+    assert not job.output or "train.py" in job.output
     eventually(lambda: not any(alive(child.pid) for child in children))
 
 
@@ -92,8 +93,10 @@ def test_a_signal_between_attempts_prevents_the_restart(sh):
     job = start(sh, "--nproc-per-node 2 --max-restarts 1", body)
     job.expect("stopping")
     job.process.terminate()
+    eventually(lambda: "ShdPnd:\t0000000000000000" in Path(f"/proc/{job.process.pid}/status").read_text())
     sh.touch("end")
     assert "attempt 1" not in job.finish(7)
+    assert "exited with status 7" in job.output
 
 
 def test_the_ranks_go_on_while_the_launcher_is_suspended(sh):
