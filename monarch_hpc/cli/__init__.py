@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 from monarch_hpc import __version__
 from monarch_hpc.cli import completion, looking, servers, starting, torchrun
@@ -72,7 +74,20 @@ def get_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _repeat_lost_signal(usual: Callable[[Any], object], report: Any) -> None:
+    """Python drops what a signal's handler raises inside a finalizer, and each import runs one."""
+    error = report.exc_value
+    status = 130 if isinstance(error, KeyboardInterrupt) else error.code if isinstance(error, SystemExit) else 0
+    if not (isinstance(status, int) and 128 < status < 128 + signal.NSIG):
+        usual(report)
+        return
+    import threading
+
+    threading.Timer(0.01, os.kill, [os.getpid(), status - 128]).start()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    sys.unraisablehook = partial(_repeat_lost_signal, sys.unraisablehook)
     parser = get_parser()
     words = list(sys.argv[1:] if argv is None else argv)
     args = parser.parse_args([words[0], *torchrun.respelled(words[1:])] if words[:1] == ["torchrun"] else words)

@@ -83,6 +83,24 @@ def test_a_signal_during_the_start_leaves_nothing(sh, nodes, number):
     eventually(lambda: not any(alive(child.pid) for child in children))
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_that_comes_during_a_finalizer_is_not_lost(sh, number):
+    launcher = f"""
+        import signal, sys, weakref
+        from monarch_hpc import cli
+        from monarch_hpc.launch.client import connect
+
+        def attach(*args, usual=connect.attach):
+            weakref.finalize(set(), signal.raise_signal, {number:d})
+            return usual(*args)
+
+        connect.attach = attach
+        sys.exit(cli.main())
+    """
+    words = command("--nnodes 2", script(sh, "time.sleep(200)"))[1:]
+    assert sh.run("python", sh.write("launcher.py", launcher), *words, status=128 + number).stderr == ""
+
+
 def test_a_signal_between_attempts_prevents_the_restart(sh):
     body = """
         print("attempt", attempt)
