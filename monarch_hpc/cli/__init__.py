@@ -77,12 +77,16 @@ def get_parser() -> argparse.ArgumentParser:
 def _repeat_lost_signal(usual: Callable[[Any], object], report: Any) -> None:
     """Python drops what a signal's handler raises inside a finalizer, and each import runs one."""
     error = report.exc_value
-    status = 130 if isinstance(error, KeyboardInterrupt) else error.code if isinstance(error, SystemExit) else 0
-    if not (isinstance(status, int) and 128 < status < 128 + signal.NSIG):
+    status = 130 if isinstance(error, KeyboardInterrupt) else getattr(error, "code", 0)
+    if status not in (128 + signal.SIGHUP, 128 + signal.SIGINT, 128 + signal.SIGTERM):
         usual(report)
         return
     import threading
 
+    def raise_again(*_: object) -> NoReturn:  # The first handler may ignore a second signal.
+        raise error
+
+    signal.signal(status - 128, raise_again)
     threading.Timer(0.01, os.kill, [os.getpid(), status - 128]).start()
 
 

@@ -82,7 +82,7 @@ class _RunSupervisor:
             code = 1 if attempt.lost or is_hang else attempt.cause.status if attempt.failures else 0
             if endings.stop_signal:
                 if attempt.has_ended_by_itself:
-                    self._report(attempt)
+                    self._report(attempt, {node: node.lost for node in attempt.lost})
                 return (
                     attempt.cause.status if attempt.failures and endings.stop_signal != signal.SIGPIPE else 0
                 ) or 128 + endings.stop_signal

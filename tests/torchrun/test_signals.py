@@ -83,22 +83,22 @@ def test_a_signal_during_the_start_leaves_nothing(sh, nodes, number):
     eventually(lambda: not any(alive(child.pid) for child in children))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_that_comes_during_a_finalizer_is_not_lost(sh, number):
+@pytest.mark.parametrize(("number", "nodes"), [(signal.SIGTERM, 1), (signal.SIGTERM, 2), (signal.SIGINT, 1)])
+def test_a_signal_that_comes_during_a_finalizer_is_not_lost(sh, number, nodes):
     launcher = f"""
         import signal, sys, weakref
         from monarch_hpc import cli
-        from monarch_hpc.launch.client import connect
+        from monarch_hpc.torchrun import supervisor
 
-        def attach(*args, usual=connect.attach):
+        def supervise(*args, usual=supervisor.supervise):
             weakref.finalize(set(), signal.raise_signal, {number:d})
             return usual(*args)
 
-        connect.attach = attach
+        supervisor.supervise = supervise
         sys.exit(cli.main())
     """
-    words = command("--nnodes 2", script(sh, "time.sleep(200)"))[1:]
-    assert sh.run("python", sh.write("launcher.py", launcher), *words, status=128 + number).stderr == ""
+    words = command(f"--nnodes {nodes}", script(sh, "time.sleep(200)"))[1:]
+    assert "ignored" not in sh.run("python", sh.write("launcher.py", launcher), *words, status=128 + number).stderr
 
 
 def test_a_signal_between_attempts_prevents_the_restart(sh):
