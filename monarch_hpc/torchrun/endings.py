@@ -155,13 +155,16 @@ class Endings:
     async def _await_notice(self, coming: asyncio.Future[preemption.Notice | None]) -> None:
         if not (notice := await coming):
             return
-        self.deadline = time.monotonic() + notice.seconds_left
+        # SLURM does not say when the grace time of a job with no time limit ends.
+        if is_known := notice.seconds_left or notice.is_final or notice.reason != "preempted":
+            self.deadline = time.monotonic() + notice.seconds_left
         if not (number := self._options.warning):
             return
         what = "is preempted" if notice.reason == "preempted" else "nears its time limit"
-        self._say(f"the job {what}, so the ranks get {number.name}. They have {notice.seconds_left:.0f} s.")
+        left = f" They have {notice.seconds_left:.0f} s." if is_known else ""
+        self._say(f"the job {what}, so the ranks get {number.name}.{left}")
         self._give_notice()
-        if self._ledger.requeues_left:
+        if is_known and self._ledger.requeues_left:
             if not notice.is_final:
                 # Ranks that are still saving then get SLURM's own SIGTERM, and its wait before SIGKILL.
                 await asyncio.sleep(self.deadline - _LAST_CALL - time.monotonic())

@@ -1,7 +1,6 @@
 """What SLURM's signals, a preemption and the time limit do to a run, wherever it was started."""
 
 import pytest
-from shell import eventually
 from torchrun_lab import Run
 
 pytestmark = pytest.mark.slurm
@@ -18,13 +17,6 @@ def started(*runs):
 
 def preempt(lab):
     lab.shell("user2").run("sbatch", "-p", "urgent", f"-N{len(lab.nodes)}", "--exclusive", "--wrap", "true")
-
-
-def release(lab, runs):
-    """Spare each requeued job the wait that SLURM gives it."""
-    for run in runs:
-        eventually(lambda run=run: lab.field(run.id, "RestartCnt") != "0")
-        lab("run", "sh", "-c", f"scontrol update JobId={run.id} StartTime=now || true")
 
 
 def of_ranks(run, attempt=0):
@@ -56,32 +48,33 @@ def test_a_signal_that_the_user_asks_slurm_for_reaches_each_rank_once(lab):
     assert [lab.field(run.id, "State") for run in to_shell] == ["COMPLETED"] * 3
 
 
-@pytest.mark.parametrize(("site", "grace"), [("", 60), (EVERY_PROCESS, 0)])
+@pytest.mark.parametrize(("site", "grace"), [(EVERY_PROCESS, 60), ("", 0)])
 def test_a_preempted_job_saves_and_runs_again(lab, site, grace):
     user = lab.up(2, conf=f"KillWait=30\nPreemptMode=CANCEL\n{site}")  # So SLURM itself requeues nothing.
     lab("run", "scontrol", "update", "PartitionName=batch", f"GraceTime={grace}")
     runs = started(*(Run(user, *place, "--requeue") for place in PLACES))
     preempt(lab)
-    release(lab, runs)
     lab.assert_clean()
     for run in runs:
         # With no grace time, SLURM itself sends two.
         assert {events[-2 * (not grace) :] for events in of_ranks(run)} == {("SIGTERM", "saved")}, run.name
         assert of_ranks(run, 1) == {()}, run.name
         assert run.output.count("next line") == run.output.count("next line after 0") == (run is not runs[0])
-    assert lab.field(runs[0].id, "State") == "COMPLETED"
+    assert user.json("info", runs[0].id)["state"] == "SUCCEEDED"  # SLURM 24.11 goes on saying PREEMPTED.
 
 
-def test_a_preempted_job_without_requeue_saves_and_does_not_count_as_finished(lab):
+def test_a_preempted_job_does_not_count_as_finished_and_runs_again_only_if_asked(lab):
     user = lab.up(2)
     lab("run", "scontrol", "update", "PartitionName=batch", "GraceTime=60")
-    batch, own, other_signal = started(
+    again, batch, own, other_signal = started(
+        Run(user, "batch", 2, "--requeue"),
         Run(user, "batch", 2, "--max-restarts=2"),
         Run(user, "sbatch", 1, sbatch=["--no-requeue"]),
         Run(user, "srun", 2, "--signal=USR1", sbatch=["--no-requeue"], args=()),
     )
     preempt(lab)
     lab.assert_clean()
+    assert (user.json("info", again.id)["state"], lab.field(again.id, "RestartCnt")) == ("SUCCEEDED", "1")
     assert batch.events(0) == [["SIGTERM", "saved"]] * 2 and not batch.notes(1)
     assert user.json("info", batch.id)["state"] in ("FAILED", "CANCELLED")
     assert own.events(0) == [["SIGTERM", "saved"]] and "next line after 143" in own.output
@@ -95,7 +88,6 @@ def test_the_time_limit_requeues_a_job_until_it_finishes_or_has_had_its_requeues
         *(Run(user, *place, *flags, sbatch=limit) for place in [("srun", 2), ("sbatch", 1)]),
         endless := Run(user, "batch", 2, *flags, "--max-requeues=1", sbatch=limit, endless=9),
     )
-    release(lab, runs)
     lab.assert_clean()
     for run in runs:
         assert of_ranks(run) == {("SIGUSR1", "saved")}, run.name

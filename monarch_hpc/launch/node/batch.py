@@ -73,5 +73,7 @@ def supervise(server: Server, script: BatchScript) -> int:
         else:
             if end not in lifecycle.ENDINGS.values() and not server.has("killed"):  # Or SLURM is ending the job.
                 lifecycle.dismiss(server)
+                if slurm.restart_count():  # SLURM 24.11 requeues a job again at its end, if it has once been preempted.
+                    slurm.forbid_requeue(server.id)
             processes.wait_for(_srun_is_gone, 3)
     return 0 if end == lifecycle.ENDINGS["preempted"] and server.has("requeue") else status  # A requeue is no failure.

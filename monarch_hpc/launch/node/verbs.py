@@ -38,7 +38,7 @@ def _begin(spec: JobSpec, server: Server, args: argparse.Namespace) -> int:
     server.register(record)
     ran_before = any(server.run(count).has("began") for count in server.runs())
     server.run(restarts).write("began")
-    if "requeue" in spec.flags:
+    if "requeue" in spec.flags and not ran_before:
         server.write("requeue")
     if server.has("killed") or (ran_before and not server.has("requeue")):
         reason = "SLURM started it again, but it had not asked for that with job.on_ending(fn, requeue=True)"

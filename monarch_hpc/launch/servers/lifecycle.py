@@ -95,13 +95,17 @@ def _release(server: Server) -> None:
         end = run.load("end", End) or server.load("final", End)
     if server.owns_job and end and (end.state == "SUCCEEDED" or end.exit_code not in (None, *_INTERRUPTED)):
         dismiss(server, "--full")
+        hosts = run.load("hosts", Hosts)
+        # Only the first node's script can end the job. `--full` reaches that, but not always the daemons.
+        if is_first_there := not hosts or processes.answers(hosts.hosts[0].url) or run.has("left-0"):
+            dismiss(server)
         began = time.monotonic()
 
         def has_ended(job: slurm.Job) -> object:
             """A job with a dead node stays COMPLETING for minutes."""
             return job.outcome or (job.state != "RUNNING" and time.monotonic() > began + 5)
 
-        if wait_for_job(server, has_ended, 25):
+        if wait_for_job(server, has_ended, 25 if is_first_there else 12):
             server.note("killed", asdict(end))
             return
     kill(server, end or End("CANCELLED", "its owner released it"), 5)

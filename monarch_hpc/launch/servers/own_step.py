@@ -55,7 +55,7 @@ def call(work: Callable[[], int]) -> int:
 
     Outside a batch script, and where no step can be had, it runs in this process.
     """
-    if not (slurm.is_in_batch_script() and shutil.which("srun")):
+    if not slurm.is_in_batch_script() or system.is_under_proc() or not shutil.which("srun"):
         return work()
     name = f"monarch-{os.urandom(16).hex()}"
     script = sbatch.render_here([sys.executable, *system.python_args("launch.servers.own_step"), name, _file_system()])

@@ -244,6 +244,10 @@ def requeue(job_id: str) -> None:
     run("scontrol", "requeue", name_of(job_id))
 
 
+def forbid_requeue(job_id: str) -> None:
+    run("scontrol", "update", f"JobId={name_of(job_id)}", "Requeue=0")
+
+
 def steps(job_id: str) -> set[str]:
     """Return the numbers of a job's running steps."""
     text = run("squeue", "-h", "--all", "--steps", "--jobs", name_of(job_id), "-o", "%i")
