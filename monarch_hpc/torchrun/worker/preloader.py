@@ -2,7 +2,7 @@
 
 If a library asks for something that differs among ranks, such as `RANK`, the preloader pauses in the middle of that
 import. Its forks are then preloaders for one rank each, which finish the imports. If a library does what no fork may
-follow, the preloader exits, and the agent starts one that stops short of that library.
+follow, the preloader exits, and the agent goes on from an earlier one, short of that library.
 """
 
 from __future__ import annotations
@@ -36,8 +36,8 @@ class Preloader:
         self._link, self._steps, self._agent = link, order["steps"], os.getppid()
         self._check, self._seeds = ForkCheck(), ForkSeeds()
         self._watch = ImportWatch(order, handlers, self._seeds, self._pause, self._give_up)
-        self._begun = 0  # How many of the steps.
-        self._modules = len(sys.modules)  # How many there were at this process's start.
+        self._begun = 0  # The number of steps that have begun.
+        self._modules = len(sys.modules)  # Their number when this process was forked or started.
         self._originals: dict[str, str | None] = {}  # Of the variables that the script sets.
         self._added: list[str] = []  # What the script adds to the import path.
         self._changed: dict[str, int] = {}  # The step in which a library has set each variable.

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
@@ -26,7 +27,7 @@ _SNAPSHOTS = "monarch_hpc.runtime.snapshots"
 # What these do with the environment, the pid or random bytes as they load is right in every fork. Those in the first
 # line look at all variables, to find their own or to pass them on.
 _VETTED = (
-    "ctypes.util", "fsspec.config", "networkx", "platform", "subprocess", "tqdm.utils", "urllib.request",
+    "ctypes.util", "fsspec.config", "git.cmd", "networkx", "platform", "subprocess", "tqdm.utils", "urllib.request",
     "filelock", "fsspec.spec", "logging", "multiprocess.process", "multiprocessing.process", "numpy", "psutil", "sympy",
     "tempfile", "torch.distributed._composable.contract", "transformers.utils.hub", "opentelemetry.context", _SNAPSHOTS,
 )  # fmt: skip
@@ -113,6 +114,9 @@ class ImportWatch:
         self._undo.enter_context(self._watching_variables())
         for holder, name in ((os, "getpid"), (os, "urandom"), (random, "_urandom")):
             self._wrap(holder, name, self._on_identity)
+        for name in ("exists", "isdir", "isfile"):
+            self._wrap(os.path, name, self._on_look)
+        self._wrap(Path, "exists", self._on_look)
         usual_seed = random.Random.seed
 
         def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
@@ -237,6 +241,13 @@ class ImportWatch:
             if not self.may_read_files:
                 self._give_up(f"reads {file}, which the script may have written")
             self._files.setdefault(file, signature(file))
+
+    def _on_look(self, path: object = None, **_: object) -> None:
+        """A library may wait for a file, or do without it, that the script makes before the import."""
+        if not self.may_read_files and isinstance(path, str | Path) and not os.path.lexists(path):
+            file = os.path.abspath(path)
+            if file.startswith(f"{os.getcwd()}/") and not file.startswith(self._libraries):
+                self._give_up(f"looks for {file}, which the script may have written")
 
     def _make_folder(self, usual: Callable[..., str], *args: Any, **options: Any) -> str:
         """Ranks would share a temporary folder, and the first to exit would remove it."""

@@ -2,7 +2,9 @@
 
 import os
 import signal
+from pathlib import Path
 
+import psutil
 import pytest
 from shell import alive, eventually
 
@@ -146,6 +148,25 @@ def test_a_librarys_variable_is_seen_only_after_its_import(job):
         """
     assert values(job.run(script, restarts=0)) == [[None, "set"]] * 2
     assert job.imports("early") <= 2
+
+
+@pytest.mark.parametrize("reading", ["os.path.exists('note')", "bool(__import__('pathlib').Path('note').read_text())"])
+def test_a_library_finds_a_file_that_the_script_has_written(job, reading):
+    job.library("lib", f"seen = {reading}\nvalue = lambda: seen")
+    assert values(job.run(f"with open('note', 'a') as file: file.write('x')\n{SCRIPT}", restarts=0)) == [True, True]
+    assert "the script may have written" in job.preloaded()
+
+
+def test_native_code_that_names_the_rank_loads_for_each_rank(job):
+    native = next(Path(psutil.__file__).parent.glob("*.so"))
+    (job.sh.folder / "site-packages/native.so").write_bytes(native.read_bytes() + b"RANK\0")
+    job.library(
+        "lib",
+        "import ctypes, subprocess\nctypes.CDLL(os.path.dirname(__file__) + '/native.so')\n"
+        "seen = subprocess.getoutput('echo $RANK')\nvalue = lambda: seen",
+    )
+    assert "".join(values(job.run(SCRIPT))) == "0101"
+    assert job.imports("lib") == 1
 
 
 def test_the_users_sitecustomize_sees_each_rank(job):
