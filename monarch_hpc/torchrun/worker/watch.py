@@ -230,14 +230,18 @@ class ImportWatch:
                 self._give_up(f"imports {file}, which is no installed library")
             self._files.setdefault(file, signature(file))
 
+    def _may_be_users(self, file: str) -> bool:
+        """Say whether a file may hold the user's data or settings. `_on_exec` sees the user's code."""
+        is_code = file.endswith((".py", ".pyc", ".__path_hook__")) or file in sys.path
+        return not (is_code or file.startswith(self._libraries))
+
     def _on_open(self, path: object, mode: str | None, flags: int) -> None:
         if isinstance(path, int) or flags & os.O_ACCMODE != os.O_RDONLY:
             return
         if mode is None and _is_within(_caller(), [_SNAPSHOTS]):  # A batch job keeps its records with `os.open`.
             return
         file = os.path.abspath(os.fsdecode(path))  # type: ignore[arg-type]
-        is_code = file.endswith((".py", ".pyc", ".__path_hook__"))
-        if not (is_code or file.startswith((*self._libraries, *_SYSTEM_FOLDERS, f"{sys.prefix}/"))):
+        if self._may_be_users(file) and not file.startswith((*_SYSTEM_FOLDERS, f"{sys.prefix}/")):
             if not self.may_read_files:
                 self._give_up(f"reads {file}, which the script may have written")
             self._files.setdefault(file, signature(file))
@@ -246,7 +250,7 @@ class ImportWatch:
         """A library may wait for a file, or do without it, that the script makes before the import."""
         if not self.may_read_files and isinstance(path, str | Path) and not os.path.lexists(path):
             file = os.path.abspath(path)
-            if file.startswith(f"{os.getcwd()}/") and not file.startswith(self._libraries):
+            if file.startswith(f"{os.getcwd()}/") and self._may_be_users(file):
                 self._give_up(f"looks for {file}, which the script may have written")
 
     def _make_folder(self, usual: Callable[..., str], *args: Any, **options: Any) -> str:

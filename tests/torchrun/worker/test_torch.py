@@ -6,6 +6,7 @@ SCRIPT = """
 import os
 os.environ["OMP_NUM_THREADS"] = "2"
 import random, sys
+open("log", "a").close()
 import numpy.random, torch
 import report
 
