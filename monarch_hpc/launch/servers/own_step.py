@@ -22,6 +22,7 @@ from collections.abc import Callable
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import processes, slurm
 from monarch_hpc.launch.slurm import sbatch
+from monarch_hpc.launch.store import SERVER_VARIABLE
 from monarch_hpc.runtime.base import system
 
 _START_SECONDS = 60
@@ -53,9 +54,9 @@ def _accept(listener: socket.socket, srun: subprocess.Popen[bytes]) -> socket.so
 def call(work: Callable[[], int]) -> int:
     """Return the status that `work` returns. It has this process's streams, environment and signals.
 
-    Outside a batch script, and where no step can be had, it runs in this process.
+    Outside a user's own batch script, and where no step can be had, it runs in this process.
     """
-    if not slurm.is_in_batch_script() or system.is_under_proc() or not shutil.which("srun"):
+    if not slurm.is_in_batch_script() or SERVER_VARIABLE in os.environ or not shutil.which("srun"):
         return work()
     name = f"monarch-{os.urandom(16).hex()}"
     script = sbatch.render_here([sys.executable, *system.python_args("launch.servers.own_step"), name, _file_system()])
