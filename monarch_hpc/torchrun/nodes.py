@@ -103,6 +103,9 @@ class NodeSet:
             except (UsageError, OSError) as error:
                 say(f"the spare {spare.facts.hostname} is of no use. {error}")
                 continue
+            if not spare.lost:
+                with contextlib.suppress(AgentLost):  # It may have died just now, with the node that it is to replace.
+                    await spare.ask("ping")
             if await self._is_fit(spare, place):
                 return spare
             say(f"the spare {spare.facts.hostname} is lost too.")

@@ -26,8 +26,8 @@ def test_a_spare_takes_a_dead_nodes_ranks_and_then_the_run_shrinks(lab):
     user = lab.up(5)
     run = start(user, "--nnodes", "2:3", "--spares", 2, endless=9)
     assert hosts(user, 0, 3) == ["node1", "node2", "node3"]
-    lab("fail", "node4")
     lab("cut", "node1")
+    lab("fail", "node4")  # This spare still seems well when node1 is given up.
     assert hosts(user, 1, 3) == ["node5", "node2", "node3"]
     lab("fail", "node2")
     assert hosts(user, 2, 2) == ["node5", "node3"]
