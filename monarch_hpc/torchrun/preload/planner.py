@@ -47,6 +47,8 @@ from monarch_hpc.torchrun.worker.preloader import IMPORTS, WROTE_FILES
 _MOST_TEXT, _MOST_STATEMENTS = 100_000, 100_000  # The steps must fit in one message.
 # These decorators leave a function as it is, for all that matters here. The first is torch's, for `main`.
 _TRANSPARENT = (".errors.record", "functools.wraps")
+# No fork may follow the import of these, but they change nothing for the libraries that come after them.
+_LEFT_TO_RANKS = ("wandb",)
 _SETTING = re.compile(r"""environ(?:\[["'](\w+)["']\] *=(?!=)|\.setdefault\(\s*["'](\w+))""")
 _PLAIN_BASES = (Imported("object"), Imported("abc.ABC"))
 _MAGIC = ("__new__", "__setattr__", "__getattribute__")  # With these, an instance is not what its `__init__` makes.
@@ -175,6 +177,8 @@ class _Planner(Evaluator):
         places = [spec.origin] if spec.origin else [f"{folder}/" for folder in modules.folders_of(spec)]
         if top in sys.stdlib_module_names and (not spec.has_location or places[0].startswith(self._libraries)):
             return None  # Those are quick, and a few act as they load.
+        if top in _LEFT_TO_RANKS and places and places[0].startswith(self._libraries):
+            return None
         if places and all(place.startswith(self._libraries) for place in places):
             step = f"from {name} import {', '.join(names)}" if names else f"import {name}"
             if step not in self.steps:

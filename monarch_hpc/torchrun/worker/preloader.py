@@ -104,7 +104,7 @@ class Preloader:
         return {name for name, _ in before.items() ^ self._watch.environment().items()} - self._watch.varying
 
     def _require_safety(self) -> None:
-        if fault := self._seeds.fault() or self._check.fault():
+        if fault := self._seeds.fault() or self._watch.fault() or self._check.fault():
             self._give_up(fault)
 
     def _undo_script(self, env: dict[str, str | None]) -> None:

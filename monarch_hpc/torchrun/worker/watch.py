@@ -8,6 +8,7 @@ import os
 import random
 import sys
 import tempfile
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -30,6 +31,7 @@ _VETTED = (
     "ctypes.util", "fsspec.config", "git.cmd", "networkx", "platform", "subprocess", "tqdm.utils", "urllib.request",
     "filelock", "fsspec.spec", "logging", "multiprocess.process", "multiprocessing.process", "numpy", "psutil", "sympy",
     "tempfile", "torch.distributed._composable.contract", "transformers.utils.hub", "opentelemetry.context", _SNAPSHOTS,
+    "joblib._multiprocessing_helpers", "scipy.stats._distribution_infrastructure",
 )  # fmt: skip
 # Large native code that reads no rank as it loads. Any other is searched for the variables' names.
 _VETTED_NATIVE = (
@@ -40,6 +42,7 @@ _NAME_ENDINGS = ("RANK", "WORLD_SIZE", "MASTER_PORT", "RESTART_COUNT")
 _TEMPLATES = "torch.distributed.nn.jit.instantiator"  # In some versions it makes a folder, and imports from that.
 _STARTS_A_DRIVER = ("cuInit", "cudaGetDeviceCount", "cudaSetDevice", "hipInit", "MPI_Init", "MPI_Init_thread")
 _NO_CUDA_INIT = "PYTORCH_NVML_BASED_CUDA_CHECK"  # With this, torch counts the GPUs and does not start CUDA.
+_METADATA = (".egg-info", ".dist-info")  # An editable install leaves one among the user's files, and torch reads it.
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib", "/usr/local/", "/usr/share/")
 
 
@@ -70,6 +73,11 @@ class _WatchedVariables(dict[bytes, bytes]):
         return super().__getitem__(name)
 
 
+class _WatchedPid(int):
+    def __init__(self, _: int) -> None:
+        self.mark = {"alive"}  # Unlike a number, a set can have a weak reference.
+
+
 class ImportWatch:
     """Its hooks are in place from `install` to `remove`, and act while it `is_on`.
 
@@ -96,6 +104,7 @@ class ImportWatch:
         self._read: set[str] = set()
         self._files: dict[str, list[int]] = {}
         self._made: list[str] = []
+        self._pids: list[weakref.ref[set[str]]] = []
         self._variables = _WatchedVariables(os.environb)
         self._variables.on_read = partial(self._when_on, self._on_variable)
         self._undo = contextlib.ExitStack()
@@ -112,8 +121,9 @@ class ImportWatch:
         self._handlers["os.putenv"] = self._handlers["os.unsetenv"] = self._on_set
         self._undo.callback(self._handlers.clear)
         self._undo.enter_context(self._watching_variables())
-        for holder, name in ((os, "getpid"), (os, "urandom"), (random, "_urandom")):
-            self._wrap(holder, name, self._on_identity)
+        self._replace(os, "getpid", partial(self._get_pid, os.getpid))
+        for holder, name in ((os, "urandom"), (random, "_urandom")):
+            self._wrap(holder, name, self._on_random_bytes)
         for name in ("exists", "isdir", "isfile"):
             self._wrap(os.path, name, self._on_look)
         self._wrap(Path, "exists", self._on_look)
@@ -192,9 +202,21 @@ class ImportWatch:
         elif not _is_within(_caller(), _VETTED):
             self._depend_on([name], f"reads {name}")
 
-    def _on_identity(self, *_: object) -> None:
+    def _on_random_bytes(self, *_: object) -> None:
         if not _is_within(caller := _caller(), _VETTED):
-            self._give_up(f"uses its pid or random bytes, in {caller}")
+            self._give_up(f"uses random bytes, in {caller}")
+
+    def _get_pid(self, usual: Callable[[], int]) -> int:
+        """In a name, a pid need only differ among ranks. One that is kept as a number would name the wrong process."""
+        if not self.is_on or _is_within(_caller(), _VETTED):
+            return usual()
+        self._when_on(self._depend_on, [], "uses its pid")
+        pid = _WatchedPid(usual())
+        self._pids.append(weakref.ref(pid.mark))
+        return pid
+
+    def fault(self) -> str:
+        return "keeps its pid" if any(mark() for mark in self._pids) else ""
 
     def _on_set(self, raw: bytes, *_: object) -> None:
         name = os.fsdecode(raw)
@@ -242,7 +264,7 @@ class ImportWatch:
             return
         file = os.path.abspath(os.fsdecode(path))  # type: ignore[arg-type]
         if self._may_be_users(file) and not file.startswith((*_SYSTEM_FOLDERS, f"{sys.prefix}/")):
-            if not self.may_read_files:
+            if not (self.may_read_files or os.path.dirname(file).endswith(_METADATA)):
                 self._give_up(f"reads {file}, which the script may have written")
             self._files.setdefault(file, signature(file))
 

@@ -52,6 +52,20 @@ def test_a_library_reads_each_ranks_own_variables(job, reading, expected, is_kep
     assert (job.imports("lib") == 1) == is_kept
 
 
+def test_a_name_that_a_library_makes_of_its_pid_is_each_ranks_own(job):
+    job.library("lib", "name = f'log-{os.getpid()}'\nvalue = lambda: name")
+    names = values(job.run(SCRIPT))
+    assert names[0] != names[1]
+    assert job.imports("lib") == 1
+
+
+def test_the_libraries_after_wandb_are_preloaded_without_it(job):
+    job.library("wandb", "pid = os.getpid()")
+    job.library("lib", "value = lambda: sys.modules['wandb'].pid == os.getpid()")
+    assert values(job.run(f"import wandb\n{SCRIPT}")) == [True] * 4
+    assert (job.imports("wandb"), job.imports("lib")) == (4, 1)
+
+
 # Each library's `value` is true only in the process that has loaded it.
 UNFORKABLE = {
     "starts CUDA": "sys.modules['torch.cuda'] = type('cuda', (), {'is_initialized': lambda: True})",
@@ -62,7 +76,7 @@ UNFORKABLE = {
     "maps shared memory": "import mmap; kept = mmap.mmap(-1, 10)",
     "sets a timer": "import signal; signal.alarm(99)",
     "temporary folder": "import tempfile; os.rmdir(tempfile.mkdtemp())",
-    "uses its pid": "kept = os.getpid()",
+    "keeps its pid": "kept = os.getpid()",
     "random bytes": "import uuid; kept = uuid.uuid4()",
     "draws random numbers": "import random; kept = random.Random().random()",
     "seeds or draws": "import random; random.seed(3)",
