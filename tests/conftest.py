@@ -54,9 +54,11 @@ def private_home(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def ctrl_c_works():
-    """A run in the background of a shell starts with SIGINT ignored, and its children would inherit that."""
+def signals_work():
+    """A run in the background of a shell, or under nohup, ignores these, and its children would inherit that."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def processes():

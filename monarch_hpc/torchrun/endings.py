@@ -77,8 +77,8 @@ class Endings:
     def start(self, notice: float | None) -> None:
         """Begin to listen. `notice` is how long before the time limit the ranks are warned, if the user has said."""
         loop = asyncio.get_running_loop()
-        for number in {*self._options.signals_to_handle, *_USER_SIGNALS, signal.SIGTERM, self._options.warning}:
-            if number and (signal.getsignal(number) != signal.SIG_IGN or number == self._options.warning):
+        for number in {*self._options.signals, *_USER_SIGNALS}:
+            if signal.getsignal(number) != signal.SIG_IGN or number == self._options.warning:
                 loop.add_signal_handler(number, self._on_signal, number, False)
 
         def on_report(number: int) -> None:

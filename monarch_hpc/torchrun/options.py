@@ -71,6 +71,11 @@ class RunOptions:
     max_requeues: int
     preload: bool
 
+    @property
+    def signals(self) -> set[signal.Signals]:
+        """All those that may tell the ranks to end."""
+        return {*self.signals_to_handle, signal.SIGTERM, self.warning or signal.SIGTERM}
+
 
 def _nodes(text: str) -> tuple[int, int]:
     least, colon, most = text.partition(":")

@@ -6,6 +6,7 @@ import contextlib
 import os
 import pickle
 import re
+import signal
 import socket
 from collections.abc import Iterator
 from dataclasses import replace
@@ -85,6 +86,10 @@ def _on_held_nodes(options: RunOptions, spec: JobSpec, held: int) -> JobSpec:
 
 def run(options: RunOptions, spec: JobSpec, handle: str | None) -> int:
     """Be the run's controller, or one of its hosts, and return its status."""
+    # A shell starts `command &` with these ignored. As with torchrun, they still end the run.
+    for number, usual in (signal.SIGINT, signal.default_int_handler), (signal.SIGQUIT, signal.SIG_DFL):
+        if number in options.signals_to_handle and signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, usual)
     if handle is None and not system.is_under_proc() and not slurm.step_tasks() and not spec.scheduler:
         handle = os.environ.get(SERVER_VARIABLE)
     held = 0 if handle or spec.scheduler else sum(direct.held_nodes())

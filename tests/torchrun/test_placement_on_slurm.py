@@ -110,8 +110,9 @@ def test_the_tasks_of_an_srun_form_one_run(lab):
     assert shown(user, "salloc -N3 srun -N2 -w node2,node3 ./task.sh") == [
         ["0/2 node2", "again"], ["0/2 node2", "arg0", "env0"], ["1/2 node3", "again"], ["1/2 node3", "arg1", "env1"],
     ]  # fmt: skip
-    for flag in "", "--kill-on-bad-exit":
-        done = user.run("bash", "-c", f"srun -N2 {flag} monarch torchrun show.py fail", status=7)
+    for flag, statuses in ("", [7]), ("--kill-on-bad-exit", [7, 137]):  # SLURM kills whichever task exits last.
+        done = user.run("bash", "-c", f"srun -N2 {flag} monarch torchrun show.py fail", status=None)
+        assert done.returncode in statuses
         assert "rank 1 on node2 exited with status 7" in done.stderr
     alone = [["0/1 node1"], ["0/1 node2"]]
     assert shown(user, "srun -N2 monarch torchrun --standalone -cfg notice=1m show.py") == alone

@@ -45,6 +45,15 @@ def test_a_signal_to_the_launchers_group_reaches_each_rank_once_and_ends_the_run
     assert heard(job) == [f"0 heard {name}", f"1 heard {name}"]
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGQUIT])
+def test_a_run_in_a_shells_background_still_ends_on_a_signal(sh, number):
+    words = command("", script(sh, "print('up', signal.getsignal(signal.SIGHUP).name)\ntime.sleep(1000)"))
+    job = sh.start("sh", "-c", 'trap "" HUP INT QUIT; ulimit -c 0; exec "$@"', "-", *words)
+    job.expect("up SIG_DFL")
+    job.process.send_signal(number)
+    job.finish(128 + number)
+
+
 def test_ranks_that_go_on_are_killed_after_the_shutdown_timeout(sh):
     job = listening(sh, "--shutdown-timeout 0.5")
     job.process.terminate()

@@ -21,7 +21,7 @@ from monarch_hpc.launch.servers import lifecycle
 from monarch_hpc.launch.store import SLURM, End, Server, ServerRecord
 from monarch_hpc.runtime.base import network, system
 
-_FIRST_TASK_SECONDS = 300
+_FIRST_TASK_SECONDS, _CLEANUP_SECONDS = 300, 5
 
 
 def is_first() -> bool:
@@ -72,6 +72,7 @@ class StepServer:
         finally:
             with contextlib.suppress(subprocess.TimeoutExpired):  # SLURM would kill it before it had cleaned up.
                 daemon.wait(10)
+            self.server.run(0).note("first-task-done")
 
     def follow(self, variables: Mapping[str, str]) -> int:
         """In any other task, be a host until the server ends, and return the first task's status."""
@@ -84,4 +85,7 @@ class StepServer:
         status = 1 if run.has("end") else processes.run_script(*self._daemon(variables))
         processes.outlast_sigterm()
         end = run.load("end", End) or self.server.load("killed", End)
-        return (end.exit_code or int(end.state != "SUCCEEDED")) if end else status or 1
+        status = (end.exit_code or int(end.state != "SUCCEEDED")) if end else status or 1
+        if status and self.server.has("server"):  # With --kill-on-bad-exit, SLURM kills the first task at this exit.
+            processes.wait_for(lambda: run.has("first-task-done"), _CLEANUP_SECONDS)
+        return status

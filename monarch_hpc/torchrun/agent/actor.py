@@ -82,7 +82,7 @@ class RankAgent(Actor):
         self._environment = node = environment.NodeEnvironment(launcher)
         self._private = os.path.join(process.folder(), f"torchrun-{os.getpid()}")
         os.mkdir(self._private)
-        self._children = children.Children(environment.open_stdin(launcher))
+        self._children = children.Children(environment.open_stdin(launcher), options.signals)
         self._preloaders = Preloaders(self._children, options.program.script, options.program.is_module, self._private)
         self._late = LateImports(self._preloaders) if setup.may_restart else None
         self._signalled: dict[int, float] = {}

@@ -58,10 +58,10 @@ class AgentLink:
 
 
 class Children:
-    """Make it on the main thread."""
+    """Make it on the main thread. They do not ignore the `heeded` signals, even if this process does."""
 
-    def __init__(self, stdin: int) -> None:
-        self._stdin = stdin
+    def __init__(self, stdin: int, heeded: Collection[int]) -> None:
+        self._stdin, self._heeded = stdin, heeded
         self._waiting: dict[int, Callable[[int], object]] = {}
         system.adopt_orphans()
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self.reap)
@@ -87,6 +87,8 @@ class Children:
 
         def prepare() -> None:
             system.die_with_parent()
+            for number in self._heeded:
+                signal.signal(number, signal.SIG_DFL)
             if command.cores:
                 os.sched_setaffinity(0, command.cores)
 

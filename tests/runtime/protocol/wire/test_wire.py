@@ -48,11 +48,12 @@ def test_stats_keep_the_keys_of_saved_stacks():
     proc = {"name": "g.0", "mesh": "procs", "rank": 0, "pid": 9, "cpu_seconds": 1.5, "memory_bytes": 4}
     saved = {"hostname": "node1", "time": 1.0, "procs": [{**proc, "inside": inside, "trouble": ""}], "neighbours": []}
     loaded = msgspec.json.decode(msgspec.json.encode(saved), type=stats.HostStats)
+    inside["stands_for"] = []  # Stacks that were saved without it still load.
     assert msgspec.json.decode(msgspec.json.encode(loaded)) == saved
 
 
 def test_the_protocols_import_no_socket_thread_or_clock():
-    pure = r"__future__|collections(\.abc)?|functools|typing|msgspec|monarch_hpc\.(shape|runtime\.protocol.*)"
+    pure = r"__future__|collections(\.abc)?|functools|re|typing|msgspec|monarch_hpc\.(shape|runtime\.protocol.*)"
     imported = set()
     for file in Path(protocol.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
