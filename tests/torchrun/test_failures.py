@@ -175,5 +175,5 @@ def test_the_death_of_an_agent_is_a_failure_that_leaves_nothing(sh):
     """
     job = start(sh, "--max-restarts 1", look, LEAVE_STRAYS, "print(os.getppid(), 'up'); time.sleep(200)")
     job.expect("up")
-    os.kill(int(job.output.split()[0]), signal.SIGKILL)
+    os.kill(int(job.output.split(" up")[0].split()[-1]), signal.SIGKILL)
     assert "has lost its agent" in job.finish()

@@ -138,6 +138,8 @@ def component_flags(spec: JobSpec, log: str) -> list[Flags]:
                 if name in rivals and value != "":
                     flags = {other: kept for other, kept in flags.items() if other not in rivals}
             flags[name] = value
+        if "-" in (flags.get("nodes") or "") and flags.get("ntasks-per-node") == "1":
+            del flags["ntasks-per-node"]  # That is the default, and with it SLURM 22.05 gives only the range's least.
         names_memory = any(name in flags or _variable(name) in os.environ for name in _MEMORY)
         if flags.get("exclusive", "") is None and not names_memory:
             flags["mem"] = "0"  # --exclusive gives all of a node but its memory.
