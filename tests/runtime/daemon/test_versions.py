@@ -7,6 +7,7 @@ import msgspec
 import pytest
 import zmq
 from kit import TRUST, curve
+from shell import eventually
 
 from monarch_hpc.actor import attach_to_workers
 from monarch_hpc.runtime.base import keys
@@ -33,12 +34,21 @@ def test_a_controller_says_what_to_do_about_an_old_worker():
     with old_daemon(zmq.ROUTER) as worker:
         port = worker.bind_to_random_port("tcp://127.0.0.1")
         hosts = attach_to_workers(workers=[f"tcp://127.0.0.1:{port}"], ca=TRUST)
-        controller, hello = worker.recv_multipart()
-        tag, version, *_ = msgspec.msgpack.decode(hello)
-        assert tag == "Hello" and version > 1
-        worker.send_multipart([controller, OLD_BYE])
+        initialized = hosts.initialized
+
+        def is_turned_down():
+            # Like a real one, it answers every greeting. A daemon dials again if a watch comes after the first refusal.
+            while worker.poll(0):
+                controller, hello = worker.recv_multipart()
+                tag, version, *_ = msgspec.msgpack.decode(hello)
+                if tag != "Bye":
+                    assert tag == "Hello" and version > 1
+                    worker.send_multipart([controller, OLD_BYE])
+            return initialized.done()
+
+        eventually(is_turned_down)
         with pytest.raises(RuntimeError, match=ADVICE):
-            hosts.initialized.get(timeout=30)
+            initialized.get()
 
 
 def test_a_worker_tells_an_old_controller_what_to_do_and_serves_on(workers):
