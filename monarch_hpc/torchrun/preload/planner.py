@@ -177,9 +177,9 @@ class _Planner(Evaluator):
         places = [spec.origin] if spec.origin else [f"{folder}/" for folder in modules.folders_of(spec)]
         if top in sys.stdlib_module_names and (not spec.has_location or places[0].startswith(self._libraries)):
             return None  # Those are quick, and a few act as they load.
-        if top in _LEFT_TO_RANKS and places and places[0].startswith(self._libraries):
-            return None
         if places and all(place.startswith(self._libraries) for place in places):
+            if top in _LEFT_TO_RANKS:
+                return None
             step = f"from {name} import {', '.join(names)}" if names else f"import {name}"
             if step not in self.steps:
                 self._require_folders()
