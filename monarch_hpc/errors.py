@@ -37,6 +37,14 @@ class DeadlockError(RuntimeError):
     """A wait could never end, because what it waits for is in turn waiting for it."""
 
 
+class TaskCrashed(RuntimeError):
+    """A pool's task has ended with no result and no exception: it exited, was killed, or was lost with its host."""
+
+
+class RunAgain(Exception):
+    """A pool's task raises this once it has saved its state, to run again without spending a retry."""
+
+
 class CallCancelled(Exception):
     """The call's future was cancelled."""
 

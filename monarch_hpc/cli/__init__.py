@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from monarch_hpc import __version__
-from monarch_hpc.cli import completion, looking, servers, starting, torchrun
+from monarch_hpc.cli import completion, looking, mapping, servers, starting, torchrun
 from monarch_hpc.errors import ActorError, UsageError
 
 
@@ -27,6 +27,9 @@ COMMANDS = {
     ),
     "torchrun": Subcommand(
         torchrun.arguments, torchrun.torchrun, "-s slurm --nnodes 2 --nproc-per-node gpu --max-restarts 3 train.py"
+    ),
+    "map": Subcommand(
+        mapping.arguments, mapping.map_command, "-s slurm --max-hosts 4 --inputs files.txt -- python score.py {}"
     ),
     "create": Subcommand(starting.create_arguments, starting.create, "-s slurm -arg meshes=trainers:2 -cfg time=4h"),
     "list": Subcommand(servers.list_arguments, servers.list_servers, "--all"),

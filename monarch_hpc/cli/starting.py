@@ -39,9 +39,9 @@ def _server_arguments(parser: argparse.ArgumentParser, default_scheduler: str) -
     naming_arguments(parser)
 
 
-def naming_arguments(parser: argparse.ArgumentParser) -> None:
+def naming_arguments(parser: argparse.ArgumentParser, dry_run: str = "print the sbatch script; submit nothing") -> None:
     parser.add_argument("--name", help="a name that serves as the handle")
-    parser.add_argument("--dryrun", "--dry-run", action="store_true", help="print the sbatch script; submit nothing")
+    parser.add_argument("--dryrun", "--dry-run", action="store_true", help=dry_run)
 
 
 def job_spec(args: argparse.Namespace, name: str) -> JobSpec:
@@ -64,13 +64,15 @@ def run_arguments(parser: argparse.ArgumentParser) -> None:
     script_arguments(parser)
 
 
-def script_arguments(parser: argparse.ArgumentParser) -> None:
+def script_arguments(
+    parser: argparse.ArgumentParser,
+    words: str = "SCRIPT [ARGS...]",
+    meaning: str = "all that follows SCRIPT is its own",
+) -> None:
     parser.add_argument("--server", metavar="HANDLE", help="attach to this server instead of starting one")
     parser.add_argument("--batch", action="store_true", help="run the script inside the job, and print the handle")
     parser.add_argument("--wait", action="store_true", help="with --batch: follow the output, and exit as it does")
-    parser.add_argument(
-        "command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]", help="all that follows SCRIPT is its own"
-    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar=words, help=meaning)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -56,6 +56,7 @@ class JobSpec:
     image: str = ""
     script: BatchScript | None = None
     leased: bool = False  # It ends when the process that started it stops renewing the lease.
+    lease: str = ""  # The path of that lease, if it shares one with other jobs.
     handle: str = ""  # Known beforehand, unless sbatch gives the id.
 
     @property
@@ -103,7 +104,8 @@ class JobSpec:
             app.metadata.update(meshes.metadata_of(mesh.name, mesh.host_type, needs.gpu))
         if self.script or self.leased:
             parts = zip(("script", "snapshot", "script_path"), self.script or (), strict=False)
-            app.metadata[_CONTROLLER] = json.dumps({**dict(parts), "leased": self.leased})
+            shared = {"lease": self.lease} if self.lease else {}
+            app.metadata[_CONTROLLER] = json.dumps({**dict(parts), "leased": self.leased, **shared})
         return app
 
     @classmethod
@@ -126,6 +128,7 @@ class JobSpec:
             image=first.image,
             script=BatchScript(command, snapshot, controller.get("script_path", [])) if command else None,
             leased=controller.get("leased", False),
+            lease=controller.get("lease", ""),
         )
 
     def to_argv(self) -> list[str]:
@@ -136,6 +139,7 @@ class JobSpec:
             "meshes": format_meshes(self.meshes),
             "port": self.port,
             "image": self.image,
+            "lease": self.lease,
             **{key.replace("_", "-"): self.options.get(key) for key in _NODE_OPTIONS},
         }
         switches = {"batch": self.script, "leased": self.leased, "rerun": "requeue" in self.flags}
@@ -175,6 +179,7 @@ class JobSpec:
             image=args.image,
             script=BatchScript(command, args.snapshot, args.path) if args.batch or args.verb == "script" else None,
             leased=args.leased,
+            lease=args.lease,
             handle=args.server,
         )
 
@@ -191,7 +196,7 @@ def argv_parser() -> argparse.ArgumentParser:
     parser.add_argument("--name", default="monarch")
     parser.add_argument("--meshes", required=True, help="NAME:HOSTS[:TYPE],... in the order of their ranks")
     parser.add_argument("--port", type=int, default=0, help="the port to try first")
-    for key in ("image", *_NODE_OPTIONS):
+    for key in ("image", "lease", *_NODE_OPTIONS):
         parser.add_argument(f"--{key.replace('_', '-')}", default="")
     parser.add_argument("--batch", action="store_true", help="the controller runs in the job")
     parser.add_argument("--leased", action="store_true", help="end when the owner stops renewing the lease")

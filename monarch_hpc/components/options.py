@@ -7,6 +7,7 @@ import math
 import os
 import re
 import shlex
+import signal
 import sys
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -50,6 +51,15 @@ def parse_ports(text: str) -> range:
     first, dash, last = text.partition("-")
     low = parse_count(first, "The first port", 1, 65535)
     return range(low, parse_count(last if dash else first, "The last port", low, 65535) + 1)
+
+
+def parse_signal(text: str) -> signal.Signals:
+    catchable = set(signal.Signals) - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}
+    known = {name: one for one in catchable for name in (one.name, one.name[3:], str(int(one)))}
+    if not (found := known.get(text.upper())):
+        hint = " Give the time as -cfg notice=90s." if "@" in text else ""
+        raise UsageError(f"{text!r} is no signal that a script can handle, such as USR1 or TERM.{hint}")
+    return found
 
 
 def _flags(text: str) -> str:

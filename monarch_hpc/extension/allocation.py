@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from monarch_hpc.actor.procs.bootstrap import Commands, Wishes
 from monarch_hpc.actor.procs.host_mesh import (
@@ -15,6 +15,7 @@ from monarch_hpc.actor.procs.host_mesh import (
     command_hosts,
     host_facts,
     local_hosts,
+    mesh_over,
     reach,
     release_hosts,
     start_processes,
@@ -23,13 +24,21 @@ from monarch_hpc.actor.procs.hosts import Host
 from monarch_hpc.actor.procs.local import start_in_process
 from monarch_hpc.actor.procs.proc_mesh import Procs, Siblings
 from monarch_hpc.actor.procs.workers import serve
+from monarch_hpc.runtime.base.future import finished
 from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.shape import Shape
 
 
 def this_host_repeated(count: int) -> list[Host]:
     """Return hosts that are all this one."""
     return local_hosts({"hosts": count})._hosts()
+
+
+def joined(hosts: Iterable[HostMesh]) -> HostMesh:
+    """Return one mesh of the hosts of several, which may be of different servers, or the same host again."""
+    members = [host for mesh in hosts for host in mesh._hosts()]
+    return mesh_over(Shape.of({"hosts": len(members)}), finished(members))
 
 
 def hostnames(hosts: HostMesh) -> list[str]:

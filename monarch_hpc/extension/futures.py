@@ -3,6 +3,7 @@
 from monarch_hpc.runtime.base.future import (
     Background,
     Future,
+    Promise,
     finished,
     following,
     gather,
@@ -12,3 +13,4 @@ from monarch_hpc.runtime.base.future import (
     wait,
     wait_all,
 )
+from monarch_hpc.runtime.sockets.loop import Timers

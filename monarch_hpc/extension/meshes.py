@@ -35,6 +35,11 @@ def spawn_system_actor(procs: ProcMesh, name: str, kind: type, *args: Any, outli
     return spawn_actors(owner, group_of(procs), shape_of(procs), name, kind, args, {}, internal=True)
 
 
+def kill(procs: ProcMesh, reason: str) -> Future[None]:
+    """Like `ProcMesh.stop`, with no wait for a running endpoint."""
+    return procs._owned("stop").stop(reason, patience=0.01)
+
+
 def owned_procs() -> list[ProcMesh]:
     """Return meshes that hold each live proc that this process has spawned, apart from this process itself."""
     found, here = [], runtime().messenger.address

@@ -6,7 +6,9 @@ gives up after `CONNECT_TIMEOUT` seconds.
 
 from __future__ import annotations
 
+import contextlib
 import os
+import threading
 from collections.abc import Callable
 
 from monarch_hpc.runtime.base import system
@@ -27,6 +29,17 @@ def start() -> None:
 def is_controller() -> bool:
     """Say whether this process runs the script."""
     return controller.here() is not None
+
+
+def is_terminated() -> bool:
+    """Say whether a SIGTERM is ending the script."""
+    return bool((root := controller.here()) and root._terminated)
+
+
+def before_exit(action: Callable[[], object]) -> None:
+    """Do something once the script's last line has run, before its end waits for calls and stops its meshes."""
+    with contextlib.suppress(RuntimeError):  # Python is exiting already.
+        threading._register_atexit(action)  # type: ignore[attr-defined]
 
 
 def address() -> str:

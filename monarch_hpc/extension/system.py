@@ -19,6 +19,7 @@ from monarch_hpc.runtime.base.system import (
     STACKS_SIGNAL,
     WARNINGS,
     adopt_orphans,
+    cpu_count,
     describe_exit,
     die_with_parent,
     gpu_count,
@@ -26,7 +27,12 @@ from monarch_hpc.runtime.base.system import (
     oom_kills,
     python_args,
 )
-from monarch_hpc.runtime.daemon.libraries import allow_worlds_of_one, letting_mpi_start, reveal_mpi_world
+from monarch_hpc.runtime.daemon.libraries import (
+    allow_worlds_of_one,
+    check_mpi_world,
+    letting_mpi_start,
+    reveal_mpi_world,
+)
 from monarch_hpc.runtime.proc.gpus import leave_to_program as leave_gpus_to_program
 from monarch_hpc.runtime.proc.gpus import once_cuda_runs
 from monarch_hpc.runtime.proc.gpus import own_place as own_gpu

@@ -82,16 +82,20 @@ def _load() -> None:
         raise RuntimeError(f"mpi4py uses {vendor}, which cannot span a proc mesh. {advice}")
 
 
+def pmi_variables(link: socket.socket, rank: int, size: int) -> dict[str, str]:
+    """Return those that hand MPI its link to the rendezvous. A world on one machine is also kept on loopback."""
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    on_loopback = ("UCX_NET_DEVICES", "FI_TCP_IFACE") if hosting.is_loopback(hosting.own_address()) else ()
+    os.environ.update({name: "lo" for name in on_loopback if name not in os.environ})
+    return {"PMI_FD": str(link.detach()), "PMI_RANK": str(rank), "PMI_SIZE": str(size)}
+
+
 def _start(link: socket.socket) -> None:
     from mpi4py import MPI
 
     point = current_rank()
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Only for a moment, or libraries and child processes would take these for their own.
-    variables = {"PMI_FD": link.detach(), "PMI_RANK": point.rank, "PMI_SIZE": point.extent.nelements}
-    on_loopback = ("UCX_NET_DEVICES", "FI_TCP_IFACE") if hosting.is_loopback(hosting.own_address()) else ()
-    os.environ.update({name: str(value) for name, value in variables.items()})
-    os.environ.update({name: "lo" for name in on_loopback if name not in os.environ})
+    os.environ.update(variables := pmi_variables(link, point.rank, point.extent.nelements))
     try:
         with system.letting_mpi_start():
             MPI.Init_thread()

@@ -66,7 +66,11 @@ def set_variables(info: hosting.RendezvousInfo, point: Point | None = None) -> N
     point = current_rank() if point is None else point
     size, per_host = point.extent.nelements, (point.extent.sizes or [1])[-1]
     host, local_rank = divmod(point.rank, per_host)
-    ranks = HostRanks(host * per_host, per_host, size, host, size // per_host)
+    adopt(info, HostRanks(host * per_host, per_host, size, host, size // per_host), local_rank)
+
+
+def adopt(info: hosting.RendezvousInfo, ranks: HostRanks, local_rank: int) -> None:
+    """Make this proc one of its host's ranks."""
     variables = with_defaults(info, os.environ) | rank_variables(info, ranks, local_rank)
     os.environ.update({name: value for name, value in variables.items() if os.environ.get(name) != value})
     system.when_imported(torch_client.MODULE, lambda _: torch_client.allow_other_ports(info.port))

@@ -10,25 +10,13 @@ import sys
 import tokenize
 import warnings
 import zipfile
-from collections.abc import Iterator
 
 from monarch_hpc.components import options
 from monarch_hpc.components.jobspec import JobSpec
 from monarch_hpc.errors import UsageError
+from monarch_hpc.extension import modules
 from monarch_hpc.launch.run import check_script
 from monarch_hpc.torchrun.options import RankProgram
-from monarch_hpc.torchrun.preload import modules
-
-
-def _files_of(name: str, path: list[str]) -> Iterator[str | None]:
-    """Yield the files that importing a module would run, its packages' first. None stands for one that is missing."""
-    parts = name.split(".")
-    for count in range(1, len(parts) + 1):
-        if not (spec := modules.find(".".join(parts[:count]), path)):
-            yield None
-            return
-        yield spec.origin or ""
-        path = modules.folders_of(spec)
 
 
 def _check_with_imports(file: str, package: str, path: list[str], seen: set[str]) -> None:
@@ -44,7 +32,7 @@ def _check_with_imports(file: str, package: str, path: list[str], seen: set[str]
             holder = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             names += [f"{holder}.{alias.name}" for alias in node.names]
     for name in names:
-        for count, found in enumerate(_files_of(name, path), 1):
+        for count, found in enumerate(modules.files_of(name, path), 1):
             if found and found.startswith(libraries):
                 break
             if found and found.endswith(".py") and found not in seen:
@@ -67,9 +55,9 @@ def check_program(program: RankProgram, spec: JobSpec) -> str:
     file, package, folder = name, "", os.path.dirname(os.path.realpath(name))
     if program.is_module:
         folder, package = os.getcwd(), name.rpartition(".")[0]
-        *_, found = _files_of(name, [folder, *sys.path[1:]])
+        *_, found = modules.files_of(name, [folder, *sys.path[1:]])
         if found is not None and (not found or found.endswith("/__init__.py")):
-            package, (*_, found) = name, _files_of(f"{name}.__main__", [folder, *sys.path[1:]])
+            package, (*_, found) = name, modules.files_of(f"{name}.__main__", [folder, *sys.path[1:]])
         if found is None and not is_foreign:
             hint = "Drop -m, or drop the .py." if name.endswith(".py") else "Run this in its project, or install it."
             raise UsageError(f"There is no module {name} to run. {hint}")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from monarch_hpc.components.meshes import parse_count
-from monarch_hpc.components.options import parse_time
+from monarch_hpc.components.options import parse_signal, parse_time
 from monarch_hpc.errors import UsageError
 
 T = TypeVar("T")
@@ -110,15 +110,6 @@ def _texts(text: str) -> tuple[str, ...]:
     return tuple(part.replace(",,", ",") for part in re.findall("(?:,,|[^,])+", text))
 
 
-def _signal(text: str) -> signal.Signals:
-    catchable = set(signal.Signals) - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}
-    known = {name: one for one in catchable for name in (one.name, one.name[3:], str(int(one)))}
-    if not (found := known.get(text.upper())):
-        hint = " Give the time as -cfg notice=90s." if "@" in text else ""
-        raise UsageError(f"{text!r} is no signal that a script can handle, such as USR1 or TERM.{hint}")
-    return found
-
-
 def _seconds(text: str) -> float:
     """As in torchrun's own flags, a bare number is in seconds."""
     if re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?", text):
@@ -163,7 +154,7 @@ def parse(flags: Mapping[str, str], command: Sequence[str]) -> RunOptions:
     nodes = read("nnodes", _nodes) if "nnodes" in flags else (1, 1) if "standalone" in flags else None
     if "standalone" in flags and nodes and nodes[0] > 1:
         raise UsageError(f"--standalone is for one node. Drop it, or drop --nnodes {flags['nnodes']}.")
-    warning = read("signal", _signal, "TERM") if "signal" in flags or "requeue" in flags else None
+    warning = read("signal", parse_signal, "TERM") if "signal" in flags or "requeue" in flags else None
     log_dir = flags.get("log-dir", "")
     return RunOptions(
         nodes=(1, 1) if "standalone" in flags else nodes,
@@ -185,7 +176,7 @@ def parse(flags: Mapping[str, str], command: Sequence[str]) -> RunOptions:
             _texts(flags.get("duplicate-stderr-filters", "")),
         ),
         signals_to_handle=read(
-            "signals-to-handle", lambda text: tuple(map(_signal, _words(text))), "TERM INT HUP QUIT"
+            "signals-to-handle", lambda text: tuple(map(parse_signal, _words(text))), "TERM INT HUP QUIT"
         ),
         shutdown_timeout=read("shutdown-timeout", _seconds, os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30")),
         virtual_local_rank="virtual-local-rank" in flags,

@@ -17,7 +17,7 @@ class Lab:
         self.root = Path(tempfile.mkdtemp(prefix="monarch-test-", dir="/var/tmp"))  # Nodes have their own /tmp.
         self.root.chmod(0o755)
         self.state = self.root / "lab"
-        shared = [REPO / "monarch_hpc", EXAMPLES, LAB.parent, sys.prefix, sys.base_prefix]
+        shared = [REPO / "monarch_hpc", REPO / "hydra_plugins", EXAMPLES, LAB.parent, sys.prefix, sys.base_prefix]
         self._env = {"SLURM_LAB_DIR": str(self.state), "SLURM_LAB_SHARE": ":".join(map(str, shared))}
         self._shells = []
         self.nodes = []

@@ -9,7 +9,7 @@ from types import GenericAlias
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from monarch_hpc.actor.calls.declaration import MethodFacts, named_arguments
-from monarch_hpc.actor.calls.mapping import Dealer, MapResults
+from monarch_hpc.actor.calls.mapping import MapResults, MapRun
 from monarch_hpc.actor.calls.value_mesh import ValueMesh
 from monarch_hpc.actor.tensors import engine, takes_shards
 from monarch_hpc.runtime.base.future import Background, Future
@@ -133,7 +133,7 @@ class Endpoint(Generic[P, R]):
         def call(rank: int, item: Any) -> Future[R]:
             return self._call_rank(rank, (item,), {})
 
-        return MapResults(Dealer(self._title, call, self._route.ranks, self._sender, items, ordered, retries, progress))
+        return MapResults(MapRun(self._title, call, self._route.ranks, self._sender, items, ordered, retries, progress))
 
     def _send(self, route: Route, body: wire.Body, port: Port[Any] | None) -> None:
         sender, now = self._sender, context.running.get()

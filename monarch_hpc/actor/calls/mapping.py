@@ -2,58 +2,37 @@
 
 from __future__ import annotations
 
-import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sized
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from monarch_hpc.errors import SupervisionError
 from monarch_hpc.runtime.base.future import Future, Promise, failed, on_done, wait
+from monarch_hpc.runtime.base.progress import Bar
 from monarch_hpc.runtime.calls import reports
 from monarch_hpc.runtime.calls.senders import ActorSender
+from monarch_hpc.runtime.protocol.dealer import Deal, Dealer, DealtHost, DealtTask, Pace, Size, TaskNeeds
 
 R = TypeVar("R")
 
 
-class _Item(NamedTuple):
-    number: int
-    item: Any
-    retries: int
+class _Item(DealtTask):
+    __slots__ = ("item",)
+
+    def __init__(self, item: Any, retries: int) -> None:
+        super().__init__(TaskNeeds(), Pace(), retries)
+        self.item = item
 
 
-class _Bar:
-    """A progress bar, which can leave the screen and come back."""
-
-    def __init__(self, title: str, items: Iterable[Any], wanted: bool | None) -> None:
-        self._title, self._total, self._done = title, len(items) if isinstance(items, Sized) else None, 0
-        self._wanted = sys.stderr.isatty() or "ipykernel" in sys.modules if wanted is None else wanted
-        self._shown: Any = None
-
-    def show(self) -> None:
-        if self._wanted and self._shown is None:
-            from rich import console, progress
-
-            columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
-            bar = progress.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=sys.stdout.isatty())
-            bar.add_task(self._title.replace("[", r"\["), total=self._total, completed=self._done)
-            self._shown = bar
-            bar.start()
-
-    def advance(self) -> None:
-        self._done += 1
-        if self._shown is not None:
-            self._shown.advance(self._shown.task_ids[0])
-
-    def stop(self, erase: bool = False) -> None:
-        bar, self._shown = self._shown, None
-        if bar is not None:
-            bar.live.transient = erase
-            bar.stop()
+class _Rank(DealtHost):
+    def __init__(self, rank: int) -> None:
+        super().__init__(Size())
+        self.rank = rank
 
 
-class Dealer(Generic[R]):
-    """Deals the items, and keeps each outcome until its turn."""
+class MapRun(Generic[R]):
+    """Makes the calls that the dealer asks for, and keeps each outcome until its turn."""
 
     def __init__(
         self,
@@ -69,12 +48,13 @@ class Dealer(Generic[R]):
         if retries < 0:
             raise ValueError(f"retries counts reruns, so it cannot be {retries}.")
         self._call, self._ranks, self._ended, self._ordered = call, ranks, sender.ended, ordered
-        self._bar = _Bar(title, items, progress)
+        self._bar = Bar(title, len(items) if isinstance(items, Sized) else None, progress)
         self._excuse = partial(reports.excuse, sender.messenger)
-        self._tasks = (_Item(number, item, retries) for number, item in enumerate(items))
-        self._free = deque(ranks)
-        self._again: deque[_Item] = deque()
-        self._running: dict[Future[R], tuple[int, _Item]] = {}
+        self._tasks = (_Item(item, retries) for item in items)
+        self._dealer: Dealer[_Item, _Rank] = Dealer()
+        for rank in ranks:
+            self._dealer.add_host(_Rank(rank))
+        self._running: dict[Future[R], Deal[_Item, _Rank]] = {}
         self._answered: deque[Future[R]] = deque()
         self._outcomes: dict[int, Future[R]] = {}
         self._read = self._given = 0
@@ -147,44 +127,56 @@ class Dealer(Generic[R]):
 
     def _deal(self) -> None:
         """Keep every live actor busy."""
-        while self._free:
-            rank = self._free.popleft()
-            # With no actor left, a call to a dead one raises the error that explains why.
-            if (was_dead := rank in self._ended) and (self._free or self._running):
-                self._excuse([self._ended[rank]])
-                continue
-            task = self._next_task()
-            if task is None:
-                self._free.appendleft(rank)
+        dealer = self._dealer
+        while dealer.deals < len(dealer.hosts) and (dealer.waiting or self._read_item()):
+            if not (deals := dealer.deal(0)):  # The item waits for another actor than the one that it has failed on.
                 break
-            try:
-                future = self._call(rank, task.item)
-            except Exception as error:  # It cannot be pickled.
-                future = failed(error)
-            self._running[future] = (rank, task._replace(retries=0) if was_dead else task)
-            on_done(future, partial(self._on_answer, future))
+            for deal in deals:
+                self._start(deal)
 
-    def _next_task(self) -> _Item | None:
-        if self._again:
-            return self._again.popleft()
+    def _start(self, deal: Deal[_Item, _Rank]) -> None:
+        (task,), ((actor, _),) = deal.tasks, deal.seats
+        if actor.rank in self._ended:
+            if self._dismiss(actor):
+                self._dealer.release(deal)
+                return self._dealer.give_back([task])
+            task.retries = 0
+        try:
+            future = self._call(actor.rank, task.item)
+        except Exception as error:  # It cannot be pickled.
+            future = failed(error)
+        self._running[future] = deal
+        on_done(future, partial(self._on_answer, future))
+
+    def _dismiss(self, actor: _Rank) -> bool:
+        """Deal no more to a dead actor, unless it is the last: a call to it raises the error that explains why."""
+        if has_others := len(self._dealer.hosts) > 1:
+            self._excuse([self._ended[actor.rank]])
+            self._dealer.remove_host(actor)
+        return has_others
+
+    def _read_item(self) -> bool:
         try:
             task = next(self._tasks, None)
         except Exception as error:  # That is the last of the items.
             self._keep(self._read, failed(error))
-            return None
-        self._read += task is not None
-        return task
+            return False
+        if task:
+            self._dealer.add(task)
+            self._read += 1
+        return bool(task)
 
     def _on_answer(self, future: Future[R]) -> None:
         self._answered.append(future)
         self._wakeup.set(None)
 
     def _collect(self, future: Future[R]) -> None:
-        rank, task = self._running.pop(future)
-        self._free.append(rank)
-        if task.retries and isinstance(future.exception(), SupervisionError):
-            self._again.append(task._replace(retries=task.retries - 1))
-        else:
+        self._dealer.release(deal := self._running.pop(future))
+        (task,), ((actor, _),) = deal.tasks, deal.seats
+        if actor.rank in self._ended:
+            self._dismiss(actor)
+        is_lost = task.retries and isinstance(future.exception(), SupervisionError)
+        if not (is_lost and self._dealer.retry(task, actor)):
             self._keep(task.number, future)
             self._bar.advance()
 
@@ -195,26 +187,26 @@ class Dealer(Generic[R]):
 class _Results(Generic[R]):
     """Being dropped is how these learn that their user has left, so no traceback may hold on to one."""
 
-    _dealer: Dealer[R]
+    _run: MapRun[R]
     _is_midway = False  # It has begun, and no item's error has just ended a loop over it.
 
     def __next__(self) -> R:
         try:
-            return self._dealer.next()
+            return self._run.next()
         finally:
-            self._is_midway = not self._dealer.has_just_raised
+            self._is_midway = not self._run.has_just_raised
             del self
 
     async def __anext__(self) -> R:
         try:
-            return await self._dealer.anext()
+            return await self._run.anext()
         finally:
-            self._is_midway = not self._dealer.has_just_raised
+            self._is_midway = not self._run.has_just_raised
             del self
 
     def close(self) -> None:
         """Cancel the items under way, and read no more."""
-        self._dealer.cancel()
+        self._run.cancel()
 
     async def aclose(self) -> None:
         self.close()
@@ -224,7 +216,7 @@ class _Iteration(_Results[R]):
     """One loop over the results. Leaving it cancels the rest, unless an item's error is what ended it."""
 
     def __init__(self, mapping: MapResults[R]) -> None:
-        self._mapping, self._dealer = mapping, mapping._dealer
+        self._mapping, self._run = mapping, mapping._run
 
     def __iter__(self) -> _Iteration[R]:
         return self
@@ -244,8 +236,8 @@ class MapResults(_Results[R]):
     or dropping this, cancels those under way.
     """
 
-    def __init__(self, dealer: Dealer[R]) -> None:
-        self._dealer = dealer
+    def __init__(self, run: MapRun[R]) -> None:
+        self._run = run
 
     def __iter__(self) -> Iterator[R]:
         return _Iteration(self)

@@ -60,14 +60,16 @@ def _next_signals(timeout: float) -> set[str]:
     return heard
 
 
-def _notice_period(server: Server | None, job: slurm.Job, wanted: float | None) -> float:
-    if wanted is not None:
-        return wanted
+def notice_period(server: Server | None, seconds: float) -> float:
+    """Return how long before the end of a job of this length its script is warned."""
     record = server and server.record()
     if record and record.notice is not None:
         return record.notice
-    # A short job must still get some work done before it saves.
-    return min(DEFAULT_NOTICE, ((job.end_time or 0) - (job.start_time or 0)) / 4)
+    return min(DEFAULT_NOTICE, seconds / 4)  # A short job must still get some work done before it saves.
+
+
+def _notice_period(server: Server | None, job: slurm.Job, wanted: float | None) -> float:
+    return notice_period(server, (job.end_time or 0) - (job.start_time or 0)) if wanted is None else wanted
 
 
 def wait_for_ending(notice: float | None = None) -> Notice | None:

@@ -27,7 +27,7 @@ from monarch_hpc.components.options import parse_ports
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import processes, slurm
 from monarch_hpc.launch.node.discovery import MpiExchange, MpiFailed
-from monarch_hpc.launch.servers import lifecycle
+from monarch_hpc.launch.servers import leases, lifecycle
 from monarch_hpc.launch.store import SERVER_VARIABLE, DamagedRecord, End, HostRecord, Hosts, Server, ServerRecord
 from monarch_hpc.runtime.base import network, system
 from monarch_hpc.runtime.daemon.daemon import Daemon
@@ -36,6 +36,7 @@ START_SECONDS = 300  # For all the daemons to come up, once the first has.
 LEASE_CHECK_SECONDS = 3
 LEASE_CHECKS = 200  # Ten minutes, since the owner may only be cut off from the store.
 LEASE_CHECKS_ONCE_DESERTED = 5  # A controller that came and went is a second sign of the owner's death.
+SHARED_LEASE_CHECKS = 3  # A pool can replace a job that has left too soon.
 CLEANUP_SECONDS = 3  # For a batch job's controller to stop its meshes, well inside any site's KillWait.
 
 
@@ -210,12 +211,16 @@ class NodeAgent:
 
     def _check_lease(self) -> None:
         """Checks are counted, not timed, so neither clocks, a suspension nor a stalled store matter."""
-        if not self.record.leased or self._leave_by is not None or self._daemon.controllers:
+        shared = self.spec.lease
+        if shared and self._leave_by is None and (self.server.has("killed") or not leases.read(shared)):
+            self._leave_by = 0  # Its pool has given it up, and may have no other way to say so.
+        elif not self.record.leased or self._leave_by is not None or self._daemon.controllers:
             self._missed = 0
         elif not self._marked_over():
-            before, self._lease = self._lease, self.run.read("lease")
+            before, self._lease = self._lease, leases.read(shared) if shared else self.run.read("lease")
             self._missed = self._missed + 1 if self._lease == before else 0
             limit = LEASE_CHECKS_ONCE_DESERTED if self._had_controller else LEASE_CHECKS
+            limit = SHARED_LEASE_CHECKS if shared else limit
             if self._missed >= limit + self.rank.bit_length():  # The lowest ranks act first, so that few ask SLURM.
                 self._abandon()
         elif self._job_script_is_lost():  # The owner has marked the end, but could not reach SLURM.

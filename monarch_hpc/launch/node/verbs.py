@@ -11,14 +11,14 @@ import contextlib
 import os
 import signal
 import socket
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from monarch_hpc.components.jobspec import JobSpec, argv_parser
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import slurm
 from monarch_hpc.launch.node import discovery
-from monarch_hpc.launch.servers import lifecycle
+from monarch_hpc.launch.servers import leases, lifecycle
 from monarch_hpc.launch.store import LOCAL, SLURM, End, Server, ServerRecord, status
 from monarch_hpc.runtime.base import system
 
@@ -40,6 +40,8 @@ def _begin(spec: JobSpec, server: Server, args: argparse.Namespace) -> int:
     server.run(restarts).write("began")
     if "requeue" in spec.flags and not ran_before:
         server.write("requeue")
+    if spec.lease and not server.has("killed") and leases.is_stale(spec.lease, server.run(restarts).path):
+        server.write("killed", asdict(leases.GONE))
     if server.has("killed") or (ran_before and not server.has("requeue")):
         reason = "SLURM started it again, but it had not asked for that with job.on_ending(fn, requeue=True)"
         server.run(restarts).end(End("CANCELLED", "it was killed" if server.has("killed") else reason))

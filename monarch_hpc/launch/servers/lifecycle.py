@@ -152,20 +152,25 @@ def owned(server: Server) -> Iterator[None]:
                 keeper.wait()
 
 
-def main() -> None:
-    """Be a keeper: renew the lease while the owner lives, and then end the server. Only threads touch the store."""
-    server, owner = Server(Path(sys.argv[1])), int(sys.argv[2])
+def outlive(owner: int, renew_lease: Callable[[], object]) -> None:
+    """As a keeper, renew a lease until the owner has died."""
     for number in system.WARNINGS:
         signal.signal(number, lambda *_: None)
 
     def renew() -> None:
         while os.getppid() == owner:
-            server.last_run().renew_lease()
+            renew_lease()
             time.sleep(2)
 
     threading.Thread(target=renew, daemon=True).start()
     while os.getppid() == owner:
         time.sleep(0.1)
+
+
+def main() -> None:
+    """Be a keeper: renew the lease while the owner lives, and then end the server. Only threads touch the store."""
+    server = Server(Path(sys.argv[1]))
+    outlive(int(sys.argv[2]), lambda: server.last_run().renew_lease())
     killing = threading.Thread(target=kill, args=(server, End("CANCELLED", "its owner died")), daemon=True)
     killing.start()
     killing.join(10)

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 import os
 import tempfile
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 
 import submitit
-from submitit.core.utils import FailedJobError, FailedSubmissionError
+from submitit.core.utils import FailedSubmissionError
 
 from monarch_hpc.components.jobspec import JobSpec
 from monarch_hpc.errors import UsageError
@@ -19,7 +16,8 @@ from monarch_hpc.launch.slurm import sbatch
 from monarch_hpc.runtime.base import inheritance
 
 _WHOLE_MEMORY = "\n#SBATCH --mem=0\n"
-_submitting = threading.Lock()  # Threads that redirect stderr at once can lose it for good.
+# submitit would print the errors that we report. To change stderr or the environment here would affect other threads.
+_QUIETLY = f'{inheritance.STARTED_WITH}=$(<"$0/checksums") "$@" 2>"$0/errors"; true'
 
 
 def _outer_variables() -> list[str]:
@@ -44,25 +42,25 @@ class _ScriptExecutor(submitit.SlurmExecutor):
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
         words = sorted(f"{name}={value}" if value else f"-u{name}" for name, value in self._variables.items())
-        return ["env", *words, "sbatch", str(submission_file_path)]
+        return ["bash", "-c", _QUIETLY, str(self.folder), "env", *words, "sbatch", str(submission_file_path)]
 
 
 def _submit(script: str, variables: Mapping[str, str]) -> str:
     # submitit expands %j and the like in its folder's path, so that cannot be the store.
     scratch = tempfile.TemporaryDirectory(prefix="monarch-", dir="/tmp" if "%" in tempfile.gettempdir() else None)
-    with scratch as folder, _submitting, contextlib.redirect_stderr(io.StringIO()):  # It prints what we report.
-        os.environ[inheritance.STARTED_WITH] = inheritance.checksums()  # Not on a command line, which others read.
+    with scratch as folder:
+        Path(folder, "checksums").write_text(inheritance.checksums())  # Not on a command line, which others read.
         try:
             return _ScriptExecutor(folder, variables)._submit_command(script).job_id
-        finally:
-            del os.environ[inheritance.STARTED_WITH]
+        except FailedSubmissionError as error:
+            raise FailedSubmissionError(Path(folder, "errors").read_text(errors="replace").strip() or error) from None
 
 
 def submit(spec: JobSpec, script: str) -> tuple[str, str]:
     """Return the job's id, and the script as SLURM has taken it. A TorchX user may have edited `script`."""
     try:
         return _submit(script, sbatch.overruled_variables(spec)), script
-    except (FailedJobError, FailedSubmissionError) as error:
+    except FailedSubmissionError as error:
         if _WHOLE_MEMORY in script and "mem" not in {*spec.flags, *spec.options}:  # Some sites refuse any such request.
             return submit(spec, script.replace(_WHOLE_MEMORY, "\n"))
         lines = [line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).splitlines()]

@@ -335,6 +335,10 @@ def _cluster() -> str:
     return name
 
 
+def home() -> Path:
+    return keys.home()
+
+
 def site(scheduler: str) -> Path:
     """Return the folder of this cluster's servers, or this machine's."""
     return keys.home() / scheduler / (_cluster() if scheduler == SLURM else socket.gethostname())

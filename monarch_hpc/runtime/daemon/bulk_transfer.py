@@ -50,7 +50,7 @@ class BulkTransfer:
     ) -> None:
         self._loop, self._folder, self._post, self._arrived = loop, folder, post, arrived
         self.may_listen = True
-        self._sender, self._pool = datagram_socket(), bulk.Pool(loop.later)
+        self._sender, self._pool = datagram_socket(), bulk.FilePool(loop.later)
         self._waiting: dict[str, deque[tuple[bytes, bulk.File]]] = {}
         self._transfers: dict[tuple[bytes, bool], _FileTransfer] = {}  # By id, and whether it leaves.
         self._link_only_until: dict[str, float] = {}

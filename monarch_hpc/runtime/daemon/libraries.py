@@ -48,6 +48,25 @@ def at_startup() -> None:
         _skip_lightnings_probe()
     else:
         del os.environ["PMI_PORT"]
+        if "PMI_FD" in os.environ and "PMI_SIZE" in os.environ:
+            check_mpi_world(int(os.environ["PMI_SIZE"]))
+
+
+def check_mpi_world(size: int) -> None:
+    """Once mpi4py has started MPI, see that it has heeded `PMI_FD`. Open MPI makes each rank a world of its own."""
+
+    def check(mpi: Any) -> None:
+        if mpi.Is_initialized():
+            if mpi.COMM_WORLD.size != size:
+                raise RuntimeError(
+                    f"mpi4py uses {mpi.get_vendor()[0]}, which has made a world of {mpi.COMM_WORLD.size} and not of "
+                    f"{size}. Install MPICH with `pip install mpich`, and set MPI4PY_LIBMPI to its libmpi.so if you "
+                    "have several."
+                )
+            mpi.COMM_WORLD.Barrier()  # All ranks have mapped its shared memory then.
+            system.unlink_shared_memory(os.getpid(), system.MPICH_MEMORY)
+
+    imports.when_imported(_MPI, check)
 
 
 @contextlib.contextmanager

@@ -49,7 +49,7 @@ class Messenger:
         self.ports: dict[int, Sink] = {}
         self.new_port = itertools.count(1).__next__
         self.timers = Timers()
-        self.pool = bulk.Pool(self.later)
+        self.pool = bulk.FilePool(self.later)
         self._is_numbering = False
         self._cut_in: deque[tuple[Any, ...]] = deque()
         self._peer_sockets: dict[str, PeerSocket] = {}

@@ -43,6 +43,14 @@ class Binding:
         self.mark: Mark | None = None
 
     @property
+    def may_change(self) -> bool:
+        """Say whether the program may change the value in place. A class's special names are Python's affair."""
+        value = self.value.__func__ if type(self.value) in (staticmethod, classmethod) else self.value
+        if isinstance(self.holder, Class) and (self.name.endswith("__") or type(value) is property):
+            return False
+        return not (_is_fixed(value) or (type(value) is FunctionType and not value.__closure__))
+
+    @property
     def title(self) -> str:
         if isinstance(self.holder, Class):
             return f"The class attribute {getattr(self.holder.kind(), '__qualname__', '')}.{self.name}"

@@ -45,6 +45,7 @@ class PicklingState:
         # Its `__main__`, if that is another process's script.
         self.script: Namespace | None = None
         self.script_file: str | None = None  # Every proc gets this source at its start.
+        self.goes_back = False  # Its names take earlier values too, since it runs tasks in any order.
         self.kept_for_exit: list[object] = []  # The `__main__` that was replaced, and a weak reference to the new one.
 
         self.namespaces_by_dict: dict[int, Namespace] = {}
@@ -173,7 +174,7 @@ class Holder:
             return False
         if before.stamp.sender != stamp.sender:
             return type(current) is Missing
-        if stamp.version <= before.stamp.version:
+        if stamp.version == before.stamp.version or (stamp.version < before.stamp.version and not process.goes_back):
             return False
         is_assigned = before.stamp.assigned != stamp.assigned
         return is_assigned or (before.checksum is not None and before.checksum == checksum(current))

@@ -23,6 +23,7 @@ from monarch_hpc.runtime.pickling.namespaces import ABSENT, Class, Mark, Namespa
 _PLAIN, _WITH_DEFINITIONS = pickle.PROTO[0], b"D"
 _IN_BAND = 1 << 18  # Buffers past this total travel beside the pickle.
 Roots = Callable[[], Mapping[str, Any]]
+Wanted = tuple[tuple[type, ...], tuple[tuple[Namespace, tuple[str, ...]], ...]]  # Classes, and the names of globals.
 
 
 @dataclass
@@ -49,11 +50,12 @@ class Pickler(base.BasePickler):
     """Pickles one value. With `out_of_band`, its large buffers are left in `buffers`."""
 
     strict: Any = base.PickleAgain
+    least_buffer = 1  # Smaller ones always stay in the pickle.
     with_chains = True
 
     def __init__(self, audience: Audience = ANYONE, out_of_band: bool = False) -> None:
         self._file, self._audience = io.BytesIO(), audience
-        self._buffers = _Buffers() if out_of_band else None
+        self._buffers = _Buffers(self.least_buffer) if out_of_band else None
         super().__init__(self._file, self._buffers)
         self._classes: list[type] = []
         self._globals: dict[Namespace, list[str]] = {}
@@ -64,6 +66,18 @@ class Pickler(base.BasePickler):
 
     def dumps(self, value: Any, roots: Roots | None = None) -> bytes:
         """`roots` gives the parts of the value by the names that an error should call them."""
+        self._dump_value(value, roots)
+        if not (self._classes or self._globals):
+            return self._file.getvalue()
+        return b"".join([_WITH_DEFINITIONS, self._dump_definitions(), self._file.getbuffer()])
+
+    def dumps_alone(self, value: Any, roots: Roots | None = None) -> tuple[bytes, Wanted | None]:
+        """Like `dumps`, without the definitions. Also return what a `Prelude` must bring, if anything."""
+        self._dump_value(value, roots)
+        wanted = tuple(self._classes), tuple((namespace, tuple(names)) for namespace, names in self._globals.items())
+        return self._file.getvalue(), wanted if any(wanted) else None
+
+    def _dump_value(self, value: Any, roots: Roots | None) -> None:
         try:
             self.dump(value)
         except base.PickleAgain:
@@ -72,9 +86,6 @@ class Pickler(base.BasePickler):
             if len(error.args) == 1 and type(error.args[0]) is str and self.last is not None:
                 error.args = (self.explain(error, roots() if roots else {"The value": value}),)
             raise
-        if not (self._classes or self._globals):
-            return self._file.getvalue()
-        return b"".join([_WITH_DEFINITIONS, self._dump_definitions(), self._file.getbuffer()])
 
     def _dump_definitions(self) -> bytes:
         file, audience, buffers = io.BytesIO(), self._audience, self._buffers and _Buffers()
@@ -145,17 +156,47 @@ class Pickler(base.BasePickler):
 
 
 class _Buffers:
-    def __init__(self) -> None:
+    def __init__(self, least: int = 1) -> None:
         self.found: list[pickle.PickleBuffer] = []
-        self._total = 0
+        self._total, self._least = 0, least
 
     def __call__(self, buffer: pickle.PickleBuffer) -> bool:
         """Say whether it stays in the pickle."""
         self._total += (size := buffer.raw().nbytes)
-        if self._total <= _IN_BAND or not size:
+        if self._total <= _IN_BAND or size < self._least:
             return True
         self.found.append(buffer)
         return False
+
+
+class Prelude:
+    """Definitions that are pickled apart, and so serve many values while the script leaves them as they are."""
+
+    def __init__(self, wanted: Wanted, least_buffer: int) -> None:
+        file, buffers = io.BytesIO(), _Buffers(least_buffer)
+        pickler = definitions.Definitions(file, buffers, True, base.PickleAgain)
+        pickler.dump([list(wanted[0]), *(pickler.globals_named(*names) for names in wanted[1])])
+        self.data, self.buffers = file.getvalue(), buffers.found
+        holders = {*(holder for holder, _ in pickler.bindings), *(namespace for namespace, _ in wanted[1])}
+        self._sizes = [(holder.names, len(holder.names)) for holder in holders]  # A missing name may be defined later.
+        self._values = [(holder.names, name, holder.names.get(name, ABSENT)) for holder, name in pickler.bindings]
+        changeable = [one.value for one in pickler.bindings.values() if one.may_change]
+        self._checksums = [(value, base.checksum(value)) for value in changeable]
+
+    def is_current(self) -> bool:
+        for names, size in self._sizes:
+            if len(names) != size:
+                return False
+        for names, name, value in self._values:
+            if names.get(name, ABSENT) is not value:
+                return False
+        return not self._checksums or all(base.checksum(value) == known for value, known in self._checksums)
+
+    @staticmethod
+    def load(data: bytes, buffers: Iterator[Any]) -> None:
+        """Give each name the value that it had, even if a later one has come first."""
+        process.goes_back = True
+        definitions.load(io.BytesIO(data), buffers)
 
 
 def open_value(data: bytes, buffers: Iterator[Any] | None = None) -> io.BytesIO:

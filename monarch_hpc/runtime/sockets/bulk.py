@@ -75,7 +75,7 @@ class _Pooled:
         return lease
 
 
-class Pool:
+class FilePool:
     """The latest files, kept for a moment. Refilling one that all have let go is much faster than a new one."""
 
     def __init__(self, later: Callable[[float, Callable[[], None]], None]) -> None:
@@ -121,7 +121,7 @@ class SharedBody:
         self._holder = _MappedFile(file) if to_read else file
 
     @staticmethod
-    def pack(pickle: bytes, buffers: list[PickleBuffer], pool: Pool) -> SharedBody:
+    def pack(pickle: bytes, buffers: list[PickleBuffer], pool: FilePool) -> SharedBody:
         manifest = wire.Manifest(pickle, [buffer.raw().nbytes for buffer in buffers])
         offsets = list(_offsets(manifest))
         file = pool.take(offsets[-1] + manifest.sizes[-1])

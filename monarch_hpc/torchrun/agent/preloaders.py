@@ -13,10 +13,11 @@ import os
 import signal
 from collections.abc import Mapping, Sequence
 
+from monarch_hpc.extension import modules
 from monarch_hpc.torchrun.agent.children import AgentLink, Children, RankCommand
 from monarch_hpc.torchrun.agent.environment import VARYING
 from monarch_hpc.torchrun.agent.pipes import OutputPipe
-from monarch_hpc.torchrun.preload import modules, planner
+from monarch_hpc.torchrun.preload import planner
 from monarch_hpc.torchrun.preload.planner import PreloadPlan
 from monarch_hpc.torchrun.worker import watch
 from monarch_hpc.torchrun.worker.link import Message

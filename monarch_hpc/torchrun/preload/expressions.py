@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from monarch_hpc.torchrun.preload import arguments, modules, values
+from monarch_hpc.extension import modules
+from monarch_hpc.torchrun.preload import arguments, values
 from monarch_hpc.torchrun.preload.values import (
     DATA,
     ENVIRON,

@@ -22,7 +22,7 @@ from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from typing import NamedTuple
 
-from monarch_hpc.torchrun.preload import modules
+from monarch_hpc.extension import modules
 from monarch_hpc.torchrun.preload.expressions import Evaluator, known
 from monarch_hpc.torchrun.preload.values import (
     DATA,

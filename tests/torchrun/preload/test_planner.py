@@ -10,7 +10,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from monarch_hpc.torchrun.preload import modules, planner
+from monarch_hpc.extension import modules
+from monarch_hpc.torchrun.preload import planner
 
 ENV = {"RANK": "1", "LOCAL_RANK": "1", "TORCHELASTIC_RESTART_COUNT": "0"}
 ARGS = ["--gpu", "3"]

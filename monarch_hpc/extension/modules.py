@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 
 from monarch_hpc.extension.system import frames
@@ -37,6 +37,17 @@ def folders_of(spec: ModuleSpec) -> list[str]:
     """Return where a package's modules are, as they were found. A namespace package would look again."""
     folders = spec.submodule_search_locations or []
     return list(getattr(folders, "_path", folders))
+
+
+def files_of(name: str, path: list[str]) -> Iterator[str | None]:
+    """Yield the files that importing a module would run, its packages' first. None stands for one that is missing."""
+    parts = name.split(".")
+    for count in range(1, len(parts) + 1):
+        if not (spec := find(".".join(parts[:count]), path)):
+            yield None
+            return
+        yield spec.origin or ""
+        path = folders_of(spec)
 
 
 def library_folders(path: Iterable[str]) -> tuple[str, ...]:

@@ -1,0 +1,1 @@
+"""`monarch map`: one command for each number, line or row."""

@@ -1,0 +1,1 @@
+"""The pool's own thread, which carries out the dealer's decisions on hosts."""
