@@ -7,6 +7,7 @@ import contextlib
 import os
 import shlex
 import shutil
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -108,9 +109,10 @@ def _show(args: argparse.Namespace, spec: JobSpec, request: Request, inputs: Inp
     inputs = inputs._replace(rows=list(inputs.rows)) if args.batch and request.source != "range" else inputs
     if has_script := args.batch or spec.scheduler == "slurm":
         _submit(args, spec, request, inputs) if args.batch else starting.submit(args, spec, ())
+    sys.stdout.flush()
     for number, row in enumerate(inputs.rows, 1):
         words = template.fill(row, number)
-        print(f"# {sbatch.join(words)}" if has_script else shlex.join(words))
+        sys.stdout.buffer.write(os.fsencode(f"# {sbatch.join(words)}\n" if has_script else f"{shlex.join(words)}\n"))
 
 
 def _requeue_at_end() -> None:
@@ -146,6 +148,10 @@ def _run_as_batch(path: str) -> int:
 
 def map_command(args: argparse.Namespace) -> int:
     """Run a command once for each number, line or row, on as many cores and nodes as you allow."""
+    from monarch_hpc.extension.system import head_start
+
+    if not (args.batch or args.dryrun):
+        head_start.begin()
     from monarch_hpc.launch import run
     from monarch_hpc.launch.store import SLURM
     from monarch_hpc.pool.commands.template import Template

@@ -35,6 +35,14 @@ def spawn_system_actor(procs: ProcMesh, name: str, kind: type, *args: Any, outli
     return spawn_actors(owner, group_of(procs), shape_of(procs), name, kind, args, {}, internal=True)
 
 
+def spawn_expendable(hosts: HostMesh, **wishes: Any) -> ProcMesh:
+    """Like `spawn_procs`, for procs whose failures are no faults, even on a host that is gone already."""
+    with runtime().messenger.inbox.dispatch_lock:  # No news is handled before the monitor is there.
+        procs = hosts.spawn_procs(**wishes)
+        procs.monitor()
+    return procs
+
+
 def kill(procs: ProcMesh, reason: str) -> Future[None]:
     """Like `ProcMesh.stop`, with no wait for a running endpoint."""
     return procs._owned("stop").stop(reason, patience=0.01)

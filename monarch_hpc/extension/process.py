@@ -101,6 +101,16 @@ def watch(address: str, on_end: Callable[[], object]) -> None:
     runtime().messenger.watch([address], lambda _: notify)
 
 
+def idler() -> tuple[Callable[[float], None], Callable[[], None]]:
+    """Return how this thread sleeps for at most some seconds, and how any other wakes it.
+
+    While it sleeps it reads this process's answers in place of the I/O thread, which saves a switch for each.
+    """
+    inbox = runtime().messenger.inbox
+    waiter = inbox.waiter()
+    return lambda seconds: inbox.read() if waiter.sleep(seconds) else None, waiter.wake
+
+
 def say(line: str) -> None:
     """In the controller, show a line in its turn among the procs' output."""
     if root := controller.here():

@@ -3,12 +3,13 @@
 `frames` says whose a frame, a file or a module is. `LIBC` is the C library. `WARNINGS` are the signals that SLURM may
 send to every process of a job, and `PYTHON_VARIABLE` names the interpreter of a daemon's procs. With the event
 `was_abrupt` set, the script's end waits for no running call. On `STACKS_SIGNAL`, `faulthandler` writes a process's
-stacks.
+stacks. `head_start.begin()` starts the daemon of a controller that still has imports to do.
 """
 
 import os
 
 from monarch_hpc.runtime.base import frames, system
+from monarch_hpc.runtime.base.daemon_process import head_start
 from monarch_hpc.runtime.base.exits import was_abrupt
 from monarch_hpc.runtime.base.imports import when_imported
 from monarch_hpc.runtime.base.inheritance import forget_torch_settings, with_threads

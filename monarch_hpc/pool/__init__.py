@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from monarch_hpc.errors import RunAgain, TaskCrashed
-from monarch_hpc.extension.system import when_imported
+from monarch_hpc.extension.system import head_start, when_imported
 
 if TYPE_CHECKING:
     from monarch_hpc.pool.executor import Pool, PoolExecutor
@@ -28,4 +28,5 @@ def __getattr__(name: str) -> Any:
     """Workers import this package too, and need none of these."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    head_start.begin()
     return getattr(importlib.import_module(f"{__name__}.executor"), name)

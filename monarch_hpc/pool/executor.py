@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from monarch_hpc.errors import UsageError
 from monarch_hpc.extension import process, system
 from monarch_hpc.extension.dealing import Bar, Pace
+from monarch_hpc.launch.store import SLURM, status
 from monarch_hpc.pool import mapping
 from monarch_hpc.pool.manager.held import HeldHosts
 from monarch_hpc.pool.manager.hosts import Setup
@@ -273,8 +274,6 @@ class Pool(PoolExecutor):
         most: int | None,
         idle_seconds: float,
     ) -> None:
-        from monarch_hpc.launch.store import SLURM, status
-
         grows = scheduler is not None and status.scheduler_named(scheduler) == SLURM
         if not grows and (cfg or least or most):
             raise UsageError('cfg, min_hosts and max_hosts are for jobs that the pool submits. Add scheduler="slurm".')

@@ -18,6 +18,8 @@ _LONGEST_VALUE = 100_000  # Linux takes no argument of over 128 KiB.
 _SPAN = re.compile(r"(-?[0-9]{1,18})(?: *(?:-|\.\.|\u2013) *(-?[0-9]{1,18})(?: *: *([1-9][0-9]{0,17}))?)?")
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 20
+_OF_MARKDOWN = re.compile(r"```\w*|\|?(:?--+:?\|)+(:?--+:?)?")
+_DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+,[0-9]+(e[-+]?[0-9]+)?", re.IGNORECASE)
 
 Row = tuple[str, ...]
 
@@ -57,12 +59,17 @@ def _open(path: str, flag: str, errors: str, newline: str | None) -> TextIO:
         raise UsageError(f"{flag}: cannot read {path}: {error.strerror}.") from None
 
 
-def _checked(value: str, place: str) -> str:
-    if "\0" in value:
+def _refuse_nul(text: str, place: str) -> None:
+    if "\0" in text:
         raise UsageError(f"{place} holds a NUL character, which no command can take. Save it as plain text in UTF-8.")
+
+
+def _checked(value: str, place: str) -> str:
+    """Return the argument that has the file's own bytes, in any locale."""
+    _refuse_nul(value, place)
     if len(value) > _LONGEST_VALUE:
         raise UsageError(f"{place} has a value of over {_LONGEST_VALUE:,} characters, which no command can take.")
-    return value
+    return os.fsdecode(value.encode(errors="surrogateescape"))
 
 
 def _lines(file: TextIO, name: str) -> Iterator[Row]:
@@ -84,11 +91,11 @@ def spelling(column: str) -> str:
 
 
 def _records(text: str, separator: str, path: str) -> Iterator[tuple[int, list[str]]]:
-    """Yield the line and the cells of each row that has any."""
+    """Yield the line and the cells of each row that has any, and is no fence or rule of Markdown."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     try:
         for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
+            if any(cells := [cell.strip() for cell in cells]) and not _OF_MARKDOWN.fullmatch("|".join(cells)):
                 yield reader.line_num, cells
     except csv.Error as error:
         raise UsageError(f"Line {reader.line_num} of {path} cannot be read: {error}. Check its quotes.") from None
@@ -113,7 +120,7 @@ def from_table(path: str, wanted: Collection[str]) -> Inputs:
     """`wanted` are the spellings of the names that the command has in braces. Rows above the header are titles."""
     with _open(path, "--table", "strict", "") as file:
         try:
-            text = _checked_text(file.read(), path)
+            _refuse_nul(text := file.read(), path)
         except UnicodeDecodeError:
             raise UsageError(f"{path} is not text in UTF-8. In a spreadsheet, save it as 'CSV UTF-8'.") from None
     separator, header_line, header = _find_header(text, wanted, path)
@@ -122,7 +129,7 @@ def from_table(path: str, wanted: Collection[str]) -> Inputs:
     if repeated := [name for name in wanted if spellings.count(name) > 1]:
         raise UsageError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
     used = [index for index in named if spelling(header[index]) in wanted]
-    rows, previous = [], header_line
+    rows = []
     for line, cells in _records(text, separator, path):
         if line <= header_line or cells == header:
             continue
@@ -130,14 +137,15 @@ def from_table(path: str, wanted: Collection[str]) -> Inputs:
         if any(cells[len(header) :]):
             raise UsageError(f"{place} has more cells than the header. Put quotes around a value with {separator!r}.")
         if missing := [header[index] for index in used if index >= len(cells)]:
-            hint = "Check its quotes." if line > previous + 1 and "\n" in cells[-1] else "Complete it, or delete it."
-            raise UsageError(f"{place}, which begins with {cells[0][:40]!r}, has no {missing[0]}. {hint}")
+            raise UsageError(
+                f"{place}, which begins with {cells[0][:40]!r}, has no {missing[0]}. Complete or delete it."
+            )
+        for value in (cells[index] for index in used if separator == ";" and _DECIMAL_COMMA.fullmatch(cells[index])):
+            raise UsageError(
+                f"{place} has {value}, which may be a list, or {value.replace(',', '.')} with a decimal comma. Write "
+                "a number with a point. For lists, save the table with commas or tabs between its columns."
+            )
+        if "\n" in cells[-1] and text.count('"') % 2:
+            raise UsageError(f"{place} ends a value whose quotes are never closed. It begins {cells[-1][:40]!r}.")
         rows.append(tuple(_checked(cells[index], place) if index < len(cells) else "" for index in named))
-        previous = line
     return Inputs(tuple(header[index] for index in named), rows, len(rows))
-
-
-def _checked_text(text: str, path: str) -> str:
-    if "\0" in text:
-        _checked("\0", path)
-    return text

@@ -8,7 +8,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -24,7 +24,6 @@ _IS_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE).fu
 class Outcome(NamedTuple):
     number: int
     row: Row
-    words: tuple[str, ...]
     runs: Sequence[CommandRun]  # One for each rank; that of the first to fail; or none, if it was lost.
     attempts: int
     error: str
@@ -32,7 +31,7 @@ class Outcome(NamedTuple):
 
     @property
     def title(self) -> str:
-        return f"task {self.number}, {shlex.join(self.words)},"
+        return f"task {self.number} ({shlex.join(self.row)})"
 
     def output(self, stream: str, tag: bytes = b"") -> bytes:
         """Text ends with a newline, so that the next task's begins on a line of its own."""
@@ -43,6 +42,7 @@ class Outcome(NamedTuple):
 
 def _as_text(cell: str) -> str:
     """A spreadsheet would run a cell that begins like a formula."""
+    cell = cell.encode(errors="surrogateescape").decode(errors="backslashreplace")
     return (
         f"'{cell}" if cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) and not _IS_NUMBER(cell) else cell
     )
@@ -69,7 +69,7 @@ class Records:
             ) from None
 
     def _open_table(self, name: str) -> IO[str]:
-        file = open(self._folder / name, "w", encoding="utf-8", errors="backslashreplace", newline="")  # noqa: SIM115
+        file = open(self._folder / name, "w", encoding="utf-8", newline="")  # noqa: SIM115
         csv.writer(file).writerow(self._header)
         return file
 
@@ -85,7 +85,7 @@ class Records:
             csv.writer(self._table).writerow(row)
             for stream in ("stdout", "stderr"):
                 if data := outcome.output(stream):
-                    self._output.write(os.fsencode(f"==> {outcome.title} {stream} <==\n") + data)
+                    self._output.write(os.fsencode(f"==> {outcome.title}, {stream} <==\n") + data)
 
     def flush(self) -> None:
         with self._writing():
@@ -106,7 +106,7 @@ class MapReport:
         self.failures: list[str] = []
         self.succeeded = self.reused = 0
 
-    def add(self, outcome: Outcome, clear_screen: Any) -> None:
+    def add(self, outcome: Outcome, clear_screen: Callable[[], object]) -> None:
         if self._records:
             self._records.add(outcome)
         self.succeeded += not outcome.error
@@ -130,9 +130,10 @@ class MapReport:
 
     def close(self, total: int | None) -> None:
         ended = self.succeeded + len(self.failures)
-        counts = [f"{self.succeeded} succeeded" + f" ({self.reused} in earlier runs)" * bool(self.reused)]
+        counts = [f"{self.succeeded} succeeded" + f" ({self.reused} reused)" * bool(self.reused)]
         counts += [f"{len(self.failures)} failed", *[f"{(total or 0) - ended} did not end"] * (ended < (total or 0))]
         count = max(ended, total or 0)
-        say("\n  ".join([f"{count} task{'s' * (count != 1)}: {', '.join(counts)}.", *self.failures]))
+        if ended or not total:
+            say("\n  ".join([f"{count} task{'s' * (count != 1)}: {', '.join(counts)}.", *self.failures]))
         if self._records:
             self._records.close()

@@ -19,24 +19,24 @@ from monarch_hpc.pool.task import CommandFailed, TaskFuture
 
 
 def _outcome(future: TaskFuture) -> Outcome:
-    number, row, words = future.label
+    number, row = future.label
     error, attempts = future.exception(), len(future.attempts)
     if error is None:
         runs = runs if isinstance(runs := future.result(), list) else [runs]
-        return Outcome(number, row, words, runs, attempts + 1, "", future.is_reused)
+        return Outcome(number, row, runs, attempts + 1, "", future.is_reused)
     if isinstance(error, UsageError | BrokenExecutor):  # All the others would fail alike.
         raise error
     if isinstance(error, CommandFailed):
-        return Outcome(number, row, words, [error.run], attempts, f"{error.cause} on {error.run.host}", False)
-    return Outcome(number, row, words, [], attempts, f"has failed. {error}", False)
+        return Outcome(number, row, [error.run], attempts, f"{error.cause} on {error.run.host}", False)
+    return Outcome(number, row, [], attempts, f"has failed. {error}", False)
 
 
 def run(request: Request, inputs: Inputs, template: Template, pool: Pool, on_progress: Callable[[], object]) -> int:
     """Return the exit status. `on_progress` hears of the first task that succeeds in this run."""
 
-    def commands() -> Iterator[tuple[tuple[int, Row, tuple[str, ...]], tuple[str, ...]]]:
+    def commands() -> Iterator[tuple[tuple[int, Row], tuple[str, ...]]]:
         for number, row in enumerate(inputs.rows, 1):
-            yield (number, row, words := template.fill(row, number)), words
+            yield (number, row), template.fill(row, number)
 
     with contextlib.ExitStack() as stack:
         stack.callback(pool.terminate)

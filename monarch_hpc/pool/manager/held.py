@@ -10,6 +10,9 @@ from functools import partial
 from monarch_hpc.actor import HostMesh, this_host
 from monarch_hpc.components.meshes import SPARES
 from monarch_hpc.extension import allocation, process, system
+from monarch_hpc.launch import slurm
+from monarch_hpc.launch.client import connect, preemption
+from monarch_hpc.launch.client.attachments import attachments
 from monarch_hpc.pool.manager.hosts import PoolHost
 from monarch_hpc.pool.manager.manager import Manager
 from monarch_hpc.pool.policy.growth import HostOffer
@@ -23,10 +26,6 @@ class HeldHosts:
 
     def __init__(self, manager: Manager, server: str | int | None, is_here: bool) -> None:
         """Wait for the hosts of `job.connect(server)`, unless this machine is meant."""
-        from monarch_hpc.launch import slurm
-        from monarch_hpc.launch.client import connect, preemption
-        from monarch_hpc.launch.client.attachments import attachments
-
         self._manager, self._ends_at, self._notice, self._cpus = manager, math.inf, 0.0, math.inf
         self._meshes: dict[PoolHost, HostMesh] = {}
         self._agents: Counter[int] = Counter()

@@ -21,11 +21,17 @@ from monarch_hpc.pool.node.worker import PoolWorker
 from monarch_hpc.pool.packing import Blob
 from monarch_hpc.pool.task import Task
 
+_USUAL = WorkerShape(1, ())
+_STARTS = 3  # A host is unfit once so many workers in a row have died as they started.
 _SPARE_WORKERS = 4  # Idle ones of other shapes, beyond one for each CPU.
 
 
 class HostUnfit(Exception):
-    """Workers do not start on a host. Its argument says why."""
+    """A worker has not started. Unless that `is_final` for its host, another may."""
+
+    def __init__(self, why: str, is_final: bool = True) -> None:
+        super().__init__(why)
+        self.is_final = is_final
 
 
 @dataclass
@@ -41,9 +47,7 @@ class Setup:
     def spawn(self, hosts: HostMesh, name: str, threads: int) -> ProcMesh:
         """Procs with equal variables share a fork server, so the agent takes those of the usual worker."""
         command = default_bootstrap_cmd().with_env(environment.thread_variables(threads))
-        procs = hosts.spawn_procs(name=name, bootstrap_command=command)
-        procs.monitor()  # Their failures are no faults of the script.
-        return procs
+        return meshes.spawn_expendable(hosts, name=name, bootstrap_command=command)
 
     def end(self, procs: ProcMesh, at_once: bool) -> futures.Future[None]:
         """An idle worker runs its exit hooks and flushes its files."""
@@ -65,7 +69,7 @@ class PoolHost(dealing.DealtHost):
         """`notice` is how long before its end the tasks are warned."""
         super().__init__(dealing.Size(), ends_at)
         self.mesh, self.setup, self.notice, self.name = mesh, setup, notice, allocation.hostnames(mesh)[0]
-        self.idle_since, self.successes = time.monotonic(), 0
+        self.idle_since, self.successes, self.failed_starts = time.monotonic(), 0, 0
         self.is_warned = False  # Its job is near its end.
         self.is_ending = False  # SLURM is ending its job, so what fails here has failed for that reason.
         self.lost = ""  # Why it has left the pool.
@@ -75,6 +79,7 @@ class PoolHost(dealing.DealtHost):
         self._has_limits = False
         self._procs = setup.spawn(mesh, "pool-agent", 1)
         self.agent = self._procs.spawn("agent", PoolAgent)
+        self._idle[_USUAL] = [self._new_worker(_USUAL)]  # It starts while the agent does.
 
     def start(self, most_cpus: float) -> Steps[None]:
         self.facts = yield self.agent.facts.call_one()
@@ -119,6 +124,9 @@ class PoolHost(dealing.DealtHost):
         if idle := self._idle.get(shape):
             return idle.pop()
         self.make_way(shape)
+        return self._new_worker(shape)
+
+    def _new_worker(self, shape: WorkerShape) -> WorkerHandle:
         procs = self.setup.spawn(self.mesh, self.name, shape.threads)
         return WorkerHandle(self, shape, procs, procs.spawn("worker", PoolWorker))
 
@@ -157,8 +165,9 @@ class WorkerHandle:
                     error = setup.initializer.read(outcome, (), host.name)[1]
                     raise HostUnfit(f"its initializer failed. {error and (error.__cause__ or error)}")
         except (SupervisionError, ActorError) as error:
-            raise HostUnfit(f"a worker did not start there. {cause_of(error)}") from None
-        self.is_ready = True
+            host.failed_starts += 1
+            raise HostUnfit(f"a worker did not start there. {cause_of(error)}", host.failed_starts >= _STARTS) from None
+        self.is_ready, host.failed_starts = True, 0
 
     def send(self, tasks: Sequence[Task], budget: float) -> Steps[futures.Future[Any]]:
         """Return the call that runs these tasks, for at most about `budget` seconds."""

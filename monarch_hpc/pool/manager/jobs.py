@@ -182,11 +182,11 @@ class Jobs:
         return True
 
     def _on_refusal(self, error: Exception) -> None:
-        if self._backoff.nodes and not _IS_PASSING.search(str(error)):  # No other node may be left.
-            if not any(job.has_host for job in self._jobs):
-                self._backoff.nodes.clear()
-        elif not (_IS_PASSING.search(str(error)) or self._jobs):
-            raise error
+        is_passing = _IS_PASSING.search(str(error))
+        if not (is_passing or self._jobs):
+            if not self._backoff.nodes:
+                raise error
+            return self._backoff.nodes.clear()  # Jobs may have failed on all nodes.
         self._refusals.on_failure(math.inf, str(error), (), time.monotonic())
         self._explain(f"the pool tries again later. {error}")
 

@@ -5,25 +5,28 @@
 
 from __future__ import annotations
 
-import contextlib
+from collections import deque
 from collections.abc import Callable, Generator
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from monarch_hpc.extension import futures
+from monarch_hpc.extension import futures, process
 
 T = TypeVar("T")
 Steps = Generator[futures.Future[Any], Any, T]
-_EVENTS_AT_ONCE = 4096
 
 
 class StepLoop:
     def __init__(self, on_error: Callable[[Exception], object]) -> None:
         """`on_error` gets what an action or a coroutine raises."""
-        self._events: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._events: deque[Callable[[], object]] = deque()
         self._timers, self._on_error = futures.Timers(), on_error
-        self.soon = self._events.put  # For any thread, and for finalizers.
+        self._wake: Callable[[], object] = int
+
+    def soon(self, action: Callable[[], object]) -> None:
+        """For any thread, and for finalizers."""
+        self._events.append(action)
+        self._wake()
 
     def later(self, delay: float, action: Callable[[], object]) -> None:
         self._timers.later(delay, partial(self.soon, action))
@@ -39,13 +42,20 @@ class StepLoop:
             return
         futures.on_done(awaited, partial(self.soon, partial(self._resume, steps, awaited)))
 
-    def turn(self, then: Callable[[], object]) -> None:
-        """Wait for events, and handle those that have come. `then` runs after them."""
+    def run(self, is_over: Callable[[], object], after_events: Callable[[], object]) -> None:
+        events, (sleep, self._wake) = self._events, process.idler()
         try:
-            with contextlib.suppress(Empty):
-                self._events.get(timeout=self._timers.run_due())()
-            for _ in range(min(self._events.qsize(), _EVENTS_AT_ONCE)):
-                self._events.get()()
-            then()
-        except Exception as error:
-            self._on_error(error)
+            while not is_over():
+                try:
+                    pause = self._timers.run_due()
+                    if not events:
+                        sleep(pause)
+                    for _ in range(len(events)):
+                        events.popleft()()
+                    after_events()
+                except Exception as error:
+                    self._on_error(error)
+        finally:
+            self._wake = int
+            self._timers.heap.clear()
+            events.clear()

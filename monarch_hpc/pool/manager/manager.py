@@ -27,7 +27,7 @@ from monarch_hpc.pool.task import Task, TaskFuture
 if TYPE_CHECKING:
     from monarch_hpc.pool.results.keeper import KeptResults
 
-_TICK, _SWEEP = 0.25, 0.02
+_TICK, _SWEEP, _RECALL = 0.25, 0.02, 0.025
 _KEPT_BATCH_SECONDS = 0.003  # Tasks that have ended in an unfinished batch are not on disk yet.
 _STOP_SECONDS = 15
 
@@ -109,8 +109,7 @@ class Manager:
     def _serve(self) -> None:
         try:
             self.loop.later(_TICK, self._tick)
-            while not self.ledger.error and not (self._is_closing and not self.ledger.unfinished):
-                self.loop.turn(self._deal)
+            self.loop.run(lambda: self.ledger.error or (self._is_closing and not self.ledger.unfinished), self._deal)
         finally:
             self.fail(BrokenExecutor("The pool has ended."))
             self._close()
@@ -138,7 +137,7 @@ class Manager:
                 self.loop.soon(int)
             if len(deal.tasks) > 1 and not self._is_recall_due:
                 self._is_recall_due = True
-                self.loop.later(BATCH_SECONDS, self._recall)
+                self.loop.later(_RECALL, self._recall)
         if self.dealer.waiting and not self._is_reviewed:
             self._is_reviewed = True
             self._review(now)
@@ -148,7 +147,8 @@ class Manager:
         try:
             yield from run.steps()
         except HostUnfit as unfit:
-            self.drop(run.deal.seats[0][0], str(unfit), is_to_blame=True)
+            if unfit.is_final:
+                self.drop(run.deal.seats[0][0], str(unfit), is_to_blame=True)
         del self._runs[run]
         self.dealer.release(run.deal)
         for host, _ in run.deal.seats:
@@ -156,13 +156,14 @@ class Manager:
 
     def _recall(self) -> None:
         batches = [run for run in self._runs if isinstance(run, Batch) and len(run.deal.tasks) > 1]
-        overdue = time.monotonic() - 1.5 * BATCH_SECONDS
+        dealer, now = self.dealer, time.monotonic()
         for batch in batches:
-            if batch.began < overdue and batch.holds_others:
+            is_needed = not dealer.waiting and dealer.deals < dealer.width(batch.deal.needs)  # A worker is free.
+            if batch.holds_others and now - batch.began > _RECALL + dealer.batch_seconds * (not is_needed):
                 self.loop.start(batch.recall())
         self._is_recall_due = any(batch.is_shared for batch in batches)
         if self._is_recall_due:
-            self.loop.later(BATCH_SECONDS / 2, self._recall)
+            self.loop.later(_RECALL, self._recall)
 
     def _sweep(self) -> None:
         self._is_sweep_due = False

@@ -80,7 +80,7 @@ def plan(
             is_idle = now - since >= limits.idle_seconds and len(idle_since) - len(spare) > limits.least
             if host.is_closed or is_in_the_way or is_idle:
                 spare.append(host)
-    wanted = len(idle_since) - len(spare) + math.ceil(missing - 1e-6)
+    wanted = len(idle_since) - len(spare) + math.ceil(missing - 1e-9)
     return spare, max(limits.least, min(wanted, limits.most))
 
 

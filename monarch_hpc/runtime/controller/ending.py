@@ -97,7 +97,7 @@ class ScriptEnd:
         """Wait for all work, and say whether that ended in time."""
         began = active = time.monotonic()
         is_named = was_free = False
-        while not should_stop():
+        while not should_stop() and self._messenger.is_daemon_alive():  # Without that, nobody would answer.
             changed = self._ask_all(self._stage)
             if self._was_quiet and not changed and not self.work:
                 break

@@ -6,10 +6,10 @@ import contextlib
 import os
 import shutil
 import subprocess
-import sys
 
 from monarch_hpc import config
 from monarch_hpc.runtime.base import keys, network, system
+from monarch_hpc.runtime.base.daemon_process import head_start
 from monarch_hpc.runtime.messaging.messenger import Messenger
 from monarch_hpc.runtime.protocol import wire
 
@@ -18,18 +18,14 @@ class OwnDaemon:
     def __init__(self) -> None:
         self.folder = system.private_folder()
         url, key_file = self._listening_place()
-        self.host, self.is_let_go = wire.host_at(url, key_file), False
-        theirs, self._lifeline = os.pipe()
-        arguments = [self.folder, self.host, url, key_file or keys.user_key()]
-        # In a session of its own, it outlives Ctrl-C and Ctrl-Z, and so can end the procs or keep them alive.
-        self._process = subprocess.Popen(
-            [sys.executable, *system.python_args("runtime.daemon.daemon"), *arguments],
-            stdin=theirs,
-            stdout=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        os.close(theirs)
-        os.register_at_fork(after_in_child=self._let_go)
+        self.host, arguments = wire.host_at(url, key_file), (url, key_file or str(keys.user_key()))
+        self._child = head_start.take()
+        self._process = self._child.process
+        self._child.tell(self.folder, self.host, *arguments, os.environ.get("MONARCH_LOG_DIR"))
+
+    @property
+    def is_let_go(self) -> bool:
+        return self._child.is_let_go
 
     def _listening_place(self) -> tuple[str, str]:
         """Return the daemon's URL and key. The empty key is the user's, which other hosts can read too."""
@@ -52,13 +48,8 @@ class OwnDaemon:
         messenger.is_daemon_alive = lambda: self._process.poll() is None
         messenger.soon(lambda: messenger.timers.every(0.25, check))
 
-    def _let_go(self) -> None:
-        if not self.is_let_go:
-            self.is_let_go = True
-            os.close(self._lifeline)
-
     def stop(self) -> None:
-        self._let_go()
+        self._child.let_go()
         with contextlib.suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
             self._process.wait(10)
             shutil.rmtree(self.folder, ignore_errors=True)

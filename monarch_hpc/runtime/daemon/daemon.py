@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import monarch_hpc
-from monarch_hpc.runtime.base import files, system
+from monarch_hpc.runtime.base import daemon_process, files, system
 from monarch_hpc.runtime.daemon.bulk_transfer import BulkTransfer
 from monarch_hpc.runtime.daemon.inspector import Inspector
 from monarch_hpc.runtime.daemon.output import Forwarder
@@ -486,10 +486,14 @@ class Daemon:
 
 def main() -> None:
     """Serve the controller that started this process."""
-    folder, host, url, key_file = sys.argv[1:]
     if not (preforked := PreforkedServer()).pid:
-        return preforked.serve(folder)
+        return preforked.serve()
     system.set_name("monarch-daemon")
-    daemon = Daemon([url], key_file, log_dir=os.environ.get("MONARCH_LOG_DIR"), folder=folder)
+    if not (arguments := daemon_process.hear_arguments()):
+        preforked.kill()
+        return preforked.wait()
+    folder, host, url, key_file, log_dir = arguments
+    preforked.channel.send(os.fsencode(folder))
+    daemon = Daemon([url], key_file, log_dir=log_dir, folder=folder)
     daemon.serve_controller(host, sys.stdin.fileno(), preforked)
     os._exit(0)

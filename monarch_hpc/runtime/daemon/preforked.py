@@ -1,6 +1,6 @@
 """The first fork server of a controller's daemon: a fork of that daemon, which has imported most of what it needs.
 
-It waits for the environment of its procs, and from then on is like a server that was started for them.
+It waits for its daemon's folder and the environment of its procs, and is then like a server started for them.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class PreforkedServer:
         self.pid = os.fork()
         (self._theirs if self.pid else self.channel).close()
 
-    def serve(self, folder: str) -> None:
+    def serve(self) -> None:
         """Be the server. Only its procs return."""
         gc.disable()
         os.setsid()
@@ -41,6 +41,7 @@ class PreforkedServer:
             for source, target in ((nothing, 0), (errors, 1), (errors, 2)):
                 os.dup2(source.fileno(), target)
         preloading.import_ours()
+        folder = self._theirs.recv(1 << 16)
         if not (changes := self._theirs.recv(1 << 16)):
             shutil.rmtree(folder, ignore_errors=True)  # The daemon has died.
             os._exit(0)

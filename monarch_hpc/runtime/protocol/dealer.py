@@ -14,9 +14,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-BATCH_SECONDS = 0.03
+BATCH_SECONDS = 0.1
 _LEAST_SECONDS = 0.002  # To split less work than this costs more than it saves.
 _MOST_IN_BATCH = 1024
+_ROUNDS = 4  # The waiting tasks must last each worker for so many batches.
 _SLACK = 1e-6  # So that ten tenths fit in one.
 _MANY = 1 << 40
 
@@ -290,12 +291,12 @@ class Dealer(Generic[T, H]):
         return self._widths[needs]
 
     def _batch(self, queue: _Queue[T, H]) -> list[T]:
-        """Take no more than a fair share, so that all workers finish together."""
+        """Batches shrink as the queue does, so that all workers finish together."""
         tasks = queue.tasks
         batch = [tasks.popleft()]
         seconds = batch[0].pace.seconds
         if tasks and seconds < self.batch_seconds and queue.needs.ranks == 1:
-            share = len(tasks) // self.width(queue.needs)
+            share = len(tasks) // (_ROUNDS * self.width(queue.needs))
             for taken in range(min(len(tasks), _MOST_IN_BATCH - 1)):
                 seconds += tasks[0].pace.seconds
                 if seconds > (self.batch_seconds if taken < share else min(self.batch_seconds, _LEAST_SECONDS)):
