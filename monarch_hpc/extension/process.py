@@ -107,7 +107,7 @@ def idler() -> tuple[Callable[[float], None], Callable[[], None]]:
     While it sleeps it reads this process's answers in place of the I/O thread, which saves a switch for each.
     """
     inbox = runtime().messenger.inbox
-    waiter = inbox.waiter()
+    waiter = inbox.deputy()
     return lambda seconds: inbox.read() if waiter.sleep(seconds) else None, waiter.wake
 
 

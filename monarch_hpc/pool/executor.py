@@ -22,6 +22,7 @@ from monarch_hpc.pool import mapping
 from monarch_hpc.pool.manager.held import HeldHosts
 from monarch_hpc.pool.manager.hosts import Setup
 from monarch_hpc.pool.manager.manager import Manager, PoolStatus
+from monarch_hpc.pool.messages import LARGE
 from monarch_hpc.pool.options import TaskOptions, seconds_in
 from monarch_hpc.pool.packing import TaskPacker
 from monarch_hpc.pool.task import Task, TaskFuture
@@ -52,7 +53,7 @@ class _PoolState:
     """What a pool and its executors share. The pool ends when the last of them is dropped, or with the script."""
 
     def __init__(self, manager: Manager, results: KeptResults | None) -> None:
-        self.manager, self.results, self.on_cancel = manager, results, manager.on_cancel
+        self.manager, self.results = manager, results
         self.lock = manager.lock
         self.is_shut_down = False
         self.paces: dict[object, Pace] = {}
@@ -88,13 +89,15 @@ class PoolExecutor(Executor):
         shared, options = self._shared, self._options
         manager = shared.manager
         task = Task(options, like.pace if like else self._pace(fn), (fn, args, kwargs))
-        task.future.on_cancel = shared.on_cancel
+        task.future.manager = manager
         try:
             if like:
                 task.function = like.function
                 task.arguments, task.awaited = manager.packer.arguments(args, kwargs)
             else:
                 _pack(task, manager.packer)
+            if task.size >= LARGE:  # A batch would save it nothing, and might have to be sent again.
+                task.pace = Pace()
             if shared.results:
                 task.key = shared.results.key(task)
         except Exception as refusal:
@@ -123,7 +126,7 @@ class PoolExecutor(Executor):
         for row in rows:
             yield (task := self._submit(fn, row, {}, like))
             if not (like or task.refusal or self._options.signal):
-                like = Task(task.options, task.pace, (fn, (), {}))
+                like = Task(task.options, self._pace(fn), (fn, (), {}))
                 like.function = task.function
 
     def map(

@@ -14,7 +14,7 @@ from monarch_hpc.extension.dealing import Bar
 from monarch_hpc.pool.manager.manager import Manager
 from monarch_hpc.pool.task import Task, TaskFuture
 
-_AHEAD, _AHEAD_PER_CPU, _AHEAD_BYTES = 4096, 128, 256 << 20
+_AHEAD, _AHEAD_PER_CPU, _AHEAD_BYTES = 4096, 16, 256 << 20
 _READING_SECONDS = 0.05  # Items may come slowly, and results must not wait for them.
 _PERIOD = 0.1
 
@@ -35,6 +35,7 @@ class Sweep:
         self._futures: deque[TaskFuture] = deque()  # If they are ordered, those that have not been taken.
         self._sizes: dict[TaskFuture, int] = {}  # Of the unfinished.
         self._ended: SimpleQueue[Any] = SimpleQueue()
+        self._on_done = self._ended.put
         self._bytes = self._finished = 0
         self._shown_at = time.monotonic()
         self.has_begun = False
@@ -79,7 +80,7 @@ class Sweep:
         self._bytes += size
         if self._is_ordered:
             self._futures.append(future)
-        future.add_done_callback(self._ended.put)
+        future.add_done_callback(self._on_done)
         return True
 
     def _note(self, future: TaskFuture) -> None:

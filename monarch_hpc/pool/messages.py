@@ -9,6 +9,7 @@ from monarch_hpc.extension.dealing import Size
 
 FAILURES_IN_A_ROW = 3  # After so many, a host may be to blame. So a batch ends there.
 LARGE = 1 << 16  # From this many bytes on, a part of a value is a blob: it goes to each host once.
+MAPPED = 4 << 20  # From this many on, workers map a buffer copy-on-write, and do not copy it.
 
 # A value on its way to a worker: its prelude, its pickle in pieces, its buffers, and the bytes and strings that it
 # refers to. A number stands for a blob. A prelude has the same form, with no prelude of its own.

@@ -26,6 +26,7 @@ class Blob:
     def __init__(self, number: int, data: bytes, source: object) -> None:
         self.number, self.data = number, data
         self.source = source  # The string that it encodes, if any.
+        self.uses = 0  # How often it has been packed or sent.
 
 
 class Packed:
@@ -168,6 +169,8 @@ class TaskPacker:
             tuple((blob.number, type(blob.source) is str) for blob, _ in constants),
         )
         found = [*pieces, *beside, *constants]
+        for blob, _ in found:
+            blob.uses += 1
         blobs = [*(blob for blob, _ in found), *(prelude.blobs if prelude else ())]
         return Packed(wire, blobs, len(rest) + sum(new for _, new in found))
 

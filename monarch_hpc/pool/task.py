@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import _thread
 import functools
 import reprlib
 import shlex
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 from concurrent.futures._base import PENDING
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from monarch_hpc.errors import TaskCrashed
 from monarch_hpc.extension import dealing, encoding
@@ -40,6 +42,25 @@ class CommandFailed(TaskCrashed):
         self.cause, self.run = cause, run
 
 
+class _Manager(Protocol):
+    def on_cancel(self) -> None: ...
+    def follow(self, future: TaskFuture) -> None: ...
+
+
+class _Condition(_thread.RLock):  # type: ignore[misc]
+    """As much of `threading.Condition` as a future needs, in one object. That has eight, which the collector visits."""
+
+    __slots__ = ("_waiters",)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        self._waiters = getattr(self, "_waiters", [])
+        return threading.Condition.wait(self, timeout)  # type: ignore[arg-type]
+
+    def notify_all(self) -> None:
+        if hasattr(self, "_waiters"):
+            threading.Condition.notify(self, len(self._waiters))  # type: ignore[arg-type]
+
+
 class TaskFuture(Future[Any]):
     attempts: Sequence[BaseException] = ()
     """The errors of the task's runs that have failed, the first first."""
@@ -49,11 +70,22 @@ class TaskFuture(Future[Any]):
 
     is_killed = False
     label: Any  # For whoever has submitted it.
-    on_cancel: Callable[[], object]
+    call: Any = None  # That which runs this task alone.
+    manager: _Manager
+
+    def __init__(self) -> None:
+        self._condition, self._state, self._result, self._exception = _Condition(), PENDING, None, None  # type: ignore[assignment]
+        self._waiters = []
+        self._done_callbacks: list[Any] = []
+
+    def result(self, timeout: float | None = None) -> Any:
+        if self.call and (timeout is None or timeout >= 1):
+            self.manager.follow(self)
+        return super().result(timeout)
 
     def cancel(self) -> bool:
         if is_cancelled := super().cancel():
-            self.on_cancel()
+            self.manager.on_cancel()
         return is_cancelled
 
     def set_pending(self) -> None:

@@ -47,8 +47,7 @@ def test_a_pool_grows_outlives_a_death_a_preemption_and_a_time_limit_and_shrinks
     assert sorted(n for n, *_ in begun()[4:]) == sorted(n for n, *_ in begun()[:3])
     user.touch("go")
     run.expect("lost 3")
-    print(run.output, notes(user.folder / "commands"))
-    assert len(notes(user.folder / "commands")) < 70  # With two on the node of each of the seven jobs.
+    assert len(notes(user.folder / "commands")) < 60  # With two on the node of each of the seven jobs.
     eventually(lambda: not lab.jobs())
     user.touch("again")
     run.expect("is busy")

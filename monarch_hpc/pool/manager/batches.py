@@ -63,7 +63,13 @@ class Batch(DealRun):
                 yield from worker.start()
             if self._end:
                 self._call = yield from worker.send(self._tasks[: self._end], ledger.dealer.batch_seconds)
-                self._on_reply(worker, (yield self._call))
+                future = self._tasks[0].future
+                future.call = self._call if self._end == 1 else None
+                try:
+                    reply = yield self._call
+                finally:
+                    future.call = None
+                self._on_reply(worker, reply)
         except HostUnfit:
             self._give_back(self._end - self._done)
             worker.end(at_once=True)
@@ -78,6 +84,8 @@ class Batch(DealRun):
     def _on_reply(self, worker: WorkerHandle, reply: Any) -> None:
         outcomes, buffers, seconds, was_warned, is_spent = read_reply(reply)
         ran = self._tasks[: len(outcomes)]
+        if len(ran) < self._end:  # No more fit in one batch, be it for their time or for their results.
+            seconds = max(seconds, self.ledger.dealer.batch_seconds)
         for pace in {task.pace for task in ran}:
             pace.note(seconds / len(ran))
         last = outcomes[-1]

@@ -14,7 +14,7 @@ from monarch_hpc.actor import ActorError, HostMesh, ProcMesh, SupervisionError, 
 from monarch_hpc.errors import TaskCrashed
 from monarch_hpc.extension import allocation, dealing, futures, meshes, process
 from monarch_hpc.pool.manager.loop import Steps
-from monarch_hpc.pool.messages import AgentFacts, WorkerShape
+from monarch_hpc.pool.messages import MAPPED, AgentFacts, WorkerShape
 from monarch_hpc.pool.node import environment, slate
 from monarch_hpc.pool.node.agent import PoolAgent
 from monarch_hpc.pool.node.worker import PoolWorker
@@ -173,12 +173,27 @@ class WorkerHandle:
         """Return the call that runs these tasks, for at most about `budget` seconds."""
         blobs: list[Blob] = []
         orders, needs = [task.order(blobs) for task in tasks], tasks[0].needs
-        descriptors = (yield from self.host.send(blobs)) if blobs else {}
+        own: dict[int, bytes] = {}
+        for blob in blobs:  # One that no other task has had goes straight to the worker.
+            if (uses := blob.uses + 1) == 2 and len(blob.data) < MAPPED:
+                own[blob.number] = blob.data
+            blob.uses = uses
+        shared = [blob for blob in blobs if blob.number not in own]
+        descriptors = (yield from self.host.send(shared)) if shared else {}
         if needs.seconds or needs.mem:
             self.host.enforce_limits()
         self.batch = next(self.host.setup.numbers)
-        request = self.batch, budget, needs.seconds, needs.mem, tasks[0].options.is_command, descriptors, orders
-        return self._run.call_one(pickle.dumps(request, 5))
+        request = (
+            self.batch,
+            budget,
+            needs.seconds,
+            needs.mem,
+            tasks[0].options.is_command,
+            descriptors,
+            list(own),
+            orders,
+        )
+        return self._run.call_one(pickle.dumps(request, 5), *own.values())
 
     def examine(self, error: Exception) -> Steps[tuple[list[Any], str]]:
         """After its death, return its batch's outcomes, and what has killed the next task, unless that is innocent.

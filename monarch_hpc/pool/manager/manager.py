@@ -64,7 +64,7 @@ class Supply(Protocol):
 
 class Manager:
     def __init__(self, most: int | None, setup: Callable[[TaskPacker], Setup], results: KeptResults | None) -> None:
-        self.loop, self._results = StepLoop(self._on_error), results
+        self.loop, self._results = StepLoop(self._deal, self._on_error), results
         self.packer = TaskPacker(lambda blob: self.loop.soon(partial(self._forget, blob)))
         self.dealer: Dealer[Task, PoolHost] = Dealer(most, _KEPT_BATCH_SECONDS if results else BATCH_SECONDS)
         self.ledger, self.setup = TaskLedger(self.loop, self.dealer, self.packer, results), setup(self.packer)
@@ -88,7 +88,12 @@ class Manager:
         self._arrivals.append(task)
         if not self._is_woken:
             self._is_woken = True
-            self.loop.soon(self.take_arrivals)
+            (self.loop.soon if self.ledger.unfinished else self.loop.visit)(self.take_arrivals)
+
+    def follow(self, future: TaskFuture) -> None:
+        """Take the answer on this thread, if the task is the only one."""
+        if len(self.ledger.unfinished) == 1 and not self._is_closing and (call := future.call):
+            self.loop.visit(int, call)
 
     def unfinished(self) -> set[Task]:
         return {*self._arrivals.copy(), *self.ledger.unfinished.copy()}
@@ -109,7 +114,7 @@ class Manager:
     def _serve(self) -> None:
         try:
             self.loop.later(_TICK, self._tick)
-            self.loop.run(lambda: self.ledger.error or (self._is_closing and not self.ledger.unfinished), self._deal)
+            self.loop.run(lambda: self.ledger.error or (self._is_closing and not self.ledger.unfinished))
         finally:
             self.fail(BrokenExecutor("The pool has ended."))
             self._close()
@@ -300,6 +305,7 @@ class Manager:
         """End once all tasks have."""
         self.take_arrivals()
         self._is_closing = True
+        self.loop.soon(int)
 
     def fail(self, error: BaseException) -> None:
         """End now."""
@@ -307,8 +313,9 @@ class Manager:
             self.ledger.error = self.ledger.error or error
         self.take_arrivals()
         self.ledger.end_all()
+        self.loop.soon(int)  # This may be another thread's turn.
 
-    def _on_error(self, error: Exception) -> None:
+    def _on_error(self, error: BaseException) -> None:
         if not isinstance(error, BrokenExecutor):
             (broken := BrokenExecutor(f"The pool has failed: {error!r}")).__cause__ = error
             error = broken

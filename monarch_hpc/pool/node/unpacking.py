@@ -11,9 +11,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from monarch_hpc.extension import encoding
-from monarch_hpc.pool.messages import Order, Wire, reference
-
-_MAPPED = 4 << 20  # A larger buffer is mapped copy-on-write, and a smaller one is copied.
+from monarch_hpc.pool.messages import MAPPED, Order, Wire, reference
 
 
 class _Loader(pickle.Unpickler):
@@ -36,6 +34,7 @@ class TaskUnpacker:
     def __init__(self, agent_pid: int) -> None:
         self._folder = f"/proc/{agent_pid}/fd"
         self.blobs: dict[int, int] = {}  # The agent's descriptors of those that this batch needs.
+        self.own: dict[int, bytes] = {}  # Those that have come with it.
         self._preludes: list[Wire] = []  # Those of the latest task.
         self._function: tuple[Wire | None, Any] = None, None  # The latest, if tasks can share it.
         self._constants: dict[int, bytes | str] = {}  # Those of the latest task that had any.
@@ -72,6 +71,8 @@ class TaskUnpacker:
         return loader.load()
 
     def _read(self, blob: int) -> bytes:
+        if blob in self.own:
+            return self.own[blob]
         with open(f"{self._folder}/{self.blobs[blob]}", "rb", buffering=0) as file:
             return file.readall()
 
@@ -82,10 +83,11 @@ class TaskUnpacker:
         return b"".join([self._read(piece) if isinstance(piece, int) else piece for piece in pieces])
 
     def _buffers(self, blobs: tuple[int, ...]) -> Iterator[Any]:
-        for blob in blobs:
-            with open(f"{self._folder}/{self.blobs[blob]}", "rb", buffering=0) as file:
-                if (size := os.fstat(file.fileno()).st_size) >= _MAPPED:
-                    yield memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY))
-                else:
-                    file.readinto(buffer := bytearray(size))
-                    yield buffer
+        return (bytearray(self.own[blob]) if blob in self.own else self._buffer(blob) for blob in blobs)
+
+    def _buffer(self, blob: int) -> memoryview | bytearray:
+        with open(f"{self._folder}/{self.blobs[blob]}", "rb", buffering=0) as file:
+            if (size := os.fstat(file.fileno()).st_size) >= MAPPED:
+                return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY))
+            file.readinto(buffer := bytearray(size))
+            return buffer

@@ -48,12 +48,13 @@ class PoolWorker(Actor):
         environment.become_rank(*place)
 
     @endpoint(instrument=False)
-    def run(self, request: bytes) -> Any:
+    def run(self, request: bytes, *blobs: bytes) -> Any:
         """Run a batch, or as much of it as fits in its time and is not recalled.
 
         The reply has the outcomes, the seconds, whether SLURM has signalled the last, and whether the worker is spent.
         """
-        batch, budget, seconds, mem, is_command, self._unpacker.blobs, orders = pickle.loads(request)
+        batch, budget, seconds, mem, is_command, self._unpacker.blobs, own, orders = pickle.loads(request)
+        self._unpacker.own = dict(zip(own, blobs, strict=True))
         slate, outcomes, size, failures, is_limited = self._slate, [], 0, 0, seconds or mem
         run_one, self._was_warned = self._run_command if is_command else self._call, False
         slate.begin_batch(self._pid, batch, len(orders), seconds, mem, is_command)
@@ -82,7 +83,7 @@ class PoolWorker(Actor):
             slate.log(outcome)
         is_spent = bool(is_limited and slate.verdict())
         reply = pickle.dumps((outcomes, time.monotonic() - began, self._was_warned, is_spent), 5)
-        buffers, self._buffers = self._buffers, []
+        buffers, self._buffers, self._unpacker.own = self._buffers, [], {}
         return (reply, buffers) if buffers else reply
 
     def _call(self, order: Order) -> Any:

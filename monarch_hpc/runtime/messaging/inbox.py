@@ -69,6 +69,7 @@ class Inbox:
         self._next_timer = timers.heap[:1]
         self._closed = False
         self._io = Waiter()
+        self._deputies: weakref.WeakSet[Waiter] = weakref.WeakSet()
         for fd in self.shared:
             self._io.epoll.register(fd, _EXCLUSIVE)
         self._io.epoll.register(self._inbox.fileno(), select.EPOLLIN)
@@ -85,8 +86,16 @@ class Inbox:
         with self._sharing:
             for fd in self.shared:
                 epoll.register(fd, _EXCLUSIVE)
-                self._io.epoll.unregister(fd)
-                self._io.epoll.register(fd, _EXCLUSIVE)
+                for waiter in (*self._deputies, self._io):
+                    waiter.epoll.unregister(fd)
+                    waiter.epoll.register(fd, _EXCLUSIVE)
+
+    def deputy(self) -> Waiter:
+        """Return a waiter for this thread that is woken after all others, but before the I/O thread."""
+        self.share((waiter := Waiter()).epoll)
+        with self._sharing:
+            self._deputies.add(waiter)
+        return waiter
 
     def open_shortcut_socket(self, on_taken: Callable[[wire.ShortcutFrame], object]) -> None:
         """Read the shortcut socket from now on. `on_taken` hears of the frames that `read_answers` takes from it."""
