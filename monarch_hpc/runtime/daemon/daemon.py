@@ -11,7 +11,6 @@ import os
 import shutil
 import signal
 import socket
-import sys
 import threading
 import time
 from collections import deque
@@ -21,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import monarch_hpc
-from monarch_hpc.runtime.base import daemon_process, files, system
+from monarch_hpc.runtime.base import files, system
 from monarch_hpc.runtime.daemon.bulk_transfer import BulkTransfer
 from monarch_hpc.runtime.daemon.inspector import Inspector
 from monarch_hpc.runtime.daemon.output import Forwarder
@@ -482,18 +481,3 @@ class Daemon:
             self._post(watcher, wire.HostLost(host, exit_reason))
         self._bulk_transfer.forget_host(host)
         self._relay.on_host_lost(host)
-
-
-def main() -> None:
-    """Serve the controller that started this process."""
-    if not (preforked := PreforkedServer()).pid:
-        return preforked.serve()
-    system.set_name("monarch-daemon")
-    if not (arguments := daemon_process.hear_arguments()):
-        preforked.kill()
-        return preforked.wait()
-    folder, host, url, key_file, log_dir = arguments
-    preforked.channel.send(os.fsencode(folder))
-    daemon = Daemon([url], key_file, log_dir=log_dir, folder=folder)
-    daemon.serve_controller(host, sys.stdin.fileno(), preforked)
-    os._exit(0)
