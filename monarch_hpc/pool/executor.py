@@ -10,7 +10,8 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence, Sized
 from concurrent.futures import BrokenExecutor, Executor, Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 _MOST_PACES = 4096
+_CHANGEABLE = (list, set, dict, deque, MappingView)  # The script may refill these before `map` has read them.
 
 
 def _kind_of(function: Any) -> object:
@@ -155,7 +157,8 @@ class PoolExecutor(Executor):
         total = min((len(items) for items in iterables if isinstance(items, Sized)), default=None)
         bar = Bar(getattr(fn, "__name__", "map"), total, progress)
         self._check_open()
-        tasks = self._tasks(fn, zip(*iterables, strict=False))
+        sources = [list(items) if isinstance(items, _CHANGEABLE) else items for items in iterables]
+        tasks = self._tasks(fn, zip(*sources, strict=False))
         sweep = mapping.Sweep(self._shared.manager, tasks, bar, ordered, buffersize)
         while sweep.read() and total is not None:
             pass

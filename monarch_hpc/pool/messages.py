@@ -38,6 +38,7 @@ class WorkerShape(NamedTuple):
 
     threads: int
     gpus: tuple[int, ...]
+    share: float = 0  # How much of those its tasks have. Others' memory must be gone before a task gets more.
 
 
 def reference(index: int) -> Any:

@@ -23,6 +23,13 @@ def test_sweep_survives_a_killed_worker(sh):
     assert "SIGKILL" in hurt.stderr
 
 
+def test_the_sweep_on_a_pool_reuses_its_results(sh):
+    first, second = (sh.run(sys.executable, EXAMPLES / "sweep_pool.py", "--results", "out") for _ in range(2))
+    assert first.stdout.startswith("20 trials. The best is Result(loss=0.0")
+    assert second.stdout == first.stdout
+    assert "reused 21 results" in second.stderr
+
+
 def test_the_reward_of_rl_loop_rises(sh):
     output = sh.monarch(
         "run", "--mesh", "learners:1", "--mesh", "generators:1", EXAMPLES / "rl_loop.py", "--rounds", 25

@@ -88,6 +88,9 @@ def test_map_keeps_the_order_and_raises_in_place(pool):
         divmod(n, 7) for n in range(20_000)
     ]
     assert sorted(pool.map(abs, range(-9000, 0), ordered=False)) == list(range(1, 9001))
+    results = pool.map(abs, items := list(range(20_000)))
+    items.clear()
+    assert len(list(results)) == 20_000
     results = pool.map(lambda n: 6 // n, [3, 2, 0, 1])
     assert [next(results), next(results)] == [2, 3]
     with pytest.raises(ZeroDivisionError):

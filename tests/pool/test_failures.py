@@ -14,6 +14,7 @@ import pytest
 from pools import die, note, notes, script
 from shell import alive, eventually
 
+from monarch_hpc import config
 from monarch_hpc.pool import RunAgain, TaskCrashed
 
 pytestmark = [pytest.mark.quick, pytest.mark.leak_check]
@@ -71,6 +72,15 @@ def test_a_crash_amid_tiny_tasks_fails_one_and_repeats_none(pool, tmp_path, end,
     assert isinstance(error := futures[1500].exception(), TaskCrashed)
     assert all(word in str(error) for word in ("work(1500)", socket.gethostname(), cause, "my last words"))
     assert sorted(int(n) for (n,) in notes(tmp_path / "ran")) == list(range(3000))
+
+
+def test_an_argument_that_is_too_large_to_send_fails_its_task_alone(pool):
+    assert sum(pool.map(abs, range(5000))) == sum(range(5000))
+    large = [pool.submit(len, data) for data in [bytes(5 << 20)] * 2]
+    assert [future.result() for future in large] == [5 << 20] * 2
+    with config.configured(codec_max_frame_length=1 << 20):
+        assert "codec_max_frame_length" in str(pool.submit(len, bytes(6 << 20)).exception())
+    assert pool.submit(abs, -1).result() == 1
 
 
 def test_sys_exit_in_a_task_does_not_end_the_script(pool):

@@ -38,12 +38,12 @@ def test_a_task_sees_only_its_own_gpus_and_shares_meet_on_one(sh):
             futures = [pool.options(gpus=gpus, cpus=0.1).submit(meet, name, count) for _ in range(count)]
             return [future.result() for future in futures]
 
-        rounds = [seen("a", 1, 2), seen("b", 0, 1), seen("c", 0.25, 6), seen("d", 2, 1)]
+        rounds = [seen("a", 1, 2), seen("b", 0, 1), seen("c", 0.25, 6), seen("d", 1, 2), seen("e", 2, 1)]
         print(json.dumps([sorted(gpus for gpus, _ in found) for found in rounds]))
         until(lambda: not any(os.path.exists(f"/proc/{pid}") for _, pid in rounds[2]))  # They would keep their memory.
     """
     seen = sh.json_of(sys.executable, script(sh, body), CUDA_VISIBLE_DEVICES="GPU-a,GPU-b")
-    assert seen == [["GPU-a", "GPU-b"], [""], ["GPU-a"] * 4 + ["GPU-b"] * 2, ["GPU-a,GPU-b"]]
+    assert seen == [["GPU-a", "GPU-b"], [""], ["GPU-a"] * 4 + ["GPU-b"] * 2, ["GPU-a", "GPU-b"], ["GPU-a,GPU-b"]]
 
 
 def test_thread_pools_and_inner_pools_fit_a_tasks_cores(sh):
@@ -185,3 +185,17 @@ def test_ranks_form_a_world_for_mpi_and_torch_and_fail_by_their_first_cause(sh):
     assert "(rank 1)" in lines[1]
     assert "status 7" in lines[1]
     assert lines[-1] == "['1']"
+
+
+def test_an_mpi_that_makes_each_rank_its_own_world_is_a_clear_error(sh):
+    """Open MPI does that. Here MPICH does, since it is not told of its launcher."""
+    body = """
+    def work():
+        for name in ("PMI_FD", "PMI_RANK", "PMI_SIZE"):
+            del os.environ[name]
+        from mpi4py import MPI
+        return MPI.COMM_WORLD.allreduce(1)
+
+    print(Pool().options(ranks=2, cpus=0.5).submit(work).exception())
+    """
+    assert "a world of 1 and not of 2. Install MPICH" in sh.run(sys.executable, script(sh, body)).stdout

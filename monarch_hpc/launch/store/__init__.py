@@ -7,6 +7,8 @@
         start.sh              with no job of its own: the setup lines, and what starts the daemons
         logs/                 output of daemons and ranks
         run-N/                one start of the job: hosts.json, end.json, lease.json, and marks of single daemons
+    slurm/SITE/.leases/       the lease that all the jobs of one task pool share
+    maps/                     what each `monarch map --batch` is to run
 
 It takes no locks, so it is safe on NFS: every file is written whole and then renamed.
 """

@@ -56,6 +56,10 @@ class Records:
         names = [f"input_{name}" if spelling(name) in ("task", *_COLUMNS) else name for name in columns or ("input",)]
         self._header = ["task", *map(_as_text, names), *_COLUMNS]
         with self._writing():
+            for name, beginning in (("tasks.csv", rb"task,.*,peak_mib,runs,error\r?\n"), ("output.txt", rb"==> task ")):
+                with contextlib.suppress(FileNotFoundError), open(folder / name, "rb") as file:
+                    if (data := file.read(1 << 16)) and not re.match(beginning, data, re.DOTALL):
+                        raise UsageError(f"{folder / name} would be overwritten. Move it, or name another folder.")
             self._table, self._output = self._open_table("tasks.csv"), open(folder / "output.txt", "wb")  # noqa: SIM115
 
     @contextlib.contextmanager

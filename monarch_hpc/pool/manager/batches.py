@@ -38,7 +38,7 @@ class DealRun:
 
     def signal(self, number: int) -> None:
         for worker in self.workers:
-            worker.host.tell("signal", worker.number, int(number))
+            worker.host.tell("signal", worker.number, worker.batch, int(number))
 
     def is_only(self, future: TaskFuture) -> bool:
         """Say whether its workers run this future's task now, and will run no other."""
@@ -54,7 +54,7 @@ class Batch(DealRun):
 
     def steps(self) -> Steps[None]:
         ledger, (self._host, gpus) = self.ledger, self.deal.seats[0]
-        worker = self._host.take_worker(WorkerShape(math.ceil(self.deal.needs.cpus), gpus))
+        worker = self._host.take_worker(WorkerShape(math.ceil(self.deal.needs.cpus), gpus, self.deal.needs.gpus))
         self.workers.append(worker)
         self._tasks = ledger.begin(self.deal.tasks, worker.tasks_left)
         self._end = len(self._tasks)
@@ -63,19 +63,20 @@ class Batch(DealRun):
                 yield from worker.start()
             if self._end:
                 self._call = yield from worker.send(self._tasks[: self._end], ledger.dealer.batch_seconds)
-                future = self._tasks[0].future
-                future.call = self._call if self._end == 1 else None
+                self._tasks[0].future.call = self._call if self._end == 1 else None
                 try:
                     reply = yield self._call
                 finally:
-                    future.call = None
-                self._on_reply(worker, reply)
+                    self._tasks[0].future.call = None
         except HostUnfit:
             self._give_back(self._end - self._done)
             worker.end(at_once=True)
             raise
-        except (SupervisionError, ActorError) as error:
+        except (SupervisionError, ActorError, ValueError, MemoryError) as error:  # The last two, if it is too large.
             yield from self._on_crash(worker, error)
+        else:
+            if self._call:
+                self._on_reply(worker, reply)
         if self._recall and not self._recall.done():  # Or the agent might take tokens of the worker's next batch.
             with contextlib.suppress(SupervisionError):
                 yield self._recall
@@ -97,7 +98,7 @@ class Batch(DealRun):
         else:
             self._settle(outcomes, buffers)
         self._give_back(self._end - self._done)
-        worker.tasks_left -= len(ran)
+        worker.tasks_left, worker.has_served = worker.tasks_left - len(ran), True
         if is_spent or not worker.tasks_left:
             worker.end(at_once=False)
 

@@ -63,7 +63,7 @@ class Gang(DealRun):
         groups = [(host, list(seats)) for host, seats in itertools.groupby(self.deal.seats, lambda seat: seat[0])]
         places: list[tuple[HostRanks, int]] = []
         for index, (host, seats) in enumerate(groups):
-            shape = WorkerShape(threads, tuple(dict.fromkeys(gpu for _, gpus in seats for gpu in gpus)))
+            shape = WorkerShape(threads, tuple(dict.fromkeys(gpu for _, gpus in seats for gpu in gpus)), math.inf)
             ranks = HostRanks(len(places), len(seats), len(self.deal.seats), index, len(groups))
             host.make_way(shape)
             for local_rank in range(len(seats)):

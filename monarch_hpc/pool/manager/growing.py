@@ -86,11 +86,9 @@ class GrowingHosts:
     # What the manager tells.
 
     def _learn(self, host: PoolHost, now: float) -> None:
-        """From now on, expect of a job the most that one has brought."""
-        size, seconds = host.size, host.ends_at - now
-        if not self._is_guessed:
-            size, seconds = Size(*map(max, size, self._offer.size)), max(seconds, self._offer.seconds)
-        self._offer, self._is_guessed = HostOffer(size, seconds), False
+        """From now on, expect of a job the largest size that one has brought, and the time that this one has."""
+        size = host.size if self._is_guessed else Size(*map(max, host.size, self._offer.size))
+        self._offer, self._is_guessed = HostOffer(size, host.ends_at - now), False
 
     def review(self, now: float) -> None:
         manager, dealer = self._manager, self._manager.dealer
@@ -110,7 +108,10 @@ class GrowingHosts:
             self._wanted = wanted
             self._jobs.want(wanted)
         for host in spare:
-            manager.drop(host, "the pool has released it", is_news=False)
+            if dealer.waiting and not (host.has_worked or host.is_closed):  # Or the next job might get the same node.
+                manager.drop(host, "no waiting task fits there. Name what tasks need in cfg.", is_to_blame=True)
+            else:
+                manager.drop(host, "the pool has released it", is_news=False)
 
     def on_gone(self, host: PoolHost, is_to_blame: bool) -> None:
         if job := self._hosts.pop(host, None):

@@ -41,7 +41,7 @@ class Setup:
     cwd: bytes
     initializer: Task | None
     tasks_per_worker: float
-    numbers: Iterator[int] = field(default_factory=itertools.count)  # For workers and batches.
+    numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))  # For workers and batches.
     ending: set[futures.Future[None]] = field(default_factory=set)
 
     def spawn(self, hosts: HostMesh, name: str, threads: int) -> ProcMesh:
@@ -70,6 +70,7 @@ class PoolHost(dealing.DealtHost):
         super().__init__(dealing.Size(), ends_at)
         self.mesh, self.setup, self.notice, self.name = mesh, setup, notice, allocation.hostnames(mesh)[0]
         self.idle_since, self.successes, self.failed_starts = time.monotonic(), 0, 0
+        self.has_worked = False
         self.is_warned = False  # Its job is near its end.
         self.is_ending = False  # SLURM is ending its job, so what fails here has failed for that reason.
         self.lost = ""  # Why it has left the pool.
@@ -99,7 +100,7 @@ class PoolHost(dealing.DealtHost):
     def tell(self, endpoint: str, *args: Any) -> None:
         """Call the agent, for no answer. Its death is news that comes another way."""
         if not self.lost:
-            getattr(self.agent, endpoint).broadcast(*args)
+            futures.on_done(call := getattr(self.agent, endpoint).call_one(*args), call.exception)
 
     def enforce_limits(self) -> None:
         if not self._has_limits:
@@ -111,9 +112,12 @@ class PoolHost(dealing.DealtHost):
         if missing := {blob.number: pickle.PickleBuffer(blob.data) for blob in blobs if blob.number not in self._blobs}:
             self._blobs.update(dict.fromkeys(missing, self.agent.keep.call_one(missing)))
         found = {}
-        for number in {blob.number for blob in blobs}:
-            kept = self._blobs[number]
-            found[number] = (futures.wait(kept) if kept.done() else (yield kept))[number]
+        for number, kept in {blob.number: self._blobs[blob.number] for blob in blobs}.items():
+            try:
+                found[number] = (futures.wait(kept) if kept.done() else (yield kept))[number]
+            except ActorError:  # It may have memory again later.
+                self._blobs = {other: call for other, call in self._blobs.items() if call is not kept}
+                raise
         return found
 
     def forget(self, blob: int) -> None:
@@ -121,10 +125,9 @@ class PoolHost(dealing.DealtHost):
             self.tell("forget", blob)
 
     def take_worker(self, shape: WorkerShape) -> WorkerHandle:
-        if idle := self._idle.get(shape):
-            return idle.pop()
-        self.make_way(shape)
-        return self._new_worker(shape)
+        if not (idle := self._idle.get(shape)) or shape.gpus:
+            self.make_way(shape)
+        return idle.pop() if idle else self._new_worker(shape)
 
     def _new_worker(self, shape: WorkerShape) -> WorkerHandle:
         procs = self.setup.spawn(self.mesh, self.name, shape.threads)
@@ -135,10 +138,10 @@ class PoolHost(dealing.DealtHost):
             self._idle.setdefault(worker.shape, []).append(worker)
 
     def make_way(self, shape: WorkerShape) -> None:
-        """End idle workers before a new one starts. They keep their memory, on their GPUs too."""
+        """End idle workers of other shapes. They keep their memory, on their GPUs too."""
         extra = len(self.workers) - self.size.cpus - _SPARE_WORKERS
         for other, idle in self._idle.items():
-            while idle and (extra >= 0 or not set(other.gpus).isdisjoint(shape.gpus)):
+            while idle and other != shape and (extra >= 0 or not set(other.gpus).isdisjoint(shape.gpus)):
                 idle.pop().end(at_once=False)
                 extra -= 1
 
@@ -148,7 +151,7 @@ class WorkerHandle:
         self.host, self.shape, self._procs, self.actor = host, shape, procs, actor
         self.number, self.batch = next(host.setup.numbers), -1
         self.tasks_left, self.is_ready = host.setup.tasks_per_worker, False
-        self._run, self._has_slate = actor.run, False
+        self._run, self._has_slate, self.has_served = actor.run, False, False
         host.workers.add(self)
 
     def start(self, rank: tuple[Any, ...] = ()) -> Steps[None]:
@@ -171,7 +174,7 @@ class WorkerHandle:
 
     def send(self, tasks: Sequence[Task], budget: float) -> Steps[futures.Future[Any]]:
         """Return the call that runs these tasks, for at most about `budget` seconds."""
-        blobs: list[Blob] = []
+        self.batch, blobs = next(self.host.setup.numbers), list[Blob]()
         orders, needs = [task.order(blobs) for task in tasks], tasks[0].needs
         own: dict[int, bytes] = {}
         for blob in blobs:  # One that no other task has had goes straight to the worker.
@@ -182,17 +185,8 @@ class WorkerHandle:
         descriptors = (yield from self.host.send(shared)) if shared else {}
         if needs.seconds or needs.mem:
             self.host.enforce_limits()
-        self.batch = next(self.host.setup.numbers)
-        request = (
-            self.batch,
-            budget,
-            needs.seconds,
-            needs.mem,
-            tasks[0].options.is_command,
-            descriptors,
-            list(own),
-            orders,
-        )
+        limits = needs.seconds, needs.mem, tasks[0].options.is_command
+        request = self.batch, budget, limits, descriptors, list(own), orders
         return self._run.call_one(pickle.dumps(request, 5), *own.values())
 
     def examine(self, error: Exception) -> Steps[tuple[list[Any], str]]:
@@ -203,7 +197,9 @@ class WorkerHandle:
         self._has_slate = False
         log, verdict = yield self.host.agent.close_slate.call_one(self.number, self.batch)
         outcomes = slate.outcomes_in(log or b"")
-        if log is None or (verdict and verdict[:2] != (self.batch, len(outcomes))):
+        if log is None:  # Only a worker that has been idle may have died of something else.
+            return outcomes, "" if self.has_served else f"did not reach its worker. {cause_of(error)}"
+        if verdict and verdict[:2] != (self.batch, len(outcomes)):
             return outcomes, ""
         return outcomes, f"{verdict[2]}." if verdict else f"has ended its worker. {cause_of(error)}"
 

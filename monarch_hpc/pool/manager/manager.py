@@ -157,7 +157,7 @@ class Manager:
         del self._runs[run]
         self.dealer.release(run.deal)
         for host, _ in run.deal.seats:
-            host.idle_since = time.monotonic()
+            host.idle_since, host.has_worked = time.monotonic(), True
 
     def _recall(self) -> None:
         batches = [run for run in self._runs if isinstance(run, Batch) and len(run.deal.tasks) > 1]

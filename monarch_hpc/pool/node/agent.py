@@ -71,10 +71,10 @@ class PoolAgent(Actor):
             return slate.logged() if slate.header().batch == batch else None, slate.verdict()
 
     @endpoint(instrument=False)
-    def signal(self, worker: int, number: int) -> None:
+    def signal(self, worker: int, batch: int, number: int) -> None:
         from monarch_hpc.pool.node import limits
 
-        if (slate := self._slates.get(worker)) and slate.header().pid:
+        if (slate := self._slates.get(worker)) and slate.header().batch == batch:
             limits.send_signal(slate.header(), number)
 
     @endpoint(instrument=False)

@@ -53,7 +53,7 @@ class PoolWorker(Actor):
 
         The reply has the outcomes, the seconds, whether SLURM has signalled the last, and whether the worker is spent.
         """
-        batch, budget, seconds, mem, is_command, self._unpacker.blobs, own, orders = pickle.loads(request)
+        batch, budget, (seconds, mem, is_command), self._unpacker.blobs, own, orders = pickle.loads(request)
         self._unpacker.own = dict(zip(own, blobs, strict=True))
         slate, outcomes, size, failures, is_limited = self._slate, [], 0, 0, seconds or mem
         run_one, self._was_warned = self._run_command if is_command else self._call, False

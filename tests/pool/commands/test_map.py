@@ -73,6 +73,12 @@ def test_failures_are_told_at_once_and_listed_and_only_they_run_again(user):
     assert run(0)[1] == list("1234")
 
 
+def test_a_table_of_the_users_is_not_overwritten(user):
+    user.write("tasks.csv", "n\n1\n")
+    assert "would be overwritten" in user.refused("map", "--table", "tasks.csv", "--results", ".", "--", "echo", "{n}")
+    assert table(user.folder / "tasks.csv") == [{"n": "1"}]
+
+
 def test_a_scripts_own_modules_are_in_the_key_and_its_data_is_not(user):
     user.write("score.py", "import sys; from lib import scale; print(scale.BY, open(sys.argv[1]).read())")
     user.write("lib/scale.py", "BY = 1")
