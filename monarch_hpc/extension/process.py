@@ -14,6 +14,7 @@ from collections.abc import Callable
 from monarch_hpc.runtime.base import system
 from monarch_hpc.runtime.controller import controller
 from monarch_hpc.runtime.controller.controller import on_sigterm, stop_all
+from monarch_hpc.runtime.controller.faults import is_interactive
 from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.protocol.wire import DialToken

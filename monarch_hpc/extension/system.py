@@ -27,6 +27,7 @@ from monarch_hpc.runtime.base.system import (
     memory_file,
     oom_kills,
     python_args,
+    set_exit_status,
 )
 from monarch_hpc.runtime.daemon.libraries import (
     allow_worlds_of_one,

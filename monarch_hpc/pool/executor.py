@@ -369,7 +369,9 @@ def _at_exit(pid: int, find_manager: Callable[[], Manager | None]) -> None:
     """As in the standard library, the script's end waits for its tasks, unless a signal has brought it about."""
     if os.getpid() != pid or not (manager := find_manager()):
         return
-    if system.was_abrupt.is_set() or _is_signalled(getattr(sys, "last_value", None)):
+    if isinstance(error := getattr(sys, "last_value", None), KeyboardInterrupt) and not process.is_interactive():
+        system.set_exit_status(130)  # Python forgets that it is to die of SIGINT if any thread imports meanwhile.
+    if system.was_abrupt.is_set() or _is_signalled(error):
         return _terminate(manager)
     try:
         _finish_sweeps(manager, bool)

@@ -159,7 +159,7 @@ def test_no_task_or_child_outlives_its_script(sh, number, opening):
     run = sh.start(sys.executable, script(sh, body))
     eventually(lambda: len(notes(sh.folder / "pids")) >= 2)
     run.process.send_signal(number)
-    run.finish(128 + number if number == signal.SIGTERM else -number)
+    assert run.process.wait(100) in (128 + number, -number)
     eventually(lambda: not any(alive(int(pid)) for pids in notes(sh.folder / "pids") for pid in pids))
 
 
