@@ -8,7 +8,6 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -92,6 +91,20 @@ def _check_program(program: str, spec: JobSpec) -> None:
         raise UsageError(f"Cannot run the program {program!r}. {hint}")
 
 
+def _check_fit(request: Request) -> None:
+    """Refuse now what the pool would only after the wait in the queue."""
+    from monarch_hpc.pool.manager import growing
+    from monarch_hpc.pool.policy.growth import shortfall
+
+    if (hosts := request.max_hosts or 1) > 1:
+        growing.job_spec(request.name, request.cfg)
+    offer = growing.expected(growing.resolved(request.name, request.cfg))
+    if "nodes" not in request.cfg.get("sbatch", "") and (
+        lack := shortfall(request.task_options().needs, [offer._replace(hosts=hosts)])
+    ):
+        raise UsageError(f"Each task needs {lack}. Ask for less, or for larger jobs with -cfg.")
+
+
 def _submit(args: argparse.Namespace, spec: JobSpec, request: Request, inputs: Inputs) -> int:
     """The job is the pool's first host, and runs the pool itself."""
     from monarch_hpc.components.jobspec import CWD_LAST
@@ -115,18 +128,12 @@ def _show(args: argparse.Namespace, spec: JobSpec, request: Request, inputs: Inp
         sys.stdout.buffer.write(os.fsencode(f"# {sbatch.join(words)}\n" if has_script else f"{shlex.join(words)}\n"))
 
 
-def _requeue_at_end() -> None:
-    from monarch_hpc.launch.client import preemption
-
-    preemption.on_ending(lambda notice: None, requeue=True)
-
-
-def _run(request: Request, inputs: Inputs, template: Template, on_progress: Callable[[], object], **place: Any) -> int:
+def _run(request: Request, inputs: Inputs, template: Template, is_batch: bool, **place: Any) -> int:
     from monarch_hpc.pool import Pool
     from monarch_hpc.pool.commands import run
 
     pool = Pool(request.jobs, name=request.name, results=request.results, rerun=request.rerun, **place)
-    return run.run(request, inputs, template, pool, on_progress)
+    return run.run(request, inputs, template, pool, is_batch)
 
 
 def _run_as_batch(path: str) -> int:
@@ -140,16 +147,14 @@ def _run_as_batch(path: str) -> int:
     if more := (request.max_hosts or 1) - 1:
         place.update(scheduler=SLURM, cfg=request.cfg, max_hosts=more)
     inputs = request.read()
-    # A run in which nothing succeeds is the last, or the job would be requeued for ever.
-    return _run(
-        request, inputs, Template(request.command, inputs.columns), _requeue_at_end if request.results else int, **place
-    )
+    return _run(request, inputs, Template(request.command, inputs.columns), True, **place)
 
 
 def map_command(args: argparse.Namespace) -> int:
     """Run a command once for each number, line or row, on as many cores and nodes as you allow."""
     from monarch_hpc.extension.system import head_start
 
+    starting.open_standard_streams()
     if not (args.batch or args.dryrun):
         head_start.begin()
     from monarch_hpc.launch import run
@@ -172,12 +177,14 @@ def map_command(args: argparse.Namespace) -> int:
     if args.server is None:
         _check_program(template.program, spec)
     if args.batch:
+        if spec.scheduler == SLURM:
+            _check_fit(request)
         return _submit(args, spec, request, inputs)
     if spec.scheduler == SLURM and args.server is None:
-        return _run(request, inputs, template, int, scheduler=SLURM, cfg=request.cfg, max_hosts=request.max_hosts)
+        return _run(request, inputs, template, False, scheduler=SLURM, cfg=request.cfg, max_hosts=request.max_hosts)
     with contextlib.ExitStack() as stack:
         if args.server is None and (spec.options or args.name):
             args.server = run.start_owned(run.with_scheduler(spec, needs_own_job=False), stack).server.handle
         return _run(
-            request, inputs, template, int, server=args.server, scheduler=None if args.server else spec.scheduler
+            request, inputs, template, False, server=args.server, scheduler=None if args.server else spec.scheduler
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -42,6 +43,14 @@ def _server_arguments(parser: argparse.ArgumentParser, default_scheduler: str) -
 def naming_arguments(parser: argparse.ArgumentParser, dry_run: str = "print the sbatch script; submit nothing") -> None:
     parser.add_argument("--name", help="a name that serves as the handle")
     parser.add_argument("--dryrun", "--dry-run", action="store_true", help=dry_run)
+
+
+def open_standard_streams() -> None:
+    """Or the next file to be opened would take a closed one's number, and get the output."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+        setattr(sys, ("stdin", "stdout", "stderr")[fd], open(fd, "w" if fd else "r", closefd=False))  # noqa: SIM115
+    os.close(fd)
 
 
 def job_spec(args: argparse.Namespace, name: str) -> JobSpec:

@@ -118,19 +118,11 @@ def _inherited() -> dict[str, str]:
     return found
 
 
-def _open_standard_streams() -> None:
-    """Or the next file to be opened would take a closed one's number, and get the ranks' output."""
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(fd, True)
-        setattr(sys, ("stdin", "stdout", "stderr")[fd], open(fd, "w" if fd else "r", closefd=False))  # noqa: SIM115
-    os.close(fd)
-
-
 def torchrun(args: argparse.Namespace) -> int:
     """Run a script that was written for torchrun, and start it again when ranks or nodes fail."""
     from monarch_hpc.torchrun import options
 
-    _open_standard_streams()
+    starting.open_standard_streams()
     command = args.command[args.command[:1] == ["--"] :]
     typed = {name: value for name in _FLAGS if (value := getattr(args, name.replace("-", "_"))) is not None}
     flags = _inherited() | typed

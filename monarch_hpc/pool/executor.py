@@ -328,17 +328,22 @@ class Pool(PoolExecutor):
 
 
 def sweep_of_commands(
-    pool: Pool, options: TaskOptions, commands: Iterator[tuple[Any, tuple[str, ...]]], bar: Bar, is_ordered: bool
+    pool: Pool, options: TaskOptions, commands: Iterator[tuple[Any, tuple[str, ...]] | None], bar: Bar, is_ordered: bool
 ) -> mapping.Sweep:
-    """Each command comes with the `label` of its future."""
+    """Each command comes with the `label` of its future. None says that the next is not there yet."""
 
-    def tasks() -> Iterator[Task]:
-        executor = PoolExecutor(pool._shared, options)
-        for label, words in commands:
-            (task := executor._submit(os.execvp, words, {})).future.label = label
-            yield task
+    def submit(label: Any, words: tuple[str, ...]) -> Task:
+        (task := executor._submit(os.execvp, words, {})).future.label = label
+        return task
 
-    return mapping.Sweep(pool._shared.manager, tasks(), bar, is_ordered)
+    executor = PoolExecutor(pool._shared, options)
+    tasks = (command and submit(*command) for command in commands)
+    return mapping.Sweep(pool._shared.manager, tasks, bar, is_ordered)
+
+
+def warn_tasks(pool: Pool) -> None:
+    """Send all tasks the signal that they have asked for, since the job around the pool is about to end."""
+    pool._shared.manager.loop.soon(pool._shared.manager.warn_all)
 
 
 def _finish_sweeps(manager: Manager, is_mine: Callable[[TaskOptions], bool]) -> None:

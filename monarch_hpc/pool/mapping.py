@@ -20,17 +20,17 @@ _PERIOD = 0.1
 
 
 class Sweep:
-    """The futures of tasks that an iterator submits. Only the user's thread runs that iterator.
+    """The futures of tasks that an iterator submits. Only the user's thread runs it. It may yield None for a pause.
 
     Args:
         ahead: The most tasks that are submitted and not yet taken. By default, only unfinished ones are limited.
     """
 
     def __init__(
-        self, manager: Manager, tasks: Iterator[Task], bar: Bar, is_ordered: bool, ahead: int | None = None
+        self, manager: Manager, tasks: Iterator[Task | None], bar: Bar, is_ordered: bool, ahead: int | None = None
     ) -> None:
         self._manager, self._bar, self._is_ordered, self._limit = manager, bar, is_ordered, ahead
-        self._tasks: Iterator[Task] | None = tasks
+        self._tasks: Iterator[Task | None] | None = tasks
         self._error: Exception | None = None  # Of the iterator. It is raised after the results before it.
         self._futures: deque[TaskFuture] = deque()  # If they are ordered, those that have not been taken.
         self._sizes: dict[TaskFuture, int] = {}  # Of the unfinished.
@@ -69,11 +69,10 @@ class Sweep:
 
     def _read_one(self) -> bool:
         try:
-            task = next(self._tasks, None) if self._tasks else None
+            task = next(self._tasks) if self._tasks else None
         except Exception as error:
-            task, self._error = None, error
+            task, self._tasks, self._error = None, None, None if isinstance(error, StopIteration) else error
         if task is None:
-            self._tasks = None
             return False
         future = task.future
         self._sizes[future] = size = task.size

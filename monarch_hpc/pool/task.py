@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from concurrent.futures._base import PENDING
 from typing import Any, NamedTuple, Protocol
 
-from monarch_hpc.errors import TaskCrashed
+from monarch_hpc.errors import TaskCrashed, UsageError
 from monarch_hpc.extension import dealing, encoding
 from monarch_hpc.pool.messages import Kind, Order
 from monarch_hpc.pool.options import TaskOptions
@@ -23,6 +23,10 @@ LOSSES, SIGNALLED_LOSSES = 3, 10
 
 class RemoteTraceback(Exception):
     """The cause of a task's exception, which shows where on its host that was raised."""
+
+
+class OutOfTime(UsageError):
+    """The pool's hosts end too soon for a task, and it can get no others."""
 
 
 class CommandRun(NamedTuple):

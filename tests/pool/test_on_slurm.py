@@ -186,3 +186,23 @@ def test_a_host_that_is_cut_off_kills_its_tasks_and_a_warned_task_saves_and_goes
     lab("mend", cut)
     lab("run", "sbatch", "-p", "urgent", "-w", begun()[1][0], "--exclusive", "-o", "/dev/null", "--wrap", "true")
     assert "runs: 3" in run.finish()
+
+
+def test_a_batch_run_that_keeps_results_goes_on_after_a_preemption_or_with_more_time(lab):
+    user = lab.up(2)
+    batch = "map", "-s", "slurm", "--batch", "-cfg", "cpus_per_task=1,time=1"
+    assert "9 GPUs" in user.refused(*batch, "--gpus", 9, "--range", 1, "--", "true")
+    user.write("long.sh", "#!/bin/sh\n[ ! -e saved ] || exit 0\ntrap 'sleep 1; touch saved; exit' USR1\ntouch begun\n")
+    user.write("long.sh", (user.folder / "long.sh").read_text() + "while :; do sleep 0.1; done\n")
+    user.monarch(
+        *batch, "--sbatch=--nodelist=node1", "--signal", "USR1", "--results", "a", "--range", 1, "--", "./long.sh"
+    )
+    line = "echo {} $SLURM_RESTART_COUNT >>runs; sleep 16"
+    user.monarch(
+        *batch, "--sbatch=--nodelist=node2", "--time", "45s", "--results", "b", "--range", "1-2", "--", "sh", "-c", line
+    )
+    eventually((user.folder / "begun").exists)
+    lab("run", "sbatch", "-p", "urgent", "-w", "node1", "--exclusive", "-o", "/dev/null", "--wrap", "true")
+    eventually(lambda: not lab.jobs(), 200)
+    assert [[row["status"] for row in table(user.folder / name / "tasks.csv")] for name in "ab"] == [["ok"], ["ok"] * 2]
+    assert notes(user.folder / "runs") == [["1"], ["2", "1"]]

@@ -4,12 +4,13 @@ import functools
 import json
 import os
 import sys
+import sysconfig
 
 import numpy
 import psutil
 import pytest
 from pools import script
-from shell import eventually
+from shell import REPO, eventually
 
 pytestmark = pytest.mark.leak_check
 
@@ -199,3 +200,13 @@ def test_an_mpi_that_makes_each_rank_its_own_world_is_a_clear_error(sh):
     print(Pool().options(ranks=2, cpus=0.5).submit(work).exception())
     """
     assert "a world of 1 and not of 2. Install MPICH" in sh.run(sys.executable, script(sh, body)).stdout
+
+
+@pytest.mark.quick
+def test_workers_keep_the_order_of_several_site_folders(sh):
+    """A venv that sees the system's packages has two, and a `.pth` file adds folders between them."""
+    sh.run(sys.executable, "-m", "venv", "--without-pip", "--system-site-packages", "env")
+    (site,) = sh.folder.glob("env/lib/python3.??/site-packages")
+    (site / "outer.pth").write_text(f"{sysconfig.get_path('purelib')}\n{REPO}\n")
+    body = "print(Pool().submit(lambda: sys.path).result()[: len(sys.path)] == sys.path)"
+    assert sh.run("env/bin/python", script(sh, body)).stdout == "True\n"

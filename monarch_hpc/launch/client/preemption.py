@@ -190,6 +190,13 @@ def _requeue(server: Server | None, saved: bool, notice: Notice) -> str | None:
     return None
 
 
+def requeue_now() -> None:
+    """Start the batch job around this script again, and wait for SLURM to end this run. Return if it cannot be."""
+    if why_not := _requeue(attachments.current(), True, Notice("time_limit", 0)):
+        return status.say(f"the job is not requeued, because {why_not}.")
+    time.sleep(_LAST_MINUTES)
+
+
 def on_ending(fn: Callable[[Notice], object], *, requeue: bool = False) -> None:
     """Call `fn(notice)` once, on another thread, when the time limit is near or the job is preempted.
 

@@ -41,7 +41,12 @@ def largest(spec: JobSpec) -> NodeSize:
         text = slurm.recent.ask("sinfo", "-h", "--all", "--exact", "-o", "%P|%c|%G|%m|%l")
         nodes = parse_sizes(text, flags.get("partition") or os.environ.get("SBATCH_PARTITION", ""))
     is_whole = "exclusive" in flags or any(name.startswith(("SBATCH_G", "SBATCH_EXCLUSIVE")) for name in os.environ)
-    gpus = flags.get("gpus-per-node") or split_gres(flags.get("gres") or "")[0]
+    gpus = (
+        flags.get("gpus-per-node")
+        or flags.get("gpus")
+        or flags.get("gpus-per-task")
+        or split_gres(flags.get("gres") or "")[0]
+    )
     asked_gpus = sum(parse_gpus(part)[1] for part in gpus.split(",")) if gpus else 0
     return NodeSize(
         int(flags["cpus-per-task"] or 1) if "cpus-per-task" in flags and "exclusive" not in flags else nodes.cpus,

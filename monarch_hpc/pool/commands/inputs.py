@@ -43,7 +43,7 @@ def _span(text: str) -> tuple[range, int]:
 
 def from_range(text: str) -> Inputs:
     """As in sbatch's `--array`, both ends are included."""
-    if re.search(r"-[0-9]{1,3},000\b", text):
+    if re.search(r"(^|-)[1-9][0-9]{0,2},000\b", text):
         raise UsageError(f"--range: a comma parts ranges, so write the numbers in {text!r} without one.")
     spans = [_span(part) for part in text.strip().strip("[]{},").split(",")]
     if (total := sum(len(numbers) for numbers, _ in spans)) > MOST_TASKS:
@@ -95,7 +95,7 @@ def _records(text: str, separator: str, path: str) -> Iterator[tuple[int, list[s
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     try:
         for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]) and not _OF_MARKDOWN.fullmatch("|".join(cells)):
+            if any(cells := [cell.strip() for cell in cells]) and not _OF_MARKDOWN.fullmatch(separator.join(cells)):
                 yield reader.line_num, cells
     except csv.Error as error:
         raise UsageError(f"Line {reader.line_num} of {path} cannot be read: {error}. Check its quotes.") from None
@@ -131,7 +131,7 @@ def from_table(path: str, wanted: Collection[str]) -> Inputs:
     used = [index for index in named if spelling(header[index]) in wanted]
     rows = []
     for line, cells in _records(text, separator, path):
-        if line <= header_line or cells == header:
+        if line <= header_line or (cells == header and len(named) > 1):
             continue
         place = f"Line {line} of {path}"
         if any(cells[len(header) :]):

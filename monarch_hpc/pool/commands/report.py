@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
     number: int
     row: Row
     runs: Sequence[CommandRun]  # One for each rank; that of the first to fail; or none, if it was lost.
-    attempts: int
+    earlier: Sequence[tuple[str, bytes]]  # The cause and the stderr of each run that was retried.
     error: str
     is_reused: bool
 
@@ -36,6 +36,8 @@ class Outcome(NamedTuple):
     def output(self, stream: str, tag: bytes = b"") -> bytes:
         """Text ends with a newline, so that the next task's begins on a line of its own."""
         parts = [data for run in self.runs if (data := getattr(run, stream))]
+        for cause, said in reversed(self.earlier if stream == "stderr" else ()):
+            parts[:0] = filter(None, [said, os.fsencode(f"monarch: {self.title} {cause}, and ran again.")])
         data = b"".join(part if part.endswith(b"\n") or b"\0" in part else part + b"\n" for part in parts)
         return b"".join(tag + line for line in data.splitlines(keepends=True)) if tag else data
 
@@ -83,7 +85,13 @@ class Records:
             status, hosts = runs[0].status, " ".join(dict.fromkeys(run.host for run in runs))
             seconds, peak = max(run.seconds for run in runs), max(run.peak_kib for run in runs) / 1024
             figures = [str(status if status >= 0 else 128 - status), hosts, f"{seconds:.3f}", f"{peak:.1f}"]
-        cells = [*outcome.row, "failed" if outcome.error else "ok", *figures, str(outcome.attempts), outcome.error]
+        cells = [
+            *outcome.row,
+            "failed" if outcome.error else "ok",
+            *figures,
+            str(len(outcome.earlier) + 1),
+            outcome.error,
+        ]
         self._rows[outcome.number] = row = [outcome.number, *map(_as_text, cells)]
         with self._writing():
             csv.writer(self._table).writerow(row)
@@ -98,10 +106,14 @@ class Records:
 
     def close(self) -> None:
         """The rows go into the order of the inputs."""
+        draft = self._folder / f".tasks-{os.urandom(4).hex()}.csv"
         with self._writing(), self._table, self._output:
-            with self._open_table(draft := f".tasks-{os.urandom(4).hex()}.csv") as file:
-                csv.writer(file).writerows(row for _, row in sorted(self._rows.items()))
-            os.replace(self._folder / draft, self._folder / "tasks.csv")
+            try:
+                with self._open_table(draft.name) as file:
+                    csv.writer(file).writerows(row for _, row in sorted(self._rows.items()))
+                draft.replace(self._folder / "tasks.csv")
+            finally:
+                draft.unlink(missing_ok=True)
 
 
 class MapReport:

@@ -16,6 +16,8 @@ _NAME = r"[^{}$\n]{0,100}"
 _FIELD = re.compile(rf"\{{\{{({_NAME})\}}\}}|(?<!\$)\{{({_NAME})\}}")
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh"}
 _IS_PLAIN = re.compile(r"[\w@%+=:,./-]+", re.ASCII).fullmatch
+# Here-documents, comments and backticks have rules of their own, and another shell would read the value again.
+_IS_BEYOND_US = re.compile(r"<<|`|(^|\s)#|\b(eval|ssh|su|(ba|da|z|k)?sh +-\w*c\w*)\s|\| *(ba|da|z|k)?sh\b").search
 # GNU parallel's parts of a path.
 _OF_A_PATH: dict[str, Callable[[str], str]] = {
     "": str,
@@ -48,12 +50,29 @@ def _open_quote(code: str) -> str:
     return levels[-1]
 
 
+def _script_among(words: Sequence[str]) -> int | None:
+    """Return the place of the line for `sh -c`, unless that is just a value, which is then meant as code."""
+    shell = next((index for index, word in enumerate(words) if os.path.basename(word) in _SHELLS), len(words))
+    has_line = False
+    for index in range(shell + 1, len(words)):
+        if words[index].startswith(("-", "+")):
+            has_line |= bool(re.fullmatch("-[A-Za-z]*c[A-Za-z]*", words[index]))
+        elif not re.fullmatch("[-+][A-Za-z]*[oO][A-Za-z]*", words[index - 1]):
+            return index if has_line and not _FIELD.fullmatch(words[index]) else None
+    return None
+
+
 def _in_shell(parts: Sequence[str | Field], row: Row) -> str:
     """A value that the shell would read as code goes into a variable, and the shell never reads a variable as code."""
     variables, code = list[str](), ""
     for part in parts:
         if isinstance(part, str) or _IS_PLAIN(part(row)):
             code += part if isinstance(part, str) else part(row)
+        elif code.endswith("\\") or _IS_BEYOND_US(" ".join(text for text in parts if isinstance(text, str))):
+            raise UsageError(
+                f"The value {part(row)[:60]!r} might be read as code in this line for the shell. "
+                'Write "$1" in the line, and pass the value after it, as in: sh -c \'... "$1"\' sh {}'
+            )
         else:
             variables.append(f"monarch_{len(variables)}={shlex.quote(part(row))}; ")
             quote = _open_quote(code)
@@ -70,12 +89,7 @@ class Template:
             if len(columns) > 1:
                 raise UsageError(f"The command names no column. Write one in braces, such as {{{columns[0]}}}.")
             self._words.append([itemgetter(0)])
-        self._scripts = set()
-        for index, word in enumerate(words):
-            is_shell = any(os.path.basename(earlier) in _SHELLS for earlier in words[:index])
-            if is_shell and re.fullmatch("-[a-z]*c[a-z]*", words[index - 1]) and not _FIELD.fullmatch(word):
-                self._scripts.add(index)
-                break
+        self._script = _script_among(words)
 
     @property
     def program(self) -> str:
@@ -90,6 +104,9 @@ class Template:
             return lambda row: _OF_A_PATH[name](row[0])
         return itemgetter(-1) if name == "#" else None
 
+    def _is_meant_as_column(self, name: str) -> bool:
+        return bool(re.fullmatch(r"[^\W\d][\w-]*|", name) or difflib.get_close_matches(name, self._names, 1, 0.8))
+
     def _parts(self, word: str) -> list[str | Field]:
         """Braces that name nothing stay as they are, as in JSON or awk."""
         parts: list[str | Field] = []
@@ -102,7 +119,7 @@ class Template:
             elif name is None and self._names and escaped.isidentifier():
                 parts += [word[end : found.start()], f"{{{escaped}}}"]
                 end = found.end()
-            elif name is not None and self._names and re.fullmatch(r"[^\W\d][\w-]*|", name):
+            elif name is not None and self._names and self._is_meant_as_column(name):
                 nearest = difflib.get_close_matches(name, self._names, 1, 0)[0]
                 raise UsageError(
                     f"The table has no column {{{name}}}. Did you mean {{{nearest}}}? "
@@ -113,7 +130,7 @@ class Template:
     def fill(self, row: Row, number: int) -> tuple[str, ...]:
         row, words = (*row, str(number)), []
         for index, parts in enumerate(self._words):
-            if index in self._scripts:
+            if index == self._script:
                 words.append(_in_shell(parts, row))
             else:
                 words.append("".join([part if isinstance(part, str) else part(row) for part in parts]))

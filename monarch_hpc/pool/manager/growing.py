@@ -34,9 +34,19 @@ def job_spec(name: str, cfg: Mapping[str, Any]) -> JobSpec:
     return spec
 
 
+def resolved(name: str, cfg: Mapping[str, Any]) -> JobSpec:
+    """Return such a job with the site's defaults."""
+    return run.describe(JobSpec(name, SLURM, options={"mpi": "none", **options.clean(cfg)})).request.spec
+
+
+def expected(spec: JobSpec) -> HostOffer:
+    cpus, gpus, megabytes, seconds = sizes.largest(spec)
+    return HostOffer(Size(min(cpus, _UNKNOWN), min(gpus, _UNKNOWN), megabytes), seconds - _START_SECONDS)
+
+
 def fit_time(cfg: Mapping[str, Any], seconds: float) -> tuple[dict[str, Any], float]:
     """Return `cfg` with a time in which a job can run such tasks, and the most that one of them can then have."""
-    longest = sizes.largest(run.describe(job_spec("pool", cfg)).request.spec).seconds
+    longest = sizes.largest(resolved("pool", cfg)).seconds
     job = longest if "time" in cfg else min(max(3 * seconds, 3600), longest)
     return {**cfg, "time": options.format_time(job)}, min(seconds, max(job - 60, job / 2))
 
@@ -44,14 +54,12 @@ def fit_time(cfg: Mapping[str, Any], seconds: float) -> tuple[dict[str, Any], fl
 class GrowingHosts:
     def __init__(self, manager: Manager, name: str, cfg: Mapping[str, Any], limits: Limits) -> None:
         self._manager, self._limits, spec = manager, limits, job_spec(name, cfg)
-        resolved = run.describe(spec).request.spec
-        cpus, gpus, megabytes, seconds = sizes.largest(resolved)
-        self._offer = HostOffer(Size(min(cpus, _UNKNOWN), min(gpus, _UNKNOWN), megabytes), seconds - _START_SECONDS)
+        self._offer = expected(whole := resolved(name, cfg))
         self._is_guessed, self._wanted = True, 0
         self._hosts: dict[PoolHost, PoolJob] = {}
         self._new: set[PoolHost] = set()  # Those that have not joined the dealer yet.
         self._unproven: set[PoolHost] = set()
-        self._jobs = Jobs(spec, resolved.flags.get("exclude") or "", self)
+        self._jobs = Jobs(spec, whole.flags.get("exclude") or "", self)
         self._jobs.start()
 
     @property

@@ -17,12 +17,12 @@ from monarch_hpc.errors import UsageError
 from monarch_hpc.extension import allocation, futures, process, system
 from monarch_hpc.extension.dealing import BATCH_SECONDS, Dealer, TaskNeeds
 from monarch_hpc.pool.manager.batches import Batch, DealRun
-from monarch_hpc.pool.manager.hosts import HostUnfit, PoolHost, Setup, cause_of, crash
+from monarch_hpc.pool.manager.hosts import HostUnfit, PoolHost, Setup, cause_of
 from monarch_hpc.pool.manager.ledger import TaskLedger
 from monarch_hpc.pool.manager.loop import StepLoop, Steps
 from monarch_hpc.pool.packing import TaskPacker
 from monarch_hpc.pool.policy.growth import HostOffer, shortfall
-from monarch_hpc.pool.task import Task, TaskFuture
+from monarch_hpc.pool.task import OutOfTime, Task, TaskFuture
 
 if TYPE_CHECKING:
     from monarch_hpc.pool.results.keeper import KeptResults
@@ -131,7 +131,7 @@ class Manager:
         for deal in self.dealer.deal(now := time.monotonic()):
             if deal.tasks[0].options.signal and deal.seats[0][0].is_warned:  # No other job will take its place.
                 self.dealer.release(deal)
-                self.ledger.end(deal.tasks[0], crash(deal.tasks[0], deal.seats[0][0].name, "has no time left to run."))
+                self.ledger.end(deal.tasks[0], OutOfTime(f"The task {deal.tasks[0]} has no time left in this job."))
             elif deal.tasks[0].options.has_ranks:
                 from monarch_hpc.pool.manager.gangs import Gang
 
@@ -230,7 +230,12 @@ class Manager:
         if not self.joining and (lacks := {n: why for n, _ in self.dealer.backlog() if (why := shortfall(n, offers))}):
             for task in self.dealer.withdraw(lambda task: task.needs in lacks):
                 advice = "Ask for less, or give the pool larger hosts."
-                self.ledger.end(task, UsageError(f"The task {task} needs {lacks[task.needs]}. {advice}"))
+                is_late = not shortfall(task.needs._replace(seconds=0), offers) and not any(
+                    one.offers() for one in self.supplies
+                )
+                self.ledger.end(
+                    task, (OutOfTime if is_late else UsageError)(f"The task {task} needs {lacks[task.needs]}. {advice}")
+                )
 
     def _is_replaceable(self, host: PoolHost) -> bool:
         return any(supply.covers(host) for supply in self.supplies)
@@ -282,6 +287,11 @@ class Manager:
         for run in self._runs:
             if any(seat[0] is host for seat in run.deal.seats):
                 run.warn()
+
+    def warn_all(self) -> None:
+        """The pool's own job is."""
+        for host in self.dealer.hosts:
+            self.warn(host)
 
     def drop(self, host: PoolHost, why: str, is_to_blame: bool = False, is_news: bool = True) -> None:
         if host.lost:

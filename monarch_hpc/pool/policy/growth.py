@@ -42,7 +42,7 @@ def shortfall(needs: TaskNeeds, offers: Sequence[HostOffer]) -> str:
             return f"{wanted:.10g} {unit}, but no host has more than {most:.10g}"
     if (longest := max((offer.seconds for offer in offers if offer.size.seats(needs)), default=None)) is None:
         return "CPUs, GPUs and memory that no one host has together"
-    return f"{format_time(needs.seconds)} of time, but no host has more than {format_time(max(longest, 0))}"
+    return f"{format_time(needs.seconds)} of time, but no host has more than {format_time(max(math.floor(longest), 0))}"
 
 
 @dataclass

@@ -57,6 +57,7 @@ class KeptResults:
         self._journal = ResultLog(self._folder)
         self._functions: dict[int, tuple[object, bytes]] = {}  # By the id of the snapshot, which is held.
         self._digester: tuple[object, Digester] = None, Digester(self._sources)  # With the prelude that it holds for.
+        self._edited = False
         self._seen: Counter[bytes] = Counter()
 
     def key(self, task: Task) -> bytes:
@@ -96,6 +97,11 @@ class KeptResults:
         return None
 
     def keep(self, results: Sequence[tuple[Task, Any]]) -> None:
+        if not self._edited and (path := self._sources.changed()):
+            self._edited = True
+            process.say(f"monarch: {path} has changed during this run, so no more results are kept.")
+        if self._edited:  # They may come from the old code or the new.
+            return
         records = []
         for task, value in results:
             try:

@@ -36,7 +36,7 @@ def _kind_of(entry: str, sites: list[str]) -> bytes | None:
     is_archive = entry.endswith(".zip") and os.path.dirname(entry) == os.path.dirname(library)
     if entry == library or is_archive or os.path.basename(entry) == "lib-dynload":
         return _STANDARD
-    return _SITE if entry in sites else None
+    return b"%s%d" % (_SITE, sites.index(entry)) if entry in sites else None
 
 
 def import_path() -> list[bytes]:
@@ -50,7 +50,13 @@ def adopt_import_path(path: list[bytes]) -> None:
     sites, theirs = site.getsitepackages(), set(map(os.fsdecode, path))
     own = [entry for entry in sys.path if entry not in theirs]
     split = max((index + 1 for index, entry in enumerate(own) if _kind_of(entry, sites) == _STANDARD), default=0)
-    folders = {_STANDARD: own[:split], _SITE: own[split:]}
+    marks = [one for one in path if one.startswith(_SITE)]  # With system site-packages, a venv has several.
+    folders = {mark: [entry for entry in own if _kind_of(entry, sites) == mark] for mark in marks[1:]}
+    later = {entry for entries in folders.values() for entry in entries}
+    folders |= {
+        _STANDARD: own[:split],
+        **{mark: [one for one in own[split:] if one not in later] for mark in marks[:1]},
+    }
     entries = [entry for one in path for entry in folders.get(one, [os.fsdecode(one)])]
     sys.path[:] = dict.fromkeys([*entries, *own])
 

@@ -112,6 +112,23 @@ def test_braces_that_name_nothing_stay():
 @given(st.text("a '\"$`();&|<>*\\\n{}#~=!", min_size=1))
 def test_a_value_stays_text_in_a_line_for_the_shell(value):
     line = """printf '%s\\0' {} "<{}>" '<{}>' "it's {}" "$(printf '%s.' "{}")" \\'{}"""
-    for shell in (["sh", "-c"], ["env", "bash", "-ec"]):
+    for shell in (["sh", "-c"], ["env", "bash", "-o", "pipefail", "-Ec", "--"]):
         printed = subprocess.run(Template([*shell, line], ()).fill((value,), 1), capture_output=True, text=True).stdout
         assert printed.split("\0") == [value, f"<{value}>", f"<{value}>", f"it's {value}", f"{value}.", f"'{value}", ""]
+
+
+@pytest.mark.parametrize(
+    "line", ["sh -c 'echo {}'", "cat <<E\n{}\nE", "# it's\necho {}", 'echo "`echo {}`"', "echo \\{}"]
+)
+def test_a_value_that_a_shell_might_still_read_as_code_is_refused(line):
+    template = Template(["sh", "-c", line], ())
+    assert template.fill(("plain.txt",), 1)[2] == line.replace("{}", "plain.txt")
+    with pytest.raises(UsageError, match="pass the value after it"):
+        template.fill(("a; b",), 1)
+
+
+def test_no_row_of_values_is_taken_for_a_rule_or_a_header(tmp_path):
+    (file := tmp_path / "runs.csv").write_text("a,b\n--,--\n")
+    assert commands("table", file, "{a}", "{b}") == [("--", "--")]
+    file.write_text("word\nword\n")
+    assert commands("table", file, "echo") == [("echo", "word")]

@@ -49,11 +49,9 @@ def test_failures_are_told_at_once_and_listed_and_only_they_run_again(user):
 
     done, ran = run(1)
     assert (sorted(done.stdout.splitlines()), ran) == (["out 1", "out 2", "out 3", "out 4"], list("122344"))
-    assert (
-        done.stderr.count("task 2 (2 3) exited with status 3")
-        == done.stderr.count("4 segv) was killed by SIGSEGV")
-        == 2
-    )
+    assert done.stderr.count("task 2 (2 3) exited with status 3") == 3  # Retried, failed, and in the list.
+    assert done.stderr.count("err 2") == 2
+    assert "task 4 (4 segv) was killed by SIGSEGV" in done.stderr
     assert "4 tasks: 2 succeeded, 2 failed." in done.stderr
     done, ran = run(1)
     assert ran == list("2244")
@@ -90,6 +88,41 @@ def test_a_scripts_own_modules_are_in_the_key_and_its_data_is_not(user):
     assert user.monarch(words[0], "--rerun", *words[1:]) == "1 new"
     user.write("lib/scale.py", "BY = 22")
     assert user.monarch(*words) == "22 new"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["sh", "-c", "python -m pk.tr {}"],
+        ["sh", "-c", "cd pk; python tr.py {}"],
+        ["python", "-c", "import pk.tr"],
+        ["sh", "run.sh"],
+    ],
+)
+def test_code_behind_a_shell_is_in_the_key(user, command):
+    user.write("run.sh", "python pk/tr.py")
+    for value in ("1", "22"):
+        user.write("pk/tr.py", f"print({value})")
+        assert user.monarch("map", "--range", 1, "--results", "out", "--", *command) == value
+
+
+def test_results_of_a_script_that_is_edited_in_mid_run_are_not_kept(user):
+    user.write("work.sh", old := 'echo old; [ "$1" != 2 ] || { echo "echo new" >next; /bin/mv next work.sh; }')
+    words = "monarch", "map", "-j", 1, "--range", "1-3", "--keep-order", "--results", "out", "--", "sh", "work.sh"
+    done = user.run(*words)
+    assert done.stdout.split() == ["old", "old", "new"]
+    assert "work.sh has changed during this run" in done.stderr
+    user.write("work.sh", old)
+    assert "(1 reused)" in user.run(*words).stderr
+
+
+def test_output_does_not_wait_for_the_next_line_of_input(user):
+    run = user.start(
+        "sh", "-c", "(echo a; until [ -e go ]; do /bin/sleep 0.1; done) | monarch map --inputs - -- echo got"
+    )
+    run.expect("got a")
+    user.touch("go")
+    assert "1 succeeded" in run.finish()
 
 
 def test_output_is_whole_and_tasks_do_not_eat_the_items(user):

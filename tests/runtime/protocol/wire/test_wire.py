@@ -53,7 +53,8 @@ def test_stats_keep_the_keys_of_saved_stacks():
 
 
 def test_the_protocols_import_no_socket_thread_or_clock():
-    pure = r"__future__|collections(\.abc)?|functools|re|heapq|itertools|math|typing|msgspec|monarch_hpc\.(shape|runtime\.protocol.*)"
+    pure = r"__future__|collections(\.abc)?|functools|re|heapq|itertools|math|typing|msgspec|"
+    pure += r"monarch_hpc\.(shape|runtime\.protocol.*)"
     imported = set()
     for file in Path(protocol.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
