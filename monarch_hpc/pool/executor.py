@@ -198,7 +198,7 @@ class PoolExecutor(Executor):
         """Take no more tasks. The rest of the pool goes on."""
 
         def is_mine(options: TaskOptions) -> bool:
-            return options is self._options
+            return options is self._options or self._options in options.parents
 
         if not cancel_futures:
             _finish_sweeps(self._shared.manager, is_mine)
@@ -324,6 +324,8 @@ class Pool(PoolExecutor):
         if _is_signalled(error) or (isinstance(error, SystemExit) and error.code in (129, 130, 143)):
             self.terminate()
         else:
+            if error:
+                _drop_endless_sweeps(self._shared.manager)
             self.shutdown()
 
 
@@ -344,6 +346,11 @@ def sweep_of_commands(
 def warn_tasks(pool: Pool) -> None:
     """Send all tasks the signal that they have asked for, since the job around the pool is about to end."""
     pool._shared.manager.loop.soon(pool._shared.manager.warn_all)
+
+
+def _drop_endless_sweeps(manager: Manager) -> None:
+    """After an error, read no further where the items may have no end."""
+    manager.sweeps = {sweep: kept for sweep, kept in manager.sweeps.items() if kept[1]}
 
 
 def _finish_sweeps(manager: Manager, is_mine: Callable[[TaskOptions], bool]) -> None:
@@ -378,6 +385,8 @@ def _at_exit(pid: int, find_manager: Callable[[], Manager | None]) -> None:
         system.set_exit_status(130)  # Python forgets that it is to die of SIGINT if any thread imports meanwhile.
     if system.was_abrupt.is_set() or _is_signalled(error):
         return _terminate(manager)
+    if error:
+        _drop_endless_sweeps(manager)
     try:
         _finish_sweeps(manager, bool)
         manager.loop.soon(manager.close)

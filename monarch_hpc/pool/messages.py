@@ -39,6 +39,7 @@ class WorkerShape(NamedTuple):
     threads: int
     gpus: tuple[int, ...]
     share: float = 0  # How much of those its tasks have. Others' memory must be gone before a task gets more.
+    mem: int = 0  # Their limit. What a task with a higher one has left behind must not count.
 
 
 def reference(index: int) -> Any:

@@ -71,6 +71,7 @@ class TaskOptions:
     signal: int = 0
     has_ranks: bool = False  # Even one rank gets a rank's variables, and its result comes in a list.
     is_command: bool = False  # Its arguments are the words of a command.
+    parents: tuple[TaskOptions, ...] = ()  # Those that these were made from.
 
     def changed(self, **given: Any) -> TaskOptions:
         """Return these options with others over them. None is the default."""
@@ -84,4 +85,4 @@ class TaskOptions:
             if name == "ranks":
                 fields["has_ranks"] = value is not None
         needs = self.needs._replace(**{field: fields.pop(field) for field in TaskNeeds._fields if field in fields})
-        return replace(self, needs=needs, **fields)
+        return replace(self, needs=needs, parents=(*self.parents, self), **fields)

@@ -83,7 +83,7 @@ class TaskFuture(Future[Any]):
         self._done_callbacks: list[Any] = []
 
     def result(self, timeout: float | None = None) -> Any:
-        if self.call and (timeout is None or timeout >= 1):
+        if self.call and not self._done_callbacks and (timeout is None or timeout >= 1):
             self.manager.follow(self)
         return super().result(timeout)
 

@@ -60,7 +60,7 @@ def test_only_tasks_that_have_not_begun_can_be_cancelled(tmp_path):
 def test_an_executor_of_options_shuts_down_alone(pool, tmp_path):
     other = pool.submit(wait_for, tmp_path / "go")
     with pool.options(retries=1) as own:
-        future = own.submit(time.sleep, 0.05)
+        future = own.options(cpus=0.5).submit(time.sleep, 0.05)
     assert (future.done(), other.done(), pool.submit(abs, -1).result()) == (True, False, 1)
     with pytest.raises(RuntimeError, match="after shutdown"):
         own.map(abs, [1])
@@ -124,6 +124,35 @@ def test_a_map_whose_results_nobody_takes_runs_to_its_end(tmp_path):
         assert next(endless) == next(later) == 0
     assert len(notes(tmp_path / "ran")) == 11
     assert list(later) == list(range(1, 10_000))
+
+
+def test_an_error_is_not_held_up_by_an_endless_map():
+    with pytest.raises(KeyError), Pool(scheduler="local") as pool:
+        pool.map(abs, itertools.count())
+        raise KeyError
+
+
+def test_a_callback_never_runs_on_the_thread_that_waits(pool):
+    lock, threads = threading.Lock(), []
+
+    def callback(_):
+        with lock:
+            threads.append(threading.current_thread())
+
+    assert pool.submit(int).result() == 0
+    (future := pool.submit(time.sleep, 0.005)).add_done_callback(callback)
+    with lock:
+        future.result()
+    assert len(eventually(lambda: threads)) == 1
+
+
+def test_kill_hits_no_other_task():
+    with Pool(1, scheduler="local") as pool:
+        for step in range(40):
+            victim, innocent = pool.submit(time.sleep, 0.0001 * step), pool.submit(lambda: time.sleep(0.002))
+            time.sleep(0.002)
+            pool.kill(victim)
+            assert innocent.exception() is None
 
 
 def test_a_long_task_holds_up_neither_results_nor_tasks_in_its_batch(pool, tmp_path):

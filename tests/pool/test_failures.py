@@ -111,6 +111,7 @@ def test_a_task_whose_children_pass_its_memory_limit_dies_alone(pool):
     def work(megabytes, seconds):
         subprocess.run([sys.executable, "-c", f"import time; held = b'x' * ({megabytes} << 20); time.sleep({seconds})"])
 
+    pool.submit(lambda: setattr(os, "left_behind", b"x" * (250 << 20))).result()
     hog, modest = (pool.options(mem="200M").submit(work, *args) for args in [(300, 1000), (50, 0.3)])
     assert "over its memory limit of 200 MiB" in str(hog.exception())
     assert modest.exception() is None

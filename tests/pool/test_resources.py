@@ -115,7 +115,13 @@ def test_no_task_sees_what_another_or_the_script_does_to_an_argument(pool, size)
     assert [future.result()[0] for future in futures] == [0, 0, 1, 1, 2, 2]
     assert futures[-1].result()[1].sum() == size + 2
     bound = functools.partial(lambda seen, item: seen.append(item) or len(seen), [])
-    assert set(pool.map(bound, range(300))) == {1}
+    calls = 0
+
+    def count(_):
+        nonlocal calls
+        return (calls := calls + 1)
+
+    assert {*pool.map(bound, range(300)), *pool.map(count, range(300))} == {1}
 
 
 def held_by_agent():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,6 +13,36 @@ from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
 
 from monarch_hpc.pool.executor import Pool, PoolExecutor
 from monarch_hpc.pool.options import NAMES
+
+
+class _ParallelCall:
+    """joblib submits more batches than `n_jobs`, so those beyond wait for their turn, which is a future."""
+
+    def __init__(self, pool: PoolExecutor, n_jobs: int) -> None:
+        self._pool, self._free, self._lock = pool, n_jobs, threading.Lock()
+        self._turns: deque[Future[None]] = deque()
+        self._unfinished: set[Future[Any]] = set()
+
+    def submit(self, batch: Callable[[], Any]) -> Future[Any]:
+        with self._lock:
+            if turn := None if self._free else Future[None]():
+                self._turns.append(turn)
+            self._free -= not turn
+        self._unfinished.add(future := self._pool.submit(lambda batch, turn: batch(), batch, turn))
+        future.add_done_callback(self._pass_turn)
+        return future
+
+    def _pass_turn(self, ended: Future[Any]) -> None:
+        with self._lock:
+            self._unfinished.discard(ended)
+            self._free += not self._turns
+            turn = self._turns.popleft() if self._turns else None
+        if turn:
+            turn.set_result(None)
+
+    def abort(self) -> None:
+        for future in self._unfinished.copy():
+            self._pool.kill(future)
 
 
 class MonarchBackend(AutoBatchingMixin, ParallelBackendBase):
@@ -26,7 +57,7 @@ class MonarchBackend(AutoBatchingMixin, ParallelBackendBase):
         super().__init__(nesting_level=nesting_level)
         self._given, self._settings = pool, {key: value for key, value in settings.items() if key not in NAMES}
         self._options = {key: value for key, value in settings.items() if key in NAMES}
-        self._unfinished: set[Future[Any]] = set()
+        self._calls: weakref.WeakKeyDictionary[Any, _ParallelCall] = weakref.WeakKeyDictionary()  # They may overlap.
 
     def _executor(self) -> PoolExecutor:
         with self._lock:
@@ -45,27 +76,12 @@ class MonarchBackend(AutoBatchingMixin, ParallelBackendBase):
 
     def configure(self, n_jobs: int = 1, parallel: Any = None, **_: Any) -> int:
         self.parallel, count = parallel, self.effective_n_jobs(n_jobs)
-        self._pool, self._free, self._turns = self._executor(), count, deque[Future[None]]()
+        self._calls[parallel] = _ParallelCall(self._executor(), count)
         return count
 
-    def _pass_turn(self, ended: Future[Any]) -> None:
-        with self._lock:
-            self._unfinished.discard(ended)
-            self._free += not self._turns
-            turn = self._turns.popleft() if self._turns else None
-        if turn:
-            turn.set_result(None)
-
-    def submit(self, func: Callable[[], Any], callback: Callable[[Future[Any]], object] | None = None) -> Future[Any]:
-        """joblib submits more batches than `n_jobs`, so those beyond wait for their turn, which is a future."""
-        with self._lock:
-            if turn := None if self._free else Future[None]():
-                self._turns.append(turn)
-            self._free -= not turn
-        self._unfinished.add(future := self._pool.submit(lambda batch, turn: batch(), func, turn))
-        future.add_done_callback(self._pass_turn)
-        if callback:
-            future.add_done_callback(callback)
+    def submit(self, func: Callable[[], Any], callback: Any) -> Future[Any]:
+        future = self._calls[callback.parallel].submit(func)
+        future.add_done_callback(callback)
         return future
 
     apply_async = submit  # Its name before joblib 1.5.
@@ -74,8 +90,9 @@ class MonarchBackend(AutoBatchingMixin, ParallelBackendBase):
         return future.result()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        for future in self._unfinished.copy():
-            self._pool.kill(future)
+        for parallel, call in list(self._calls.items()):
+            if parallel._aborting:
+                call.abort()
 
     def terminate(self) -> None:
         self.reset_batch_stats()

@@ -38,6 +38,7 @@ class DealRun:
 
     def signal(self, number: int) -> None:
         for worker in self.workers:
+            worker.is_signalled = True  # It gets no other task, which the signal might hit.
             worker.host.tell("signal", worker.number, worker.batch, int(number))
 
     def is_only(self, future: TaskFuture) -> bool:
@@ -54,7 +55,9 @@ class Batch(DealRun):
 
     def steps(self) -> Steps[None]:
         ledger, (self._host, gpus) = self.ledger, self.deal.seats[0]
-        worker = self._host.take_worker(WorkerShape(math.ceil(self.deal.needs.cpus), gpus, self.deal.needs.gpus))
+        worker = self._host.take_worker(
+            WorkerShape(math.ceil(self.deal.needs.cpus), gpus, self.deal.needs.gpus, self.deal.needs.mem)
+        )
         self.workers.append(worker)
         self._tasks = ledger.begin(self.deal.tasks, worker.tasks_left)
         self._end = len(self._tasks)
@@ -99,7 +102,7 @@ class Batch(DealRun):
             self._settle(outcomes, buffers)
         self._give_back(self._end - self._done)
         worker.tasks_left, worker.has_served = worker.tasks_left - len(ran), True
-        if is_spent or not worker.tasks_left:
+        if is_spent or worker.is_signalled or not worker.tasks_left:
             worker.end(at_once=False)
 
     def _on_crash(self, worker: WorkerHandle, error: Exception) -> Steps[None]:

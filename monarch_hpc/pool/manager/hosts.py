@@ -152,6 +152,7 @@ class WorkerHandle:
         self.number, self.batch = next(host.setup.numbers), -1
         self.tasks_left, self.is_ready = host.setup.tasks_per_worker, False
         self._run, self._has_slate, self.has_served = actor.run, False, False
+        self.is_signalled = False
         host.workers.add(self)
 
     def start(self, rank: tuple[Any, ...] = ()) -> Steps[None]:

@@ -116,7 +116,7 @@ class TaskLedger:
     def succeed(self, results: list[tuple[Task, Any]], host: PoolHost) -> None:
         if results and not self.error:
             host.successes += 1
-            self.health.on_success(host, results[-1][0])
+            self.health.on_success(host, results[-1][0], len(results))
             if self._results:
                 self._results.keep(results)
             self._deliver(results)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dis
+import functools
 import io
 import mmap
 import os
 import pickle
 from collections.abc import Iterator, Sequence
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from monarch_hpc.extension import encoding
@@ -22,12 +24,20 @@ class _Loader(pickle.Unpickler):
         return self.referred.__getitem__ if found is reference else found
 
 
+@functools.lru_cache(256)
+def _sets_cells(code: CodeType) -> bool:
+    nested = (constant for constant in code.co_consts if type(constant) is CodeType)
+    return any(op.opname == "STORE_DEREF" for op in dis.get_instructions(code)) or any(map(_sets_cells, nested))
+
+
 def _has_no_state(function: Any) -> bool:
     if type(function) is BuiltinFunctionType:
         return isinstance(function.__self__, ModuleType)
     if type(function) is not FunctionType:
         return isinstance(function, type)
-    return encoding.ATOMS.issuperset(map(type, encoding.closed_over(function).values()))
+    if not encoding.ATOMS.issuperset(map(type, encoding.closed_over(function).values())):
+        return False
+    return not (function.__closure__ and _sets_cells(function.__code__))
 
 
 class TaskUnpacker:

@@ -62,6 +62,13 @@ class KeptResults:
 
     def key(self, task: Task) -> bytes:
         """Call this as the task is submitted. It leaves out the results that the task waits for."""
+        try:
+            return self._key(task)
+        except (RecursionError, pickle.PicklingError):
+            process.say(f"monarch: the task {task} will run each time, since its arguments are nested too deeply.")
+            return os.urandom(16)
+
+    def _key(self, task: Task) -> bytes:
         function, args, kwargs = task.call
         ranks = b"%d" % (task.needs.ranks * task.options.has_ranks)
         if task.options.is_command:

@@ -5,11 +5,11 @@ Code counts by what it does, and not by its file or lines. Installed libraries c
 
 from __future__ import annotations
 
-import contextlib
 import dis
+import functools
 import hashlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -37,6 +37,8 @@ class _KeyPickler(encoding.BasePickler):
         self._digester, self.is_definition = digester, is_definition
 
     def persistent_id(self, value: Any) -> bytes | None:
+        if type(value) is str:  # Equal strings count alike, whether or not they are one object.
+            return b"'" + value.encode(errors="surrogatepass")
         return None if type(value) in _PLAIN else self._digester.stand_in(value)
 
 
@@ -61,12 +63,7 @@ class Digester:
         self._open: set[int] = set()
 
     def digest(self, value: Any, is_definition: bool = False) -> bytes:
-        for is_tree in (True, False):  # Without pickle's memo, equal values are alike whether or not they share parts.
-            pickler = _KeyPickler(file := _Hash(), self, is_definition)
-            pickler.fast = is_tree
-            with contextlib.suppress(ValueError, RecursionError) if is_tree else contextlib.nullcontext():
-                pickler.dump(value)
-                break
+        _KeyPickler(file := _Hash(), self, is_definition).dump(value)
         return file.state.digest()
 
     def _held(self, value: Any) -> bytes:
@@ -79,7 +76,7 @@ class Digester:
     def stand_in(self, value: Any) -> bytes | None:
         """Return what counts for a value whose pickle would differ between runs, or say too little."""
         if type(value) in (set, frozenset):
-            return b"".join([type(value).__name__.encode(), *sorted(map(self.digest, value))])
+            return self._once(value, b"set", lambda: b"".join([b"set", *sorted(map(self.digest, value))]))
         if isinstance(value, Future):
             return b"future"
         if type(value) is CodeType:
@@ -93,13 +90,17 @@ class Digester:
         name = value.__qualname__.encode()
         if encoding.is_importable(value) or value.__module__ == "builtins":
             return b"%s.%s%s" % (value.__module__.encode(), name, self._sources.of_modules(value.__module__))
+        if isinstance(value, type):
+            return self._once(value, name, lambda: self._classes.setdefault(value, self._class(value)))
+        return self._once(value, name, lambda: self._function(value))
+
+    def _once(self, value: Any, name: bytes, describe: Callable[[], bytes]) -> bytes:
+        """Within its own description, a value counts by its name."""
         if id(value) in self._open:
             return name
         self._open.add(id(value))
         try:
-            if isinstance(value, type):
-                return self._classes.setdefault(value, self._class(value))
-            return self._function(value)
+            return describe()
         finally:
             self._open.remove(id(value))
 
@@ -125,6 +126,11 @@ class Digester:
         parts = []
         for name, value in vars(kind).items():
             value = value.__func__ if type(value) in (staticmethod, classmethod) else value
-            if type(value) is FunctionType or not (name.endswith("__") or name == "_abc_impl"):
+            is_method = callable(value) or isinstance(value, property | functools.partialmethod)
+            if name == "__dataclass_fields__":
+                parts.append((name, self._held([dict(field.metadata) for field in value.values()])))
+            elif is_method or not (name.endswith("__") or name == "_abc_impl"):
                 parts.append((name, self._held((value.fget, value.fset) if type(value) is property else value)))
-        return self.digest([kind.__qualname__, kind.__bases__, list(vars(kind).get("__annotations__", ())), parts])
+        return self.digest(
+            [kind.__qualname__, type(kind), kind.__bases__, list(vars(kind).get("__annotations__", ())), parts]
+        )

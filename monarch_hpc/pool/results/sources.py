@@ -63,7 +63,7 @@ class Sources:
         self._stamps: dict[str, object] = {}  # Of those that tasks share. One task's own may be its data, and change.
         self._looked_at = 0.0
         self._digests: dict[tuple[str, ...], bytes] = {}
-        self._libraries = modules.library_folders(os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        self._libraries = modules.library_folders(sys.path[1:])
 
     def _file(self, path: str, package: str, is_shared: bool) -> _File:
         if is_shared or path in self._files:

@@ -24,6 +24,8 @@ with joblib.parallel_config(backend="monarch", cpus=0.25):
     for (event,) in notes("events"):
         running.append(running[-1] + (1 if event == "begin" else -1))
     assert max(running) <= 2
+    for outer in joblib.Parallel(n_jobs=2, return_as="generator")(joblib.delayed(work)(1) for _ in range(6)):
+        assert joblib.Parallel(n_jobs=2)([joblib.delayed(abs)(-1)]) == [1]
     try:
         joblib.Parallel(n_jobs=-1)([joblib.delayed(time.sleep)(1000), joblib.delayed(work)(0)])
     except ZeroDivisionError:

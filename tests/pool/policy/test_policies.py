@@ -122,7 +122,9 @@ def test_a_host_that_fails_all_at_once_eats_few_tasks_and_is_found():
 
 
 @pytest.mark.parametrize("hosts", [1, 3])
-@pytest.mark.parametrize("is_bad", [lambda task: True, lambda task: 100 <= task < 150, lambda task: task % 3 == 0])
+@pytest.mark.parametrize(
+    "is_bad", [lambda task: True, lambda task: 100 <= task < 150, lambda task: task % 3 == 0, lambda task: task % 7 > 0]
+)
 def test_tasks_that_fail_anywhere_break_no_host_and_hardly_slow_the_rest(is_bad, hosts):
     failures, broken, seconds = simulate(lambda host, task: is_bad(task), hosts)
     assert not broken

@@ -24,7 +24,8 @@ class Kind(enum.Enum):
 @dataclasses.dataclass(frozen=True)
 class Result:
     value: object
-    def shown(self):
+    @functools.cache
+    def __call__(self):
         return "one"
 
 OFFSET, NAMES = 100, {"a", "b", "c", "d"}
@@ -79,6 +80,24 @@ def test_a_rerun_repeats_only_what_has_failed_or_changed(sh):
     assert rerun("deeper.py", "1", "22")[0] == both
     assert rerun("late.py", "1", "22")[0] == both
     assert rerun("script.py", "", "", "--rerun")[0] == everything
+
+
+@pytest.mark.leak_check
+def test_arguments_that_share_parts_or_hold_cycles_have_keys(tmp_path):
+    class Node:
+        def __init__(self, parent=None):
+            self.parent, self.children = parent, set()
+
+    def is_reused():
+        shared, root = [], Node()
+        root.children = {Node(root), Node(root)}
+        for _ in range(60):
+            shared = [shared, shared]
+        with Pool(scheduler="local", results=tmp_path / "out") as pool:
+            futures = [pool.submit(lambda _: 1, value) for value in (shared, root)]
+        return [future.result() and future.is_reused for future in futures]
+
+    assert (is_reused(), is_reused()) == ([False] * 2, [True] * 2)
 
 
 def test_after_a_kill_at_any_moment_only_unfinished_tasks_run_again(sh):
