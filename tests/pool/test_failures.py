@@ -17,7 +17,7 @@ from shell import alive, eventually
 from monarch_hpc import config
 from monarch_hpc.pool import RunAgain, TaskCrashed
 
-pytestmark = [pytest.mark.quick, pytest.mark.leak_check]
+pytestmark = pytest.mark.leak_check
 
 
 class Odd(Exception):

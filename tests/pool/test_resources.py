@@ -15,7 +15,6 @@ from shell import REPO, eventually
 pytestmark = pytest.mark.leak_check
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(
     ("options", "lack"),
     [({"cpus": 9999}, "9999 CPUs"), ({"gpus": 99}, "99 GPUs"), ({"mem": "999T"}, "MiB"), ({"ranks": 9999}, "ranks")],
@@ -26,7 +25,6 @@ def test_a_task_that_no_host_could_hold_fails_at_once(pool, options, lack):
     assert pool.submit(int).result() == 0
 
 
-@pytest.mark.quick
 def test_a_task_sees_only_its_own_gpus_and_shares_meet_on_one(sh):
     body = """
     def meet(name, count):
@@ -67,7 +65,6 @@ def test_thread_pools_and_inner_pools_fit_a_tasks_cores(sh):
     assert done.stdout == "[([2, 4], {1}), ([2, 4], {2})]\n"
 
 
-@pytest.mark.quick
 def test_each_task_gets_its_arguments_and_the_scripts_globals_as_they_were(sh):
     body = """
     import concurrent.futures, dataclasses
@@ -99,7 +96,6 @@ def test_each_task_gets_its_arguments_and_the_scripts_globals_as_they_were(sh):
     assert sh.json_of(sys.executable, script(sh, body)) == expected
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("size", [10, 100_000, 1_000_000])
 def test_no_task_sees_what_another_or_the_script_does_to_an_argument(pool, size):
     def spoil(array, twin):
@@ -130,7 +126,6 @@ def held_by_agent():
     return sum(os.stat(link).st_size for link in links if os.path.exists(link) and "blob" in os.readlink(link))
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(
     "make",
     [
@@ -157,7 +152,6 @@ def test_a_large_argument_crosses_to_a_host_once_and_leaves_it_again(pool, tmp_p
     eventually(lambda: held_by_agent() < 1 << 20)
 
 
-@pytest.mark.quick
 def test_map_shows_its_progress_on_request(sh):
     body = "print(len(list(Pool(1).map(time.sleep, [0.05] * 20, progress=True))))"
     done = sh.run(sys.executable, script(sh, body), FORCE_COLOR=1, COLUMNS=160, TERM="xterm")
@@ -208,7 +202,6 @@ def test_an_mpi_that_makes_each_rank_its_own_world_is_a_clear_error(sh):
     assert "a world of 1 and not of 2. Install MPICH" in sh.run(sys.executable, script(sh, body)).stdout
 
 
-@pytest.mark.quick
 def test_workers_keep_the_order_of_several_site_folders(sh):
     """A venv that sees the system's packages has two, and a `.pth` file adds folders between them."""
     sh.run(sys.executable, "-m", "venv", "--without-pip", "--system-site-packages", "env")

@@ -9,8 +9,6 @@ import pytest
 from pools import notes, table
 from shell import alive, eventually
 
-pytestmark = pytest.mark.quick
-
 ODD = ["a b", 'it\'s "so"', "$(touch hit) `touch hit`; touch hit", "=1+1", "-n", "*", "{}", "@cmd", "é"]
 
 

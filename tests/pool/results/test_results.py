@@ -13,8 +13,6 @@ from shell import REPO, eventually
 
 from monarch_hpc.pool import Pool
 
-pytestmark = pytest.mark.quick
-
 SWEEP = """
 import dataclasses, enum, functools, helper
 
