@@ -264,7 +264,7 @@ def test_decorated_async_methods():
 def test_a_large_cast_may_overtake_the_table_of_its_group(workers):
     place = workers.attach(2).spawn_procs().get()
     children = [child for child in psutil.Process().children() if child.name() == "monarch-daemon" and alive(child.pid)]
-    (daemon,) = [child for child in children if "runtime.daemon.own" in " ".join(child.cmdline())]
+    (daemon,) = [child for child in children if "runtime.daemon_main" in " ".join(child.cmdline())]
     daemon.suspend()  # It then finds both at once, and reads its fd socket first.
     try:
         call = place.spawn("probe", Probe).run.call(len, large())

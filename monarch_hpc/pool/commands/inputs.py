@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 import sys
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple, TextIO
 
@@ -20,6 +21,8 @@ _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 20
 _OF_MARKDOWN = re.compile(r"```\w*|\|?(:?--+:?\|)+(:?--+:?)?")
 _DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+,[0-9]+(e[-+]?[0-9]+)?", re.IGNORECASE)
+_NO_LIST = re.compile(r"-?0,0[0-9]+|-?[0-9]+,[0-9]+[eE][-+]?[0-9]+").fullmatch  # Such a comma must be a decimal one.
+_NO_VALUE = re.compile(r"-?|\[[^\d,]*\]|\([^\d,]*\)").fullmatch
 
 Row = tuple[str, ...]
 
@@ -116,6 +119,20 @@ def _find_header(text: str, wanted: Collection[str], path: str) -> tuple[str, in
     return separator, -line, cells
 
 
+def _as_number(cell: str, separator: str, has_decimal_commas: bool, place: str) -> str:
+    """Return a number as programs read it, and anything else as it is."""
+    if not cell.isascii() and re.fullmatch(r"[-+]?[0-9.]+", plain := unicodedata.normalize("NFKC", cell)):
+        return plain if all(unicodedata.east_asian_width(sign) == "F" or sign.isascii() for sign in cell) else cell
+    if separator != ";" or not _DECIMAL_COMMA.fullmatch(cell):
+        return cell
+    if not has_decimal_commas:
+        raise UsageError(
+            f"{place} has {cell}, which may be a list, or {cell.replace(',', '.')} with a decimal comma. Write a "
+            "number with a point. For lists, save the table with commas or tabs between its columns."
+        )
+    return cell.replace(",", ".")
+
+
 def from_table(path: str, wanted: Collection[str]) -> Inputs:
     """`wanted` are the spellings of the names that the command has in braces. Rows above the header are titles."""
     with _open(path, "--table", "strict", "") as file:
@@ -129,8 +146,9 @@ def from_table(path: str, wanted: Collection[str]) -> Inputs:
     if repeated := [name for name in wanted if spellings.count(name) > 1]:
         raise UsageError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
     used = [index for index in named if spelling(header[index]) in wanted]
-    rows = []
-    for line, cells in _records(text, separator, path):
+    records, rows = list(_records(text, separator, path)), list[Row]()
+    has_decimal_commas = any(_NO_LIST(cell) for _, cells in records for cell in cells)
+    for line, cells in records:
         if line <= header_line or (cells == header and len(named) > 1):
             continue
         place = f"Line {line} of {path}"
@@ -140,11 +158,10 @@ def from_table(path: str, wanted: Collection[str]) -> Inputs:
             raise UsageError(
                 f"{place}, which begins with {cells[0][:40]!r}, has no {missing[0]}. Complete or delete it."
             )
-        for value in (cells[index] for index in used if separator == ";" and _DECIMAL_COMMA.fullmatch(cells[index])):
-            raise UsageError(
-                f"{place} has {value}, which may be a list, or {value.replace(',', '.')} with a decimal comma. Write "
-                "a number with a point. For lists, save the table with commas or tabs between its columns."
-            )
+        if not rows and all(_NO_VALUE(cell) for cell in cells):
+            raise UsageError(f"{place} looks like a row of units, and not like a task. Delete it.")
+        for index in used:
+            cells[index] = _as_number(cells[index], separator, has_decimal_commas, place)
         if "\n" in cells[-1] and text.count('"') % 2:
             raise UsageError(f"{place} ends a value whose quotes are never closed. It begins {cells[-1][:40]!r}.")
         rows.append(tuple(_checked(cells[index], place) if index < len(cells) else "" for index in named))

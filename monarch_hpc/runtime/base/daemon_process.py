@@ -34,7 +34,7 @@ class DaemonProcess:
         theirs, self._lifeline = os.pipe()
         # In a session of its own, it outlives Ctrl-C and Ctrl-Z, and so can end the procs or keep them alive.
         self.process = subprocess.Popen(
-            [sys.executable, *system.python_args("runtime.daemon.own")],
+            [sys.executable, *system.python_args("runtime.daemon_main")],
             stdin=theirs,
             stdout=subprocess.DEVNULL,
             start_new_session=True,

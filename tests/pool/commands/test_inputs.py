@@ -91,6 +91,7 @@ def test_a_table_is_read_as_people_save_it(tmp_path, text):
         (b'lr,model\n1,"a\n2,b\n', "quotes"),
         (b"lr,LR,model\n1,2,a\n", "two columns"),
         (b"lr;model\n0,1;a\n", r"Line 2 .*0,1.*0\.1"),
+        (b"lr,model\n[s],-\n1,a\n", "Line 2 .* units"),
         (b"PK\x03\x04\xff", "CSV UTF-8"),
         (b"lr,model\n1," + b"x" * 110_000, "100,000 characters"),
     ],
@@ -132,3 +133,8 @@ def test_no_row_of_values_is_taken_for_a_rule_or_a_header(tmp_path):
     assert commands("table", file, "{a}", "{b}") == [("--", "--")]
     file.write_text("word\nword\n")
     assert commands("table", file, "echo") == [("echo", "word")]
+
+
+def test_numbers_are_passed_as_programs_read_them(tmp_path):
+    (file := tmp_path / "runs.csv").write_text("lr;note\n0,01;2\u00b2\n2,5;a,b\n\uff10\uff0e\uff11;\n")
+    assert commands("table", file, "{lr}", "{note}") == [("0.01", "2\u00b2"), ("2.5", "a,b"), ("0.1", "")]
