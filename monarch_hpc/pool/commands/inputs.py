@@ -123,6 +123,8 @@ def _as_number(cell: str, separator: str, has_decimal_commas: bool, place: str) 
     """Return a number as programs read it, and anything else as it is."""
     if not cell.isascii() and re.fullmatch(r"[-+]?[0-9.]+", plain := unicodedata.normalize("NFKC", cell)):
         return plain if all(unicodedata.east_asian_width(sign) == "F" or sign.isascii() for sign in cell) else cell
+    if re.fullmatch(r"-?[0-9]{1,3}([\u00a0\u202f][0-9]{3})+([.,][0-9]+)?", cell):  # Only a spreadsheet writes these.
+        return "".join(cell.split()).replace(",", ".")
     if separator != ";" or not _DECIMAL_COMMA.fullmatch(cell):
         return cell
     if not has_decimal_commas:

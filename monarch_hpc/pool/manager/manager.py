@@ -228,14 +228,11 @@ class Manager:
         if not self.joining and not offers and self.ledger.unfinished:
             return self.fail(BrokenExecutor(f"The pool has no host left. {self._last_loss}"))
         if not self.joining and (lacks := {n: why for n, _ in self.dealer.backlog() if (why := shortfall(n, offers))}):
+            can_grow = any(supply.offers() for supply in self.supplies)
             for task in self.dealer.withdraw(lambda task: task.needs in lacks):
-                advice = "Ask for less, or give the pool larger hosts."
-                is_late = not shortfall(task.needs._replace(seconds=0), offers) and not any(
-                    one.offers() for one in self.supplies
-                )
-                self.ledger.end(
-                    task, (OutOfTime if is_late else UsageError)(f"The task {task} needs {lacks[task.needs]}. {advice}")
-                )
+                kind = UsageError if can_grow or shortfall(task.needs._replace(seconds=0), offers) else OutOfTime
+                advice = "Ask for less, or give the pool larger hosts or more time."
+                self.ledger.end(task, kind(f"The task {task} needs {lacks[task.needs]}. {advice}"))
 
     def _is_replaceable(self, host: PoolHost) -> bool:
         return any(supply.covers(host) for supply in self.supplies)

@@ -136,5 +136,5 @@ def test_no_row_of_values_is_taken_for_a_rule_or_a_header(tmp_path):
 
 
 def test_numbers_are_passed_as_programs_read_them(tmp_path):
-    (file := tmp_path / "runs.csv").write_text("lr;note\n0,01;2\u00b2\n2,5;a,b\n\uff10\uff0e\uff11;\n")
-    assert commands("table", file, "{lr}", "{note}") == [("0.01", "2\u00b2"), ("2.5", "a,b"), ("0.1", "")]
+    (file := tmp_path / "runs.csv").write_text("lr;note\n0,01;2\u00b2\n2\u00a0000,5;a,b\n\uff10\uff0e\uff11;\n")
+    assert commands("table", file, "{lr}", "{note}") == [("0.01", "2\u00b2"), ("2000.5", "a,b"), ("0.1", "")]
