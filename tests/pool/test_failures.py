@@ -138,7 +138,8 @@ def test_a_host_whose_agent_dies_gets_a_new_one(pool, tmp_path):
         if len(notes(tmp_path / "ran")) == 1:
             import psutil
 
-            (agent,) = [one for one in psutil.Process().parent().children() if one.name().startswith("pool-agent")]
+            others = psutil.Process().parent().parent().children(recursive=True)  # It may have another fork server.
+            (agent,) = [one for one in others if one.name().startswith("pool-agent")]
             agent.kill()
             time.sleep(1000)
         return "done"
