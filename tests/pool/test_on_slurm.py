@@ -52,6 +52,7 @@ def test_a_pool_grows_outlives_a_death_a_preemption_and_a_time_limit_and_shrinks
     user.touch("again")
     run.expect("is busy")
     user.run("kill", "-9", run.output.split()[-3])
+    lab.nodes.remove(dead)  # SLURM 22.05 leaves the cgroups of the job that it had when it died.
     lab.assert_clean()
 
 
