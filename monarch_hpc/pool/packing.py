@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from types import BuiltinFunctionType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from monarch_hpc.extension import encoding
@@ -65,8 +65,8 @@ def _is_large_atom(value: Any) -> bool:
 
 def _is_steady(function: Any) -> bool:
     """Say whether a function's own pickle is the same each time."""
-    if type(function) is BuiltinFunctionType or isinstance(function, type) or encoding.is_importable(function):
-        return isinstance(function, type) or encoding.is_importable(function)
+    if isinstance(function, type) or encoding.is_importable(function):
+        return True
     if type(function) is not FunctionType or function.__closure__ or vars(function):
         return False
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())

@@ -26,9 +26,14 @@ _START_SECONDS = 5  # Of a job's time, until one has shown how much is left for 
 _UNKNOWN = 1 << 20
 
 
+def _one_host(name: str, cfg: Mapping[str, Any]) -> JobSpec:
+    """Its daemon has no others to find through MPI."""
+    return JobSpec(name, SLURM, options={"mpi": "none", **options.clean(cfg)})
+
+
 def job_spec(name: str, cfg: Mapping[str, Any]) -> JobSpec:
-    """Return the job of one host. Its daemon has no others to find through MPI."""
-    spec = JobSpec(name, SLURM, options={"mpi": "none", **options.clean(cfg)})
+    """Return the job of one host."""
+    spec = _one_host(name, cfg)
     if spec.flags.get("nodes") or "requeue" in spec.flags:
         raise UsageError("A pool's jobs have one node each, and it replaces them itself. Drop --nodes and --requeue.")
     return spec
@@ -36,7 +41,7 @@ def job_spec(name: str, cfg: Mapping[str, Any]) -> JobSpec:
 
 def resolved(name: str, cfg: Mapping[str, Any]) -> JobSpec:
     """Return such a job with the site's defaults."""
-    return run.describe(JobSpec(name, SLURM, options={"mpi": "none", **options.clean(cfg)})).request.spec
+    return run.describe(_one_host(name, cfg)).request.spec
 
 
 def expected(spec: JobSpec) -> HostOffer:
