@@ -4,11 +4,11 @@ import importlib
 import sys
 from typing import Any
 
-from monarch_hpc.compat import CompatImporter
+from monarch_hpc.compat.importers import PathImporter
 
 __version__ = "0.1.0"
 
-sys.meta_path.append(CompatImporter(__name__))  # It comes last, so Python asks it only for what has no file.
+sys.meta_path.append(PathImporter())
 
 # Name -> "module:attribute". Each loads on first use, so that an actor program never imports torch.
 _LAZY = {
@@ -48,6 +48,7 @@ _LAZY = {
     "reduce_": "tensor.values.movement:reduce_",
     "remote": "tensor.api.remote:remote",
     "set_meta": "simulator:set_meta",
+    "show": "tensor.api.remote:show",
     "slice_mesh": "tensor.values.movement:slice_mesh",
     "spawn_tensor_engine": "tensor.starting:spawn_tensor_engine",
     "timer": "timer:",

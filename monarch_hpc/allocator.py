@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
+from monarch_hpc import config
 from monarch_hpc.actor import BootstrapCommand, ChannelTransport, Future, ProcMesh, default_bootstrap_cmd
 from monarch_hpc.errors import UsageError
 from monarch_hpc.extension import allocation, network
@@ -62,7 +63,8 @@ class ChannelAddr:
         """Return an unused address."""
         if transport == ChannelTransport.Unix:
             return f"unix!@monarch-{os.urandom(12).hex()}"
-        return f"tcp!{network.join_port(network.reachable_ip(), network.reserve_port())}"
+        is_local = config.keys.checked("default_transport", transport) == ChannelTransport.TcpWithLocalhost
+        return f"tcp!{network.join_port('127.0.0.1' if is_local else network.reachable_ip(), network.reserve_port())}"
 
 
 class AllocHandle:

@@ -43,9 +43,9 @@ def _start_profiler(folder: Path, schedule: Schedule | None, options: dict[str, 
     return OpaqueRef(profiler.__enter__())
 
 
-@remote(propagate=lambda _: OpaqueRef(None))
-def _start_range(name: str) -> OpaqueRef:
-    return OpaqueRef(torch.profiler.record_function(name).__enter__())
+@remote(propagate=lambda *_: OpaqueRef(None))
+def _start_range(name: str, args: str | None) -> OpaqueRef:
+    return OpaqueRef(torch.profiler.record_function(name, args).__enter__())
 
 
 @remote(propagate="inspect")
@@ -96,9 +96,9 @@ class profile:
 
 
 @contextlib.contextmanager
-def record_function(name: str) -> Iterator[None]:
+def record_function(name: str, args: str | None = None) -> Iterator[None]:
     """Mark a range of the active stream in the workers' traces."""
-    ref, stream = _start_range(name), active.stream
+    ref, stream = _start_range(name, args), active.stream
     try:
         yield
     finally:

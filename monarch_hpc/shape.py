@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
+
+from monarch_hpc.keywords import aliases
 
 
 class Extent(Mapping[str, int]):
@@ -122,19 +125,35 @@ class Slice(Sequence[int]):
     def strides(self) -> list[int]:
         return list(self._strides)
 
-    def coordinates(self, rank: int) -> list[int]:
-        """Return where `rank` lies in each dimension."""
-        left, found = rank - self._offset, [0] * len(self._sizes)
+    @property
+    def ndim(self) -> int:
+        return len(self._sizes)
+
+    def get(self, index: int) -> int:
+        """Return the rank at a position."""
+        return self[index]
+
+    def nditem(self, coordinates: Sequence[int]) -> int:
+        """Return the rank at a coordinate in each dimension."""
+        if not all(0 <= at < size for at, size in zip(coordinates, self._sizes, strict=True)):
+            raise IndexError(f"The coordinates {list(coordinates)} are out of range for {self}.")
+        return self._offset + sum(map(operator.mul, coordinates, self._strides))
+
+    @aliases(rank="value")
+    def coordinates(self, value: int) -> list[int]:
+        """Return where `value` lies in each dimension."""
+        left, found = value - self._offset, [0] * len(self._sizes)
         for axis in sorted(range(len(found)), key=self._strides.__getitem__, reverse=True):
             if self._sizes[axis] > 1:
                 found[axis], left = divmod(left, self._strides[axis])
         if left or not all(0 <= at < size for at, size in zip(found, self._sizes, strict=True)):
-            raise ValueError(f"Rank {rank} is not in {self}.")
+            raise ValueError(f"Rank {value} is not in {self}.")
         return found
 
-    def index(self, rank: int) -> int:  # type: ignore[override]
+    @aliases(rank="value")
+    def index(self, value: int) -> int:  # type: ignore[override]
         position = 0
-        for at, size in zip(self.coordinates(rank), self._sizes, strict=True):
+        for at, size in zip(self.coordinates(value), self._sizes, strict=True):
             position = position * size + at
         return position
 
@@ -186,9 +205,21 @@ class Shape:
         """Return the shape with these dimensions whose ranks count from 0."""
         return Shape(sizes, Slice.new_row_major(sizes.values()))
 
+    @staticmethod
+    def unity() -> Shape:
+        """Return the shape with no dimensions, and so one rank."""
+        return Shape.of({})
+
     @property
     def labels(self) -> list[str]:
         return self.extent.labels
+
+    def coordinates(self, rank: int) -> dict[str, int]:
+        return dict(zip(self.labels, self.ndslice.coordinates(rank), strict=True))
+
+    def index(self, **coordinates: int) -> Shape:
+        """Like `at`, for several dimensions."""
+        return functools.reduce(lambda shape, item: shape.at(*item), coordinates.items(), self)
 
     def ranks(self) -> list[int]:
         return list(self.ndslice)
@@ -200,12 +231,13 @@ class Shape:
             raise IndexError(f"Index {index} is out of range for the dimension {label!r} of size {size}.")
         return self._replace(label, [], index * stride)
 
-    def select(self, label: str, part: slice) -> Shape:
+    @aliases(part="slice")
+    def select(self, label: str, slice: slice) -> Shape:
         """Keep a range of a dimension."""
         size, stride = self._dimension(label)
-        kept = range(size)[part]
+        kept = range(size)[slice]
         if not kept or kept.step < 0:
-            raise ValueError(f"{part} is empty or reversed for the dimension {label!r} of size {size}.")
+            raise ValueError(f"{slice} is empty or reversed for the dimension {label!r} of size {size}.")
         return self._replace(label, [(label, len(kept), stride * kept.step)], kept.start * stride)
 
     def _dimension(self, label: str) -> tuple[int, int]:
@@ -307,6 +339,16 @@ class Mesh:
     @property
     def extent(self) -> Extent:
         return self._shape.extent
+
+    # Private in Monarch too, but its examples read them.
+
+    @property
+    def _labels(self) -> list[str]:
+        return self._shape.labels
+
+    @property
+    def _ndslice(self) -> Slice:
+        return self._shape.ndslice
 
     def __len__(self) -> int:
         return len(self._shape)

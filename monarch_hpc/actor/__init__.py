@@ -19,7 +19,6 @@ from monarch_hpc.actor.procs.local import local_proc_mesh, proc_mesh
 from monarch_hpc.actor.procs.monitor import ProcEvent
 from monarch_hpc.actor.procs.proc_mesh import ProcMesh
 from monarch_hpc.actor.procs.workers import (
-    ChannelTransport,
     attach_to_workers,
     enable_transport,
     run_worker_loop_forever,
@@ -29,6 +28,7 @@ from monarch_hpc.actor.procs.workers import (
 from monarch_hpc.actor.settings import config
 from monarch_hpc.actor.singletons import debug_controller, get_or_spawn_controller
 from monarch_hpc.actor.telemetry import get_meter, span, traced
+from monarch_hpc.config import ChannelTransport
 from monarch_hpc.errors import ActorError, CallCancelled, DeadlockError, SupervisionError
 from monarch_hpc.runtime.base.future import Future, returns_future
 from monarch_hpc.runtime.calls.channel import Channel, Port, PortReceiver

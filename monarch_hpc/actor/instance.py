@@ -10,6 +10,7 @@ from monarch_hpc.runtime.base.future import Future, then
 from monarch_hpc.runtime.calls import context as running_context
 from monarch_hpc.runtime.calls import membership
 from monarch_hpc.runtime.calls.supervision import Lineage, Owner
+from monarch_hpc.runtime.controller.controller import Controller
 from monarch_hpc.runtime.execution.wiring import runtime
 from monarch_hpc.runtime.protocol import tree
 from monarch_hpc.shape import Point, Shape
@@ -74,7 +75,14 @@ class Instance(Identity):
 
     @property
     def actor_id(self) -> ActorId:
-        return ActorId(self.name, self.proc_id, _digest(self._owner.id))
+        name = "client" if isinstance(self._owner, Controller) else self.name
+        return ActorId(name, self.proc_id, _digest(self._owner.id))
+
+    @property
+    def class_name(self) -> str | None:
+        """The full name of the actor's class."""
+        spec = getattr(self._owner, "spec", None)
+        return spec.kind if spec else None
 
     def abort(self, reason: str | None = None) -> None:
         """Fail this actor. The running call fails too, and queued ones do not run."""
@@ -122,6 +130,10 @@ def this_proc() -> ProcMesh:
     return mesh_of(membership.group_of_process(runtime().messenger.address), Shape.of({}))
 
 
-def shutdown_context() -> Future[None]:
-    """Stop all that the controller owns. Unlike the script's end, this drops queued messages."""
-    return then(runtime().owner.stop_children("the context was shut down"), lambda _: None)
+def shutdown_context(host_timeout: float | None = None) -> Future[None]:
+    """Stop all that the controller owns. Unlike the script's end, this drops queued messages.
+
+    Args:
+        host_timeout: The seconds that a running endpoint may hold this up; by default `stop_actor_timeout`.
+    """
+    return then(runtime().owner.stop_children("the context was shut down", host_timeout), lambda _: None)

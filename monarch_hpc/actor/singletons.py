@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from monarch_hpc.actor.calls.actor_mesh import ActorMesh, sender_of, spawn_actors
 from monarch_hpc.actor.instance import this_proc
 from monarch_hpc.actor.procs.proc_mesh import ProcMesh, group_of, mesh_of, run_on
+from monarch_hpc.keywords import by_name_too
 from monarch_hpc.runtime.base.future import Future, then, wait
 from monarch_hpc.runtime.base.hooks import Hook
 from monarch_hpc.runtime.calls import membership
@@ -29,6 +30,7 @@ class _Singletons:
 _singletons = _Singletons()  # Only the controller's has any.
 
 
+@by_name_too
 def get_or_spawn_controller(name: str, Class: type[A], /, *args: Any, **kwargs: Any) -> Future[A]:
     """Return a future of the one actor of this name, which the first request builds. Its failure is no fault."""
     found = run_on(controller_procs(), _get_or_spawn_controller, name, Class, args, kwargs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -36,17 +37,28 @@ def span(name: str) -> Iterator[None]:
 
 
 @overload
-def traced(function: F, /) -> F: ...
+def traced(fn: F) -> F: ...
 @overload
 def traced(*, name: str | None = None) -> Callable[[F], F]: ...
-def traced(function: F | None = None, /, *, name: str | None = None) -> Any:
+def traced(fn: F | None = None, *, name: str | None = None) -> Any:
     """Record each call of a function, sync or async, as a span. By default it has the function's name."""
-    if function is None:
+    if fn is None:
         return functools.partial(traced, name=name)
-    if not callable(function):
-        raise TypeError(f'@traced decorates a function, not {function!r}. Give a name as @traced(name="...").')
-    block = functools.partial(span, name or function.__name__)
-    return functools.wraps(function)(exporting.inside(block, function, inspect.iscoroutinefunction(function)))
+    if not callable(fn):
+        raise TypeError(f'@traced decorates a function, not {fn!r}. Give a name as @traced(name="...").')
+    block = functools.partial(span, name or fn.__name__)
+    return functools.wraps(fn)(exporting.inside(block, fn, inspect.iscoroutinefunction(fn)))
+
+
+class TracingForwarder(logging.Handler):
+    """Puts records into the trace, even where `MONARCH_PYTHON_LOG_TRACING=0` keeps all others out."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (owner := context.current_if_started()) and not runtime().log.traces_logs:
+            try:
+                runtime().log.trace_log(record.levelname, self.format(record), owner)
+            except Exception:
+                self.handleError(record)
 
 
 class Instrument:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from monarch_hpc import __version__
-from monarch_hpc.cli import completion, looking, mapping, servers, starting, torchrun
+from monarch_hpc.cli import completion, jobs, looking, mapping, servers, starting, torchrun
 from monarch_hpc.errors import ActorError, UsageError
 
 
@@ -32,17 +32,19 @@ COMMANDS = {
         mapping.arguments, mapping.map_command, "-s slurm --max-hosts 4 --inputs files.txt -- python score.py {}"
     ),
     "create": Subcommand(starting.create_arguments, starting.create, "-s slurm -arg meshes=trainers:2 -cfg time=4h"),
+    "apply": Subcommand(jobs.apply_arguments, jobs.apply, "jobs.training"),
+    "context": Subcommand(jobs.context_arguments, jobs.context, "use evaluation"),
     "list": Subcommand(servers.list_arguments, servers.list_servers, "--all"),
     "info": Subcommand(servers.info_arguments, servers.info, "--wait slurm:///1234"),
     "logs": Subcommand(servers.logs_arguments, servers.logs, "-f --rank 0 1234"),
-    "exec": Subcommand(servers.exec_arguments, servers.execute, "--mesh trainers -- nvidia-smi -L"),
+    "exec": Subcommand(jobs.exec_arguments, jobs.execute, "--mesh trainers -- nvidia-smi -L"),
     "stacks": Subcommand(looking.stacks_arguments, looking.stacks, "1234"),
     "top": Subcommand(looking.top_arguments, looking.top, "--sort age 1234"),
     "trace": Subcommand(looking.trace_arguments, looking.trace, "-o trace.json 1234"),
     "debug": Subcommand(looking.debug_arguments, looking.debug, "--host node7"),
     "stop": Subcommand(servers.handle_argument, servers.stop, "1234"),
     "bounce": Subcommand(servers.handle_argument, servers.bounce, "1234"),
-    "kill": Subcommand(servers.handle_argument, servers.kill, "slurm:///1234"),
+    "kill": Subcommand(jobs.kill_arguments, jobs.kill, "slurm:///1234"),
     "doctor": Subcommand(starting.doctor_arguments, starting.doctor, "-s slurm -cfg partition=debug"),
     "completion": Subcommand(completion.arguments, completion.completion, "bash > ~/.monarch.bash  # Then source it."),
 }

@@ -1,14 +1,11 @@
-"""Commands for servers that exist: list, info, logs, exec, stop, bounce and kill."""
+"""Commands for servers that exist: list, info, logs, stop and bounce."""
 
 from __future__ import annotations
 
 import argparse
 import json
-import sys
 import time
 from typing import Any
-
-from monarch_hpc.errors import UsageError
 
 
 def handle_argument(parser: argparse.ArgumentParser) -> None:
@@ -94,47 +91,6 @@ def logs(args: argparse.Namespace) -> None:
         print(json.dumps(record) if args.json else f"[{source.label}] {line}", flush=args.follow)
 
 
-class _SplitAtDashes(argparse.Action):
-    """Splits `[HANDLE] [OPTIONS] -- CMD...`, which argparse alone would read as a handle and a shorter command."""
-
-    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
-        split = values.index("--") if "--" in values else 0
-        namespace.handle, namespace.command = None, values[split + ("--" in values) :]
-        if split:
-            before = argparse.ArgumentParser(prog=parser.prog, add_help=False)
-            before.error = parser.error  # type: ignore[method-assign]
-            handle_argument(before)
-            _exec_options(before)
-            before.parse_args(values[:split], namespace)
-
-
-def _exec_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--mesh", help="only on this mesh's hosts")
-    parser.add_argument("--json", action="store_true", help="print JSON")
-
-
-def exec_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [HANDLE] [--mesh MESH] [--json] -- CMD..."
-    _exec_options(parser)
-    form, meaning = "[HANDLE] -- CMD...", "the server, by default your only live one, and the command"
-    parser.add_argument("command", nargs=argparse.REMAINDER, action=_SplitAtDashes, metavar=form, help=meaning)
-
-
-def execute(args: argparse.Namespace) -> int:
-    """Run a command once on each host. Each reads all of stdin, and equal outputs are printed once."""
-    if not args.command:
-        raise UsageError("Give the command after --, as in `monarch exec -- hostname`.")
-    from monarch_hpc.launch.client import remote_exec
-    from monarch_hpc.launch.store import status
-
-    meshes = remote_exec.meshes_of(status.find(args.handle), args.mesh)
-    outcomes = remote_exec.run_on(meshes, remote_exec.ExecOrder(args.command, stdin=0 if sys.stdin else None)).get()
-    if not args.json:
-        return remote_exec.show(outcomes)
-    print(json.dumps([outcome._asdict() for outcome in outcomes], indent=2))
-    return max(outcome.status for outcome in outcomes)
-
-
 def stop(args: argparse.Namespace) -> None:
     """End every proc on a server, and keep its nodes."""
     from monarch_hpc.launch.client import remote_exec
@@ -147,14 +103,3 @@ def bounce(args: argparse.Namespace) -> None:
     from monarch_hpc.launch.client import remote_exec
 
     remote_exec.command(args.handle, "bounce")
-
-
-def kill(args: argparse.Namespace) -> None:
-    """End a server and release its nodes."""
-    from monarch_hpc.launch.servers import lifecycle
-    from monarch_hpc.launch.store import status
-
-    current = status.find_or_cached(args.handle)
-    lifecycle.kill_unless_over(current)
-    if current.over:
-        status.say(f"{current.server.handle} had already ended ({current.state}).")

@@ -120,7 +120,7 @@ class JobSpec:
         return cls(
             name=app.name,
             scheduler=scheduler,
-            meshes=parse_meshes(str(_mesh_of(app, role)) for role in app.roles),
+            meshes=parse_meshes(str(mesh_of_role(app, role)) for role in app.roles),
             options=options,
             env={role.name: role.env for role in app.roles},
             python=first.entrypoint,
@@ -213,7 +213,7 @@ def argv_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _mesh_of(app: AppDef, role: Role) -> MeshRequest:
+def mesh_of_role(app: AppDef, role: Role) -> MeshRequest:
     """Return the role as a mesh. Its resource counts, since users change that after `host_mesh`."""
     host_type = app.metadata.get(meshes.metadata_key(role.name, "host_type"), UNSET)
     asked = (role.resource.cpu, role.resource.gpu, role.resource.memMB)

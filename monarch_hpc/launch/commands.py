@@ -16,7 +16,7 @@ from monarch_hpc.errors import UsageError
 from monarch_hpc.launch.client.attachments import attachments
 from monarch_hpc.launch.scheduler import scheduler_for
 from monarch_hpc.launch.servers import copies, lifecycle
-from monarch_hpc.launch.store import Server, status
+from monarch_hpc.launch.store import SLURM, Server, status
 from monarch_hpc.launch.store.specs import ServerSpec, server_spec
 from monarch_hpc.runtime.base import keys
 from monarch_hpc.workspace import Workspace
@@ -29,7 +29,7 @@ CHECK_INTERVAL = timedelta(seconds=5)
 class Config:
     """How to start a server. `scheduler_args` has the keys of `-cfg`."""
 
-    scheduler: str
+    scheduler: str = SLURM
     scheduler_args: dict[str, Any] = field(default_factory=dict)
     workspace: Workspace | str | None = field(default_factory=Workspace.null)
     dryrun: bool = False

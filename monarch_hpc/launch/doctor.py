@@ -8,6 +8,8 @@ import os
 import resource
 import shutil
 import socket
+import subprocess
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
@@ -80,6 +82,20 @@ class _SiteProbe(Actor):
         dist.all_reduce(total)
         dist.destroy_process_group()
         return int(total)
+
+
+def _which_monarch() -> Finding:
+    """Ask a new Python, as a user's program would."""
+    find = "import monarch; print(monarch.__name__, monarch.__path__[0])"
+    done = subprocess.run([sys.executable, "-c", find], capture_output=True, text=True, cwd="/")
+    name, _, folder = done.stdout.strip().rpartition("\n")[2].partition(" ")
+    if name == "monarch_hpc":
+        return Finding("ok", "import", "`import monarch` gives monarch-hpc")
+    if name:
+        detail = f"`import monarch` gives torchmonarch, from {folder}"
+        return Finding("note", "import", detail, "For monarch-hpc, export MONARCH_USE_HPC=1 or uninstall torchmonarch.")
+    detail = f"`import monarch` fails: {done.stderr.strip().rpartition(chr(10))[2]}"
+    return Finding("note", "import", detail, "Install monarch-hpc with pip, or export MONARCH_USE_HPC=1 if it is.")
 
 
 def _site(chosen: options.Options) -> Iterator[Finding]:
@@ -199,6 +215,7 @@ def _with_server(ready: status.Status) -> Iterator[Finding]:
 
 def examine(spec: JobSpec) -> Iterator[Finding]:
     """Yield findings as they come. A failure that rules out the later checks is the last."""
+    yield _which_monarch()
     held = spec.scheduler is None and direct.held_nodes()
     if spec.scheduler == SLURM or held:
         findings = list(_site(options.resolve(spec.options)))

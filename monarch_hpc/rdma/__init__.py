@@ -9,13 +9,39 @@ from typing import Any, NamedTuple, NoReturn
 from monarch_hpc import config
 from monarch_hpc.actor import ActorError, Future, context
 from monarch_hpc.extension.futures import Background
+from monarch_hpc.keywords import aliases
 from monarch_hpc.rdma.backends import Deadline, Exposed
 from monarch_hpc.rdma.backends.tcp import TcpExposed
 from monarch_hpc.rdma.memory import Region
 
-__all__ = ["RDMAAction", "RDMABuffer", "get_rdma_backend", "is_available", "is_ibverbs_available", "is_rdma_available"]
+__all__ = [
+    "RDMAAction",
+    "RDMABuffer",
+    "RDMAReadTransferWarning",
+    "RDMATcpFallbackWarning",
+    "RDMAWriteTransferWarning",
+    "get_rdma_backend",
+    "is_available",
+    "is_ibverbs_available",
+    "is_rdma_available",
+]
 
 _AT_ONCE = 16
+
+
+# Monarch's programs filter these. Nothing here gives them, since its one backend copies as much for any memory.
+
+
+class RDMAReadTransferWarning(Warning):
+    pass
+
+
+class RDMAWriteTransferWarning(Warning):
+    pass
+
+
+class RDMATcpFallbackWarning(Warning):
+    pass
 
 
 def get_rdma_backend() -> str:
@@ -81,19 +107,21 @@ class RDMAAction:
     def __init__(self) -> None:
         self._transfers: list[_Operation] = []
 
-    def read_remote(self, dst: Any, buffer: RDMABuffer) -> RDMAAction:
+    @aliases(buffer="src")
+    def read_remote(self, dst: Any, src: RDMABuffer) -> RDMAAction:
         local = Region(dst, to_write=True)
-        if local.size < buffer.size():
-            raise ValueError(f"The destination has {local.size:,} bytes, fewer than the buffer's {buffer.size():,}.")
-        return self._add(_Operation(buffer, local, buffer.size(), True))
+        if local.size < src.size():
+            raise ValueError(f"The destination has {local.size:,} bytes, fewer than the buffer's {src.size():,}.")
+        return self._add(_Operation(src, local, src.size(), True))
 
-    def write_remote(self, buffer: RDMABuffer, src: Any) -> RDMAAction:
+    @aliases(buffer="dst")
+    def write_remote(self, dst: RDMABuffer, src: Any) -> RDMAAction:
         local = Region(src)
-        if local.size > buffer.size():
-            raise ValueError(f"The source has {local.size:,} bytes, more than the buffer's {buffer.size():,}.")
-        if buffer._read_only:
+        if local.size > dst.size():
+            raise ValueError(f"The source has {local.size:,} bytes, more than the buffer's {dst.size():,}.")
+        if dst._read_only:
             raise ValueError("This buffer's memory is read-only. Make it from a bytearray or a tensor.")
-        return self._add(_Operation(buffer, local, local.size, False))
+        return self._add(_Operation(dst, local, local.size, False))
 
     def _add(self, new: _Operation) -> RDMAAction:
         for old in self._transfers:

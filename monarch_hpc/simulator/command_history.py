@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from monarch_hpc.keywords import aliases
 from monarch_hpc.shape import Slice
 from monarch_hpc.tensor import commands
 
@@ -49,19 +50,20 @@ class CommandHistory:
         Path(path).write_bytes(_MAGIC + _HEADER.pack(_VERSION, len(body), zlib.crc32(body)) + body)
 
     @staticmethod
-    def load(path: str | os.PathLike[str]) -> CommandHistory:
+    @aliases(path="filename")
+    def load(filename: str | os.PathLike[str]) -> CommandHistory:
         """Read a history. It is a pickle, which can run code, so load only what you trust."""
-        data, start = Path(path).read_bytes(), len(_MAGIC) + _HEADER.size
+        data, start = Path(filename).read_bytes(), len(_MAGIC) + _HEADER.size
         advice = 'Record one with Simulator(..., simulate_mode="command_history").'
         if not _MAGIC.startswith(data[: len(_MAGIC)]):
-            raise ValueError(f"{path} is no command history. {advice}")
+            raise ValueError(f"{filename} is no command history. {advice}")
         if len(data) < start:
-            raise ValueError(f"{path} is cut short, at {len(data)} bytes. {advice}")
+            raise ValueError(f"{filename} is cut short, at {len(data)} bytes. {advice}")
         version, length, checksum = _HEADER.unpack_from(data, len(_MAGIC))
         if version != _VERSION:
-            raise ValueError(f"{path} has format version {version}, and this reads {_VERSION}. {advice}")
+            raise ValueError(f"{filename} has format version {version}, and this reads {_VERSION}. {advice}")
         if len(data) < start + length:
-            raise ValueError(f"{path} is cut short, at {len(data):,} of {start + length:,} bytes. {advice}")
+            raise ValueError(f"{filename} is cut short, at {len(data):,} of {start + length:,} bytes. {advice}")
         if zlib.crc32(data[start:]) != checksum:
-            raise ValueError(f"{path} is damaged: its checksum is wrong. {advice}")
+            raise ValueError(f"{filename} is damaged: its checksum is wrong. {advice}")
         return pickle.loads(data[start:])

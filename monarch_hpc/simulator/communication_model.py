@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from monarch_hpc.keywords import aliases
+
 
 @dataclass(frozen=True)
 class NetworkConfig:
@@ -31,24 +33,34 @@ def tensor_size_bytes(shape: Sequence[int], dtype: str | torch.dtype = "float32"
     return math.prod(shape) * (known.itemsize if isinstance(known, torch.dtype) else 4)
 
 
-def estimate_send_time_us(shape: Sequence[int], dtype: str | torch.dtype, config: NetworkConfig | None = None) -> int:
-    config, size = config or NetworkConfig(), tensor_size_bytes(shape, dtype)
-    if not shape or not size:
+@aliases(shape="tensor_shape", dtype="dtype_str")
+def estimate_send_time_us(
+    tensor_shape: Sequence[int], dtype_str: str | torch.dtype, config: NetworkConfig | None = None
+) -> int:
+    config, size = config or NetworkConfig(), tensor_size_bytes(tensor_shape, dtype_str)
+    if not tensor_shape or not size:
         return 0
     return math.ceil(config.single_hop_latency_us + size / (config.inter_node_bandwidth_gbs * 1e3))
 
 
+@aliases(kind="reduce_type", shape="tensor_shape", dtype="dtype_str", n="num_devices")
 def estimate_collective_time_us(
-    kind: str, shape: Sequence[int], dtype: str | torch.dtype, n: int, config: NetworkConfig | None = None
+    reduce_type: str,
+    tensor_shape: Sequence[int],
+    dtype_str: str | torch.dtype,
+    num_devices: int,
+    config: NetworkConfig | None = None,
 ) -> int:
-    """For `n` ranks. The shape is that of the whole: before a scatter, or after a gather."""
-    config, size = config or NetworkConfig(), tensor_size_bytes(shape, dtype)
-    if n <= 1 or not shape or not size:
+    """For `num_devices` ranks. The shape is that of the whole: before a scatter, or after a gather."""
+    config, size = config or NetworkConfig(), tensor_size_bytes(tensor_shape, dtype_str)
+    if num_devices <= 1 or not tensor_shape or not size:
         return 0
-    bandwidth = config.intra_node_bandwidth_gbs if n <= config.gpus_per_node else config.inter_node_bandwidth_gbs
-    one_pass, hop = size * (n - 1) / n / (bandwidth * 1e3), config.single_hop_latency_us
-    if kind in ("reduce_scatter", "all_gather"):
-        return math.ceil(max((n - 1) * hop, one_pass))
-    if kind == "all_to_all":
+    bandwidth = (
+        config.intra_node_bandwidth_gbs if num_devices <= config.gpus_per_node else config.inter_node_bandwidth_gbs
+    )
+    one_pass, hop = size * (num_devices - 1) / num_devices / (bandwidth * 1e3), config.single_hop_latency_us
+    if reduce_type in ("reduce_scatter", "all_gather"):
+        return math.ceil(max((num_devices - 1) * hop, one_pass))
+    if reduce_type == "all_to_all":
         return math.ceil(max(hop, one_pass / config.contention_factor))
-    return math.ceil(max(n // 2 * hop, 2 * one_pass))
+    return math.ceil(max(num_devices // 2 * hop, 2 * one_pass))

@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+from monarch_hpc.keywords import aliases
+
 E = TypeVar("E", bound=enum.Enum)
 
 
@@ -47,10 +49,11 @@ class Labels:
 labels = Labels()
 
 
+@aliases(text="new_value")
 @contextlib.contextmanager
-def set_meta(text: str) -> Iterator[None]:
+def set_meta(new_value: str) -> Iterator[None]:
     """Append a text to the names, in the simulator's traces, of the work issued inside."""
-    labels.texts.append(text)
+    labels.texts.append(new_value)
     try:
         labels.announce()
         yield

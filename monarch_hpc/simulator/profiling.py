@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from monarch_hpc.keywords import aliases
 from monarch_hpc.simulator.costs.hardware import Hardware
 from monarch_hpc.simulator.costs.measuring import bind, ref_to, timed
 from monarch_hpc.simulator.messages import CallFunction, Reduce, SendTensor, first_signature, signature
@@ -37,18 +38,20 @@ class RuntimeEstimator:
         self.calibration: dict[str, int] = {}  # Nanoseconds, by signature.
         self._custom: dict[TimingType, int | Callable[..., int]] = {}
 
-    def set_custom_timing(self, timings: Mapping[TimingType, int | Callable[..., int]]) -> None:
+    @aliases(timings="func_or_time")
+    def set_custom_timing(self, func_or_time: Mapping[TimingType, int | Callable[..., int]]) -> None:
         """Give nanoseconds, or a function for them. It gets the message, if the type has one."""
-        for kind, timing in timings.items():
+        for kind, timing in func_or_time.items():
             if not isinstance(kind, TimingType) or not (callable(timing) or isinstance(timing, int | float)):
                 raise TypeError(
                     f"A custom timing maps a TimingType to nanoseconds or a function, not {kind}: {timing!r}."
                 )
-        self._custom.update(timings)
+        self._custom.update(func_or_time)
 
-    def get_runtime(self, work: Any) -> int:
+    @aliases(work="msg")
+    def get_runtime(self, msg: Any) -> int:
         """Return the nanoseconds of a message, "kernel_launch" or "wait_event"."""
-        return self.estimate(work)[0]
+        return self.estimate(msg)[0]
 
     def estimate(self, work: Any) -> tuple[int, str]:
         """Return the nanoseconds, and where they come from."""
@@ -79,12 +82,13 @@ class RuntimeProfiler:
         self.world_size = world_size
         self.cached: dict[tuple[str, tuple[int, ...]], list[tuple[Any, float]]] = {}
 
-    def profile_cmd(self, call_function: CallFunction, ranks: Sequence[int]) -> list[tuple[Any, float]]:
+    @aliases(call_function="cmd")
+    def profile_cmd(self, cmd: CallFunction, ranks: Sequence[int]) -> list[tuple[Any, float]]:
         """Return, for each rank, the result as `TensorRef`s, and the mean microseconds of 3 runs after 2 warm-ups."""
         if not all(0 <= rank < self.world_size for rank in ranks):
             raise ValueError(f"The ranks {list(ranks)} are not all in a world of size {self.world_size}.")
-        args, kwargs = tree_map_only(torch.Tensor, ref_to, (call_function.args, call_function.kwargs))
-        work = call_function._replace(args=args, kwargs=kwargs)
+        args, kwargs = tree_map_only(torch.Tensor, ref_to, (cmd.args, cmd.kwargs))
+        work = cmd._replace(args=args, kwargs=kwargs)
         key = (signature(work), tuple(ranks))
         if key not in self.cached:
             with no_mesh.activate():

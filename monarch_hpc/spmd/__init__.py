@@ -11,6 +11,7 @@ from monarch_hpc.extension import network, system
 from monarch_hpc.extension.futures import wait
 from monarch_hpc.extension.meshes import group_of, run_on
 from monarch_hpc.extension.network import AddrType
+from monarch_hpc.keywords import aliases
 from monarch_hpc.shape import shape_of
 from monarch_hpc.spmd import hosting
 from monarch_hpc.spmd.mpi import setup_mpi
@@ -25,26 +26,34 @@ def _checked_port(port: int) -> int:
     return int(port)
 
 
+@aliases(procs="proc_mesh")
 async def setup_torch_elastic_env_async(
-    procs: ProcMesh, master_addr: str | None = None, master_port: int | None = None, use_ipaddr: AddrType | None = None
+    proc_mesh: ProcMesh,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    use_ipaddr: AddrType | None = None,
 ) -> None:
     """Like `setup_torch_elastic_env`, to be awaited."""
     if (master_addr is None) != (master_port is None):
         raise ValueError("Give both master_addr and master_port, or neither.")
     place = master_addr or use_ipaddr, _checked_port(master_port or 0)
-    infos = await run_on(hosting.first_of(procs), hosting.serve, "torch", procs, *place)
-    await run_on(procs, set_variables, infos.values()[0])
+    infos = await run_on(hosting.first_of(proc_mesh), hosting.serve, "torch", proc_mesh, *place)
+    await run_on(proc_mesh, set_variables, infos.values()[0])
 
 
+@aliases(procs="proc_mesh")
 def setup_torch_elastic_env(
-    procs: ProcMesh, master_addr: str | None = None, master_port: int | None = None, use_ipaddr: AddrType | None = None
+    proc_mesh: ProcMesh,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    use_ipaddr: AddrType | None = None,
 ) -> None:
     """Set `torchrun`'s variables in every proc, so that `init_process_group` needs no arguments.
 
     The last dimension counts the procs of a host. Each call starts an empty store on rank 0's host, by default at a
     free port. It admits only your own processes on the mesh's hosts.
     """
-    wait(returns_future(setup_torch_elastic_env_async)(procs, master_addr, master_port, use_ipaddr))
+    wait(returns_future(setup_torch_elastic_env_async)(proc_mesh, master_addr, master_port, use_ipaddr))
 
 
 def _join(addr: str, port: int) -> None:

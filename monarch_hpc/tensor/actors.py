@@ -16,19 +16,19 @@ from monarch_hpc.errors import CallCancelled
 from monarch_hpc.extension import meshes, running
 from monarch_hpc.extension.futures import following, gather, on_done, wait
 from monarch_hpc.shape import shape_of
-from monarch_hpc.tensor.api.mesh import table
+from monarch_hpc.tensor.api.mesh import table, view_of
 from monarch_hpc.tensor.base.active import active, setting
 from monarch_hpc.tensor.commands import LEND, Call, Failure, Loan, layout_of
 from monarch_hpc.tensor.engine.checks import mesh_stream_for
 from monarch_hpc.tensor.engine.connection import Connection
 from monarch_hpc.tensor.engine.shards import MeshStream, mesh_stream_of, new_number, shards_of
 from monarch_hpc.tensor.payload import Packer, unpack
-from monarch_hpc.tensor.starting import mesh_on
+from monarch_hpc.tensor.starting import mesh_on, mock_engine
 from monarch_hpc.tensor.values import propagation
 from monarch_hpc.tensor.values.tensor import Tensor
 from monarch_hpc.tensor.worker import shared
 
-__all__ = ["mesh_on", "rref", "send_with_shards", "table"]  # What the actor API calls.
+__all__ = ["mesh_on", "mock_engine", "rref", "send_with_shards", "table", "view_of"]  # What the actor API calls.
 
 _NOTHING = Call("an endpoint's arguments", Packer((tuple, (), {})).data)
 

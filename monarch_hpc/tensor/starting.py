@@ -12,6 +12,7 @@ from monarch_hpc.actor import ProcMesh, proc_mesh
 from monarch_hpc.extension.allocation import checked_sizes
 from monarch_hpc.extension.futures import wait
 from monarch_hpc.extension.meshes import group_of, mesh_of
+from monarch_hpc.keywords import aliases
 from monarch_hpc.shape import Shape, shape_of
 from monarch_hpc.tensor import wiring
 from monarch_hpc.tensor.api.mesh import DeviceMesh, view_of
@@ -31,12 +32,13 @@ def start_engine(shape: Shape, backend: Backend) -> DeviceMesh:
     return view_of(engine, shape)
 
 
-def spawn_tensor_engine(procs: ProcMesh) -> DeviceMesh:
+@aliases(procs="proc_mesh")
+def spawn_tensor_engine(proc_mesh: ProcMesh) -> DeviceMesh:
     """Start an engine in these procs, and return its mesh, which has their dimensions."""
-    if not isinstance(procs, ProcMesh):
-        raise TypeError(f"spawn_tensor_engine takes a ProcMesh, such as hosts.spawn_procs(...), not {procs!r}.")
-    connection, group = Connection(procs), group_of(procs)
-    mesh = start_engine(shape_of(procs), connection)
+    if not isinstance(proc_mesh, ProcMesh):
+        raise TypeError(f"spawn_tensor_engine takes a ProcMesh, such as hosts.spawn_procs(...), not {proc_mesh!r}.")
+    connection, group = Connection(proc_mesh), group_of(proc_mesh)
+    mesh = start_engine(shape_of(proc_mesh), connection)
     engine = mesh.client
     engine.is_here, engine.mirrors = connection.is_here, MemoryMirrors()
     engine.generators = None if engine.is_here else Generators(mesh)
@@ -54,15 +56,24 @@ def spawn_tensor_engine(procs: ProcMesh) -> DeviceMesh:
     engines.running.add(engine)
     atexit.unregister(_finish_work)
     atexit.register(_finish_work)  # Now it runs before the runtime's own hook, which stops the procs.
-    if len(procs) == len(group.hosts) * group.per_host:
+    if len(proc_mesh) == len(group.hosts) * group.per_host:
         engines.shared.setdefault(group.id, engine)
     return mesh
+
+
+def _shape_of_group(group: Any) -> Shape:
+    return Shape.of({"hosts": len(group.hosts), "procs": group.per_host})
+
+
+def mock_engine(group: Any) -> Engine:
+    """Return an engine with the ranks of a group, and no workers."""
+    return start_engine(_shape_of_group(group), Backend()).client
 
 
 def mesh_on(group: Any, shape: Shape) -> DeviceMesh:
     """Return some procs of a group as a mesh of the engine that all its views share. The first use starts that."""
     if group.id not in engines.shared:
-        spawn_tensor_engine(mesh_of(group, Shape.of({"hosts": len(group.hosts), "procs": group.per_host})))
+        spawn_tensor_engine(mesh_of(group, _shape_of_group(group)))
     return view_of(engines.shared[group.id], shape)
 
 

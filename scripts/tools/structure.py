@@ -194,7 +194,7 @@ LIMITS: list[tuple[str, Callable[[list[Module]], Iterator[str] | list[str]], int
     ("Class names that two files define", repeated_classes, 5),
     ("Statements that act at import", acts_at_import, 12),
     ("`global` statements", global_statements, 2),
-    ("Mutable objects at the top of a file", mutable_globals, 36),
+    ("Mutable objects at the top of a file", mutable_globals, 37),
     ("Uses of another file's private name", private_uses, 110),
     ("Uses of another package's private name", private_uses_across_packages, 15),
     ("Files that match on names", matches_on_names, 1),

@@ -52,13 +52,21 @@ class ActorMesh(Awaited, Generic[T]):
         self._ready = ready or finished(None)
         self._owned: OwnedActors | None = None
         self._kind: type | None = None  # Known only to the process that spawned it.
+        self._spawner: Any = None  # And so is the proc mesh's own handle.
         if "get" in methods and methods["get"].is_endpoint:
             self.__getattr__("get")
 
     def _view(self, shape: Shape) -> ActorMesh[T]:
         view: ActorMesh[T] = ActorMesh(self._sender, shape, self._methods, self._ready)
-        view._kind = self._kind
+        view._kind, view._spawner = self._kind, self._spawner
         return view
+
+    @property
+    def _proc_mesh(self) -> Any:
+        """The procs on which the actors were spawned. Private in Monarch too, but libraries stop procs through it."""
+        if self._spawner is None:
+            return Hook.MESH_OF_GROUP.load()(self._sender.membership.group, self._sender.shape)
+        return self._spawner
 
     def __getattr__(self, name: str) -> Any:
         facts = vars(self).get("_methods", {}).get(name)

@@ -75,7 +75,7 @@ class _Marker(Protocol):
 
 def _marker(concurrent: bool, doc: str) -> _Marker:
     def mark(
-        method: Any = None, /, *, explicit_response_port: bool = False, instrument: bool = True, propagate: Any = None
+        method: Any = None, *, explicit_response_port: bool = False, instrument: bool = True, propagate: Any = None
     ) -> Any:
         options = Options(explicit_response_port, instrument, propagate, concurrent)
         return functools.partial(_mark, options) if method is None else _mark(options, method)
@@ -92,6 +92,7 @@ def _mark(options: Options, method: Any) -> Any:
     if options.concurrent and not is_async(method, method.__name__):
         raise ValueError(f"@concurrent_endpoint can only wrap async endpoints. Make {method.__name__} an `async def`.")
     method._monarch_endpoint = options
+    method._method = method  # Where Monarch keeps the undecorated function.
     return method
 
 

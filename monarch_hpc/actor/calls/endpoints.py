@@ -12,6 +12,7 @@ from monarch_hpc.actor.calls.declaration import MethodFacts, named_arguments
 from monarch_hpc.actor.calls.mapping import MapResults, MapRun
 from monarch_hpc.actor.calls.value_mesh import ValueMesh
 from monarch_hpc.actor.tensors import engine, takes_shards
+from monarch_hpc.keywords import aliases
 from monarch_hpc.runtime.base.future import Background, Future
 from monarch_hpc.runtime.calls import context
 from monarch_hpc.runtime.calls.channel import PendingSend, Port, leads_anywhere
@@ -172,9 +173,12 @@ class PlainMethod:
     call = call_one = choose = stream = broadcast = rref = map = __call__
 
 
-def as_endpoint(method: Any, *, explicit_response_port: bool = False, propagate: Any = None) -> Endpoint[..., Any]:
+@aliases(method="not_an_endpoint")
+def as_endpoint(
+    not_an_endpoint: Any, *, explicit_response_port: bool = False, propagate: Any = None
+) -> Endpoint[..., Any]:
     """Return an endpoint for `mesh.method`, which its class did not mark as one."""
-    if not isinstance(method, PlainMethod):
+    if not isinstance(method := not_an_endpoint, PlainMethod):
         raise ValueError(f"as_endpoint takes a plain method of a spawned mesh, such as mesh.method, not {method!r}.")
     made: Endpoint[..., Any] = Endpoint(method._mesh, method._name, method._facts, explicit_response_port)
     made._propagate = propagate

@@ -20,6 +20,14 @@ class ValueMesh(Mesh, Generic[T]):
         if len(self._values) != len(shape):
             raise ValueError(f"The shape {shape.extent} needs {len(shape)} values, but got {len(self._values)}.")
 
+    @staticmethod
+    def from_indexed(shape: Shape, pairs: Iterable[tuple[int, T]]) -> ValueMesh[T]:
+        """Make one from a `(rank, value)` for each rank, in any order."""
+        values = dict(pairs)
+        if values.keys() != set(range(len(shape))):
+            raise ValueError(f"The shape {shape.extent} needs a value for each rank below {len(shape)}, and no other.")
+        return ValueMesh(shape, (values[rank] for rank in range(len(shape))))
+
     def _view(self, shape: Shape) -> ValueMesh[T]:
         index = self._shape.ndslice.index
         return ValueMesh(shape, [self._values[index(rank)] for rank in shape.ndslice])

@@ -74,7 +74,7 @@ def _encoded(command: BootstrapCommand, python: str | None) -> wire.ProcCommand:
 
 def describe_spawn(group: wire.Group, extent: Extent, wishes: Wishes) -> wire.Spawn:
     """Return the request for a group's procs, which get this process's script, directory and settings."""
-    messenger = runtime().messenger
+    messenger, settings = runtime().messenger, config.read_variables()
     bootstrap, name, proc_bind, commands, python = wishes
     if proc_bind is not None and len(proc_bind) != group.per_host:
         raise ValueError(f"proc_bind length ({len(proc_bind)}) must equal procs_per_host ({group.per_host})")
@@ -108,6 +108,6 @@ def describe_spawn(group: wire.Group, extent: Extent, wishes: Wishes) -> wire.Sp
         gpus=gpus.places(extent, group.per_host),
         preload=loaded,
         bootstrap=codec.dumps_in_band(bootstrap, NEW, lambda: {"bootstrap": bootstrap}) if bootstrap else b"",
-        settings=config.get_runtime_config(),
+        settings=settings,
         timeouts=timeouts("host_spawn_ready_timeout"),
     )

@@ -16,6 +16,7 @@ from monarch_hpc.actor.calls.actor_mesh import Awaited
 from monarch_hpc.actor.procs.bootstrap import Commands, Wishes, describe_spawn
 from monarch_hpc.actor.procs.hosts import Host
 from monarch_hpc.actor.procs.proc_mesh import ProcMesh, Procs, Siblings, new_group, start_procs
+from monarch_hpc.keywords import aliases
 from monarch_hpc.runtime.base import keys, network, system
 from monarch_hpc.runtime.base.future import Background, Future, failed, finished, flatten, gather, then, wait
 from monarch_hpc.runtime.base.hooks import Hook
@@ -112,10 +113,11 @@ class HostMesh(Awaited):
         procs = start_processes(shape, self._hosts(), math.prod(sizes.values()), wishes, siblings)
         return ProcMesh(shape, finished(procs), original=True)
 
-    def with_python_executable(self, path: str | Path) -> HostMesh:
+    @aliases(path="python_executable")
+    def with_python_executable(self, python_executable: str | Path) -> HostMesh:
         """Return a view whose procs run this interpreter."""
         view = self._view(self._shape)
-        view._python = os.path.expanduser(path)
+        view._python = os.path.expanduser(python_executable)
         return view
 
     def sync_workspace(self, workspace: Any, conda: bool = False, auto_reload: bool = False) -> Future[None]:

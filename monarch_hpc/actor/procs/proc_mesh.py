@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from monarch_hpc.actor import mock
 from monarch_hpc.actor.calls.actor_mesh import Awaited, spawn_actors
 from monarch_hpc.actor.calls.declaration import Actor, endpoint
 from monarch_hpc.actor.calls.value_mesh import ValueMesh
@@ -17,6 +18,7 @@ from monarch_hpc.actor.procs import gpus
 from monarch_hpc.actor.procs.hosts import Host
 from monarch_hpc.actor.procs.monitor import ProcMonitor
 from monarch_hpc.actor.tensors import engine, takes_shards
+from monarch_hpc.keywords import aliases, by_name_too
 from monarch_hpc.runtime.base.future import Background, Future, failed, finished, flatten, on_done, then, wait
 from monarch_hpc.runtime.base.hooks import Hook
 from monarch_hpc.runtime.calls import context, membership, reports
@@ -96,22 +98,37 @@ class ProcMesh(Awaited):
         """Done once every proc has run `bootstrap`."""
         return flatten(then(self._procs, lambda procs: procs.owned.initialized if procs.owned else finished(True)))
 
+    @by_name_too
     @takes_shards
     def spawn(self, name: str, Class: type[A], /, *args: Any, **kwargs: Any) -> A:
         """Start an actor `Class(*args, **kwargs)` on each proc, and return their mesh at once."""
         procs = wait(self._procs)
-        mesh: Any = spawn_actors(context.current(), procs.group, self._shape, name, Class, args, kwargs)
+        if mock.active:
+            mock.lend(lambda *work: wait(run_on(self, *work)))
+        kind = mock.get_actor_class(Class)
+        mesh: Any = spawn_actors(context.current(), procs.group, self._shape, name, kind, args, kwargs)
+        mesh._spawner = self
         if procs.owned and procs.owned.membership.stopping:
             mesh._ready = failed(RuntimeError("`ProcMesh` has already been stopped. Spawn new procs for new actors."))
         return mesh
 
+    def _devices(self) -> Any:
+        spec = getattr(context.current(), "spec", None)  # That of the running actor.
+        if not (patch := spec and mock.find(spec.kind)):
+            return engine().mesh_on(self._group, self._shape)
+        key = (self._group.id, self._shape if patch.stand_in else None)
+        if key not in patch.meshes:
+            patch.meshes[key] = patch.stand_in(self) if patch.stand_in else engine().mock_engine(self._group)
+        return patch.meshes[key] if patch.stand_in else engine().view_of(patch.meshes[key], self._shape)
+
     def activate(self) -> Any:
         """Run torch ops on these procs. The first use starts a tensor engine, which all views share."""
-        return engine().mesh_on(self._group, self._shape).activate()
+        return self._devices().activate()
 
-    def rank_tensor(self, dims: str | Sequence[str]) -> Any:
+    @aliases(dims="dim")
+    def rank_tensor(self, dim: str | Sequence[str]) -> Any:
         """Return a distributed tensor of each proc's coordinate, or its row-major index over several dimensions."""
-        return engine().mesh_on(self._group, self._shape).rank(dims)
+        return self._devices().rank(dim)
 
     def rank_tensors(self) -> dict[str, Any]:
         return {name: self.rank_tensor(name) for name in self.extent}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import signal
 import sys
 import threading
@@ -20,17 +19,12 @@ from monarch_hpc.runtime.calls import context
 from monarch_hpc.shape import Shape
 
 
-class ChannelTransport(str, enum.Enum):
-    Unix = Local = "ipc"
-    Tcp = TcpWithHostname = TcpWithLocalhost = "tcp"
-
-
 def enable_transport(transport: str) -> None:
     """Choose where this controller's own daemon listens: "ipc", "tcp" or an address. Call it before any other use.
 
     Other controllers need "tcp" to reach this one's meshes from another machine. Workers never need it.
     """
-    wanted = transport.strip().lower()
+    wanted = config.keys.checked("default_transport", transport)
     wanted = wanted if wanted in ("ipc", "tcp") else network.to_url(transport)
     if context.started and wanted != (used := config.current["default_transport"]):
         raise RuntimeError(f"The transport is already {used}, and cannot become {wanted}. Call enable_transport first.")

@@ -21,7 +21,7 @@ class Attachments:
         self.lock = threading.Lock()  # For `own` and `passed_on`.
         self.own: Server | None = None  # The one that `job.connect()` has made for a script that was given none.
         self.latest: Server | None = None  # The one that it last attached to.
-        self.meshes: dict[str, list[HostMesh]] = {}  # By handle.
+        self.meshes: dict[str, list[HostMesh]] = {}  # By a server's handle, or the id of a user's own job.
         self.listed: list[Server] = []  # Those under which commands can find this controller.
         self.listing_lock = threading.Lock()  # A listing may stall on the store, and must hold up no signal.
         self.signals: queue.SimpleQueue[str] = queue.SimpleQueue()  # The names of those that SLURM has sent.

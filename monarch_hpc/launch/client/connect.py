@@ -17,6 +17,7 @@ from monarch_hpc.components.meshes import DEFAULT_MESH, SPARES
 from monarch_hpc.extension import process
 from monarch_hpc.extension.allocation import attach_hosts, local_hosts, release_hosts
 from monarch_hpc.extension.futures import wait
+from monarch_hpc.keywords import aliases
 from monarch_hpc.launch import slurm
 from monarch_hpc.launch.client import outages, survivors
 from monarch_hpc.launch.client.attachments import attachments
@@ -29,18 +30,22 @@ _SAME_SIGNAL = 5  # The seconds within which all daemons report one signal.
 class JobState:
     """A job's meshes, each an attribute and an item. Where the user named none, any name means all the hosts."""
 
-    def __init__(self, meshes: Mapping[str, HostMesh]) -> None:
-        self._meshes = dict(meshes)
+    # Monarch's services, which are always off.
+    admin_url = dashboard_url = telemetry_url = query_engine = query_engine_client = None
+
+    @aliases(meshes="hosts")
+    def __init__(self, hosts: Mapping[str, HostMesh]) -> None:
+        self._hosts = dict(hosts)
 
     def __getitem__(self, name: str) -> HostMesh:
-        if name in self._meshes:
-            return self._meshes[name]
-        if set(self._meshes) - {SPARES} == {DEFAULT_MESH}:
-            return self._meshes[DEFAULT_MESH]
-        raise KeyError(f"The job has no mesh {name!r}. It has: {', '.join(self._meshes)}.")
+        if name in self._hosts:
+            return self._hosts[name]
+        if set(self._hosts) - {SPARES} == {DEFAULT_MESH}:
+            return self._hosts[DEFAULT_MESH]
+        raise KeyError(f"The job has no mesh {name!r}. It has: {', '.join(self._hosts)}.")
 
     def __getattr__(self, name: str) -> HostMesh:
-        if name.startswith("_") and name not in vars(self).get("_meshes", ()):
+        if name.startswith("_") and name not in vars(self).get("_hosts", ()):
             raise AttributeError(name)
         try:
             return self[name]
@@ -48,10 +53,10 @@ class JobState:
             raise AttributeError(*error.args) from None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._meshes)
+        return iter(self._hosts)
 
     def __repr__(self) -> str:
-        return f"JobState({', '.join(f'{name}={mesh!r}' for name, mesh in self._meshes.items())})"
+        return f"JobState({', '.join(f'{name}={mesh!r}' for name, mesh in self._hosts.items())})"
 
 
 def _mention_idle_gpus(current: status.Status) -> None:
@@ -105,7 +110,11 @@ def attach(current: status.Status, timeout: float | None = None, all_must_answer
 
 def release(server: Server) -> None:
     """End this controller's procs on a server that is about to end, so that its end is no fault."""
-    for released in [release_hosts(mesh) for mesh in attachments.meshes.pop(server.handle, [])]:
+    release_meshes(server.handle)
+
+
+def release_meshes(handle: str) -> None:
+    for released in [release_hosts(mesh) for mesh in attachments.meshes.pop(handle, [])]:
         with contextlib.suppress(RuntimeError, TimeoutError):
             wait(released, 30)
 

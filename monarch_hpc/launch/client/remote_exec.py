@@ -5,18 +5,21 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import tempfile
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from monarch_hpc.actor import Actor, HostMesh, ProcMesh, concurrent_endpoint, current_rank, endpoint, returns_future
 from monarch_hpc.errors import UsageError
 from monarch_hpc.extension.allocation import are_lost, command_hosts
 from monarch_hpc.extension.futures import wait
-from monarch_hpc.extension.process import synced_path
+from monarch_hpc.extension.process import folder, synced_path
+from monarch_hpc.keywords import aliases
 from monarch_hpc.launch import processes
 from monarch_hpc.launch.client import connect, piping
 from monarch_hpc.launch.store import status
@@ -28,6 +31,7 @@ class ExecOrder(NamedTuple):
     workdir: str | None = None
     output_dir: str | None = None
     stdin: int | None = None  # A descriptor of the caller's, all of whose bytes each copy of the command reads.
+    script: bytes | None = None  # For bash, to which `cmd` is then the arguments.
 
 
 class ExecResult(NamedTuple):
@@ -42,6 +46,17 @@ def _with_workspace() -> dict[str, str]:
     if not (folders := synced_path()):
         return dict(os.environ)
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))}
+
+
+def _words(order: ExecOrder) -> list[str]:
+    """Return the command as this proc's host runs it."""
+    if order.script is not None:
+        with tempfile.NamedTemporaryFile(suffix=".sh", dir=folder(), delete=False) as file:  # It goes with the daemon.
+            file.write(order.script)
+        return ["bash", file.name, *order.cmd]
+    first = os.fspath(order.cmd[0])
+    is_program = shutil.which(os.path.join(order.workdir or "", first) if os.sep in first else first)
+    return [sys.executable, *order.cmd] if first == "-m" or (first.endswith(".py") and not is_program) else [*order.cmd]
 
 
 class _Shell(Actor):
@@ -61,31 +76,37 @@ class _Shell(Actor):
         return not self._writer.is_closing()
 
     @concurrent_endpoint
-    async def run(self, order: ExecOrder) -> ExecResult:
-        where = socket.gethostname()
+    async def run(self, order: ExecOrder, sink: piping.OutputPort | None) -> ExecResult:
+        where, point = socket.gethostname(), current_rank()
+        place = {f"MONARCH_RANK_{dim}": str(at) for dim, at in point.items()}
+        place |= {f"MONARCH_SIZE_{dim}": str(size) for dim, size in point.extent.items()}
+        outputs = piping.Outputs(sink, point.rank)
         try:
             with self._stdin:
                 process = await asyncio.create_subprocess_exec(
-                    *order.cmd,
-                    env={**_with_workspace(), **(order.env or {})},
-                    cwd=order.workdir,
+                    *_words(order),
+                    env={**_with_workspace(), **place, **(order.env or {})},
+                    cwd=order.workdir and os.path.expanduser(order.workdir),
                     stdin=subprocess.DEVNULL if order.stdin is None else self._stdin,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
                 )
         except OSError as error:
-            return ExecResult(where, 127, "", f"Cannot run {order.cmd[0]}: {error}\n")
-        stdout, stderr = (data.decode(errors="replace") for data in await process.communicate())
+            outputs.take(1, f"Cannot run {order.cmd[0] if order.script is None else 'bash'}: {error}\n".encode())
+            return ExecResult(where, 127, *outputs.close())
+        await asyncio.gather(outputs.drain(0, process.stdout), outputs.drain(1, process.stderr))
+        await process.wait()
+        stdout, stderr = outputs.close()
         if self._writer.transport.get_write_buffer_size():  # A child that it left behind may hold the pipe unread.
             self._writer.transport.abort()
         self._writer.close()
         exit_status = code if (code := await process.wait()) >= 0 else 128 - code
         if order.output_dir is None:
             return ExecResult(where, exit_status, stdout, stderr)
-        folder = Path(order.output_dir, f"rank_{current_rank().rank}")
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "stdout.txt").write_text(stdout)
-        (folder / "stderr.txt").write_text(stderr)
+        kept = Path(order.output_dir, f"rank_{current_rank().rank}")
+        kept.mkdir(parents=True, exist_ok=True)
+        (kept / "stdout.txt").write_text(stdout)
+        (kept / "stderr.txt").write_text(stderr)
         return ExecResult(where, exit_status, "", "")
 
 
@@ -97,28 +118,33 @@ async def _feed(shells: Sequence[_Shell], stdin: int | None) -> None:
         shells = [shell for shell, answer in zip(shells, answers, strict=True) if any((await answer).values())]
 
 
-async def _run_all(shells: Sequence[_Shell], order: ExecOrder) -> list[ExecResult]:
-    answers = await asyncio.gather(*(shell.run.call(order) for shell in shells))
-    return [outcome for answer in answers for outcome in answer.values()]
+async def _run_all(shells: Mapping[str, _Shell], order: ExecOrder, screen: piping.Printer | None) -> list[ExecResult]:
+    calls = [shell.run.call(order, screen.sink(name) if screen else None) for name, shell in shells.items()]
+    waits: list[Awaitable[Any]] = [*calls, *([screen.print_all(sum(map(len, shells.values())))] if screen else [])]
+    answers = await asyncio.gather(*waits)
+    return [outcome for answer in answers[: len(calls)] for outcome in answer.values()]
 
 
 @returns_future
 async def run_on(
-    meshes: Sequence[HostMesh],
+    meshes: Mapping[str, HostMesh],
     order: ExecOrder,
     per_host: Mapping[str, int] | None = None,
     choose: Callable[[ProcMesh], ProcMesh] = lambda procs: procs,
+    streams: bool = False,
 ) -> list[ExecResult]:
+    """With `streams`, the output is printed as it comes, and is not in the results."""
     async with contextlib.AsyncExitStack() as stack:
-        shells = []
-        for hosts in meshes:
+        shells = {}
+        for name, hosts in meshes.items():
             procs = hosts.spawn_procs(per_host=dict(per_host) if per_host else None, name="exec")
             stack.push_async_callback(procs.stop)
-            shells.append(choose(procs).spawn("exec", _Shell))
-        for opened in [shell.open_input.call() for shell in shells]:
+            shells[name] = choose(procs).spawn("exec", _Shell)
+        screen = piping.Printer(with_tags=sum(map(len, meshes.values())) > 1) if streams else None
+        for opened in [shell.open_input.call() for shell in shells.values()]:
             await opened
-        running = asyncio.create_task(_run_all(shells, order))
-        feeding = asyncio.create_task(_feed(shells, order.stdin))
+        running = asyncio.create_task(_run_all(shells, order, screen))
+        feeding = asyncio.create_task(_feed(list(shells.values()), order.stdin))
         stack.callback(running.cancel)
         stack.callback(feeding.cancel)
         await asyncio.wait([running, feeding], return_when=asyncio.FIRST_COMPLETED)
@@ -144,9 +170,10 @@ def show(outcomes: Iterable[ExecResult]) -> int:
     return max(outcome.status for outcome in groups)
 
 
+@aliases(hosts="host_mesh")
 @returns_future
 async def exec_command(
-    hosts: HostMesh,
+    host_mesh: HostMesh,
     cmd: Sequence[str],
     env: Mapping[str, str] | None = None,
     workdir: str | None = None,
@@ -170,20 +197,20 @@ async def exec_command(
     def choose(procs: ProcMesh) -> ProcMesh:
         return procs.slice(**(point or {})) if rank is None else procs.flatten("rank").slice(rank=rank)
 
-    return show(await run_on([hosts], ExecOrder(cmd, env, workdir, output_dir), per_host, choose))
+    return show(await run_on({"": host_mesh}, ExecOrder(cmd, env, workdir, output_dir), per_host, choose))
 
 
-def meshes_of(current: status.Status, only: str | None = None) -> list[HostMesh]:
+def attach_now(current: status.Status) -> connect.JobState:
     """Attach to a server that is running now."""
     if current.state == "PENDING":
         raise UsageError(
             f"{current.server.handle} is not ready ({current.reason}). `monarch info --wait` waits for it."
         )
-    state = connect.attach(current)
-    try:
-        return [state[name] for name in ([only] if only else state)]
-    except KeyError as error:
-        raise UsageError(*error.args) from None
+    return connect.attach(current)
+
+
+def meshes_of(current: status.Status) -> list[HostMesh]:
+    return list(attach_now(current)._hosts.values())
 
 
 def command(handle: str | None, verb: Literal["stop_procs", "bounce"]) -> None:

@@ -9,6 +9,7 @@
         run-N/                one start of the job: hosts.json, end.json, lease.json, and marks of single daemons
     slurm/SITE/.leases/       the lease that all the jobs of one task pool share
     maps/                     what each `monarch map --batch` is to run
+    jobs/                     a mark for each live job of a user's own class
 
 It takes no locks, so it is safe on NFS: every file is written whole and then renamed.
 """
@@ -45,7 +46,6 @@ LOCAL = "local_cwd"
 SERVER_VARIABLE = "MONARCH_SERVER"
 KEEP_SECONDS = 30 * 86400  # For local servers and copies of code, once they are no longer in use.
 _STALL_SECONDS = 4
-JOB_CACHE = ".monarch/job_state.pkl"  # In the working directory. The name is Monarch's; the content is JSON.
 
 
 class DamagedRecord(UsageError):
@@ -89,11 +89,12 @@ def _attempt(change: Callable[[], object]) -> bool:
     return done.is_set()
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: dict[str, Any], mode: int = 0o666) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
     try:
-        draft.write_text(json.dumps({"format": FORMAT, **content}, indent=1) + "\n")
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
+            file.write(json.dumps({"format": FORMAT, **content}, indent=1) + "\n")
         draft.replace(path)
     except OSError:
         draft.unlink(missing_ok=True)
@@ -339,6 +340,10 @@ def _cluster() -> str:
 
 def home() -> Path:
     return keys.home()
+
+
+def user_secret() -> bytes:
+    return keys.read_key(keys.user_key())
 
 
 def site(scheduler: str) -> Path:

@@ -8,6 +8,7 @@ from typing import Any
 from torchx.specs import AppDef, AppState
 
 from monarch_hpc.components.meshes import DEFAULT_PORT, UNSET, metadata_key, metadata_of, needs_of, parse_mesh
+from monarch_hpc.keywords import aliases
 from monarch_hpc.launch.store.status import Status
 from monarch_hpc.runtime.base.network import get_sockaddr
 
@@ -80,8 +81,9 @@ class ServerSpec:
         return {**names, **link, "state": self.state.name, "meshes": meshes}
 
 
-def mesh_spec_from_str(text: str) -> MeshSpec:
-    mesh = parse_mesh(text)
+@aliases(text="mesh_spec_str")
+def mesh_spec_from_str(mesh_spec_str: str) -> MeshSpec:
+    mesh = parse_mesh(mesh_spec_str)
     return MeshSpec(mesh.name, mesh.hosts, mesh.host_type, needs_of(mesh.host_type).gpu)
 
 

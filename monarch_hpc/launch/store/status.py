@@ -240,12 +240,6 @@ def find_or_latest(handle: str | None) -> Status:
     return past[-1] if past and all(one.over for one in past) else find(handle)
 
 
-def find_or_cached(handle: str | None) -> Status:
-    """Like `find`, but with no handle, prefer the live job that a script has noted in the working directory."""
-    cached = store.read_json(Path(store.JOB_CACHE)) if handle is None else None
-    return (live(str(cached.get("handle"))) if cached else None) or find(handle)
-
-
 def _marks(current: Status) -> object:
     server = current.server
     last = server.last_run()

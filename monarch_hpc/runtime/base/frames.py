@@ -18,7 +18,7 @@ _STDLIB = os.path.dirname(os.__file__)
 
 # Our files and folders, relative to the package, by the role that their frames play.
 PATHS = {
-    "runtime": ("runtime/", "actor/", "extension/"),
+    "runtime": ("runtime/", "actor/", "extension/", "keywords.py"),
     "tensor engine": ("tensor/", "torch_internals.py"),
     "tools": ("debugger/", "observe/", "shape.py"),
     "wrappers": ("actor/telemetry.py", "runtime/execution/exporting.py"),

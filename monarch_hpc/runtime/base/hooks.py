@@ -13,6 +13,7 @@ class Hook(enum.Enum):
     START_CONTROLLER = "runtime.controller.controller:start"  # Any first use of the API may be the one to do that.
     FAULT_HOOK = "actor:unhandled_fault_hook"  # Users assign to it.
     ACTOR_API = "actor:"  # Fork servers import it for their procs.
+    MESH_OF_GROUP = "actor.procs.proc_mesh:mesh_of"
     DEBUG_SESSION = "debugger.session:"
     DEBUG_CONTROLLER = "debugger.controller:debug_controller"
     REGISTER_CONTROLLER = "observe.listing:register_quietly"

@@ -74,6 +74,23 @@ def note_environment(inherited: Changes) -> None:
     _inherited.at_start = dict(os.environb), inherited
 
 
+def differences(before: Mapping[T, T], after: Mapping[T, T]) -> dict[T, T | None]:
+    """Return the variables that two environments do not share, with their values in the second."""
+    return {name: after.get(name) for name in {**before, **after} if before.get(name) != after.get(name)}
+
+
+def encoded(changes: Mapping[str, str | None]) -> Changes:
+    return {os.fsencode(name): None if value is None else os.fsencode(value) for name, value in changes.items()}
+
+
+def change_environment(changes: Changes) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environb.pop(name, None)
+        else:
+            os.environb[name] = value
+
+
 def _first_environment() -> tuple[dict[bytes, bytes], Changes]:
     with open("/proc/self/environ", "rb") as file:
         return dict(entry.split(b"=", 1) for entry in file.read().split(b"\0") if b"=" in entry), {}
@@ -82,8 +99,7 @@ def _first_environment() -> tuple[dict[bytes, bytes], Changes]:
 def environment_changes(is_same_machine: bool) -> Changes:
     """Return the variables that the program has set or removed, but for those that describe a host or a job."""
     before, inherited = _inherited.at_start or _first_environment()
-    now = dict(os.environb)
-    changes = {**inherited, **{name: now.get(name) for name in {**before, **now} if before.get(name) != now.get(name)}}
+    changes = inherited | differences(before, dict(os.environb))
     return {
         name: value
         for name, value in changes.items()

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from monarch_hpc.errors import CallCancelled
+from monarch_hpc.keywords import aliases
 from monarch_hpc.runtime.base.future import Future, Promise
 from monarch_hpc.runtime.base.locks import RLock
 from monarch_hpc.runtime.calls import context, reports
@@ -28,13 +29,15 @@ class Port(Generic[T]):
         self._address, self._number, self._rank, self._once = address, number, rank, once
         self._used = False
 
-    def send(self, value: T) -> None:
+    @aliases(value="obj")
+    def send(self, obj: T) -> None:
         """Send a value. This waits only while the channel's unread messages are over `mailbox_bytes`."""
-        self._send(wire.OK, value)
+        self._send(wire.OK, obj)
 
-    def exception(self, error: BaseException) -> None:
-        """Make the reader raise `error`."""
-        self._send(wire.RAISE, error)
+    @aliases(error="e")
+    def exception(self, e: BaseException) -> None:
+        """Make the reader raise `e`."""
+        self._send(wire.RAISE, e)
 
     def _send(self, status: int, value: object) -> None:
         caller = context.caller()

@@ -12,6 +12,7 @@ import time
 from functools import partial
 from typing import NamedTuple, TextIO
 
+from monarch_hpc import config
 from monarch_hpc.runtime.base.future import Future, Promise, wait_all
 from monarch_hpc.runtime.base.redraws import Redraws
 from monarch_hpc.runtime.controller import folding
@@ -187,11 +188,12 @@ class _StreamOutput:
 
     def _show(self, lines: list[str]) -> None:
         group = self.group
-        is_on, window = group.choices.get(self._rank, Forwarding(True, None))
+        is_wanted = config.current["enable_log_forwarding"] or not config.is_set("enable_log_forwarding")
+        is_on, window = group.choices.get(self._rank, Forwarding(is_wanted, None))
         if lines and is_on:
             if window or len(group.ranks) > folding.RANKS_SHOWN:
                 lines = group.fold(self._name, self._index, window).add(self._rank, lines)
-            tag = f"[{self._name} {self._rank}] "
+            tag = f"[{self._name} {self._rank}] " if config.current["prefix_with_rank"] else ""
             self._screen.write(group.stream(self._index), tag + f"\n{tag}".join(lines) + "\n" if lines else "")
 
 

@@ -170,6 +170,7 @@ class Controller(Owner):
 
 
 def start() -> Runtime:
+    config.read_variables()
     controller = Controller()
     context.install(controller.runtime)
     exits.watch_sys_exit()

@@ -30,10 +30,10 @@ class OwnDaemon:
     def _listening_place(self) -> tuple[str, str]:
         """Return the daemon's URL and key. The empty key is the user's, which other hosts can read too."""
         transport = config.current["default_transport"]
-        if transport.lower() == "ipc":
+        if transport == "ipc":
             keys.make_key(key_file := f"{self.folder}/key")
             return f"ipc://{self.folder}/link", key_file
-        url = f"tcp://{network.join_port(network.reachable_ip(), 0)}" if transport.lower() == "tcp" else transport
+        url = f"tcp://{network.join_port(network.reachable_ip(), 0)}" if transport == "tcp" else transport
         url = network.to_url(url)
         if url.endswith(":0"):
             url = url[:-1] + str(network.reserve_port())

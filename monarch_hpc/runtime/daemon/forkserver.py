@@ -16,7 +16,7 @@ import sys
 import time
 from typing import NoReturn
 
-from monarch_hpc.runtime.base import system
+from monarch_hpc.runtime.base import inheritance, system
 from monarch_hpc.runtime.base.system import PROC_VARIABLE
 from monarch_hpc.runtime.daemon import libraries, preloading
 from monarch_hpc.runtime.protocol import wire
@@ -48,8 +48,11 @@ class _ForkServer:
         while True:
             is_importing = self._late_import.is_alive()
             poll.register(self._channel, 0 if is_importing else select.POLLIN)
-            ready = dict(poll.poll(_SWEEP_AFTER * 1000 if self._sweep_at or is_importing else None))
             try:
+                if self._late_import.read:
+                    self._report_read(self._late_import.read)
+                    self._late_import.read = None
+                ready = dict(poll.poll(_SWEEP_AFTER * 1000 if self._sweep_at or is_importing else None))
                 if self._channel.fileno() in ready:
                     if is_importing:  # Only a hang-up gets through.
                         raise EOFError
@@ -64,6 +67,9 @@ class _ForkServer:
             if self._sweep_at is not None and time.monotonic() >= self._sweep_at:
                 self._sweep_at = time.monotonic() + _SWEEP_AFTER if self._end_strays() else None
 
+    def _report_read(self, names: set[str]) -> None:
+        self._channel.send(wire.encode(wire.VariablesRead(list(map(os.fsencode, names)))))
+
     def _fork(self) -> wire.Launch | None:
         name, fds, _, _ = socket.recv_fds(self._channel, 4096, 3)
         if not name:
@@ -71,10 +77,11 @@ class _ForkServer:
         launch = wire.decode_as(os.pread(fds[0], os.fstat(fds[0]).st_size, 0), type=wire.Launch)
         if not self._folder:
             self._folder = launch.folder
-            preloading.preload(launch.spawn)
+            self._report_read(preloading.preload(launch.spawn))
         parent, pid = os.getpid(), os.fork()
         if not pid:
             self._become_proc(parent, name.decode(), fds)
+            inheritance.change_environment(launch.env)
             return launch
         for fd in fds:
             os.close(fd)

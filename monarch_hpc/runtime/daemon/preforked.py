@@ -45,21 +45,17 @@ class PreforkedServer:
         if not (changes := self._theirs.recv(1 << 16)):
             shutil.rmtree(folder, ignore_errors=True)  # The daemon has died.
             os._exit(0)
-        for name, value in wire.decode_as(changes).items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+        inheritance.change_environment(wire.decode_as(changes))
         os.environ[forkserver.CHANNEL_VARIABLE] = str(self._theirs.detach())
         forkserver.main()
 
     def adopt(self, env: dict[str, str]) -> bool:
         """Give the server this environment, if it is not too late for that."""
-        changes = {name: env.get(name) for name in {*env, *os.environ} if env.get(name) != os.environ.get(name)}
+        changes = inheritance.differences(os.environ, env)
         early = [name for name in inheritance.without_task(changes) if not name.startswith(_LATE_VARIABLES)]
         if self.poll() is not None or early:
             return False
-        self.channel.send(wire.encode(changes))
+        self.channel.send(wire.encode(inheritance.encoded(changes)))
         return True
 
     # As in `subprocess.Popen`.

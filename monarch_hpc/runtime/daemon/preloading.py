@@ -6,9 +6,12 @@ import contextlib
 import gc
 import importlib
 import os
+import re
 import signal
 import sys
 import threading
+from collections.abc import Iterator
+from typing import Any
 
 from monarch_hpc.runtime.base import inheritance
 from monarch_hpc.runtime.base.hooks import Hook
@@ -19,6 +22,14 @@ from monarch_hpc.runtime.protocol import wire
 _LATE_MODULE = "torch._dynamo"
 _NO_CUDA_INIT = "PYTORCH_NVML_BASED_CUDA_CHECK"  # Then asking for GPUs does not spoil CUDA for forked children.
 WANTED = signal.SIGURG
+# The variables that a server may read where we cannot see it: as Python starts, and in native libraries.
+READ_UNSEEN = re.compile(
+    r"(LD|LC|MALLOC|GLIBC|[AMTU]B?SAN|COV(ERAGE)?|G?OMP|KMP|ACC|MKL(DNN)?|(ONE)?DNNL?|OPENBLAS|GOTO|BLIS|GFORTRAN|INTEL"
+    r"|I_MPI|NPY|NUMPY|ATEN|C10|CAFFE2|FBGEMM|KINETO|GLOG|FLAGS|GLOO|TP|CU(DA|DNN|BLAS|BLASLT|FILE|PTI)|[NR]CCL|NV[A-Z]*"
+    r"|HIP|HSA|ROC[A-Z]*|AMD|GPU|MIOPEN|ZE|SYCL|UCX|UCC|FI|OPENSSL|SSL|PYZMQ|ZMQ|CONDA|SETUPTOOLS|MIMALLOC|TCMALLOC)_.*"
+    r"|_*PY(THON|VENV).*|LANG(UAGE)?|LOCPATH|TZ(DIR)?|HOME|VIRTUAL_ENV|MONARCH_(?!HOME$|RDMA_).*"
+    r"|.*(TORCH_|TORCHDYNAMO|INDUCTOR|TRITON).*"
+)
 
 
 def import_ours() -> None:
@@ -27,18 +38,46 @@ def import_ours() -> None:
         importlib.import_module(module)
 
 
-def preload(spawn: wire.Spawn) -> None:
-    _import(Hook.ACTOR_API.module)  # Before the user's folders are on the path, where a `queue.py` may lie.
+def preload(spawn: wire.Spawn) -> set[str]:
+    """Return the variables that the imports have looked up."""
+    read = _import(Hook.ACTOR_API.module)  # Before the user's folders are on the path, where a `queue.py` may lie.
     inheritance.adopt_import_path(spawn.path)
-    _import(*spawn.preload)
+    return read | _import(*spawn.preload)
 
 
-def _import(*modules: str) -> None:
+class _Listed(str):
+    """A variable's name that came from going through them all, as a copy for a child process does."""
+
+
+@contextlib.contextmanager
+def _noting_lookups() -> Iterator[set[str]]:
+    usual: Any = type(os.environ)
+    names: set[str] = set()
+
+    class Noting(usual):
+        def __iter__(self) -> Iterator[str]:
+            return map(_Listed, super().__iter__())
+
+        def __getitem__(self, name: str) -> str:
+            if not isinstance(name, _Listed):
+                names.add(name)
+            return super().__getitem__(name)
+
+    os.environ.__class__ = Noting
+    try:
+        yield names
+    finally:
+        os.environ.__class__ = usual
+
+
+def _import(*modules: str) -> set[str]:
     """A module that fails here fails again in the proc that needs it, where the user sees why."""
-    for module in modules:
-        with contextlib.suppress(Exception):
-            importlib.import_module(module)
+    with _noting_lookups() as read:
+        for module in modules:
+            with contextlib.suppress(Exception):
+                importlib.import_module(module)
     gc.freeze()  # Or the first collection in each proc would copy every page of the heap.
+    return read
 
 
 def _torch_settings() -> dict[str, str]:
@@ -66,9 +105,11 @@ def tell_server_of_late_module() -> None:
 class LateImport(threading.Thread):
     """Runs beside the server, which meanwhile reports deaths, but must not fork."""
 
+    read: set[str] | None = None  # The variables that it has looked up, until the server has passed them on.
+
     def run(self) -> None:
         is_ours = _NO_CUDA_INIT not in os.environ
         os.environ.setdefault(_NO_CUDA_INIT, "1")
-        _import(_LATE_MODULE)
+        self.read = _import(_LATE_MODULE)
         if is_ours:
             del os.environ[_NO_CUDA_INIT]

@@ -11,10 +11,11 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import BinaryIO
 
 from monarch_hpc.runtime.base import inheritance, system
-from monarch_hpc.runtime.daemon import forkserver
+from monarch_hpc.runtime.daemon import forkserver, preloading
 from monarch_hpc.runtime.daemon.output import Capture, Forwarder
 from monarch_hpc.runtime.daemon.preforked import PreforkedServer
 from monarch_hpc.runtime.protocol import wire
@@ -24,6 +25,7 @@ ServerProcess = subprocess.Popen[bytes] | PreforkedServer
 _TICK = 0.5
 _FORKS_IN_FLIGHT = 32
 _IDLE_SERVERS = 2
+_LONGEST_REPORT = 1 << 17
 _DEFAULT_COMMAND = wire.ProcCommand("", None, [], {}, True)
 
 
@@ -47,6 +49,15 @@ class _ServerHandle:
         self.procs: dict[str, ManagedProc] = {}
         self.waiting: deque[ManagedProc] = deque()
         self.in_flight = 0
+        self.kind, self.env = "", dict[str, str]()  # What it was started for.
+        self.read: set[str] | None = None  # The variables that its imports have looked up, once they are done.
+
+    def suits(self, env: dict[str, str]) -> bool:
+        """Libraries read variables when they are imported, so a proc must agree with its server on those."""
+        changed = inheritance.differences(self.env, env)
+        return not any(
+            self.read is None or one in self.read or preloading.READ_UNSEEN.fullmatch(one) for one in changed
+        )
 
     @staticmethod
     def start(command: wire.ProcCommand, env: dict[str, str]) -> _ServerHandle:
@@ -106,7 +117,7 @@ class ProcManager:
         self.log_dir, self.keeps_logs = log_dir, keeps_logs
         self.procs: dict[str, ManagedProc] = {}
         self.shield: set[int] = set()
-        self._servers: dict[str, _ServerHandle] = {}
+        self._servers: list[_ServerHandle] = []  # The one used last comes last.
         self._retired: list[ServerProcess] = []
         self.preforked: PreforkedServer | None = None
         self._loop.every(_TICK, self._tick)
@@ -120,7 +131,7 @@ class ProcManager:
             try:
                 capture = Capture(self._forwarder, launch, self.log_dir)
                 self.procs[name] = proc = ManagedProc(name, launch, capture, oom_kills)
-                server = self._server_for(launch)
+                server = self._server_for(proc)
             except (OSError, ValueError) as error:
                 self._report_end(name, f"could not be started: {error}")
                 continue
@@ -128,35 +139,39 @@ class ProcManager:
             server.waiting.append(proc)
             server.send_waiting()
 
-    def _server_for(self, launch: wire.Launch) -> _ServerHandle:
-        """Libraries read the environment when they are imported, so only procs with the same one share a server."""
-        spawn = launch.spawn
-        command = spawn.commands.get(launch.rank) or spawn.commands.get(-1) or _DEFAULT_COMMAND
+    def _server_for(self, proc: ManagedProc) -> _ServerHandle:
+        spawn, rank = proc.launch.spawn, proc.launch.rank
+        command = spawn.commands.get(rank) or spawn.commands.get(-1) or _DEFAULT_COMMAND
         env = _environment(spawn, command, self.shield)
         # A user's own program may do anything for the proc that it starts, so it runs once for each.
-        key = repr((command, env, spawn.path, spawn.preload, command.program and spawn.group.name(launch.rank)))
-        server = self._servers.pop(key, None)
-        if server is None:
+        kind = repr((command, spawn.path, spawn.preload, command.program and proc.name))
+        if server := next((one for one in self._servers if one.kind == kind and one.suits(env)), None):
+            self._servers.remove(server)
+            proc.launch = wire.replace(proc.launch, env=inheritance.encoded(inheritance.differences(server.env, env)))
+        else:
             preforked = self.preforked
             if preforked and not command.program and system.PYTHON_VARIABLE not in env and preforked.adopt(env):
                 server, self.preforked = _ServerHandle(preforked, preforked.channel, preforked.errors), None
             else:
                 server = _ServerHandle.start(command, env)
-            self._loop.add_reader(server.channel.fileno(), lambda: self._on_report(key))
-        self._servers[key] = server
+            server.kind, server.env = kind, env
+            self._loop.add_reader(server.channel.fileno(), partial(self._on_report, server))
+        self._servers.append(server)
         return server
 
-    def _on_report(self, key: str) -> None:
-        server = self._servers[key]
+    def _on_report(self, server: _ServerHandle) -> None:
         try:
-            frame = server.channel.recv(4096, socket.MSG_DONTWAIT)
+            frame = server.channel.recv(_LONGEST_REPORT, socket.MSG_DONTWAIT)
         except BlockingIOError:
             return
         except ConnectionError:
             frame = b""
         if not frame:
-            return self._on_server_lost(key)
+            return self._on_server_lost(server)
         state = wire.decode(frame)
+        if isinstance(state, wire.VariablesRead):
+            server.read = {*(server.read or ()), *map(os.fsdecode, state.names)}
+            return
         proc = server.procs[state.name]
         if state.status is None:
             proc.pid = state.pid
@@ -172,25 +187,24 @@ class ProcManager:
             memory = ": out of memory" if killed and system.oom_kills() > proc.oom_kills else ""
             what = system.describe_exit(os.waitstatus_to_exitcode(state.status)) + memory
             self._report_end(proc.name, what, bool(state.status) and not proc.is_killed)
-            for idle in [key for key, server in self._servers.items() if not server.procs][:-_IDLE_SERVERS]:
+            for idle in [one for one in self._servers if not one.procs][:-_IDLE_SERVERS]:
                 self._retire(idle)
 
-    def _on_server_lost(self, key: str) -> None:
-        server = self._servers[key]
+    def _on_server_lost(self, server: _ServerHandle) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             server.process.wait(0.5)
         code = server.process.returncode
         how = "hung up" if code is None else system.describe_exit(code)
         size = os.fstat(server.errors.fileno()).st_size
         said = os.pread(server.errors.fileno(), 2000, max(size - 2000, 0)).decode(errors="replace").strip()
-        self._retire(key)
+        self._retire(server)
         for proc in server.procs.values():
             self.kill(proc)
             what = "lost its parent, which" if proc.pid else "could not be started: its program"
             self._report_end(proc.name, f"{what} {how}" + (f". It said:\n{said}\n" if said else ""))
 
-    def _retire(self, key: str) -> None:
-        server = self._servers.pop(key)
+    def _retire(self, server: _ServerHandle) -> None:
+        self._servers.remove(server)
         self._loop.remove_reader(server.channel.fileno())
         server.channel.close()
         server.errors.close()
@@ -223,16 +237,16 @@ class ProcManager:
                 if proc.stopped_for > (limit := proc.launch.spawn.timeouts.silence):
                     proc.stop_reason = f"was stopped by SIGSTOP for over {limit:g} s (host_timeout), and killed", False
                     self.kill(proc)
-        for key, server in list(self._servers.items()):
+        for server in list(self._servers):
             # A server that hangs in an import would otherwise keep its procs from ever being stopped.
             if server.procs and all(proc.is_killed and not proc.pid for proc in server.procs.values()):
                 server.process.kill()
-                self._on_server_lost(key)
+                self._on_server_lost(server)
 
     def close(self) -> None:
         """Return when the fork servers, and with them all procs, are gone."""
-        for key in list(self._servers):
-            self._retire(key)
+        for server in list(self._servers):
+            self._retire(server)
         if self.preforked:
             self.preforked.kill()
             self._retired.append(self.preforked)

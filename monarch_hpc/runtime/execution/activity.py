@@ -42,6 +42,7 @@ def dump_stacks_on_signal(messenger: Messenger) -> None:
 
 class SpanLog:
     def __init__(self) -> None:
+        self.traces_logs = False
         # Kind, name, thread key, beginning and end. A plain tuple is much quicker to make than a named one.
         self.spans: deque[tuple[str, str, ThreadKey, float, float]] = deque(maxlen=SPANS_KEPT)
         # Users' spans and concurrent endpoints that have not ended. Any other running endpoint is its cell's `current`.
@@ -50,7 +51,7 @@ class SpanLog:
     def mark_log_records(self) -> None:
         """Every record comes from the factory, whichever logger and handlers it is for."""
         make_record = logging.getLogRecordFactory()
-        is_traced = os.environ.get("MONARCH_PYTHON_LOG_TRACING") != "0"
+        self.traces_logs = os.environ.get("MONARCH_PYTHON_LOG_TRACING") != "0"
 
         def mark(*args: Any, **kwargs: Any) -> logging.LogRecord:
             record = make_record(*args, **kwargs)
@@ -61,15 +62,14 @@ class SpanLog:
                     path = owner.path
                     if config.current["prefix_python_logs_with_actor"] and owner.id != "proc":
                         record.msg = f"[actor={path.replace('%', '%%') if record.args else path}] {text}"
-                    if is_traced:
-                        line = f"{record.levelname}: {text % record.args if record.args else text}"
-                        self._trace_log(line[:200], thread_key_of(owner))
+                    if self.traces_logs:
+                        self.trace_log(record.levelname, text % record.args if record.args else text, owner)
             return record
 
         logging.setLogRecordFactory(mark)
 
-    def _trace_log(self, text: str, here: ThreadKey) -> None:
-        now = time.monotonic()
-        self.spans.append((LOG, text, here, now, now))
+    def trace_log(self, level: str, message: str, owner: Owner) -> None:
+        now, text = time.monotonic(), f"{level}: {message}"[:200]
+        self.spans.append((LOG, text, thread_key_of(owner), now, now))
         if tracing := sys.modules.get(TRACING):
             tracing.get_current_span().add_event(text)

@@ -132,7 +132,7 @@ class AsyncRunner(BaseRunner):
             cell.refuse_owed()
         await asyncio.wait([self.stop_children().as_asyncio()], timeout=cell.exit.limit("mesh_terminate_timeout") + 1)
         if cleanup := getattr(self.actor, "__cleanup__", None):
-            is_set = "cleanup_timeout" in config.get_runtime_config()
+            is_set = config.is_set("cleanup_timeout")
             limit = config.seconds("cleanup_timeout") if is_set else cell.exit.limit("cleanup_timeout")
             try:
                 if inspect.isawaitable(result := cleanup(cell.error)):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from monarch_hpc.keywords import aliases
 from monarch_hpc.tensor.api.remote import remote
 from monarch_hpc.tensor.api.streams import get_active_stream
 from monarch_hpc.tensor.base.active import active
@@ -258,12 +259,13 @@ def _backward(kind: Any, attributes: dict[str, Any], grads: Sequence[Any]) -> An
     return [() if grad is None else (grad,) for grad in _as_tuple(results)]
 
 
-def remote_autograd_function(cls: Any, name: str | None = None) -> Any:
-    """Return an `autograd.Function` like `cls`, whose forward and backward each run as one cached remote call."""
+@aliases(cls="target_class")
+def remote_autograd_function(target_class: Any, name: str | None = None) -> Any:
+    """Return an `autograd.Function` like this one, whose forward and backward each run as one cached remote call."""
     run_forward, run_backward = remote(_forward), remote(_backward)
 
     def forward(ctx: Any, *args: Any) -> Any:
-        result, attributes, ((constants, materializes),) = run_forward(cls, ctx.needs_input_grad, args)
+        result, attributes, ((constants, materializes),) = run_forward(target_class, ctx.needs_input_grad, args)
         tensors, ctx.build = split({**attributes, "needs_input_grad": ctx.needs_input_grad}, torch.Tensor)
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(materializes)
@@ -272,7 +274,9 @@ def remote_autograd_function(cls: Any, name: str | None = None) -> Any:
 
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Any) -> Any:
-        return tuple(found[0] if found else None for found in run_backward(cls, ctx.build(ctx.saved_tensors), grads))
+        return tuple(
+            found[0] if found else None for found in run_backward(target_class, ctx.build(ctx.saved_tensors), grads)
+        )
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return type(name or f"Remote{cls.__name__}", (torch.autograd.Function,), methods)
+    return type(name or f"Remote{target_class.__name__}", (torch.autograd.Function,), methods)

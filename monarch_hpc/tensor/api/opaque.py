@@ -10,6 +10,7 @@ import torch
 
 from monarch_hpc.actor import Future
 from monarch_hpc.extension.futures import wait
+from monarch_hpc.keywords import aliases, by_name_too
 from monarch_hpc.tensor.api.remote import Remote, call_on_shard_and_fetch, resolve
 from monarch_hpc.tensor.base.active import active
 from monarch_hpc.tensor.values.propagation import split
@@ -64,32 +65,40 @@ def _call_method(ref: OpaqueRef, name: str, args: Any, kwargs: Any) -> Any:
 class OpaqueObject:
     """An object on each rank of the active mesh, built from a callable or a dotted path."""
 
+    @by_name_too
     def __init__(self, constructor: Any, /, *args: Any, **kwargs: Any) -> None:
         self._ref = Remote(_construct, lambda *_: OpaqueRef(None))(resolve(constructor), args, kwargs)
 
-    def call_method(self, name: str, propagator: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Call a method on each rank. `propagator(self, *args, **kwargs)` predicts the result."""
+    @by_name_too
+    def call_method(self, method_name: str, propagation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a method on each rank. `propagation(self, *args, **kwargs)` predicts the result."""
 
-        def propagate(ref: OpaqueRef, name: str, args: Any, kwargs: Any) -> Any:
-            return propagator(self, *args, **kwargs)
+        def propagate(ref: OpaqueRef, method_name: str, args: Any, kwargs: Any) -> Any:
+            return propagation(self, *args, **kwargs)
 
-        return Remote(_call_method, propagate if callable(propagator) else propagator)(self._ref, name, args, kwargs)
+        return Remote(_call_method, propagate if callable(propagation) else propagation)(
+            self._ref, method_name, args, kwargs
+        )
 
-    def call_method_on_shard_and_fetch(self, name: str, /, *args: Any, shard: Any = None, **kwargs: Any) -> Future[Any]:
-        return call_on_shard_and_fetch(_call_method, self._ref, name, args, kwargs, shard=shard)
+    @by_name_too
+    def call_method_on_shard_and_fetch(
+        self, method_name: str, /, *args: Any, shard: Any = None, **kwargs: Any
+    ) -> Future[Any]:
+        return call_on_shard_and_fetch(_call_method, self._ref, method_name, args, kwargs, shard=shard)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._ref, "value")
 
 
-def opaque_method(propagator: Callable[..., Any]) -> Callable[..., Any]:
+@aliases(propagator="fn")
+def opaque_method(fn: Callable[..., Any]) -> Callable[..., Any]:
     """In a subclass of `OpaqueObject`: call the workers' method of this name, with this body as its propagator."""
 
-    @functools.wraps(propagator)
+    @functools.wraps(fn)
     def method(self: OpaqueObject, /, *args: Any, **kwargs: Any) -> Any:
         if active.stand_in:
-            return propagator(self, *args, **kwargs)
-        return self.call_method(propagator.__name__, propagator, *args, **kwargs)
+            return fn(self, *args, **kwargs)
+        return self.call_method(fn.__name__, fn, *args, **kwargs)
 
     return method
 

@@ -16,6 +16,7 @@ import torch
 from monarch_hpc.actor import Future, ValueMesh
 from monarch_hpc.extension.encoding import is_importable
 from monarch_hpc.extension.futures import following, then, wait
+from monarch_hpc.keywords import by_name_too
 from monarch_hpc.shape import shape_of
 from monarch_hpc.tensor.api import bytecode, surroundings
 from monarch_hpc.tensor.base.active import active, locally
@@ -198,11 +199,12 @@ def remote(function: Any = None, *, propagate: Any = None) -> Any:
     return functools.partial(remote, propagate=propagate) if function is None else Remote(function, propagate)
 
 
-def call_on_shard_and_fetch(function: Any, /, *args: Any, shard: Any = None, **kwargs: Any) -> Future[Any]:
+@by_name_too
+def call_on_shard_and_fetch(remote: Any, /, *args: Any, shard: Any = None, **kwargs: Any) -> Future[Any]:
     """Run a remote function on one rank, by default the first, and return a future of its real result."""
-    function = function if isinstance(function, Remote) else Remote(function, None)
-    invocation = function._invocation(args, kwargs)
-    answers = invocation.ask(invocation.rank_at(shard), functools.partial(function._guess, invocation))
+    remote = remote if isinstance(remote, Remote) else Remote(remote, None)
+    invocation = remote._invocation(args, kwargs)
+    answers = invocation.ask(invocation.rank_at(shard), functools.partial(remote._guess, invocation))
     return then(answers, lambda values: values[0])
 
 
@@ -225,3 +227,10 @@ def fetch_shard(obj: Any, shard: dict[str, int] | None = None, **coordinates: in
 def inspect(obj: Any, shard: dict[str, int] | None = None, **coordinates: int) -> Any:
     """`fetch_shard`, and wait for it."""
     return wait(fetch_shard(obj, shard, **coordinates))
+
+
+def show(obj: Any, shard: dict[str, int] | None = None, **coordinates: int) -> None:
+    """Print what `inspect` returns."""
+    value = inspect(obj, shard, **coordinates)
+    with locally():
+        print(value)

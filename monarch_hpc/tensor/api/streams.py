@@ -6,6 +6,7 @@ import itertools
 import warnings
 from typing import Any
 
+from monarch_hpc.keywords import aliases
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.base.active import active
 from monarch_hpc.tensor.commands import HANDOVER
@@ -36,18 +37,19 @@ class Stream:
     def activate(self) -> _Activated:
         return _Activated(self)
 
-    def borrow(self, tensor: Tensor, mutable: bool = False) -> tuple[Tensor, Borrow]:
+    @aliases(tensor="t")
+    def borrow(self, t: Tensor, mutable: bool = False) -> tuple[Tensor, Borrow]:
         """Return a tensor on this stream with the same storage, and the borrow, which you must drop.
 
         Until then nobody writes to it; or, if it is `mutable`, only this stream has access.
         """
-        owner = getattr(getattr(tensor, "_shard", None), "aliases", None)
+        owner = getattr(getattr(t, "_shard", None), "aliases", None)
         if mutable and owner and owner.loans:
             raise RuntimeError("This tensor is already lent, so it cannot be borrowed mutably. Drop that borrow first.")
         with _Activated(owner.mesh_stream.stream if owner else self):
-            mesh_stream_for("borrow", [tensor], mutated=(0,) * mutable)
-        borrow = Borrow(shard_of(tensor), self, mutable)
-        return wrap(borrow._shard).requires_grad_(tensor.requires_grad), borrow  # type: ignore[return-value]
+            mesh_stream_for("borrow", [t], mutated=(0,) * mutable)
+        borrow = Borrow(shard_of(t), self, mutable)
+        return wrap(borrow._shard).requires_grad_(t.requires_grad), borrow  # type: ignore[return-value]
 
     def __repr__(self) -> str:
         return f"Stream({self.name!r})"

@@ -75,7 +75,7 @@ class Worker(Actor):
         self._shards = Shards(self._registry, local_rank if shares_process else own_gpu(), ranks.index)
 
     def _actor_at(self, rank: int) -> Any:
-        return self._peers.slice(**dict(zip(self._shape.labels, self._shape.ndslice.coordinates(rank), strict=True)))
+        return self._peers.slice(**self._shape.coordinates(rank))
 
     def _executor(self, mesh_stream: MeshStreamId) -> StreamExecutor | None:
         """Return what runs a stream of a mesh, if this rank is on that mesh."""

@@ -14,7 +14,7 @@ from monarch_hpc.runtime.protocol.wire.between_processes import *
 from monarch_hpc.runtime.protocol.wire.parts import *
 from monarch_hpc.runtime.protocol.wire.with_daemon import *
 
-VERSION = 2
+VERSION = 3
 
 Malformed = (msgspec.DecodeError, UnicodeError, RecursionError)
 encode = msgspec.msgpack.Encoder().encode

@@ -229,6 +229,13 @@ class Launch(MessagePart):
     index: int
     rank: int
     spawn: Spawn
+    env: dict[bytes, bytes | None] = {}  # Where its environment differs from its fork server's.  # noqa: RUF012
+
+
+class VariablesRead(Message):
+    """From a fork server: the environment variables that its imports have looked up so far."""
+
+    names: list[bytes]
 
 
 class ProcState(Message):

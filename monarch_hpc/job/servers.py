@@ -1,4 +1,4 @@
-"""Jobs: a description of named host meshes, which a script starts or finds again by itself."""
+"""The jobs whose workers are a server of ours: on SLURM, or on this machine."""
 
 from __future__ import annotations
 
@@ -9,21 +9,26 @@ import re
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from monarch_hpc.actor import this_host
+from monarch_hpc.actor import HostMesh, this_host
 from monarch_hpc.components import options
 from monarch_hpc.components.jobspec import JobSpec
 from monarch_hpc.components.meshes import MeshRequest, parse_meshes
 from monarch_hpc.errors import UsageError
 from monarch_hpc.extension import process
+from monarch_hpc.extension.allocation import local_hosts
+from monarch_hpc.job import cache, files
+from monarch_hpc.job.trait import JobTrait
 from monarch_hpc.launch import run, store
 from monarch_hpc.launch.client import claims, connect
 from monarch_hpc.launch.client.connect import JobState
 from monarch_hpc.launch.servers import lifecycle
 from monarch_hpc.launch.slurm import outputs
-from monarch_hpc.launch.store import JOB_CACHE, LOCAL, SLURM, DamagedRecord, status
+from monarch_hpc.launch.store import LOCAL, SLURM, contexts, status
+from monarch_hpc.launch.store.contexts import JOB_CACHE
+
+_NOT_ON_SLURM = ("out_of_cluster", "attach_to", "bind_to")
 
 
 def _meshes(counts: Mapping[str, int]) -> list[MeshRequest]:
@@ -32,35 +37,11 @@ def _meshes(counts: Mapping[str, int]) -> list[MeshRequest]:
     return parse_meshes(f"{name}:{count}" for name, count in counts.items())
 
 
-def _notes(path: Path) -> Path:
-    """Return the folder that notes every live job of the cache `path`, which itself names only the latest."""
-    return path.with_name(f"{path.name}.d")
-
-
-def _noted(path: Path) -> list[tuple[JobTrait, status.Status]]:
-    """Return the cache's live jobs, the latest first, and forget those that have ended."""
-    found: dict[str | None, tuple[JobTrait, status.Status | None]] = {}
-    for note in [path, *sorted(_notes(path).glob("*.json"))]:
-        try:
-            cached = job_load(note)
-        except FileNotFoundError:
-            continue
-        except UsageError as error:
-            status.say(f"{error} Its job is left as it is.")
-            continue
-        if cached._handle not in found:
-            found[cached._handle] = cached, status.live(cached._handle)
-        if not (current := found[cached._handle][1]) and note != path:
-            note.unlink(missing_ok=True)
-        elif current and note == path:  # It may come from `dump`, or from a version that kept no folder.
-            cached._note(path)
-    return [(cached, current) for cached, current in found.values() if current]
-
-
-class JobTrait(abc.ABC):
-    """A job's workers outlive the script, until `kill()` or their meshes' `shutdown()`."""
+class ServerJob(JobTrait):
+    """Its file holds no code, and its server says whether it is alive and who uses it."""
 
     _start_timeout: float | None = None
+    _ready: status.Status
 
     def __init__(self, **arguments: Any) -> None:
         self._arguments = json.loads(json.dumps(arguments, default=os.fspath))  # As a job file has them.
@@ -72,13 +53,18 @@ class JobTrait(abc.ABC):
         """Return the hosts to ask for."""
 
     @property
+    def apply_id(self) -> str | None:
+        return self._handle
+
+    @property
     def active(self) -> bool:
         return status.live(self._handle) is not None
 
     def apply(self, client_script: str | None = None) -> None:
-        """Start the job unless it is running. With a script, the job runs that and ends with it."""
-        if self.active:
-            return
+        if not self.active:
+            self._create(client_script)
+
+    def _create(self, client_script: str | None) -> None:
         spec = self._job_spec()
         try:
             server = run.submit_batch(spec, [os.fspath(client_script)]) if client_script else run.start(spec)
@@ -87,25 +73,21 @@ class JobTrait(abc.ABC):
         self._handle = server.handle
 
     def state(self, cached_path: str | None = JOB_CACHE) -> JobState:
-        """Start the job if need be, wait for it, and return its meshes.
-
-        Args:
-            cached_path: Where the job is noted, so that a rerun with an equal job skips the queue.
-        """
         if (around := self._surrounding_batch()) is not None:
             return connect.attach(around)
-        if cached_path and not self.active:
-            self._adopt(Path(cached_path))
+        path = contexts.job_file(cached_path) if cached_path else None
+        if path and not self.active and isinstance(cached := cache.reuse_or_clear(self, path), ServerJob):
+            self._handle = cached._handle
         fresh = not self.active
         self.apply()
         try:
             current = status.find(self._handle)
             with claims.waiting(current.server):  # Before the note, through which other scripts learn of the job.
-                if cached_path:
-                    self._note(Path(cached_path))
-                    self.dump(cached_path)
+                if path:
+                    cache.note(self, path)
+                    self.dump(path)
                 process.start()  # This controller's own daemon starts during the wait.
-                ready = status.wait_until_ready(current, self._start_timeout)
+                self._ready = status.wait_until_ready(current, self._start_timeout)
         except TimeoutError as error:
             ended = self._end(unless_shared=True)
             raise RuntimeError(f"{error} It has been cancelled." if ended else str(error)) from None
@@ -113,7 +95,10 @@ class JobTrait(abc.ABC):
             if fresh:
                 self._end(unless_shared=True)
             raise
-        return connect.attach(ready)
+        return self._state()
+
+    def _state(self) -> JobState:
+        return connect.attach(self._ready)
 
     def _surrounding_batch(self) -> status.Status | None:
         """Return the server whose batch script this is, if it has this job's meshes."""
@@ -123,21 +108,20 @@ class JobTrait(abc.ABC):
         held = {mesh.name: mesh.hosts for mesh in around.record.layout()}
         return around if all(held.get(mesh.name) == mesh.hosts for mesh in self._job_spec().meshes) else None
 
-    def _note(self, path: Path) -> None:
-        self.dump(_notes(path) / (re.sub(r"\W+", "-", self._handle or "") + ".json"))
+    def can_run(self, spec: JobTrait) -> bool:
+        server = status.server_at(self._handle or "")
+        if not (isinstance(spec, ServerJob) and server and (record := server.record())) or record.batch:
+            return False
+        return (self._kind(), self._arguments) == (spec._kind(), spec._arguments)
 
-    def _adopt(self, path: Path) -> None:
-        """Take over a live and equal job of the cache. If there is none, end its other jobs that are not in use."""
-        noted = _noted(path)
-        for cached, current in noted:
-            if not current.record.batch and (type(cached), cached._arguments) == (type(self), self._arguments):
-                self._handle = cached._handle
-                return
-        for cached, current in noted:
-            if claims.in_use(current):
-                status.say(f"{current.server.handle} is in use, so it stays beside the new job.")
-            else:
-                cached.kill()
+    def _is_in_use(self) -> bool:
+        return bool((current := status.live(self._handle)) and claims.in_use(current))
+
+    def _make_way(self) -> None:
+        if self._is_in_use():
+            status.say(f"{self._handle} is in use, so it stays beside the new job.")
+        else:
+            self.kill()
 
     def kill(self) -> None:
         """End the workers and their procs. That is no fault.
@@ -145,6 +129,9 @@ class JobTrait(abc.ABC):
         If another script's equal job has the same workers, this ends only this script's procs, and the last script's
         `kill()` ends the workers. A job from `job_load` or `job_loads` always ends.
         """
+        self._kill()
+
+    def _kill(self) -> None:
         self._end(unless_shared=not self._loaded)
 
     def _end(self, unless_shared: bool) -> bool:
@@ -161,18 +148,18 @@ class JobTrait(abc.ABC):
         self._handle = None
         return not shared
 
-    def _content(self) -> dict[str, Any]:
-        kind = next(name for name, known in _KINDS.items() if isinstance(self, known))
-        return {"kind": kind, "spec": self._arguments, "handle": self._handle}
+    def _kind(self) -> str:
+        """Return the name of our class, also for a user's subclass of it."""
+        return next(kind.__name__ for kind in reversed(type(self).__mro__) if kind.__name__ in files.KINDS)
 
-    def dumps(self) -> bytes:
-        return json.dumps({"format": store.FORMAT, **self._content()}).encode()
+    def _on_load(self, handle: str | None) -> None:
+        self._handle, self._loaded = handle, True
 
-    def dump(self, path: str | os.PathLike[str]) -> None:
-        store.write_json(Path(path), self._content())
+    def _file_content(self) -> dict[str, Any]:
+        return {"kind": self._kind(), "spec": self._arguments, "handle": self._handle}
 
 
-class ProcessJob(JobTrait):
+class ProcessJob(ServerJob):
     """One local daemon for each host of `{name: count}`, with `env` added to its environment."""
 
     def __init__(self, meshes: Mapping[str, int], env: Mapping[str, str] | None = None) -> None:
@@ -183,7 +170,7 @@ class ProcessJob(JobTrait):
         return JobSpec("process_job", LOCAL, meshes, env={mesh.name: self._arguments["env"] for mesh in meshes})
 
 
-class LocalJob(JobTrait):
+class LocalJob(ServerJob):
     """Every name is `this_host()`."""
 
     def __init__(self, hosts: Sequence[str] = ("hosts",)) -> None:
@@ -205,6 +192,9 @@ class LocalJob(JobTrait):
 
     def state(self, cached_path: str | None = JOB_CACHE) -> JobState:
         self.apply()
+        return self._state()
+
+    def _state(self) -> JobState:
         return JobState({name: this_host() for name in self._arguments["hosts"]})
 
     def kill(self) -> None:
@@ -212,7 +202,7 @@ class LocalJob(JobTrait):
         self._applied = False
 
 
-class SlurmJob(JobTrait):
+class SlurmJob(ServerJob):
     """One SLURM job, whose nodes are dealt to `meshes` in order.
 
     Args:
@@ -245,6 +235,10 @@ class SlurmJob(JobTrait):
         **cfg: Any,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__", "cfg")}
+        if refused := [name for name in _NOT_ON_SLURM if cfg.pop(name, None)]:
+            raise UsageError(
+                f"SlurmJob has no {refused[0]}. Run the script on a login node, and choose a network with interface=."
+            )
         super().__init__(**{**arguments, **cfg, "meshes": dict(meshes)})
         self._start_timeout = job_start_timeout
         options.clean(cfg)
@@ -274,23 +268,6 @@ class SlurmJob(JobTrait):
         return JobSpec(given["job_name"], SLURM, meshes, options=cfg | more, port=given["monarch_port"])
 
 
-_KINDS: dict[str, type[JobTrait]] = {kind.__name__: kind for kind in (LocalJob, ProcessJob, SlurmJob)}
-
-
-def _restored(data: bytes | str, origin: Path) -> JobTrait:
-    content = store.parse_json(data, origin)
-    try:
-        job = _KINDS[content["kind"]](**content["spec"])
-        job._handle = content["handle"] and str(content["handle"])
-        job._loaded = True
-    except (KeyError, TypeError, ValueError):
-        raise DamagedRecord(origin) from None
-    return job
-
-
-def job_loads(data: bytes | str) -> JobTrait:
-    return _restored(data, Path("given to job_loads"))
-
-
-def job_load(path: str | os.PathLike[str] = JOB_CACHE) -> JobTrait:
-    return _restored(Path(path).read_bytes(), Path(path))
+def hosts_from_config(name: str) -> HostMesh:
+    """As in Monarch, a placeholder: this host twice, whatever the name. `connect()` gives real hosts."""
+    return local_hosts({"hosts": 2})
