@@ -62,24 +62,29 @@ class TracingForwarder(logging.Handler):
 
 
 class Instrument:
-    """A counter or histogram. It finds its SDK where it is used, so it can travel with an actor's class."""
+    """A counter, a gauge or a histogram. It finds its SDK where it is used, so it can travel with an actor's class."""
 
     def __init__(self, kind: str, name: str, unit: str, description: str) -> None:
         self._facts = (kind, name, unit, description)
 
-    def _measure(self, verb: str, amount: float, attributes: Attributes) -> None:
+    def _measure(self, verb: str, amount: float, attributes: Attributes, context: Any) -> None:
         if _METRICS in sys.modules:
-            getattr(_real_instrument(*self._facts), verb)(amount, attributes)
+            getattr(_real_instrument(*self._facts), verb)(amount, attributes, *filter(None, [context]))
 
 
 class Counter(Instrument):
-    def add(self, amount: float, attributes: Attributes = None) -> None:
-        self._measure("add", amount, attributes)
+    def add(self, amount: float, attributes: Attributes = None, context: Any = None) -> None:
+        self._measure("add", amount, attributes, context)
 
 
 class Histogram(Instrument):
-    def record(self, amount: float, attributes: Attributes = None) -> None:
-        self._measure("record", amount, attributes)
+    def record(self, amount: float, attributes: Attributes = None, context: Any = None) -> None:
+        self._measure("record", amount, attributes, context)
+
+
+class Gauge(Instrument):
+    def set(self, amount: float, attributes: Attributes = None, context: Any = None) -> None:
+        self._measure("set", amount, attributes, context)
 
 
 _METRICS = "opentelemetry.metrics"
@@ -98,6 +103,9 @@ class Meter:
 
     def create_up_down_counter(self, name: str, unit: str = "", description: str = "") -> Counter:
         return Counter("up_down_counter", name, unit, description)
+
+    def create_gauge(self, name: str, unit: str = "", description: str = "") -> Gauge:
+        return Gauge("gauge", name, unit, description)
 
     def create_histogram(self, name: str, unit: str = "", description: str = "") -> Histogram:
         return Histogram("histogram", name, unit, description)

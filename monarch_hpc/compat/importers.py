@@ -69,8 +69,8 @@ def _explain_missing_names(module: ModuleType) -> None:
 
 
 class _FilelessLoader:
-    def create_module(self, spec: ModuleSpec) -> None:
-        """Leave it to Python to make an empty module."""
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return None  # Python makes an empty one.
 
     def get_code(self, name: str) -> CodeType:
         """For `python -m`."""
@@ -111,11 +111,15 @@ class _AliasImporter(_FilelessLoader):
         real = importlib.util.find_spec(f"{_PACKAGE}.{name.removeprefix(self._prefix)}")
         return real and ModuleSpec(name, self, is_package=real.submodule_search_locations is not None)  # type: ignore[arg-type]
 
-    def exec_module(self, module: ModuleType) -> None:
-        """Python hands out whatever is in `sys.modules` afterwards."""
-        real = importlib.import_module(f"{_PACKAGE}.{module.__name__.removeprefix(self._prefix)}")
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        real = importlib.import_module(f"{_PACKAGE}.{spec.name.removeprefix(self._prefix)}")
         _explain_missing_names(real)
-        sys.modules[module.__name__] = real
+        spec.loader_state = real.__spec__
+        return real
+
+    def exec_module(self, module: ModuleType) -> None:
+        """Python has just given the module the alias's spec."""
+        module.__spec__ = module.__spec__ and module.__spec__.loader_state
 
 
 def serve_as(alias: str) -> None:

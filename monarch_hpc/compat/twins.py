@@ -14,12 +14,14 @@ from monarch_hpc.actor import PortReceiver, context, get_meter
 from monarch_hpc.actor.calls.endpoints import PlainMethod
 from monarch_hpc.actor.instance import Identity
 from monarch_hpc.actor.telemetry import Counter
+from monarch_hpc.extension.meshes import owned_procs
 from monarch_hpc.runtime.calls.context import current_if_started
 from monarch_hpc.runtime.execution import exporting
 from monarch_hpc.shape import Mesh
 
 CreatorInstance, MeshTrait, NotAnEndpoint, RankedPortReceiver = Identity, Mesh, PlainMethod, PortReceiver
 UpDownCounter, METER = Counter, get_meter()
+get_active_proc_meshes, reload_config_from_env = owned_procs, config.read_variables
 
 
 class _context:
@@ -44,6 +46,12 @@ class EndpointProperty(metaclass=_IsEndpoint):
 
 def has_tensor_engine() -> bool:
     return importlib.util.find_spec("torch") is not None
+
+
+def rdma_supported() -> bool:
+    from monarch_hpc import rdma
+
+    return rdma.is_available()
 
 
 def kill_and_confirm(server_handle: str, timeout_after_kill: float = 300) -> None:

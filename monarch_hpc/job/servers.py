@@ -245,9 +245,16 @@ class SlurmJob(ServerJob):
         self._cfg_keys = list(cfg)
 
     def add_mesh(self, name: str, num_nodes: int) -> None:
+        self._change(meshes=self._arguments["meshes"] | {name: num_nodes})
+
+    def share_node(self, tasks_per_node: int, gpus_per_task: int, partition: str) -> None:
+        """Ask for part of each node: so many GPUs, with the cores and the memory that the site gives by default."""
+        self._change(exclusive=False, gpus_per_node=tasks_per_node * gpus_per_task or None, partition=partition)
+
+    def _change(self, **arguments: Any) -> None:
         if self.active:
-            raise RuntimeError("The job has started, so it cannot take another mesh. Call kill() first.")
-        self._arguments["meshes"][name] = num_nodes
+            raise RuntimeError("The job has started, so it cannot take another mesh or size. Call kill() first.")
+        self._arguments |= arguments
 
     def _job_spec(self) -> JobSpec:
         given = self._arguments

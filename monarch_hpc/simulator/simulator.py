@@ -9,6 +9,7 @@ import pickle
 from pathlib import Path
 from typing import Any
 
+from monarch_hpc.keywords import aliases
 from monarch_hpc.simulator import messages
 from monarch_hpc.simulator.command_history import Command, CommandHistory
 from monarch_hpc.simulator.config import SimulatorBackendMode, SimulatorTraceMode, mode_of
@@ -133,9 +134,10 @@ class Simulator:
         notebook.display(notebook.SVG(data=self.svg()))
 
     @classmethod
-    def replay(cls, path: File, **options: Any) -> Simulator:
+    @aliases(path="replay_file")
+    def replay(cls, replay_file: File, **options: Any) -> Simulator:
         """Simulate each step of a saved history, and return the simulator. `options` are those of `Simulator`."""
-        history = CommandHistory.load(path)
+        history = CommandHistory.load(replay_file)
         simulator = cls(history.hosts, history.gpus, **options)
         for command in history.commands:
             if isinstance(command.msg, messages.EndStep):

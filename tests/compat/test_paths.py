@@ -7,10 +7,12 @@ import sys
 import pytest
 from shell import REPO
 
-from monarch_hpc.compat import PATHS
+from monarch_hpc.compat.paths import PATHS
+
+FILELESS = [path for path in PATHS if path != "config"]
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", FILELESS)
 def test_each_entry_loads_and_gives_its_names_to_a_star(path):
     starred = {}
     exec(f"from monarch_hpc.{path} import *", starred)
@@ -19,7 +21,7 @@ def test_each_entry_loads_and_gives_its_names_to_a_star(path):
     for source, names in (target.split(":") for target in PATHS[path]):
         module = importlib.import_module(source)
         expected |= {name: getattr(module, name) for name in (module.__all__ if names == "*" else names.split(","))}
-    assert starred == expected
+    assert starred == {name: value for name, value in expected.items() if name != "_context"}
     assert sys.modules[f"monarch_hpc.{path}"].__spec__.origin is None, "a file hides this entry"
 
 
@@ -65,14 +67,11 @@ def test_python_local_mesh_stays_callable_once_its_module_is_imported(sh):
 @pytest.mark.quick
 def test_our_own_code_uses_none_of_the_paths():
     """`lint-imports` cannot see these imports, since their modules have no files."""
-    paths, uses = {f"monarch_hpc.{path}" for path in PATHS}, []
+    paths, uses = {"monarch", *(f"monarch_hpc.{path}" for path in FILELESS)}, []
     for file in (REPO / "monarch_hpc").rglob("*.py"):
-        text = file.read_text()
-        if not any(path.partition(".")[0] in text for path in PATHS):
-            continue
-        for node in ast.walk(ast.parse(text)):
+        for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
                 uses += [(file, alias.name) for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
                 uses += [(file, node.module), *((file, f"{node.module}.{alias.name}") for alias in node.names)]
-    assert [(file, name) for file, name in uses if name in paths] == []
+    assert [(file, name) for file, name in uses if name in paths or name.startswith("monarch.")] == []

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import monarch_hpc
 from monarch_hpc import config
 from monarch_hpc.actor.procs import gpus
 from monarch_hpc.runtime.base import inheritance, system
@@ -89,6 +90,7 @@ def describe_spawn(group: wire.Group, extent: Extent, wishes: Wishes) -> wire.Sp
     # A bootstrap may set variables that torch reads only when it is imported.
     with_torch = config.current["preload_torch"] and not (bootstrap or proc_bind)
     loaded = [module for module in ("asyncio", *["torch"] * with_torch) if module in sys.modules]
+    loaded += ["monarch"] * (sys.modules.get("monarch") is monarch_hpc)
     is_here = set(group.hosts) == {messenger.host}
     return wire.Spawn(
         group=group,

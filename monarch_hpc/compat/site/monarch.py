@@ -28,4 +28,11 @@ def _give_way() -> None:
         serve_as(__name__)
 
 
+def __getattr__(name: str) -> object:
+    """A thread that imports `monarch` at the same moment as another gets this module itself."""
+    if getattr(real := sys.modules.get(__name__), "__dict__", globals()) is globals():
+        raise AttributeError(name)
+    return getattr(real, name)
+
+
 _give_way()
