@@ -66,7 +66,7 @@ def _server_of(args: argparse.Namespace) -> Any:
     """
     from monarch_hpc.launch.store import contexts, status
 
-    words, context = args.command, contexts.active()
+    words = args.command
     if "--" not in words or args.module is not None:
         return None
     before, after = words[: words.index("--")], words[words.index("--") + 1 :]
@@ -74,14 +74,18 @@ def _server_of(args: argparse.Namespace) -> Any:
         from monarch_hpc.job import current
 
         args.command = after
-        is_for_job = context.applied() and (current.running_job() is not None or not status.everything())
+        is_for_job = contexts.active().applied() and (current.running_job() is not None or not status.everything())
         return None if is_for_job else status.find(None)
     try:
         server = status.find(before[0])
     except status.UnknownServer:
-        if context.applied() or context.job_file.exists():
+        if contexts.active().has_job():
             return None
         raise
+    # Every script that has run is in the store under its file's name, which a command may well begin with.
+    is_namesake = before[0] == server.record.name and (server.over or not server.record.attachable)
+    if is_namesake and contexts.active().has_job():
+        return None
     _exec_options(options := argparse.ArgumentParser(prog=args.exec_parser.prog, add_help=False))
     options.error = args.exec_parser.error  # type: ignore[method-assign]
     options.parse_args(before[1:], args)
@@ -137,7 +141,7 @@ def kill(args: argparse.Namespace) -> None:
     if args.name is None or args.name in contexts.names():
         context = contexts.active() if args.name is None else contexts.JobContext.named(args.name)
         is_chosen = context.has("applied") or context.name != contexts.DEFAULT
-        if is_chosen or context.job_file.exists():
+        if is_chosen or context.has_job():
             from monarch_hpc.job import current
 
             if current.kill_job(context):

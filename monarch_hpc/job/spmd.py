@@ -20,7 +20,9 @@ from monarch_hpc.job.servers import ServerJob
 from monarch_hpc.job.store_job import StoreJob
 from monarch_hpc.launch import run
 from monarch_hpc.launch.client import claims
+from monarch_hpc.launch.client.connect import JobState
 from monarch_hpc.launch.store import contexts, status
+from monarch_hpc.launch.store.contexts import JOB_CACHE
 from monarch_hpc.spmd import SPMDActor
 from monarch_hpc.torchrun import flags
 from monarch_hpc.torchrun.options import RunOptions, parse
@@ -78,7 +80,7 @@ class SPMDJob(ServerJob):
 
     def _hold_hosts(self) -> None:
         """Take the idle hosts of an earlier run, whatever its command was, or else ask for new ones."""
-        path = contexts.job_file(contexts.JOB_CACHE)
+        path = contexts.job_file(JOB_CACHE)
         for cached in cache.live_jobs(path):
             if isinstance(cached, SPMDJob) and cached._job_spec() == self._job_spec() and not cached._is_in_use():
                 self._handle = cached._handle
@@ -86,6 +88,12 @@ class SPMDJob(ServerJob):
         self.apply()
         with claims.waiting(status.find(self._handle).server):
             cache.note(self, path)
+
+    def state(self, cached_path: str | None = JOB_CACHE) -> JobState:
+        for cached in cache.live_jobs(contexts.job_file(cached_path)) if cached_path and self.active else ():
+            if cached.apply_id != self.apply_id:  # It takes their place in the cache only now.
+                cached._make_way()
+        return super().state(cached_path)
 
     def run_spmd(self) -> None:
         """Run the script as `__main__` in fresh procs, and wait for its end. A failure is an `ActorError`."""

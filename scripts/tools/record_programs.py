@@ -1,4 +1,4 @@
-"""Run tests/compat/programs on torchmonarch, with only the imports renamed, and keep what they print for the tests."""
+"""Run tests/compat/programs on torchmonarch, and keep what they print for the tests."""
 
 import argparse
 import subprocess
@@ -12,9 +12,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for program in sorted((Path(__file__).parents[2] / "tests/compat/programs").glob("*.py")):
-            renamed = Path(folder, program.name)
-            renamed.write_text(program.read_text().replace("from monarch_hpc", "from monarch"))
-            printed = subprocess.check_output([args.peer, renamed], cwd=folder, timeout=300)
+            printed = subprocess.check_output([args.peer, program.absolute()], cwd=folder, timeout=300)
             program.with_suffix(".txt").write_bytes(printed)
 
 

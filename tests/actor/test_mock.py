@@ -3,8 +3,8 @@ import sys
 
 import pytest
 from kit import Probe, procs
-from monarch._src.actor.mock import patch_actor
 
+from monarch._src.actor.mock import patch_actor
 from monarch_hpc.actor import Actor, endpoint, this_proc
 
 pytestmark = pytest.mark.leak_check

@@ -7,12 +7,13 @@ import sys
 
 import pytest
 from kit import Probe, ask, procs
+from shell import alive
+
 from monarch._rust_bindings.monarch_hyperactor.shape import Shape, Slice
 from monarch._src.actor.endpoint import EndpointProperty
 from monarch.actor import Actor, Channel, ValueMesh, endpoint, get_or_spawn_controller, shutdown_context, this_host
 from monarch.config import get_global_config, parametrize_config, parametrize_config_pointwise
 from monarch.job import JobState, hosts_from_config
-from shell import alive
 
 pytestmark = [pytest.mark.quick, pytest.mark.leak_check]
 

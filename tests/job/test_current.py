@@ -67,6 +67,9 @@ def test_words_options_and_status(applied):
     )
     (applied.folder / "sub/show.py").chmod(0o644)
     assert applied.monarch("exec", "sub/show.py", "1") == "['1'] None"
+    applied.monarch("run", applied.write("show.py", "print('ran')").name)  # The store now has a server of this name.
+    (applied.folder / "show.py").chmod(0o644)
+    assert applied.monarch("exec", "show.py", "--", "x") == "ran"
     (applied.folder / "saved.sh").write_bytes(b"\xef\xbb\xbfecho $1\r\nexit 3\r\n")
     assert applied.monarch("exec", "--script", "saved.sh", "word", status=3) == "word"
     assert applied.type_in("cat; echo piped >&2; exit 5", "monarch", "exec", "--script", "-", status=5) == "piped\n"

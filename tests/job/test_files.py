@@ -1,6 +1,7 @@
 """The job files of an earlier release."""
 
 import json
+import shutil
 
 import pytest
 from stored import STORED
@@ -29,3 +30,19 @@ def test_a_stored_job_equals_the_same_job_of_today(name, make):
     assert content == json.loads(fresh.dumps()) | {"handle": stored["handle"]}
     assert content | {"spec": {key: content["spec"][key] for key in stored["spec"]}} == stored  # It may gain arguments.
     assert job.job_loads(path.read_bytes()).dumps() == loaded.dumps()
+
+
+def test_a_stored_directory_keeps_its_context_and_its_jobs(user):
+    shutil.copytree(STORED / "directory", user.folder / ".monarch")
+    (user.folder / ".monarch/contexts/other/applied.json").chmod(0o644)
+    user.write("home/.monarch/key", "0" * 64).chmod(0o600)
+    shutil.copy(STORED / "jobs/own_jobs.txt", user.folder / "own_jobs.py")
+    script = user.script("""
+        own, served = (job.job_load(f"{sys.argv[1]}/{name}_job.json") for name in ("own", "spmd"))
+        print(type(own).__name__, own.queue, own.active, type(job.load_current_job()).__name__)
+        served.run_spmd()
+        served.kill()
+    """)
+    user.write("train.py", "import sys; print(*sys.argv)")
+    assert user.run("python", script, STORED / "jobs").stdout == "Own short False Own\n[workers 0] train.py --lr 3\n"
+    assert user.run("monarch", "context", "ls").stdout == "  default\n* other\n"

@@ -55,11 +55,12 @@ def test_each_run_has_fresh_procs_on_the_same_hosts(user):
             except ActorError as error:
                 print(type(error.exception).__name__)
     """)
+    user.run("python", user.script("job.ProcessJob({'replaced': 1}).state()", "before.py"))
     done = user.run("python", script, "--nnodes", "3")
     assert sorted(done.stdout.splitlines()) == ["[workers 0] 0 2 --nnodes 3", "[workers 1] 1 2 --nnodes 3"]
     done = user.run("python", script, "-", "-", "1 / 0", "os._exit(3)")
     assert done.stdout.splitlines()[2:] == ["ZeroDivisionError", "SupervisionError"]
-    assert len(user.json("list", "--all", "--json")) == 1
+    assert [row["state"] for row in user.json("list", "--all", "--json")] == ["CANCELLED", "RUNNING"]
     user.monarch("kill")
     assert user.json("list", "--json") == []
 

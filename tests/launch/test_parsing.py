@@ -4,13 +4,6 @@ import dataclasses
 import math
 
 import pytest
-from monarch_hpc.tools.mesh_spec import (
-    MeshSpec,
-    ServerSpec,
-    mesh_spec_from_metadata,
-    mesh_spec_from_str,
-    tag_as_metadata,
-)
 from torchx.specs import AppDef, AppState, Role
 
 from monarch_hpc.components import host_mesh, options
@@ -18,6 +11,13 @@ from monarch_hpc.components.flags import parse_flags
 from monarch_hpc.components.meshes import Needs, needs_of, parse_meshes
 from monarch_hpc.errors import UsageError
 from monarch_hpc.launch import slurm
+from monarch_hpc.tools.mesh_spec import (
+    MeshSpec,
+    ServerSpec,
+    mesh_spec_from_metadata,
+    mesh_spec_from_str,
+    tag_as_metadata,
+)
 
 pytestmark = pytest.mark.quick
 

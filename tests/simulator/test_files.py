@@ -9,11 +9,11 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from monarch_hpc.common import messages
 from shell import EXAMPLES
 from torch.cuda import _memory_viz
 
 import monarch_hpc as monarch
+from monarch_hpc.common import messages
 from monarch_hpc.simulator import CommandHistory, SimulatorBackendMode, TimingType
 from monarch_hpc.simulator.interface import Simulator
 

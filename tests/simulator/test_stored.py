@@ -6,10 +6,10 @@ import runpy
 
 import pytest
 import torch
-from monarch_hpc.opaque_module import OpaqueModule
 from stored import STORED
 
 import monarch_hpc as monarch
+from monarch_hpc.opaque_module import OpaqueModule
 from monarch_hpc.simulator import Simulator, stored_names
 
 HISTORY, CALIBRATION = STORED / "simulator/history.pkl", STORED / "simulator/calibration.json"

@@ -5,11 +5,11 @@ import socket
 
 import pytest
 from kit import Probe, notes, procs
-from monarch_hpc.tools.network import AddrType
 
 from monarch_hpc.actor import ActorError
 from monarch_hpc.runtime.base.network import reserve_port
 from monarch_hpc.spmd import SPMDActor, setup_torch_elastic_env, setup_torch_elastic_env_async
+from monarch_hpc.tools.network import AddrType
 
 pytestmark = pytest.mark.leak_check
 

@@ -11,12 +11,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from kit import wait_for
-from monarch_hpc.common.invocation import DeviceException
 from shell import eventually
 from tensors.tools import fail_on, on_ranks, shards
 
 import monarch_hpc as monarch
 from monarch_hpc import RemoteException, actor, remote
+from monarch_hpc.common.invocation import DeviceException
 
 
 def failure_of(tensor):

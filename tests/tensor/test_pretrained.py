@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from monarch_hpc._testing import mock_mesh
 from tensors.programs import check_as_local
+
+from monarch_hpc._testing import mock_mesh
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,6 @@ import copy
 
 import pytest
 import torch
-from monarch_hpc.cached_remote_function import remote_autograd_function
-from monarch_hpc.gradient import GradientGenerator
-from monarch_hpc.gradient_generator import gradient_execution_order
 from tensors import tools
 from tensors.tools import assert_close, on_ranks, shards
 from torch import nn
@@ -15,6 +12,9 @@ from torch.utils.checkpoint import checkpoint
 import monarch_hpc as monarch
 from monarch_hpc import grad_function, grad_generator
 from monarch_hpc.builtins.random import set_manual_seed_remote
+from monarch_hpc.cached_remote_function import remote_autograd_function
+from monarch_hpc.gradient import GradientGenerator
+from monarch_hpc.gradient_generator import gradient_execution_order
 
 OPTIMIZERS = [
     kind

@@ -14,12 +14,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kit import TRUST, Probe, ask
-from monarch_hpc.tools.config.environment import CondaEnvironment
-from monarch_hpc.tools.config.workspace import Workspace
 from shell import eventually
 
 from monarch_hpc.actor import ActorError, attach_to_workers, this_host
 from monarch_hpc.errors import UsageError
+from monarch_hpc.tools.config.environment import CondaEnvironment
+from monarch_hpc.tools.config.workspace import Workspace
 from monarch_hpc.workspace import manifest, patching
 from monarch_hpc.workspace.mirror import Mirror
 from monarch_hpc.workspace.relocation import Relocation

@@ -9,6 +9,7 @@ contexts/NAME/        the last three, for another context
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from pathlib import Path
@@ -39,6 +40,10 @@ class JobContext(Folder):
     def job_file(self) -> Path:
         return self.path / Path(JOB_CACHE).name
 
+    def has_job(self) -> bool:
+        """Say whether a job was ever started here, alive or not."""
+        return os.path.exists(self.job_file) or os.path.exists(self.path / "applied.json")
+
     def applied(self) -> str | None:
         """Return the name of the job object that was applied. To use it is to run code, so it must be the user's."""
         if (record := self.read("applied")) is None:
@@ -59,8 +64,8 @@ def _text(record: dict[str, object], key: str, path: Path) -> str:
 
 
 def names() -> list[str]:
-    folder = _ROOT / "contexts"
-    return [DEFAULT, *sorted(path.name for path in folder.glob("*") if _NAME.fullmatch(path.name) and path.is_dir())]
+    found = (Path(folder).name for folder in glob.glob(f"{_ROOT}/contexts/*/"))
+    return [DEFAULT, *sorted(filter(_NAME.fullmatch, found))]
 
 
 def active() -> JobContext:

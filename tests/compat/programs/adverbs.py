@@ -1,4 +1,4 @@
-from monarch_hpc.actor import Actor, current_rank, endpoint, this_host
+from monarch.actor import Actor, current_rank, endpoint, this_host
 
 
 class Counter(Actor):

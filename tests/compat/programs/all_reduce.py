@@ -3,8 +3,8 @@ import os
 import torch
 import torch.distributed as dist
 
-from monarch_hpc.actor import Actor, endpoint, this_host
-from monarch_hpc.spmd import setup_torch_elastic_env
+from monarch.actor import Actor, endpoint, this_host
+from monarch.spmd import setup_torch_elastic_env
 
 
 class Rank(Actor):

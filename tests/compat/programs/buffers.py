@@ -1,7 +1,7 @@
 import torch
 
-from monarch_hpc.actor import Actor, endpoint, this_host
-from monarch_hpc.rdma import RDMABuffer
+from monarch.actor import Actor, endpoint, this_host
+from monarch.rdma import RDMABuffer
 
 
 class Server(Actor):

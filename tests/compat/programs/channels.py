@@ -1,6 +1,6 @@
 import operator
 
-from monarch_hpc.actor import Accumulator, Actor, Channel, current_rank, endpoint, send, this_host
+from monarch.actor import Accumulator, Actor, Channel, current_rank, endpoint, send, this_host
 
 
 class Source(Actor):

@@ -1,4 +1,4 @@
-from monarch_hpc.actor import Actor, ActorError, endpoint, this_host
+from monarch.actor import Actor, ActorError, endpoint, this_host
 
 
 class Divider(Actor):

@@ -1,6 +1,6 @@
 import os
 
-from monarch_hpc.actor import Actor, Channel, endpoint, this_host
+from monarch.actor import Actor, Channel, endpoint, this_host
 
 
 def prepare():

@@ -1,6 +1,6 @@
 import asyncio
 
-from monarch_hpc.actor import Actor, concurrent_endpoint, endpoint, this_host
+from monarch.actor import Actor, concurrent_endpoint, endpoint, this_host
 
 
 class Player(Actor):

@@ -1,4 +1,4 @@
-from monarch_hpc.actor import Actor, context, endpoint, get_or_spawn_controller, this_host
+from monarch.actor import Actor, context, endpoint, get_or_spawn_controller, this_host
 
 
 class Tickets(Actor):

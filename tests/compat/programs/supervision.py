@@ -1,6 +1,6 @@
 import time
 
-from monarch_hpc.actor import Actor, endpoint, this_host
+from monarch.actor import Actor, endpoint, this_host
 
 
 class Child(Actor):

@@ -1,4 +1,4 @@
-from monarch_hpc.actor import Actor, context, current_rank, current_size, endpoint, this_host
+from monarch.actor import Actor, context, current_rank, current_size, endpoint, this_host
 
 
 class Place(Actor):

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from monarch_hpc.common.messages import CallFunction, Reduce, SendTensor
 
 from monarch_hpc import NDSlice
+from monarch_hpc.common.messages import CallFunction, Reduce, SendTensor
 from monarch_hpc.simulator import Hardware, Simulator
 from monarch_hpc.simulator.communication_model import (
     NetworkConfig,

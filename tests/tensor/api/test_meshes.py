@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from kit import Probe
-from monarch_hpc._testing import mock_mesh
 from shell import alive
 from tensors.tools import fail_on, on_ranks, shards
 
 import monarch_hpc as monarch
+from monarch_hpc._testing import mock_mesh
 from monarch_hpc.actor import local_proc_mesh, this_host
 
 PATHS = {

@@ -10,14 +10,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from kit import wait_for
-from monarch_hpc.cached_remote_function import remote_autograd_function
-from monarch_hpc.opaque_module import OpaqueModule
-from monarch_hpc.opaque_object import OpaqueObject, opaque_method
 from tensors import tools
 from tensors.tools import fail_on, on_ranks, shards
 
 import monarch_hpc as monarch
 from monarch_hpc import OpaqueRef, remote
+from monarch_hpc.cached_remote_function import remote_autograd_function
+from monarch_hpc.opaque_module import OpaqueModule
+from monarch_hpc.opaque_object import OpaqueObject, opaque_method
 from monarch_hpc.tensor.values.propagation import run_and_wait
 
 

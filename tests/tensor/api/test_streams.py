@@ -3,13 +3,13 @@
 import pytest
 import torch
 from kit import wait_for
-from monarch_hpc._testing import mock_mesh
-from monarch_hpc.common._coalescing import compile
 from tensors import tools
 from tensors.tools import fail_on, on_ranks, shards
 
 import monarch_hpc as monarch
 from monarch_hpc import coalescing, remote
+from monarch_hpc._testing import mock_mesh
+from monarch_hpc.common._coalescing import compile
 
 SIDE = monarch.Stream("side")
 pause = remote("time.sleep", propagate="inspect")

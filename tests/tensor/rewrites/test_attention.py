@@ -5,13 +5,13 @@ import os
 
 import pytest
 import torch
-from monarch_hpc._testing import mock_mesh
 from tensors import pretend
 from tensors.tools import assert_close, on_ranks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 import monarch_hpc as monarch
+from monarch_hpc._testing import mock_mesh
 from monarch_hpc.builtins.random import set_manual_seed_remote
 
 SQUARE = (1, 2, 16, 32)

@@ -5,7 +5,6 @@ import pickle
 
 import pytest
 import torch
-from monarch_hpc._testing import mock_mesh
 from safetensors import safe_open
 from safetensors.torch import load, load_file, load_model, save, save_file, save_model
 from tensors.programs import check_as_local, plain
@@ -14,6 +13,7 @@ from torch import nn
 from torch import save as save_by_name
 
 import monarch_hpc as monarch
+from monarch_hpc._testing import mock_mesh
 
 
 def tied():

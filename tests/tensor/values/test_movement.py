@@ -6,10 +6,10 @@ import operator
 import pytest
 import torch
 from kit import wait_for
-from monarch_hpc._testing import mock_mesh
 from tensors.tools import fail_on, shards
 
 import monarch_hpc as monarch
+from monarch_hpc._testing import mock_mesh
 
 COMBINE = {"sum": operator.add, "product": operator.mul, "min": min, "max": max}
 COMBINE |= {"band": operator.and_, "bor": operator.or_, "bxor": operator.xor}
