@@ -37,7 +37,10 @@ class _ForkServer:
         self._wakeup_fd, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self._late_import = preloading.LateImport()
-        signal.signal(preloading.WANTED, lambda *_: None)
+        self._wanted: set[str] = set()
+        self._tried: set[str] = set()
+        for signum in preloading.LATE_MODULES.values():
+            signal.signal(signum, lambda *_: None)
         signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
         system.adopt_orphans()
 
@@ -52,6 +55,11 @@ class _ForkServer:
                 if self._late_import.read:
                     self._report_read(self._late_import.read)
                     self._late_import.read = None
+                if not is_importing and (untried := self._wanted - self._tried):
+                    self._tried |= untried
+                    self._late_import = preloading.LateImport(*sorted(untried))
+                    self._late_import.start()
+                    continue
                 ready = dict(poll.poll(_SWEEP_AFTER * 1000 if self._sweep_at or is_importing else None))
                 if self._channel.fileno() in ready:
                     if is_importing:  # Only a hang-up gets through.
@@ -59,8 +67,8 @@ class _ForkServer:
                     if launch := self._fork():
                         return launch
                 if self._wakeup_fd in ready:
-                    if preloading.WANTED in os.read(self._wakeup_fd, 4096) and self._late_import.ident is None:
-                        self._late_import.start()
+                    signums = os.read(self._wakeup_fd, 4096)
+                    self._wanted |= {module for module, signum in preloading.LATE_MODULES.items() if signum in signums}
                     self._reap()
             except (ConnectionError, EOFError):
                 self._exit()
@@ -96,9 +104,9 @@ class _ForkServer:
         os.setsid()
         os.environ[PROC_VARIABLE] = name
         signal.set_wakeup_fd(-1)
-        for signum in (signal.SIGCHLD, preloading.WANTED):
+        for signum in (signal.SIGCHLD, *preloading.LATE_MODULES.values()):
             signal.signal(signum, signal.SIG_DFL)
-        preloading.tell_server_of_late_module()
+        preloading.tell_server_of_late_modules()
         os.dup2(fds[1], 1)
         os.dup2(fds[2], 2)
         self._channel.close()

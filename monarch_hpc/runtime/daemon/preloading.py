@@ -17,11 +17,10 @@ from monarch_hpc.runtime.base import inheritance
 from monarch_hpc.runtime.base.hooks import Hook
 from monarch_hpc.runtime.protocol import wire
 
-# Torch imports this for the first optimizer, which takes as long as importing torch did. Once a proc has needed it,
-# the server imports it too, and the procs that replace dead ones start without that wait.
-_LATE_MODULE = "torch._dynamo"
+# Torch imports the first for an optimizer, which takes as long as importing torch did, and the second for FSDP and
+# checkpoints. Once a proc has needed one, it sends the server this signal, and later procs start without that wait.
+LATE_MODULES = {"torch._dynamo": signal.SIGURG, "torch.distributed.tensor": signal.SIGWINCH}
 _NO_CUDA_INIT = "PYTORCH_NVML_BASED_CUDA_CHECK"  # Then asking for GPUs does not spoil CUDA for forked children.
-WANTED = signal.SIGURG
 # The variables that a server may read where we cannot see it: as Python starts, and in native libraries.
 READ_UNSEEN = re.compile(
     r"(LD|LC|MALLOC|GLIBC|[AMTU]B?SAN|COV(ERAGE)?|G?OMP|KMP|ACC|MKL(DNN)?|(ONE)?DNNL?|OPENBLAS|GOTO|BLIS|GFORTRAN|INTEL"
@@ -85,31 +84,34 @@ def _torch_settings() -> dict[str, str]:
 
 
 class _LateModuleFinder:
-    """An import finder that finds nothing, and tells the server of the late module."""
+    """An import finder that finds nothing, and tells the server of late modules."""
 
     def __init__(self) -> None:
         self._server, self._settings = os.getppid(), _torch_settings()
 
     def find_spec(self, name: str, *_: object) -> None:
         # A program that sets torch's variables as it runs needs the module to read them in the proc.
-        if name == _LATE_MODULE and os.getppid() == self._server and _torch_settings() == self._settings:
-            os.kill(self._server, WANTED)
+        if name in LATE_MODULES and os.getppid() == self._server and _torch_settings() == self._settings:
+            os.kill(self._server, LATE_MODULES[name])
 
 
-def tell_server_of_late_module() -> None:
+def tell_server_of_late_modules() -> None:
     """Call this in a new proc."""
-    if "torch" in sys.modules and _LATE_MODULE not in sys.modules:
+    if "torch" in sys.modules and not LATE_MODULES.keys() <= sys.modules.keys():
         sys.meta_path.insert(0, _LateModuleFinder())
 
 
 class LateImport(threading.Thread):
     """Runs beside the server, which meanwhile reports deaths, but must not fork."""
 
-    read: set[str] | None = None  # The variables that it has looked up, until the server has passed them on.
+    def __init__(self, *modules: str) -> None:
+        super().__init__()
+        self._modules = modules
+        self.read: set[str] | None = None  # The variables that it has looked up, until the server has passed them on.
 
     def run(self) -> None:
         is_ours = _NO_CUDA_INIT not in os.environ
         os.environ.setdefault(_NO_CUDA_INIT, "1")
-        self.read = _import(_LATE_MODULE)
+        self.read = _import(*self._modules)
         if is_ours:
             del os.environ[_NO_CUDA_INIT]

@@ -217,6 +217,21 @@ def test_new_procs_inherit_the_slow_import_of_torchs_optimizers(sh):
     assert sh.run(sys.executable, script).stdout == "False True True True\n[False]\n"
 
 
+def test_new_procs_inherit_the_import_of_dtensor_alone(sh):
+    script = sh.script("""
+        import torch
+        from monarch_hpc.actor import this_host
+
+        def shard():
+            had = [name in sys.modules for name in ("torch.distributed.tensor", "torch._dynamo")]
+            from torch.distributed.tensor import Shard
+            return had
+
+        print(*ask(this_host(), shard), *ask(this_host(), shard))
+    """)
+    assert sh.run(sys.executable, script).stdout == "[False, False] [True, False]\n"
+
+
 def test_a_proc_under_a_native_debugger_lives():
     config.configure(host_timeout="1s")
     mesh, ptrace = probes(), ctypes.CDLL(None).ptrace
