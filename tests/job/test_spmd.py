@@ -1,6 +1,7 @@
 """`job.spmd`: hosts that are held for a torchrun command, and a job on the nodes of one that is running."""
 
 import json
+import shlex
 
 import psutil
 import pytest
@@ -9,11 +10,11 @@ from shell import alive, eventually
 from monarch_hpc.job.spmd import serve
 
 ALL_REDUCE = """
-import os, socket, torch, torch.distributed as dist
+import os, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 dist.all_reduce(total := torch.ones(1))
 if dist.get_rank() == dist.get_world_size() - 1:
-    print("total", int(total), os.environ["LOCAL_RANK"], os.environ["COLOUR"], socket.gethostname())
+    print("total", int(total), os.environ["LOCAL_RANK"], os.environ["COLOUR"], os.environ["HOSTNAME"])
 """
 ON_TWO_NODES = """
 from monarch.job.spmd import serve
@@ -30,7 +31,7 @@ for round in "ab":
     found = StoreJob.from_store(store, name="nodes")
     assert (found is None) == bool(rank)
     if found:
-        places = ask(found.state().nodes, lambda: (socket.gethostname(), os.getppid(), os.environ.get("RANK")))
+        places = ask(found.state().nodes, lambda: (os.environ.get("HOSTNAME"), os.getppid(), os.environ.get("RANK")))
         Path(round).write_text(json.dumps(places))
         if round == "a":
             found.kill()
@@ -99,6 +100,6 @@ def test_both_on_two_nodes(lab):
     user.write("train.py", ALL_REDUCE)
     assert "total 4 1 red node2" in user.run("python", user.script(ON_TWO_NODES), "slurm").stdout
     torchrun = "torchrun --nnodes=2 --master-addr=node1 --node-rank=$SLURM_NODEID " + user.script(FROM_STORE)
-    user.run("srun", "-N2", "sh", "-c", torchrun)
+    user.run("sbatch", "--wait", "-N2", "--wrap", shlex.join(["srun", "sh", "-c", torchrun]))
     assert [host for host, *_ in json.loads((user.folder / "b").read_text())] == lab.nodes
     lab.assert_clean()

@@ -63,10 +63,10 @@ def adopt_import_path(path: list[bytes]) -> None:
 
 STARTED_WITH = "MONARCH_STARTED_WITH"  # For a server: checksums of the variables of the shell that started it.
 _OF_THE_JOB = re.compile(rb"(SLURM|SRUN|PMIX?|MONARCH)_.*|WORKSPACE_DIR")
-_OF_THE_DEVICES = re.compile(rb".*_VISIBLE_DEVICES")
+_OF_THE_MACHINE = re.compile(rb".*_VISIBLE_DEVICES|HOSTNAME")
 _OF_THE_SHELL = re.compile(
     rb"(SSH|XDG|DBUS|TMUX|TERM|LD|CONDA|_CONDA|LMOD|__LMOD|_ModuleTable|MODULE|BASH|VSCODE|JPY).*"
-    rb"|.*PATH|PYTHONHOME|VIRTUAL_ENV|HOSTNAME|HOST|HOME|DISPLAY|TMPDIR|TMP|TEMP|PWD|OLDPWD|SHLVL|STY|MPLBACKEND|_"
+    rb"|.*PATH|PYTHONHOME|VIRTUAL_ENV|HOST|HOME|DISPLAY|TMPDIR|TMP|TEMP|PWD|OLDPWD|SHLVL|STY|MPLBACKEND|_"
 )
 
 
@@ -103,13 +103,13 @@ def environment_changes(is_same_machine: bool) -> Changes:
     return {
         name: value
         for name, value in changes.items()
-        if not _OF_THE_JOB.fullmatch(name) and (is_same_machine or not _OF_THE_DEVICES.fullmatch(name))
+        if not _OF_THE_JOB.fullmatch(name) and (is_same_machine or not _OF_THE_MACHINE.fullmatch(name))
     }
 
 
 def shell_variables() -> dict[bytes, bytes]:
     """Return the controller's variables that would mean the same on any host."""
-    bound = (_OF_THE_JOB, _OF_THE_DEVICES, _OF_THE_SHELL)
+    bound = (_OF_THE_JOB, _OF_THE_MACHINE, _OF_THE_SHELL)
     # Those of a proc, or of any process in a job, are its host's.
     variables = {} if _inherited.at_start or STARTED_WITH in os.environ else os.environb
     return {name: value for name, value in variables.items() if not any(kind.fullmatch(name) for kind in bound)}
@@ -128,6 +128,8 @@ def host_environment(shell: Mapping[bytes, bytes], changes: Changes) -> dict[byt
     """Return this daemon's environment, with what the user has changed since its server was started."""
     old = os.environ.get(STARTED_WITH, "").split()
     newer = {name: value for name, value in shell.items() if old and _checksum(name, value) not in old}
+    if "SLURM_JOB_ID" in os.environ and "HOSTNAME" in os.environ:  # srun hands the first node's on to all the others.
+        newer[b"HOSTNAME"] = os.fsencode(os.uname().nodename)
     return {name: value for name, value in {**os.environb, **newer, **changes}.items() if value is not None}
 
 
