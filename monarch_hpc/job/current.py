@@ -67,8 +67,8 @@ def apply_job(module_path: str | None = None) -> JobTrait:
     if module_path:
         set_current_job(module_path)
     job = _applied(contexts.active())
-    for hosts in job.state()._hosts.values():
-        hosts.get()
+    for name in (state := job.state()):
+        state[name].get()
     if job.apply_id is None:  # It needs no workers, so it has not taken the place of the job before it.
         cache.reuse_or_clear(job, path := contexts.active().job_file)
         path.unlink(missing_ok=True)

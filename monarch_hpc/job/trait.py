@@ -115,7 +115,7 @@ class JobTrait(abc.ABC):
         state = self.__serving()._state()
         if not isinstance(state, JobState):
             raise TypeError(f"{type(self).__name__}._state must return JobState({{name: hosts}}), not {state!r}.")
-        attachments.meshes.setdefault(str(self.__id), []).extend(state._hosts.values())
+        attachments.meshes.setdefault(str(self.__id), []).extend(state[name] for name in state)
         return state
 
     def __serving(self) -> JobTrait:
