@@ -73,8 +73,8 @@ def _server_of(args: argparse.Namespace) -> Any:
     if not before:
         from monarch_hpc.job import current
 
-        args.command = after
-        is_for_job = contexts.active().applied() and (current.running_job() is not None or not status.everything())
+        args.command, context = after, contexts.active()
+        is_for_job = context.applied() and (current.running_job(context) is not None or not status.everything())
         return None if is_for_job else status.find(None)
     try:
         server = status.find(before[0])
@@ -96,7 +96,7 @@ def _server_of(args: argparse.Namespace) -> Any:
 def execute(args: argparse.Namespace) -> int:
     """Run a command on the current job, or on each host of a server."""
     from monarch_hpc.job import executing
-    from monarch_hpc.launch.client import remote_exec
+    from monarch_hpc.launch.client import connect, remote_exec
     from monarch_hpc.launch.servers import lifecycle
 
     server = _server_of(args) if args.command != ["--"] or args.script else None
@@ -120,7 +120,7 @@ def execute(args: argparse.Namespace) -> int:
         outcomes = remote_exec.run_on(meshes, order, per_host).get()
     finally:
         if args.kill:
-            remote_exec.connect.release(server.server)
+            connect.release(server.server)
             lifecycle.kill_unless_over(server)
     if not args.json:
         return remote_exec.show(outcomes)

@@ -124,8 +124,9 @@ class _AliasImporter(_FilelessLoader):
 
 def serve_as(alias: str) -> None:
     """Make this package importable by another name too."""
-    import importlib.util  # noqa: F401
+    import importlib.util
 
     _explain_missing_names(sys.modules[_PACKAGE])
     sys.meta_path.insert(0, _AliasImporter(alias))
     sys.modules[alias] = sys.modules[_PACKAGE]
+    _explain_missing_names(importlib.import_module(f"{_PACKAGE}.config"))  # The table adds to it.

@@ -24,17 +24,16 @@ def live_jobs(path: Path) -> list[Any]:
     found: dict[str | None, Any] = {}
     for file in [path, *sorted(folder_of(path).glob("*.json"))]:
         try:
-            cached = files.job_load(file)
-        except FileNotFoundError:
-            continue
+            cached = files.load_unless_over(file)
         except UsageError as error:
             status.say(f"{error} Its job is left as it is.")
             continue
-        if cached.apply_id not in found:
+        if cached is not None and cached.apply_id not in found:
             found[cached.apply_id] = cached if cached.active else None
-        if not found[cached.apply_id] and file != path:
+        is_live = cached is not None and found[cached.apply_id] is not None
+        if not is_live and file != path:
             file.unlink(missing_ok=True)
-        elif found[cached.apply_id] and file == path:  # It may come from `dump`, or from a version that kept no folder.
+        elif is_live and file == path:  # It may come from `dump`, or from a version that kept no folder.
             note(cached, path)
     return [job for job in found.values() if job is not None]
 

@@ -45,15 +45,15 @@ def _applied(context: JobContext) -> JobTrait:
     return _imported(reference)
 
 
-def running_job() -> JobTrait | None:
-    """Return the active context's job, if that is alive."""
-    path = contexts.active().job_file
-    return job if path.exists() and (job := files.job_load(path)).active else None
+def running_job(context: JobContext) -> JobTrait | None:
+    job = files.load_unless_over(context.job_file.absolute())
+    return job if job is not None and job.active else None
 
 
 def load_current_job() -> JobTrait:
     """Return the running job of the working directory, or else the one that `monarch apply` was last given."""
-    return job if (job := running_job()) is not None else _applied(contexts.active())
+    context = contexts.active()
+    return job if (job := running_job(context)) is not None else _applied(context)
 
 
 def set_current_job(module_path: str) -> None:
@@ -83,10 +83,9 @@ def _existing(name: str) -> JobContext:
 
 def kill_job(context: JobContext) -> bool:
     """End a context's job, and say whether it was alive."""
-    if not (context.job_file.exists() and (job := files.job_load(context.job_file)).active):
-        return False
-    job.kill()
-    return True
+    if (job := running_job(context)) is not None:
+        job.kill()
+    return job is not None
 
 
 def context_create(name: str) -> None:

@@ -25,6 +25,11 @@ KINDS = {"LocalJob": "servers", "ProcessJob": "servers", "SlurmJob": "servers", 
 _PICKLED = "pickled"
 
 
+def running() -> store.Folder:
+    """Return the marks of the users' own jobs that were created and not killed. All copies of a job share one."""
+    return store.Folder(store.home() / "jobs")
+
+
 def _signature(content: dict[str, Any]) -> str:
     signed = json.dumps(["job file", content["spec"], content["handle"]], sort_keys=True)
     return hmac.new(store.user_secret(), signed.encode(), "sha256").hexdigest()
@@ -70,8 +75,7 @@ def write(path: Path, content: dict[str, Any]) -> None:
     )  # Its attributes may be secret.
 
 
-def _restored(data: bytes | str, origin: Path) -> Any:
-    content = store.parse_json(data, origin)
+def _restored(content: dict[str, Any], origin: Path) -> Any:
     try:
         kind, handle = content["kind"], content["handle"] and str(content["handle"])
         if kind == _PICKLED:
@@ -86,13 +90,22 @@ def _restored(data: bytes | str, origin: Path) -> Any:
     return job
 
 
+def load_unless_over(path: Path) -> Any:
+    """Return a file's job, or None. A job of the user's own class that was killed may no longer load, and need not."""
+    content = store.read_json(path)
+    if content is None or (content.get("kind") == _PICKLED and not running().has(str(content.get("handle")))):
+        return None
+    return _restored(content, path)
+
+
 def job_loads(data: bytes | str) -> Any:
     """Return the job that `dumps` has saved."""
-    return _restored(data, Path("given to job_loads"))
+    origin = Path("given to job_loads")
+    return _restored(store.parse_json(data, origin), origin)
 
 
 @aliases(path="filename")
 def job_load(filename: str | os.PathLike[str] = JOB_CACHE) -> Any:
     """Return the job that `dump` has saved; by default the one that `state()` has noted in the working directory."""
     path = contexts.job_file(filename)
-    return _restored(path.read_bytes(), path)
+    return _restored(store.parse_json(path.read_bytes(), path), path)

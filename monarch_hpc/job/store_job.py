@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
@@ -11,7 +12,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from monarch_hpc.actor import ChannelTransport, attach_to_workers
+from monarch_hpc.actor import ChannelTransport, HostMesh, attach_to_workers
 from monarch_hpc.config import keys
 from monarch_hpc.errors import UsageError
 from monarch_hpc.extension import allocation, network, system
@@ -114,9 +115,14 @@ class StoreJob(JobTrait):
     def state(self, cached_path: str | None = JOB_CACHE) -> JobState:
         return super().state(None)
 
+    @functools.cached_property
+    def _workers(self) -> HostMesh:
+        return attach_to_workers(workers=self._urls, ca="trust_all_connections")
+
     def _state(self) -> JobState:
-        return JobState({self._name: attach_to_workers(workers=self._urls, ca="trust_all_connections")})
+        return JobState({self._name: self._workers})
 
     def _kill(self) -> None:
-        wait(self._state()[self._name].shutdown())
+        with contextlib.suppress(RuntimeError):  # The program has shut them down itself.
+            wait(self._workers.shutdown())
         self._is_killed = True

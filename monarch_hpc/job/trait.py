@@ -39,11 +39,6 @@ class MeshAdminConfig:
     admin_addr: str | None = None
 
 
-def _running() -> store.Folder:
-    """Return the marks of the jobs that were created and not killed. Every copy of a job sees the same mark."""
-    return store.Folder(store.home() / "jobs")
-
-
 class JobTrait(abc.ABC):
     """A job's workers outlive the script, until `kill()` or their meshes' `shutdown()`.
 
@@ -79,7 +74,7 @@ class JobTrait(abc.ABC):
 
     @property
     def active(self) -> bool:
-        return self.__id is not None and _running().has(self.__id)
+        return self.__id is not None and files.running().has(self.__id)
 
     def apply(self, client_script: str | None = None) -> None:
         """Start the job unless it is running. With a script, the job runs that and ends with it."""
@@ -87,11 +82,11 @@ class JobTrait(abc.ABC):
             return
         self.__id = self.__cached = self.__noted_in = None
         with store.writing():  # First, so that a full store leaves no workers behind.
-            _running().write(id := os.urandom(8).hex())
+            files.running().write(id := os.urandom(8).hex())
         try:
             self._create(client_script)
         except BaseException:
-            _running().remove(id)
+            files.running().remove(id)
             raise
         self.__id = id
 
@@ -126,7 +121,7 @@ class JobTrait(abc.ABC):
         if self.active:
             release_meshes(str(self.__id))
             self.__serving()._kill()
-            _running().remove(str(self.__id))
+            files.running().remove(str(self.__id))
 
     def _make_way(self) -> None:
         """End this cached job for a new one."""
@@ -134,7 +129,7 @@ class JobTrait(abc.ABC):
             self.kill()
         except Exception as error:  # Most often its workers are gone already, which must not block every later run.
             status.say(f"the earlier {type(self).__name__} may still run, since its _kill raised {error!r}.")
-            _running().remove(str(self.__id))
+            files.running().remove(str(self.__id))
 
     def _on_load(self, handle: str | None) -> None:
         self.__id, self.__noted_in = handle, None

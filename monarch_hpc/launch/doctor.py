@@ -214,14 +214,12 @@ def _with_server(ready: status.Status) -> Iterator[Finding]:
 
 
 def examine(spec: JobSpec) -> Iterator[Finding]:
-    """Yield findings as they come. A failure that rules out the later checks is the last."""
-    yield _which_monarch()
+    """Yield findings as they come. A failure may rule out the checks that would follow."""
     held = spec.scheduler is None and direct.held_nodes()
-    if spec.scheduler == SLURM or held:
-        findings = list(_site(options.resolve(spec.options)))
-        yield from findings
-        if findings[-1].verdict == "FAIL":
-            return
+    findings = list(_site(options.resolve(spec.options))) if spec.scheduler == SLURM or held else []
+    yield from (*findings, _which_monarch())
+    if findings and findings[-1].verdict == "FAIL":
+        return
     if not held:
         spec = replace(spec, meshes=spec.meshes or [MeshRequest("doctor", 2)])
     if spec.scheduler == SLURM:  # Small and short, so that it waits little in the queue.

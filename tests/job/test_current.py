@@ -78,7 +78,7 @@ def test_words_options_and_status(applied):
 
 @pytest.mark.quick
 def test_output_comes_as_it_is_written_and_byte_for_byte(applied):
-    waits = applied.start("monarch", "exec", "sh", "-c", "printf begun; until [ -e go ]; do /bin/sleep 0.1; done")
+    waits = applied.start("monarch", "exec", "python", applied.script("print(end='begun'); wait_for('go')"))
     waits.expect("begun")
     applied.touch("go")
     assert waits.finish() == "begun"

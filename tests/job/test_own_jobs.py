@@ -90,6 +90,7 @@ def test_a_class_of_the_script_is_found_again_by_that_script(user, hooks):
     assert "from the script that defines it" in user.refused("kill")
     user.run("python", script, "a", "kill")
     assert hooks() == ["create a", "kill a"]
+    assert user.run("python", "script.py", "b", "kill").stderr == ""
 
 
 def test_jobs_of_different_classes_replace_each_other(user, hooks):

@@ -34,6 +34,7 @@ for round in "ab":
         places = ask(found.state().nodes, lambda: (os.environ.get("HOSTNAME"), os.getppid(), os.environ.get("RANK")))
         Path(round).write_text(json.dumps(places))
         if round == "a":
+            found.state().nodes.shutdown().get()
             found.kill()
         store.set(round, "done")
     store.get(round)

@@ -80,6 +80,7 @@ class _Shell(Actor):
         where, point = socket.gethostname(), current_rank()
         place = {f"MONARCH_RANK_{dim}": str(at) for dim, at in point.items()}
         place |= {f"MONARCH_SIZE_{dim}": str(size) for dim, size in point.extent.items()}
+        place |= {"PYTHONUNBUFFERED": "1"} if sink else {}  # Or a Python would hold its lines back from a pipe.
         outputs = piping.Outputs(sink, point.rank)
         try:
             with self._stdin:
@@ -95,15 +96,14 @@ class _Shell(Actor):
             outputs.take(1, f"Cannot run {order.cmd[0] if order.script is None else 'bash'}: {error}\n".encode())
             return ExecResult(where, 127, *outputs.close())
         await asyncio.gather(outputs.drain(0, process.stdout), outputs.drain(1, process.stderr))
-        await process.wait()
-        stdout, stderr = outputs.close()
+        code, (stdout, stderr) = await process.wait(), outputs.close()
         if self._writer.transport.get_write_buffer_size():  # A child that it left behind may hold the pipe unread.
             self._writer.transport.abort()
         self._writer.close()
-        exit_status = code if (code := await process.wait()) >= 0 else 128 - code
+        exit_status = code if code >= 0 else 128 - code
         if order.output_dir is None:
             return ExecResult(where, exit_status, stdout, stderr)
-        kept = Path(order.output_dir, f"rank_{current_rank().rank}")
+        kept = Path(order.output_dir, f"rank_{point.rank}")
         kept.mkdir(parents=True, exist_ok=True)
         (kept / "stdout.txt").write_text(stdout)
         (kept / "stderr.txt").write_text(stderr)
