@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from monarch_hpc.cli import starting
 from monarch_hpc.errors import UsageError
-from monarch_hpc.torchrun import flags
+from monarch_hpc.launch import torchrun_flags as flags
 
 _WITHOUT_VARIABLE = ("logs-specs", "numa-binding", *flags.OURS)
 

@@ -19,12 +19,12 @@ from monarch_hpc.job import cache
 from monarch_hpc.job.servers import ServerJob
 from monarch_hpc.job.store_job import StoreJob
 from monarch_hpc.launch import run
+from monarch_hpc.launch import torchrun_flags as flags
 from monarch_hpc.launch.client import claims
 from monarch_hpc.launch.client.connect import JobState
 from monarch_hpc.launch.store import contexts, status
 from monarch_hpc.launch.store.contexts import JOB_CACHE
 from monarch_hpc.spmd import SPMDActor
-from monarch_hpc.torchrun import flags
 from monarch_hpc.torchrun.options import RunOptions, parse
 
 if TYPE_CHECKING:

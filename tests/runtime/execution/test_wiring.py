@@ -9,7 +9,7 @@ from monarch_hpc.runtime.protocol import wire
 
 # All other messages are for processes. A new one must get a handler in `Runtime`, or be named here.
 ONLY_FOR_DAEMONS = """
-    Beat Bye Data FetchPiece Hello Invite Offer Piece
+    Beat Bye Data FetchPiece Hello Invite Offer Piece VariablesRead
     Cast CastDone Control Define Drain GiveUp Guard InspectReply Leaving Printed ProcState Routed Spawn Subscribe Watch
 """
 
