@@ -114,5 +114,6 @@ def context_rm(name: str) -> None:
 
 def context_ls() -> None:
     """Print the contexts, with a star before the active one."""
+    active = contexts.active().name
     for name in contexts.names():
-        print("*" if name == contexts.active().name else " ", name)
+        print("*" if name == active else " ", name)

@@ -70,9 +70,8 @@ def _unpickled(content: dict[str, Any], origin: Path) -> Any:
 
 
 def write(path: Path, content: dict[str, Any]) -> None:
-    store.write_json(
-        path, content, mode=0o600 if content["kind"] == _PICKLED else 0o666
-    )  # Its attributes may be secret.
+    mode = 0o600 if content["kind"] == _PICKLED else 0o666  # A user's own attributes may be secret.
+    store.write_json(path, content, mode)
 
 
 def _restored(content: dict[str, Any], origin: Path) -> Any:

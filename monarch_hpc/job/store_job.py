@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from monarch_hpc.actor import ChannelTransport, HostMesh, attach_to_workers
+from monarch_hpc.allocator import ChannelAddr
 from monarch_hpc.config import keys
 from monarch_hpc.errors import UsageError
 from monarch_hpc.extension import allocation, network, system
@@ -94,7 +95,7 @@ class StoreJob(JobTrait):
         # The store may outlive a call, and an attempt.
         prefix = f"monarch/{name}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_calls(name, rank))}"
         if rank % per_host == 0:
-            url = f"ipc://@monarch-{os.urandom(12).hex()}"
+            url = ChannelAddr.any(ChannelTransport.Unix)
             if is_tcp:
                 ip = network.reachable_ip(os.environ.get("MONARCH_INTERFACE"), toward=os.environ.get("MASTER_ADDR"))
                 url = f"tcp://{network.join_port(ip, monarch_port or network.reserve_port())}"

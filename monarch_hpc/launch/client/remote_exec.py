@@ -55,8 +55,9 @@ def _words(order: ExecOrder) -> list[str]:
             file.write(order.script)
         return ["bash", file.name, *order.cmd]
     first = os.fspath(order.cmd[0])
-    is_program = shutil.which(os.path.join(order.workdir or "", first) if os.sep in first else first)
-    return [sys.executable, *order.cmd] if first == "-m" or (first.endswith(".py") and not is_program) else [*order.cmd]
+    program = os.path.join(order.workdir or "", first) if os.sep in first else first
+    is_for_python = first == "-m" or (first.endswith(".py") and not shutil.which(program))
+    return [sys.executable, *order.cmd] if is_for_python else [*order.cmd]
 
 
 class _Shell(Actor):
