@@ -15,4 +15,4 @@ from monarch_hpc.runtime.pickling.functions import (
 )
 from monarch_hpc.runtime.pickling.namespaces import namespace_of
 from monarch_hpc.runtime.pickling.pickler import ANYONE, CONTROLLER, Pickler, Prelude, Wanted, loads, open_value
-from monarch_hpc.runtime.sockets.bulk import memory_at
+from monarch_hpc.runtime.sockets.memory import memory_at

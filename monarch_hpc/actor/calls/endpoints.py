@@ -67,10 +67,10 @@ class Endpoint(Generic[P, R]):
             except TypeError as error:
                 raise TypeError(f"{self._title}(): {error}") from None
             self._accepted.add(form)
-        if not kwargs and codec.ATOMS.issuperset(map(type, args)):
-            return codec.dumps_plain((args, kwargs))
+        if not kwargs and codec.QUICK.issuperset(map(type, args)):
+            return codec.dumps_plain(self._sender.messenger, (args, kwargs), route.reader)
         roots = partial(self._name_arguments, args, kwargs)
-        return codec.dumps(self._sender.messenger, (args, kwargs), route.audience, roots)
+        return codec.dumps(self._sender.messenger, (args, kwargs), route.audience, roots, route.reader)
 
     def _signature(self) -> inspect.Signature:
         return self._facts.signature(self._facts.has_port or self._adds_port)

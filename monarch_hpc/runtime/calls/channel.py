@@ -41,13 +41,16 @@ class Port(Generic[T]):
 
     def _send(self, status: int, value: object) -> None:
         caller = context.caller()
-        body = codec.dumps_for(caller.messenger, self._address, value)
+        body = codec.dumps_for(caller.messenger, self._address, value, None, self._is_routed())
         if self._once and self._used:
             raise RuntimeError("This port takes one message, and has had it. Use Channel.open() for more.")
         if self._number:
             caller.channels.wait_for_room(self._address, self._number, context.current())
         self._used = True
         self._deliver(wire.Reply(self._number, self._rank, status, body))
+
+    def _is_routed(self) -> bool:
+        return False
 
     def _deliver(self, reply: wire.Reply) -> None:
         if self._number:  # A broadcast's port leads nowhere.

@@ -49,6 +49,8 @@ class Route:
         }
         self.far = sorted({rank // group.per_host for rank in ranks if rank not in self.direct})
         self.uncredited = 0
+        is_local = not self.far and all(address.startswith(messenger.daemon) for address in self.direct.values())
+        self.reader = (self.direct[ranks[0]] if len(ranks) == 1 else "") if is_local else None  # See `codec`.
         is_controller = set(self.direct.values()) == {messenger.controller} and not self.far
         self.audience = Audience(is_controller=is_controller, has={})
         sender.membership.watch(ranks)

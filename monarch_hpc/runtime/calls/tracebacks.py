@@ -3,30 +3,64 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import linecache
 import re
 import socket
 import sys
 import traceback
+from types import TracebackType
+from typing import Any
 
 from monarch_hpc.runtime.base import frames
 from monarch_hpc.runtime.messaging import codec
-from monarch_hpc.runtime.pickling import namespaces
+from monarch_hpc.runtime.pickling import exceptions, namespaces
 from monarch_hpc.runtime.pickling.exceptions import stand_in, summary
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.protocol.stats import printable
 
 _BARE_FRAME = re.compile(r'^([ |]*)File "(.+)", line (\d+), in .*\n(?!\1  )', re.MULTILINE)
+_NEED_MORE = (NameError, AttributeError, ImportError, exceptions.GROUP)  # For suggestions, or for their members.
 
 
-def format_exception(error: BaseException) -> str:
-    """Return an exception's traceback without the runtime's frames."""
-    whole = traceback.TracebackException.from_exception(error)
+class _Stack(tuple[Any, ...]):
+    """A traceback, as a key that is equal for all that went the same way."""
+
+    head: TracebackType | None
+
+    def __new__(cls, head: TracebackType | None) -> _Stack:
+        places, entry = [], head
+        while entry:
+            if not frames.is_runtime((code := entry.tb_frame.f_code).co_filename):
+                places.append((code, code.co_filename, entry.tb_lasti))
+            entry = entry.tb_next
+        made = super().__new__(cls, places)
+        made.head = head
+        return made
+
+
+@functools.lru_cache(256)
+def _format_stack(stack: _Stack) -> str:
+    """Finding the source and the place in it takes longer than a whole call."""
+    head, stack.head = stack.head, None  # The cache must not keep the frames.
+    whole = traceback.TracebackException(BaseException, BaseException(), head)
+    return "".join(list(_without_runtime(whole).format())[:-1])
+
+
+def _without_runtime(whole: traceback.TracebackException) -> traceback.TracebackException:
     parts = [whole]
     for part in parts:
         part.stack[:] = [frame for frame in part.stack if not frames.is_runtime(frame.filename)]
         parts += filter(None, (part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or ())))
-    text = "".join(whole.format()).rstrip()
+    return whole
+
+
+def format_exception(error: BaseException) -> str:
+    """Return an exception's traceback without the runtime's frames."""
+    if error.__cause__ is None and error.__context__ is None and not isinstance(error, _NEED_MORE):
+        text = (_format_stack(_Stack(error.__traceback__)) + "".join(exceptions.last_lines(error))).rstrip()
+    else:
+        text = "".join(_without_runtime(traceback.TracebackException.from_exception(error)).format()).rstrip()
     if isinstance(error, ModuleNotFoundError):
         text += (
             f"\n{socket.gethostname()} looked for {error.name!r} in {sys.path}. Install it there, put it on a shared "

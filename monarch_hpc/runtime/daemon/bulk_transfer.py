@@ -19,7 +19,9 @@ from functools import partial
 
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import bulk, streams
+from monarch_hpc.runtime.sockets.file_pool import FilePool
 from monarch_hpc.runtime.sockets.loop import Loop
+from monarch_hpc.runtime.sockets.memory import File, write_all
 from monarch_hpc.runtime.sockets.transport import datagram_socket, socket_files
 
 _PIECE, _BUFFER = 4 << 20, 1 << 20
@@ -32,7 +34,7 @@ _LINK_ONLY = 60  # How long to use only the link after a plain connection has fa
 class _FileTransfer:
     peer: str
     offer: wire.Offer
-    file: bulk.File
+    file: File
     listener: streams.OneShotListener | None = None
     in_pieces: bool = False
     then: list[Callable[[], None]] = field(default_factory=list)  # For when it is over.
@@ -46,16 +48,16 @@ class BulkTransfer:
         loop: Loop,
         folder: str,
         post: Callable[[str, wire.Message], None],
-        arrived: Callable[[str, bytes, bulk.File], None],
+        arrived: Callable[[str, bytes, File], None],
     ) -> None:
         self._loop, self._folder, self._post, self._arrived = loop, folder, post, arrived
         self.may_listen = True
-        self._sender, self._pool = datagram_socket(), bulk.FilePool(loop.later)
-        self._waiting: dict[str, deque[tuple[bytes, bulk.File]]] = {}
+        self._sender, self._pool = datagram_socket(), FilePool(loop.later)
+        self._waiting: dict[str, deque[tuple[bytes, File]]] = {}
         self._transfers: dict[tuple[bytes, bool], _FileTransfer] = {}  # By id, and whether it leaves.
         self._link_only_until: dict[str, float] = {}
 
-    def to_process(self, name: str, frame: bytes, file: bulk.File) -> None:
+    def to_process(self, name: str, frame: bytes, file: File) -> None:
         queue = self._waiting.setdefault(name, deque())
         queue.append((frame, file))
         if len(queue) == 1:
@@ -105,8 +107,8 @@ class BulkTransfer:
 
     # Sending.
 
-    def to_host(self, here: str, host: str, name: str, frame: bytes, file: bulk.File) -> None:
-        transfer = _FileTransfer(host, wire.Offer(os.urandom(8), here, host, name, frame, file.size()), file)
+    def to_host(self, here: str, host: str, name: str, frame: bytes, file: File) -> None:
+        transfer = _FileTransfer(host, wire.Offer(os.urandom(8), here, host, name, frame, file.used), file)
         self._transfers[transfer.offer.id, True] = transfer
         transfer.offer.dial_token = self._listen(transfer, here, _send_file, lambda _: None)
         self._post(wire.address(host), transfer.offer)
@@ -124,21 +126,24 @@ class BulkTransfer:
         if transfer := self._transfers.get((fetch.id, True)):
             if fetch.offset >= transfer.offer.size:
                 return self._forget((fetch.id, True))
-            piece = wire.Piece(fetch.id, fetch.offset, os.pread(transfer.file.fd, _PIECE, fetch.offset))
+            size = min(_PIECE, transfer.offer.size - fetch.offset)
+            piece = wire.Piece(fetch.id, fetch.offset, os.pread(transfer.file.fd, size, fetch.offset))
             self._post(wire.address(transfer.peer), piece)
 
     # Receiving.
 
     def on_offer(self, offer: wire.Offer) -> None:
-        transfer = self._transfers[offer.id, False] = _FileTransfer(offer.sender, offer, self._pool.take(offer.size))
+        lease = self._pool.take(offer.size)
+        transfer = self._transfers[offer.id, False] = _FileTransfer(offer.sender, offer, lease.file)
+        receive = partial(_receive_file, lease.window)
 
         def then(worked: bool) -> None:
             if not transfer.in_pieces and (offer.id, False) in self._transfers:
                 self._continue_from(transfer, offer.size if worked else 0)
 
         if offer.dial_token and not self._is_link_only(offer.sender):
-            self._stream(transfer, partial(streams.dial, offer.dial_token), _receive_file, then)
-        elif dial_token := self._listen(transfer, offer.receiver, _receive_file, then):
+            self._stream(transfer, partial(streams.dial, offer.dial_token), receive, then)
+        elif dial_token := self._listen(transfer, offer.receiver, receive, then):
             self._post(wire.address(offer.sender), wire.Invite(offer.id, dial_token))
         else:
             then(False)
@@ -146,10 +151,13 @@ class BulkTransfer:
     def on_piece(self, piece: wire.Piece) -> None:
         if transfer := self._transfers.get((piece.id, False)):
             if not transfer.in_pieces:
-                transfer.in_pieces, transfer.file = True, bulk.File()  # A thread may still write to the old one.
+                transfer.in_pieces, transfer.file = (
+                    True,
+                    File(used=transfer.offer.size),
+                )  # A thread may still write to the old one.
                 self._link_only_until[transfer.peer] = time.monotonic() + _LINK_ONLY
             if piece.offset == transfer.file.size():  # Both ends may have begun the fetching.
-                bulk.write_all(transfer.file.fd, memoryview(piece.data), piece.offset)
+                write_all(transfer.file.fd, memoryview(piece.data), piece.offset)
                 self._continue_from(transfer, piece.offset + len(piece.data))
 
     def _continue_from(self, transfer: _FileTransfer, offset: int) -> None:
@@ -173,7 +181,7 @@ class BulkTransfer:
         return None
 
     def _stream(self, transfer: _FileTransfer, connect: Callable[[], socket.socket], move: Mover, then: Then) -> None:
-        def work(file: bulk.File) -> None:
+        def work(file: File) -> None:
             worked = False
             with contextlib.suppress(OSError), connect() as connection:
                 streams.limit_silence(connection, _PATIENCE)
@@ -184,21 +192,20 @@ class BulkTransfer:
         threading.Thread(target=work, args=(transfer.file,), name="monarch-bulk", daemon=True).start()
 
 
-Mover = Callable[[socket.socket, bulk.File, int], None]
+Mover = Callable[[socket.socket, File, int], None]
 Then = Callable[[bool], None]
 
 
-def _send_file(connection: socket.socket, file: bulk.File, size: int) -> None:
+def _send_file(connection: socket.socket, file: File, size: int) -> None:
     offset = 0
     while offset < size:
         offset += os.sendfile(connection.fileno(), file.fd, offset, size - offset)
 
 
-def _receive_file(connection: socket.socket, file: bulk.File, size: int) -> None:
-    if file.window:
-        return streams.receive_into(connection, file.window)
+def _receive_file(window: memoryview, connection: socket.socket, file: File, size: int) -> None:
+    streams.receive_into(connection, window)
     # Writing from a buffer that stays in cache is faster than receiving into new pages, which must be cleared.
-    buffer = memoryview(bytearray(_BUFFER))
-    for offset in range(0, size, _BUFFER):
+    buffer = memoryview(bytearray(min(_BUFFER, size - len(window))))
+    for offset in range(len(window), size, _BUFFER):
         streams.receive_into(connection, buffer[: size - offset])
-        bulk.write_all(file.fd, buffer[: size - offset], offset)
+        write_all(file.fd, buffer[: size - offset], offset)

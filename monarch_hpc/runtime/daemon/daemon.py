@@ -32,6 +32,7 @@ from monarch_hpc.runtime.daemon.spool_sender import SpoolSender
 from monarch_hpc.runtime.protocol import stats, wire
 from monarch_hpc.runtime.sockets import bulk
 from monarch_hpc.runtime.sockets.loop import Action, Loop
+from monarch_hpc.runtime.sockets.memory import File
 from monarch_hpc.runtime.sockets.transport import DATAGRAM_BYTES, PeerSocket, Transport, restore_inbox, socket_files
 
 _TOMBSTONES = 4096
@@ -239,7 +240,8 @@ class Daemon:
         try:
             frame = wire.encode(message)
         except TypeError:  # Its body is no bytes.
-            return self._route(address, *bulk.detach(message))
+            frame, body = bulk.detach(message)
+            return self._route(address, frame, body.file)
         self._route(address, frame)
 
     def _take(self, receive: Callable[[], bytes]) -> None:
@@ -257,7 +259,7 @@ class Daemon:
             self._route(*received)
         files.fill_reserve()
 
-    def _route(self, address: str, frame: bytes, file: bulk.File | None = None) -> None:
+    def _route(self, address: str, frame: bytes, file: File | None = None) -> None:
         host, _, name = address.partition("\0")
         if host not in self._peers.aliases:
             if file:
@@ -269,9 +271,9 @@ class Daemon:
         else:
             self._loop.soon(partial(self._deliver, name, frame, file))
 
-    def _deliver(self, name: str, frame: bytes, file: bulk.File | None = None) -> None:
+    def _deliver(self, name: str, frame: bytes, file: File | None = None) -> None:
         if not name:
-            message = bulk.attach(frame, file, to_read=False) if file else wire.decode(frame)
+            message = bulk.attach(frame, partial(bulk.SharedBody, file=file)) if file else wire.decode(frame)
             self._handlers[type(message)](message)
         elif name not in self._peer_sockets:
             if name not in self._dead:

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -17,6 +18,7 @@ from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets.loop import Loop
 
 _READ = 1 << 16
+_REST = 0.002  # Between short reads. Lines gather meanwhile, and their writer has nobody to wake.
 _WINDOW = 1 << 18
 _TAIL_BYTES, _TAIL_LINES = 8192, 20
 _BAR_PERIOD = 10  # Seconds between two draws of a progress bar in the file.
@@ -59,7 +61,8 @@ class Capture:
         self._file_failed = False
         self._tail = b""
         self._redraws = {1: Redraws(), 2: Redraws()}
-        self._bars_due = False
+        self._bars_due = self._is_flooding = False
+        self._latest, self._read_at = 1, 0.0  # The stream that was last readable, and when.
         self._pipes: dict[int, int] = {}
         self.ends = []
         for stream in (1, 2):
@@ -73,24 +76,34 @@ class Capture:
             self._forwarder.loop.add_reader(self._pipes[stream], lambda: self._on_readable(stream))
 
     def _on_readable(self, stream: int) -> None:
-        if self._forwarder.lags(self._controller, lambda: self._listen(stream)):
-            self._forwarder.loop.remove_reader(self._pipes[stream])
-        else:
-            self._read(stream)
+        loop, listen = self._forwarder.loop, partial(self._listen, stream)
+        if self._forwarder.lags(self._controller, listen):
+            loop.remove_reader(self._pipes[stream])
+            return
+        if self._is_flooding and self._latest != stream and self._latest in self._pipes:
+            self._read(self._latest)  # It may have rested, with lines that were printed before these.
+        now = time.monotonic()
+        self._is_flooding, self._latest, self._read_at = now < self._read_at + 2 * _REST, stream, now
+        if 0 < self._read(stream) < _READ // 2 and self._is_flooding:
+            loop.remove_reader(self._pipes[stream])
+            loop.later(_REST, listen)
 
-    def _read(self, stream: int) -> None:
+    def _read(self, stream: int) -> int:
+        """Return the number of bytes."""
         try:
             data = os.read(self._pipes[stream], _READ)
         except BlockingIOError:
-            return
+            return 0
         if not data:
-            return self._close(stream)
+            self._close(stream)
+            return 0
         self._tail = (self._tail + data)[-_TAIL_BYTES:]
         self._save(self._redraws[stream].feed(data).replace(b"\n\r", b"\n").removeprefix(b"\r"))
         if self._redraws[stream].held and not self._bars_due:
             self._bars_due = True
             self._forwarder.loop.later(_BAR_PERIOD, self._save_bars)
         self._forwarder.forward(self._controller, self._output(stream, data))
+        return len(data)
 
     def _save_bars(self) -> None:
         self._bars_due = False

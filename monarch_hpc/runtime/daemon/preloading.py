@@ -10,6 +10,7 @@ import re
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -75,6 +76,8 @@ def _import(*modules: str) -> set[str]:
         for module in modules:
             with contextlib.suppress(Exception):
                 importlib.import_module(module)
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False  # They are this server's, and torch's would take each proc 20 ms.
     gc.freeze()  # Or the first collection in each proc would copy every page of the heap.
     return read
 

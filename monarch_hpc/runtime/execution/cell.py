@@ -44,6 +44,9 @@ class ResponsePort(Port[Any]):
         if number:
             self._owed[id(self._call)] = self._call
 
+    def _is_routed(self) -> bool:
+        return self._replies.has_printed
+
     def _deliver(self, reply: wire.Reply) -> None:
         self._owed.pop(id(self._call), None)
         self._replies.answer(self._call, reply.status, reply.body)

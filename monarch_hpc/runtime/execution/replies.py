@@ -31,23 +31,21 @@ class Replies:
             self.drain_output()
         post, daemon = self._messenger.post, self._messenger.daemon
         if not isinstance(body, bytes):
-            post(call.sender, wire.Reply(call.reply, call.rank, status, body))
+            post(call.sender, wire.Answer(call.reply, call.rank, body, status))
             if call.via is not None:
                 post(daemon, wire.Merged(call.sender, call.reply, call.via, [([call.rank], wire.ELSEWHERE, b"")]))
         elif call.via is not None:
             post(daemon, wire.Merged(call.sender, call.reply, call.via, [([call.rank], status, body)]))
         elif detour:
             post(daemon, wire.Routed(call.sender, wire.encode(wire.Reply(call.reply, call.rank, status, body))))
-        elif status == wire.OK:
-            post(call.sender, wire.Answer(call.reply, call.rank, body))
+        elif status <= wire.RAISE:
+            post(call.sender, wire.Answer(call.reply, call.rank, body, status))
         else:
             post(call.sender, wire.Reply(call.reply, call.rank, status, body))
 
     def dump_result(self, call: wire.Call, value: Any) -> wire.Body:
-        if type(value) in codec.ATOMS:
-            return codec.dumps_plain(value)
-        reader = call.port[0] if call.port else call.sender
-        return codec.dumps_for(self._messenger, reader, value, lambda: {"The result": value})
+        address = call.port[0] if call.port else call.sender
+        return codec.dumps_for(self._messenger, address, value, lambda: {"The result": value}, self.has_printed)
 
     def release_sender(self, call: wire.Call) -> None:
         """Say that the channel of a `send` needs no word of this actor's end. It is numbered after the answer."""

@@ -23,6 +23,8 @@ from monarch_hpc.runtime.base.locks import RLock
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import bulk, transport
 from monarch_hpc.runtime.sockets.loop import Action, Timers, guarded
+from monarch_hpc.runtime.sockets.memory import File
+from monarch_hpc.runtime.sockets.received import BulkReceiver
 from monarch_hpc.runtime.sockets.transport import DATAGRAM_BYTES, DONT_WAIT, Empty, Transport
 
 _EXCLUSIVE = select.EPOLLIN | 1 << 28  # EPOLLEXCLUSIVE, a name that conda-forge's Python lacks.
@@ -62,6 +64,7 @@ class Inbox:
         self._on_taken: Callable[[wire.ShortcutFrame], object] | None = None
         self.shared = (self._datagrams.fileno(), self.shortcut_socket.fileno())
         self.dispatch_lock = RLock()
+        self._bulk = BulkReceiver(timers.later)
         self._backlog: deque[bytes] = deque()
         self._posted: deque[Action] = deque()
         self._local = threading.local()
@@ -140,24 +143,24 @@ class Inbox:
         while self._on_taken and not (backlog or self._closed) and self.shortcut_socket.readable():
             backlog.append(self.shortcut_socket.recv())  # If Ctrl-C loses this frame, its copy comes.
             message = wire.decode((sent := wire.decode(backlog[0])).frame)
-            if type(message) is wire.Answer and message.port == port:
+            if type(message) is wire.Answer and message.port == port and message.status == wire.OK:
                 take(message.rank, message.body)
                 self._on_taken(sent)
                 backlog.clear()
         try:
             while not (backlog or self._closed):
                 backlog.extend(map(receive, (DATAGRAM_BYTES,)))  # No Python runs between these two.
-                message = wire.decode(backlog[0])
-                if type(message) is wire.Answer and message.port == port:
+                message = self._bulk.decode(backlog[0])
+                if type(message) is wire.Answer and message.port == port and message.status == wire.OK:
                     take(message.rank, message.body)
                     backlog.clear()
         except BlockingIOError:
             return True
         return False
 
-    def handle(self, frame: bytes, file: bulk.File | None = None) -> None:
+    def handle(self, frame: bytes, file: File | None = None) -> None:
         try:
-            message = bulk.attach(frame, file, to_read=True) if file else wire.decode(frame)
+            message = self._bulk.attach(frame, file) if file else self._bulk.decode(frame)
             self._handlers[type(message)](message)
         except Exception:
             if not self._closed:

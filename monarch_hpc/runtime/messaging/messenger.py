@@ -22,7 +22,9 @@ from monarch_hpc.runtime.messaging.inbox import Handlers, Inbox
 from monarch_hpc.runtime.messaging.shortcuts import Shortcuts
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import bulk
+from monarch_hpc.runtime.sockets.file_pool import FilePool
 from monarch_hpc.runtime.sockets.loop import Action, Timers
+from monarch_hpc.runtime.sockets.memory import File
 from monarch_hpc.runtime.sockets.transport import PeerSocket, Transport, socket_files
 
 OnEnd = Callable[[wire.ExitReason, bool], None]  # Also told whether the whole host is gone.
@@ -49,7 +51,7 @@ class Messenger:
         self.ports: dict[int, Sink] = {}
         self.new_port = itertools.count(1).__next__
         self.timers = Timers()
-        self.pool = bulk.FilePool(self.later)
+        self.pool = FilePool(self.later)
         self._is_numbering = False
         self._cut_in: deque[tuple[Any, ...]] = deque()
         self._peer_sockets: dict[str, PeerSocket] = {}
@@ -76,7 +78,9 @@ class Messenger:
         try:
             frame = wire.encode(message)
         except TypeError:  # Its body is no bytes.
-            return self._post_bulk(address, message)
+            frame, body = bulk.detach(message)
+            if body.needs_file():
+                return self._post_file(address, frame, body.file)
         may_overtake = type(message) in wire.OVERTAKING
         with self.lock:
             peer_socket = self._peer_sockets.get(address)
@@ -90,10 +94,11 @@ class Messenger:
                     return None
                 else:
                     peer_socket, frame = self._peer_sockets[self.daemon], wire.encode(wire.Routed(address, frame))
+                    address = self.daemon
             try:
                 peer_socket.send(frame, may_overtake)
             except OSError:  # It has no descriptors for a new connection.
-                self._post_by_daemon(address, wire.encode(message))
+                self._post_by_daemon(address, frame)
 
     def in_order(self, send: Callable[..., None], *args: Any) -> None:
         """Run a function that numbers a message and sends it. Hold `lock`.
@@ -119,13 +124,13 @@ class Messenger:
         frame = frame if address == self.daemon else wire.encode(wire.Routed(address, frame))
         files.despite_shortage(lambda: self._peer_sockets[self.daemon].send(frame, False))
 
-    def _post_bulk(self, address: str, message: wire.Message) -> None:
+    def _post_file(self, address: str, frame: bytes, file: File) -> None:
         if self._closed:
             raise self._refusal()
 
         def send() -> None:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-                bulk.send(sender, socket_files(self.folder, "")[2], address, *bulk.detach(message))
+                bulk.send(sender, socket_files(self.folder, "")[2], address, frame, file)
 
         while self.is_daemon_alive():
             try:
@@ -176,7 +181,7 @@ class Messenger:
 
     def on_answer(self, answer: wire.Answer) -> None:
         if sink := self.ports.get(answer.port):
-            sink.deliver(answer.rank, wire.OK, answer.body)
+            sink.deliver(answer.rank, answer.status, answer.body)
 
     def on_merged(self, merged: wire.Merged) -> None:
         if sink := self.ports.get(merged.port):

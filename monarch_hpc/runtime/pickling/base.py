@@ -164,4 +164,4 @@ def checksum(value: Any, is_definition: bool = True) -> int | None:
 
 def sendable(value: Any) -> Any:
     """Return the value, or else text in its place."""
-    return value if checksum(value, False) is not None else reprlib.repr(value)
+    return value if type(value) in (str, int) or checksum(value, False) is not None else reprlib.repr(value)

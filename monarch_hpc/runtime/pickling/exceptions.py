@@ -12,15 +12,24 @@ from typing import Any
 
 from monarch_hpc.runtime.protocol.stats import printable
 
-_GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())
+GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())
 _LEFT_OUT = ("name", "filename")  # Pickle drops these of some built-in exceptions.
 # An exception, its summary, its cause, its context, and whether that is hidden.
 Link = tuple[bytes, str, int, int, bool]
 
 
+def last_lines(error: BaseException) -> list[str]:
+    """Return what a traceback says below its frames."""
+    kind, args = type(error), error.args
+    is_plain = kind.__module__ == "builtins" and kind.__str__ is BaseException.__str__ and not vars(error)
+    if is_plain and len(args) == 1 and type(args[0]) is str and args[0] and not isinstance(error, NameError):
+        return [f"{kind.__qualname__}: {args[0]}\n"]
+    return traceback.format_exception_only(error)
+
+
 def summary(error: BaseException) -> str:
     """Return an exception's type and message, as one short line."""
-    line = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0].splitlines()[0]
+    line = last_lines(error)[-1 if isinstance(error, SyntaxError) else 0].splitlines()[0]
     return printable(line[:200])
 
 
@@ -47,7 +56,7 @@ def reduce_exception(error: Any, chain: Any = None, sendable: Callable[[Any], An
         slots = [name for name in _LEFT_OUT if hasattr(base, name) and getattr(error, name, None) is not None]
         slots += copyreg._slotnames(kind)  # type: ignore[attr-defined]
         attributes = {**(attributes or {}), **{name: getattr(error, name) for name in slots if hasattr(error, name)}}
-    if is_usual and isinstance(error, _GROUP):
+    if is_usual and isinstance(error, GROUP):
         args = (error.message, list(error.exceptions))
     elif is_usual and sendable:
         args, attributes = tuple(map(sendable, args)), {name: sendable(value) for name, value in attributes.items()}

@@ -21,7 +21,7 @@ from monarch_hpc.runtime.pickling import base, definitions, exceptions, function
 from monarch_hpc.runtime.pickling.namespaces import ABSENT, Class, Mark, Namespace, process
 
 _PLAIN, _WITH_DEFINITIONS = pickle.PROTO[0], b"D"
-_IN_BAND = 1 << 18  # Buffers past this total travel beside the pickle.
+IN_BAND = 1 << 18  # Buffers past this total travel beside the pickle.
 Roots = Callable[[], Mapping[str, Any]]
 Wanted = tuple[tuple[type, ...], tuple[tuple[Namespace, tuple[str, ...]], ...]]  # Classes, and the names of globals.
 
@@ -53,9 +53,9 @@ class Pickler(base.BasePickler):
     least_buffer = 1  # Smaller ones always stay in the pickle.
     with_chains = True
 
-    def __init__(self, audience: Audience = ANYONE, out_of_band: bool = False) -> None:
-        self._file, self._audience = io.BytesIO(), audience
-        self._buffers = _Buffers(self.least_buffer) if out_of_band else None
+    def __init__(self, audience: Audience = ANYONE, out_of_band: bool | Buffers = False) -> None:
+        self._file, self._audience = _Pieces(), audience
+        self._buffers = Buffers(self.least_buffer) if out_of_band is True else out_of_band or None
         super().__init__(self._file, self._buffers)
         self._classes: list[type] = []
         self._globals: dict[Namespace, list[str]] = {}
@@ -66,16 +66,21 @@ class Pickler(base.BasePickler):
 
     def dumps(self, value: Any, roots: Roots | None = None) -> bytes:
         """`roots` gives the parts of the value by the names that an error should call them."""
+        return b"".join(self.dump_pieces(value, roots))
+
+    def dump_pieces(self, value: Any, roots: Roots | None = None) -> list[Any]:
+        """Like `dumps`, in pieces that may be parts of the value itself."""
         self._dump_value(value, roots)
-        if not (self._classes or self._globals):
-            return self._file.getvalue()
-        return b"".join([_WITH_DEFINITIONS, self._dump_definitions(), self._file.getbuffer()])
+        pieces: list[Any] = self._file
+        if len(pieces) > 1:
+            pieces = [piece.raw() if type(piece) is pickle.PickleBuffer else piece for piece in pieces]
+        return [_WITH_DEFINITIONS, self._dump_definitions(), *pieces] if self._classes or self._globals else pieces
 
     def dumps_alone(self, value: Any, roots: Roots | None = None) -> tuple[bytes, Wanted | None]:
         """Like `dumps`, without the definitions. Also return what a `Prelude` must bring, if anything."""
         self._dump_value(value, roots)
         wanted = tuple(self._classes), tuple((namespace, tuple(names)) for namespace, names in self._globals.items())
-        return self._file.getvalue(), wanted if any(wanted) else None
+        return b"".join(self._file), wanted if any(wanted) else None
 
     def _dump_value(self, value: Any, roots: Roots | None) -> None:
         try:
@@ -88,7 +93,7 @@ class Pickler(base.BasePickler):
             raise
 
     def _dump_definitions(self) -> bytes:
-        file, audience, buffers = io.BytesIO(), self._audience, self._buffers and _Buffers()
+        file, audience, buffers = io.BytesIO(), self._audience, self._buffers and Buffers()
         pickler = definitions.Definitions(file, buffers, not audience.is_controller, self.strict)
         pickler.dump([self._classes, *(pickler.globals_named(*wanted) for wanted in self._globals.items())])
         if self._buffers and buffers:
@@ -155,7 +160,15 @@ class Pickler(base.BasePickler):
         return pickler.dumps(error)
 
 
-class _Buffers:
+class _Pieces(list[Any]):
+    """A file that copies nothing."""
+
+    write = list.append
+
+
+class Buffers:
+    """Chooses the buffers that travel beside a pickle."""
+
     def __init__(self, least: int = 1) -> None:
         self.found: list[pickle.PickleBuffer] = []
         self._total, self._least = 0, least
@@ -163,7 +176,7 @@ class _Buffers:
     def __call__(self, buffer: pickle.PickleBuffer) -> bool:
         """Say whether it stays in the pickle."""
         self._total += (size := buffer.raw().nbytes)
-        if self._total <= _IN_BAND or size < self._least:
+        if self._total <= IN_BAND or size < self._least:
             return True
         self.found.append(buffer)
         return False
@@ -173,7 +186,7 @@ class Prelude:
     """Definitions that are pickled apart, and so serve many values while the script leaves them as they are."""
 
     def __init__(self, wanted: Wanted, least_buffer: int) -> None:
-        file, buffers = io.BytesIO(), _Buffers(least_buffer)
+        file, buffers = io.BytesIO(), Buffers(least_buffer)
         pickler = definitions.Definitions(file, buffers, True, base.PickleAgain)
         pickler.dump([list(wanted[0]), *(pickler.globals_named(*names) for names in wanted[1])])
         self.data, self.buffers = file.getvalue(), buffers.found
@@ -199,16 +212,16 @@ class Prelude:
         definitions.load(io.BytesIO(data), buffers)
 
 
-def open_value(data: bytes, buffers: Iterator[Any] | None = None) -> io.BytesIO:
+def open_value(data: bytes | memoryview, buffers: Iterator[Any] | None = None) -> io.BytesIO:
     """Load any definitions, and return a file at the pickle of the value."""
     file = io.BytesIO(data)
-    if data.startswith(_WITH_DEFINITIONS):
+    if data[:1] == _WITH_DEFINITIONS:
         file.seek(len(_WITH_DEFINITIONS))
         definitions.load(file, buffers)
     return file
 
 
-def loads(data: bytes, buffers: Iterator[Any] | None = None) -> Any:
+def loads(data: bytes | memoryview, buffers: Iterator[Any] | None = None) -> Any:
     if data[0] == _PLAIN:
         return pickle.loads(data, buffers=buffers)
     return pickle.load(open_value(data, buffers), buffers=buffers)

@@ -1,18 +1,17 @@
-"""How a tensor is pickled: as its own elements, on the CPU, with its gradient."""
+"""How a tensor is pickled: as its own elements, on the CPU, with its gradient. And short ways for messages."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import pickle
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from monarch_hpc import config
-from monarch_hpc.runtime.sockets import bulk
+from monarch_hpc.runtime.sockets.memory import EVERYTHING, MAPPED_BYTES, memory_at
 
 _SMALL_TENSOR = 1 << 14
-_memory_from = (ctypes.c_char * sys.maxsize).from_address  # Copies to and from this need no foreign call.
 
 
 def check_size(size: int) -> None:
@@ -54,7 +53,9 @@ def _reduce_plain(torch: Any, tensor: Any) -> tuple[Any, ...]:
         strides = dense.stride()
     address = dense.data_ptr()
     small = size < _SMALL_TENSOR
-    data = _memory_from(address)[:size] if small else pickle.PickleBuffer(bulk.memory_at(address, size, dense))
+    data = (
+        bytes(EVERYTHING[address : address + size]) if small else pickle.PickleBuffer(memory_at(address, size, dense))
+    )
     made = rebuild, (data, _name_of(tensor.dtype), tuple(tensor.shape), strides, tensor.requires_grad)
     return (*made, attributes, None, None, _set_attributes) if (attributes := vars(tensor)) else made
 
@@ -90,5 +91,50 @@ def _filled(torch: Any, options: dict[str, Any], data: Any, shape: tuple[int, ..
         storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
         return torch.empty(0, **options).set_(storage, 0, shape, strides or ())
     tensor = torch.empty_strided(shape, strides, **options) if strides else torch.empty(size=shape, **options)
-    _memory_from(tensor.data_ptr()).raw = data
+    address = tensor.data_ptr()
+    EVERYTHING[address : address + len(data)] = data
     return tensor
+
+
+def _reduce_small(tensor: Any) -> Any:
+    """The pickle must be copied while its pickler lives, which keeps the tensor alive."""
+    if tensor.requires_grad or tensor.layout is not sys.modules["torch"].strided or not tensor.is_cpu:
+        return None
+    if tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
+        return None
+    size, address = tensor.nbytes, tensor.data_ptr()
+    if size >= MAPPED_BYTES or not address or tensor.grad is not None or tensor.__dict__:
+        return None
+    data = EVERYTHING[address : address + size]
+    buffer = data.tobytes() if size < _SMALL_TENSOR else pickle.PickleBuffer(data)
+    return copy_of, (buffer, _name_of(tensor.dtype), *tensor.shape)
+
+
+def copy_of(data: Any, dtype: str, *shape: int) -> Any:
+    torch, options = _torch_and_options(dtype)
+    if torch._C._len_torch_dispatch_stack():
+        return rebuild(bytes(data), dtype, shape, None, False)
+    address = (tensor := torch.empty(shape, **options)).data_ptr()
+    EVERYTHING[address : address + len(data)] = data
+    return tensor
+
+
+def _reduce_array(array: Any) -> Any:
+    dtype = array.dtype
+    if dtype.isbuiltin != 1 or dtype.kind not in "biufc" or not (array.flags.c_contiguous and array.size):
+        return None
+    return array_on, (pickle.PickleBuffer(array), dtype.char, array.shape)
+
+
+def array_on(data: Any, dtype: str, shape: tuple[int, ...]) -> Any:
+    import numpy
+
+    return numpy.frombuffer(data, dtype).reshape(shape)
+
+
+@functools.lru_cache(1024)
+def short_way(kind: type) -> Callable[[Any], Any] | None:
+    """Return a quick reducer for a message, which itself returns None where the usual way is needed."""
+    if kind is getattr(sys.modules.get("torch"), "Tensor", None):
+        return _reduce_small
+    return _reduce_array if kind is getattr(sys.modules.get("numpy"), "ndarray", None) else None

@@ -19,7 +19,7 @@ from monarch_hpc.runtime.calls import tracebacks
 from monarch_hpc.runtime.execution.replies import Replies
 from monarch_hpc.runtime.messaging import codec
 from monarch_hpc.runtime.pickling import children, main_module
-from monarch_hpc.runtime.proc import gpus
+from monarch_hpc.runtime.proc import gpus, quick_exit
 from monarch_hpc.runtime.proc.proc import Proc
 from monarch_hpc.runtime.protocol import wire
 
@@ -42,6 +42,7 @@ def run(launch: wire.Launch) -> None:
         for attribute in (name, f"__{name}__"):
             setattr(sys, attribute, stream)
     faulthandler.enable()
+    quick_exit.prepare()
     signal.signal(system.INTERRUPT_SIGNAL, proc.on_interrupt_signal)
     # Like the handler of last resort, this stands back once the program sets logging up itself.
     logging.getLogger().setLevel(logging.INFO)

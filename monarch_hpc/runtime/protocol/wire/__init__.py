@@ -5,7 +5,8 @@ No file here postpones its annotations, since the decoder would have to compile 
 """
 # ruff: noqa: F403, F405
 
-from typing import Union
+from collections.abc import Callable
+from typing import Any, Union
 
 import msgspec
 
@@ -14,11 +15,18 @@ from monarch_hpc.runtime.protocol.wire.between_processes import *
 from monarch_hpc.runtime.protocol.wire.parts import *
 from monarch_hpc.runtime.protocol.wire.with_daemon import *
 
-VERSION = 3
+VERSION = 4
 
 Malformed = (msgspec.DecodeError, UnicodeError, RecursionError)
+_ANY_MESSAGE: Any = Union[tuple(Message.__subclasses__())]  # noqa: UP007
+
+
+def decoder(ext_hook: Callable[[int, memoryview], Any] | None = None) -> Callable[[bytes], Any]:
+    return msgspec.msgpack.Decoder(_ANY_MESSAGE, ext_hook=ext_hook).decode
+
+
 encode = msgspec.msgpack.Encoder().encode
-decode = msgspec.msgpack.Decoder(Union[tuple(Message.__subclasses__())]).decode  # noqa: UP007
+decode = decoder()
 decode_as = msgspec.msgpack.decode
 replace = msgspec.structs.replace
 

@@ -1,6 +1,6 @@
 """The messages that controllers and procs send each other."""
 
-from monarch_hpc.runtime.protocol.wire.parts import WORK, Body, DialToken, ExitReason, Group, Message, MessagePart
+from monarch_hpc.runtime.protocol.wire.parts import OK, WORK, Body, DialToken, ExitReason, Group, Message, MessagePart
 
 
 class ActorSpec(MessagePart):
@@ -51,11 +51,12 @@ class Raised(MessagePart):
 
 
 class Answer(Message):
-    """A good reply to a call, with nothing sent earlier that it must follow."""
+    """The result or the exception of a call, with nothing sent earlier that it must follow."""
 
     port: int
     rank: int
     body: Body
+    status: int = OK
 
 
 class Post(Message):

@@ -23,7 +23,7 @@ WORK, LOOP, DAEMON, WAIT = range(4)
 # The stages of that end: work runs; endless loops are cancelled; so are idle endpoints that others wait for; all stops.
 DRAINING, ENDING_LOOPS, UNBLOCKING, STOPPING = range(4)
 
-Body = Any  # Bytes, or a `bulk.SharedBody`, which is written as its `Manifest`.
+Body = Any  # Bytes, or a `bulk.SharedBody`, which is written as its `Manifest`, in an extension type.
 
 
 def host_at(url: str, key_file: str) -> str:
@@ -88,8 +88,14 @@ class Group(MessagePart):
 
 
 class Manifest(MessagePart):
-    pickle: bytes
-    sizes: list[int]  # Of the buffers that travel beside it.
+    """What a file of bulk data holds."""
+
+    pickle: bytes  # If this is empty, it is the last buffer.
+    sizes: list[int]  # Of the buffers.
+    is_copied: list[bool]  # For each: loading the pickle makes a copy of it.
+    segment: bytes = b""  # The id of a file that its reader keeps mapped.
+    capacity: int = 0  # How much of that to map.
+    number: int = 0  # Of this message in it.
 
 
 class DialToken(MessagePart):
