@@ -20,6 +20,7 @@ from monarch_hpc.shape import Mesh, Shape
 
 T = TypeVar("T")
 M = TypeVar("M", bound="Awaited")
+_SLICES_KEPT = 1024
 
 
 class Awaited(Mesh):
@@ -53,12 +54,24 @@ class ActorMesh(Awaited, Generic[T]):
         self._owned: OwnedActors | None = None
         self._kind: type | None = None  # Known only to the process that spawned it.
         self._spawner: Any = None  # And so is the proc mesh's own handle.
+        self._slices: dict[tuple[Any, ...], ActorMesh[T]] = {}
         if "get" in methods and methods["get"].is_endpoint:
             self.__getattr__("get")
 
     def _view(self, shape: Shape) -> ActorMesh[T]:
         view: ActorMesh[T] = ActorMesh(self._sender, shape, self._methods, self._ready)
         view._kind, view._spawner = self._kind, self._spawner
+        return view
+
+    def slice(self, **dims: Any) -> ActorMesh[T]:
+        """Pick along dimensions: an int drops the dimension, and a slice keeps it."""
+        if not {int}.issuperset(map(type, dims.values())):
+            return super().slice(**dims)
+        # A view makes its endpoints on first use, which takes as long as a call.
+        if (view := self._slices.get(key := tuple(dims.items()))) is None:
+            if len(self._slices) >= _SLICES_KEPT:
+                self._slices.clear()
+            view = self._slices[key] = super().slice(**dims)
         return view
 
     @property

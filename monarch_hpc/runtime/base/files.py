@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import gc
 import io
 import os
@@ -32,6 +33,12 @@ def fill_reserve() -> None:
     with contextlib.suppress(OSError):
         while len(_reserve.fds) < _RESERVED:
             _reserve.fds.append(os.open("/", os.O_PATH))
+
+
+def grow_table() -> None:
+    """Call this before any thread starts. Later, the kernel stalls for tens of milliseconds to double the table."""
+    with contextlib.suppress(OSError), open(os.devnull, "rb", buffering=0) as file:
+        os.close(fcntl.fcntl(file, fcntl.F_DUPFD, 511))
 
 
 def draw_on_reserve() -> None:

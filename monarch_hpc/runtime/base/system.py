@@ -17,6 +17,7 @@ from monarch_hpc.runtime.base.frames import PACKAGE
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _MFD_CLOEXEC = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LONGEST_TEMP_DIR = 50  # A socket's path has at most 107 characters.
 PYTHON_VERSION = "{}.{}".format(*sys.version_info)
 VERSIONS = f"Python {PYTHON_VERSION} with monarch-hpc {monarch_hpc.__version__}"
@@ -116,6 +117,13 @@ def write_synced_path(folder: str, entries: list[str]) -> None:
     with open(draft := f"{folder}/import-path-{os.getpid()}", "wb") as file:
         file.write(os.fsencode("\0".join(dict.fromkeys(entries))))
     os.rename(draft, f"{folder}/import-path")
+
+
+def keep_freed_memory() -> None:
+    """Start malloc at the limits to which it would grow by itself, after many blocks that it maps and clears anew."""
+    if not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        LIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        LIBC.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def set_name(name: str) -> None:

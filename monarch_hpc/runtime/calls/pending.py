@@ -113,7 +113,7 @@ class Pending(Future[T]):
             while not self._loaders:
                 timeout = deadline and max(deadline - time.monotonic(), 0)
                 stirred = waiter.sleep(-1 if timeout is None else min(timeout, 3600))
-                if (stirred and not inbox.read_answers(self._port, self._take)) or timeout == 0:
+                if (stirred and not inbox.read_answers(self._port, self._take_answer)) or timeout == 0:
                     break
         except BaseException:
             inbox.soon(int)  # This thread may have been woken for the inbox, which someone must read.
@@ -131,6 +131,18 @@ class Pending(Future[T]):
                 self.sender.end(rank, wire.decode_as(body, type=wire.ExitReason))
             self._on_failure(rank, status, body)
             self._settle()
+
+    def _take_answer(self, answer: wire.Answer) -> bool:
+        """Like `deliver`, for what may be interrupted at any point and then run again. Say whether this is such."""
+        if answer.status == wire.OK:
+            self._take(answer.rank, answer.body)
+        elif type(self) is Pending:
+            self._count(answer.rank)
+            self._on_failure(answer.rank, answer.status, answer.body)
+            self._settle()
+        else:
+            return False
+        return True
 
     def _count(self, rank: int) -> bool:
         """Say whether this is the rank's first answer."""

@@ -35,7 +35,7 @@ class _MessagePickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         if (reducer := tensors.short_way(type(value))) and (reduced := reducer(value)):
             return reduced
-        if value is tensors.copy_of or value is tensors.array_on:
+        if value is tensors.tensor_of or value is tensors.array_on:
             return NotImplemented
         return Pickler.reducer_override(self, value)
 

@@ -4,6 +4,9 @@ Handing a message from one thread to another costs as much as the socket does. S
 wait for a call or answer is a *waiter*: the kernel wakes it for the datagram socket in place of the I/O thread, and it
 takes the dispatch lock, which is the right to run handlers. The I/O thread does all else, and reads that socket when
 there is no waiter. The socket at which shortcuts from other hosts end is read whenever that one is.
+
+A waiter that spins, or runs one short call after another, is not asleep, so the kernel would wake the I/O thread for
+each message. That thread then *stands back*: it stops watching those sockets, and looks at them every 2 ms.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ import contextlib
 import os
 import select
 import threading
+import time
 import traceback
 import weakref
 from collections import deque
@@ -22,13 +26,14 @@ from monarch_hpc.runtime.base import files, system
 from monarch_hpc.runtime.base.locks import RLock
 from monarch_hpc.runtime.protocol import wire
 from monarch_hpc.runtime.sockets import bulk, transport
-from monarch_hpc.runtime.sockets.loop import Action, Timers, guarded
+from monarch_hpc.runtime.sockets.loop import Action, Poller, Timers, guarded
 from monarch_hpc.runtime.sockets.memory import File
 from monarch_hpc.runtime.sockets.received import BulkReceiver
 from monarch_hpc.runtime.sockets.transport import DATAGRAM_BYTES, DONT_WAIT, Empty, Transport
 
 _EXCLUSIVE = select.EPOLLIN | 1 << 28  # EPOLLEXCLUSIVE, a name that conda-forge's Python lacks.
 _BATCH = 256
+_LOOK_EVERY, _STAY = 0.002, 0.1  # Once it has proved to be needed, the I/O thread stays for so long.
 Handlers = dict[type, Callable[[Any], None]]
 
 
@@ -37,6 +42,7 @@ class Waiter:
 
     def __init__(self) -> None:
         self.epoll, self.thread = select.epoll(), threading.get_ident()
+        self._wait = Poller(self.epoll).wait
         self._wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.epoll.register(self._wakeup_fd, select.EPOLLIN | select.EPOLLET)
         weakref.finalize(self, os.close, self._wakeup_fd).atexit = False
@@ -50,7 +56,7 @@ class Waiter:
 
     def sleep(self, timeout: float = -1) -> bool:
         """Say whether the datagram socket has stirred. Then it must be read, because no other thread was told."""
-        events = self.epoll.poll(timeout, 4)
+        events = self._wait(timeout)
         return len(events) > 1 or (bool(events) and events[0][0] != self._wakeup_fd)
 
 
@@ -70,7 +76,9 @@ class Inbox:
         self._local = threading.local()
         self._sharing = threading.Lock()
         self._next_timer = timers.heap[:1]
-        self._closed = False
+        self._closed = self._stands_back = False
+        self._waiter_has_read = self._was_awaited = False  # Somebody may wait for what is no call.
+        self._stays_until = 0.0
         self._io = Waiter()
         self._deputies: weakref.WeakSet[Waiter] = weakref.WeakSet()
         for fd in self.shared:
@@ -89,7 +97,7 @@ class Inbox:
         with self._sharing:
             for fd in self.shared:
                 epoll.register(fd, _EXCLUSIVE)
-                for waiter in (*self._deputies, self._io):
+                for waiter in (*self._deputies, *[self._io] * (not self._stands_back)):
                     waiter.epoll.unregister(fd)
                     waiter.epoll.register(fd, _EXCLUSIVE)
 
@@ -115,21 +123,23 @@ class Inbox:
 
     def read(self) -> None:
         """Handle what has come. Not for a thread that Ctrl-C may interrupt."""
-        if self._closed or not self.dispatch_lock.acquire(False):
+        # Until the socket is read this thread cannot sleep, so it would take the GIL from the lock's holder.
+        if self._closed or not self.dispatch_lock.acquire(True, _LOOK_EVERY):
             return self._io.notify()
         try:
+            self._waiter_has_read = True
             if not self._read_datagrams() or self._timers.heap[:1] != self._next_timer:
                 self._io.notify()
         finally:
             self.dispatch_lock.release()
 
-    def read_answers(self, port: int, take: Callable[[int, bytes], None]) -> bool:
-        """Pass a call's good answers to `take`, and say whether there was nothing else, which the I/O thread gets.
+    def read_answers(self, port: int, take: Callable[[wire.Answer], bool]) -> bool:
+        """Offer a call's answers to `take`, and say whether there was nothing else, which the I/O thread gets.
 
         Ctrl-C may land anywhere in here. So a frame stays in the backlog until it is taken, and taking it twice must
         be harmless.
         """
-        finished = False
+        finished, self._waiter_has_read = False, True
         try:
             with self.dispatch_lock:  # One call, so that the lock is let go: see "Ctrl-C" in CONTRIBUTING.md.
                 finished = self._take_answers(port, take)
@@ -138,21 +148,19 @@ class Inbox:
                 self._io.notify()
         return finished
 
-    def _take_answers(self, port: int, take: Callable[[int, bytes], None]) -> bool:
+    def _take_answers(self, port: int, take: Callable[[wire.Answer], bool]) -> bool:
         receive, backlog = self._datagrams.recv, self._backlog
         while self._on_taken and not (backlog or self._closed) and self.shortcut_socket.readable():
             backlog.append(self.shortcut_socket.recv())  # If Ctrl-C loses this frame, its copy comes.
             message = wire.decode((sent := wire.decode(backlog[0])).frame)
-            if type(message) is wire.Answer and message.port == port and message.status == wire.OK:
-                take(message.rank, message.body)
+            if type(message) is wire.Answer and message.port == port and take(message):
                 self._on_taken(sent)
                 backlog.clear()
         try:
             while not (backlog or self._closed):
                 backlog.extend(map(receive, (DATAGRAM_BYTES,)))  # No Python runs between these two.
                 message = self._bulk.decode(backlog[0])
-                if type(message) is wire.Answer and message.port == port and message.status == wire.OK:
-                    take(message.rank, message.body)
+                if type(message) is wire.Answer and message.port == port and take(message):
                     backlog.clear()
         except BlockingIOError:
             return True
@@ -161,7 +169,9 @@ class Inbox:
     def handle(self, frame: bytes, file: File | None = None) -> None:
         try:
             message = self._bulk.attach(frame, file) if file else self._bulk.decode(frame)
-            self._handlers[type(message)](message)
+            if (kind := type(message)) is not wire.Call:
+                self._was_awaited = True
+            self._handlers[kind](message)
         except Exception:
             if not self._closed:
                 traceback.print_exc()
@@ -224,13 +234,27 @@ class Inbox:
             with self.dispatch_lock:
                 while self._posted:
                     guarded(self._posted.popleft())
+                self._was_awaited = False
                 is_empty = self._read_datagrams()
+                self._choose_role()
                 if not only_datagrams:
                     is_empty &= self._read_inbox()
                     guarded(self._read_fd_socket)
                 wait = self._timers.run_due()
                 self._next_timer = self._timers.heap[:1]
-            only_datagrams = is_empty and self._io.epoll.poll(wait, 8) == [(self.shared[0], select.EPOLLIN)]
+            events = self._io.epoll.poll(min(wait, _LOOK_EVERY) if self._stands_back else wait, 8) if is_empty else None
+            only_datagrams = events == [(self.shared[0], select.EPOLLIN)]
+
+    def _choose_role(self) -> None:
+        if self._was_awaited and self._stands_back:
+            self._stays_until = time.monotonic() + _STAY
+        is_needless = self._waiter_has_read and not self._was_awaited and time.monotonic() > self._stays_until
+        self._waiter_has_read = False
+        if is_needless != self._stands_back:
+            with self._sharing:
+                self._stands_back = is_needless
+                for fd in self.shared:
+                    self._io.epoll.unregister(fd) if is_needless else self._io.epoll.register(fd, _EXCLUSIVE)
 
     def close(self) -> bool:
         """Stop reading, and say whether that worked: a handler may be stuck on a full terminal."""

@@ -265,7 +265,8 @@ class _DefinitionsLoader(pickle.Unpickler):
         classes.finish_class(kind, state)
 
 
-def load(file: Any, buffers: Iterator[Any] | None) -> None:
+def load(file: Any, buffers: Iterator[Any] | None) -> list[type]:
+    """Return the classes."""
     loader = _DefinitionsLoader(file, buffers)
     imported.note_modules()
     try:
@@ -281,6 +282,7 @@ def load(file: Any, buffers: Iterator[Any] | None) -> None:
             arrival.checksum, arrival.is_whole = None if _is_fixed(value) else base.checksum(value), True
     for kind in loader.classes:
         classes.keep(kind)
+    return loader.classes
 
 
 def _forget_unfinished(offered: list[tuple[Holder, str]]) -> None:

@@ -57,6 +57,8 @@ class PicklingState:
         self.named_classes: list[type] = []  # Kept alive for good.
         self.recent_classes: deque[type] = deque(maxlen=256)  # Local ones, kept alive for a while.
 
+        self.latest_definitions: tuple[bytes, list[type]] = b"", []  # Those that were loaded last, and their classes.
+
         self.sent_parameters: dict[int, int] = {}  # A serial number for each tensor, by its id.
         self.new_serial = itertools.count().__next__
         self.received_parameters: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()

@@ -11,6 +11,7 @@ controller has defined. A receiver that lacks one after all asks the controller.
 from __future__ import annotations
 
 import io
+import operator
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from monarch_hpc.runtime.pickling.namespaces import ABSENT, Class, Mark, Namespa
 
 _PLAIN, _WITH_DEFINITIONS = pickle.PROTO[0], b"D"
 IN_BAND = 1 << 18  # Buffers past this total travel beside the pickle.
+_LARGEST_REMEMBERED = 1 << 16
 Roots = Callable[[], Mapping[str, Any]]
 Wanted = tuple[tuple[type, ...], tuple[tuple[Namespace, tuple[str, ...]], ...]]  # Classes, and the names of globals.
 
@@ -208,7 +210,7 @@ class Prelude:
     @staticmethod
     def load(data: bytes, buffers: Iterator[Any]) -> None:
         """Give each name the value that it had, even if a later one has come first."""
-        process.goes_back = True
+        process.goes_back, process.latest_definitions = True, (b"", [])
         definitions.load(io.BytesIO(data), buffers)
 
 
@@ -216,8 +218,15 @@ def open_value(data: bytes | memoryview, buffers: Iterator[Any] | None = None) -
     """Load any definitions, and return a file at the pickle of the value."""
     file = io.BytesIO(data)
     if data[:1] == _WITH_DEFINITIONS:
+        latest, _ = process.latest_definitions
+        if latest and data[: len(latest)] == latest:  # Loading them again would change nothing.
+            file.seek(len(latest))
+            return file
+        process.latest_definitions, left = (b"", []), operator.length_hint(buffers)
         file.seek(len(_WITH_DEFINITIONS))
-        definitions.load(file, buffers)
+        classes = definitions.load(file, buffers)
+        if file.tell() <= _LARGEST_REMEMBERED and left == operator.length_hint(buffers) and not process.goes_back:
+            process.latest_definitions = bytes(data[: file.tell()]), classes
     return file
 
 

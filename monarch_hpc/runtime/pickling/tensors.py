@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from monarch_hpc import config
-from monarch_hpc.runtime.sockets.memory import EVERYTHING, MAPPED_BYTES, memory_at
+from monarch_hpc.runtime.sockets.memory import EVERYTHING, memory_at
 
-_SMALL_TENSOR = 1 << 14
+_SMALL_TENSOR, _TINY_TENSOR = 1 << 14, 1 << 11
 
 
 def check_size(size: int) -> None:
@@ -96,27 +96,43 @@ def _filled(torch: Any, options: dict[str, Any], data: Any, shape: tuple[int, ..
     return tensor
 
 
-def _reduce_small(tensor: Any) -> Any:
+def _reduce_dense(tensor: Any) -> Any:
     """The pickle must be copied while its pickler lives, which keeps the tensor alive."""
-    if tensor.requires_grad or tensor.layout is not sys.modules["torch"].strided or not tensor.is_cpu:
+    try:
+        size, address, shape, name = tensor.nbytes, tensor.data_ptr(), tensor.shape, _real_name_of(tensor.dtype)
+    except RuntimeError:  # It is sparse or nested, or has no storage.
         return None
-    if tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
+    if not (name and address and tensor.is_cpu and tensor.is_contiguous()):
         return None
-    size, address = tensor.nbytes, tensor.data_ptr()
-    if size >= MAPPED_BYTES or not address or tensor.grad is not None or tensor.__dict__:
+    if tensor.requires_grad or tensor.is_neg() or tensor.grad is not None or tensor.__dict__:
         return None
     data = EVERYTHING[address : address + size]
-    buffer = data.tobytes() if size < _SMALL_TENSOR else pickle.PickleBuffer(data)
-    return copy_of, (buffer, _name_of(tensor.dtype), *tensor.shape)
+    return tensor_of, (data.tobytes() if size < _TINY_TENSOR else pickle.PickleBuffer(data), name, tuple(shape))
 
 
-def copy_of(data: Any, dtype: str, *shape: int) -> Any:
-    torch, options = _torch_and_options(dtype)
-    if torch._C._len_torch_dispatch_stack():
+@functools.cache
+def _real_name_of(dtype: Any) -> str:
+    """Return nothing for a type whose tensors may be conjugated or quantized."""
+    return "" if dtype.is_complex or (name := _name_of(dtype)).startswith("q") else name
+
+
+def tensor_of(data: Any, dtype: str, shape: tuple[int, ...]) -> Any:
+    """Memory that cannot be written is only lent."""
+    count_modes, new_empty = _makers(dtype)
+    if type(data) is memoryview and not data.readonly:
+        return rebuild(data, dtype, shape, None, False)
+    if count_modes():
         return rebuild(bytes(data), dtype, shape, None, False)
-    address = (tensor := torch.empty(shape, **options)).data_ptr()
+    address = (tensor := new_empty(shape)).data_ptr()
     EVERYTHING[address : address + len(data)] = data
     return tensor
+
+
+@functools.cache
+def _makers(dtype: str) -> tuple[Callable[[], int], Callable[..., Any]]:
+    with _torch_and_options(dtype)[0].inference_mode(False):
+        example = rebuild(b"", dtype, (0,), None, False)
+    return sys.modules["torch"]._C._len_torch_dispatch_stack, example.new_empty
 
 
 def _reduce_array(array: Any) -> Any:
@@ -136,5 +152,5 @@ def array_on(data: Any, dtype: str, shape: tuple[int, ...]) -> Any:
 def short_way(kind: type) -> Callable[[Any], Any] | None:
     """Return a quick reducer for a message, which itself returns None where the usual way is needed."""
     if kind is getattr(sys.modules.get("torch"), "Tensor", None):
-        return _reduce_small
+        return _reduce_dense
     return _reduce_array if kind is getattr(sys.modules.get("numpy"), "ndarray", None) else None

@@ -43,6 +43,7 @@ def run(launch: wire.Launch) -> None:
             setattr(sys, attribute, stream)
     faulthandler.enable()
     quick_exit.prepare()
+    system.keep_freed_memory()
     signal.signal(system.INTERRUPT_SIGNAL, proc.on_interrupt_signal)
     # Like the handler of last resort, this stands back once the program sets logging up itself.
     logging.getLogger().setLevel(logging.INFO)

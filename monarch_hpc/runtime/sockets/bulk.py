@@ -40,7 +40,9 @@ class SharedBody:
             reader: The address of the only reader, or "" for several, if they are on this host. Otherwise None, and
                 then the pickle stays in the frame, since a file crosses the network in the clear.
         """
-        manifest = wire.Manifest(b"", list(map(len, buffers)), [getattr(one.obj, "obj", 0) is EVERYTHING.obj for one in buffers])
+        manifest = wire.Manifest(
+            b"", list(map(len, buffers)), [getattr(one.obj, "obj", 0) is EVERYTHING.obj for one in buffers]
+        )
         if reader is None or (len(pickle) == 1 and len(pickle[0]) <= 4096):
             manifest.pickle, pickle = b"".join(pickle), []
         else:

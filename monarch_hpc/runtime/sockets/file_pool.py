@@ -20,6 +20,7 @@ HEADER = 64  # Bytes at the start of every file.
 SENT, RELEASED, CLOSED = range(3)
 IDLE_SECONDS = 2
 _FILES = 4  # For each reader.
+_SMALL_FILES = 128  # For all readers together, so that many calls can be on their way.
 _CAPACITIES = (1 << 20, 8 << 20, 64 << 20)  # Address space only. Memory is taken as it is filled.
 Later = Callable[[float, Callable[[], None]], None]
 
@@ -60,6 +61,9 @@ class _Pooled:
         self._mapping: Mapping | None = None
         self._window = memoryview(bytearray())
 
+    def may_be_free(self) -> bool:
+        return True
+
     def lease(self, size: int) -> Lease | None:
         """Open the file anew. The lock lasts while any process has that opening, as a descriptor or a mapping."""
         file = File(os.open(f"/proc/self/fd/{self._file.fd}", os.O_RDWR), size)
@@ -92,11 +96,11 @@ class Segment(_Pooled):
         os.ftruncate(self._file.fd, HEADER)
         self.id, self._header, self._number = os.urandom(12), header_of(self._file), 0
 
-    def is_free(self) -> bool:
+    def may_be_free(self) -> bool:
         return self._header[RELEASED] == self._number
 
     def lease(self, size: int) -> Lease | None:
-        if not self.is_free():
+        if not self.may_be_free():
             return None
         self._number, self._file.used = self._number + 1, size
         return Lease(self._file, self._window_for(size), self, self._number)
@@ -122,14 +126,19 @@ class FilePool:
         if (files := self._files.get(reader)) is None:
             self._list_of(reader)
             return False
-        return len(files) < _FILES or any(isinstance(one, Segment) and one.is_free() for one in files)
+        return self._may_add(files, 0) or any(one.may_be_free() for one in files)
+
+    def _may_add(self, files: list[_Pooled], size: int) -> bool:
+        if len(files) < _FILES:
+            return True
+        return size <= _CAPACITIES[0] and sum(map(len, list(self._files.values()))) < _SMALL_FILES
 
     def take(self, size: int, reader: str = "") -> Lease:
         """Return a file for `size` bytes. `reader` is the address of its only reader, if that is on this host."""
         reader = reader if size <= _CAPACITIES[-1] else ""
         files = self._files.get(reader) or self._list_of(reader)
         for pooled in files[::-1]:
-            if pooled.capacity >= size and _remove(files, pooled):
+            if pooled.capacity >= size and pooled.may_be_free() and _remove(files, pooled):
                 try:
                     if lease := pooled.lease(size):
                         return lease
@@ -138,8 +147,9 @@ class FilePool:
         pooled = Segment(size) if reader else _Pooled(size)
         lease = pooled.lease(size)
         assert lease
-        if len(files) >= _FILES:
-            self._retire(files, min(files, key=lambda one: one.capacity))
+        rivals = [one for one in files if one.capacity > _CAPACITIES[0]] if size > _CAPACITIES[0] else files
+        if not self._may_add(rivals, size):
+            self._retire(files, min(rivals, key=lambda one: one.capacity))
         files.append(pooled)
         return lease
 

@@ -19,7 +19,7 @@ from typing import Any
 from monarch_hpc.runtime.sockets.transport import Socket
 
 Action = Callable[[], Any]
-_POLL, _OVERRUN, _CROWDED = 0.0005, 0.0015, 0.1
+_SPIN, _SLOW_YIELD, _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.00003, 0.0001, 0.25
 
 
 def guarded(action: Action) -> None:
@@ -75,6 +75,36 @@ class Timers:
         return 3600
 
 
+class Poller:
+    """Waits for events. While they follow each other closely it spins first: waking a core costs more than a message.
+
+    That helps only while no other thread wants the core. A slow yield shows that one does.
+    """
+
+    def __init__(self, epoll: select.epoll) -> None:
+        self._poll, self._is_busy = epoll.poll, False
+        self._crowded_until, self._pause = 0.0, _SHORTEST_PAUSE
+
+    def wait(self, timeout: float) -> list[tuple[int, int]]:
+        began = time.monotonic()
+        if timeout and self._is_busy and began > self._crowded_until and (events := self._spin(began)):
+            return events
+        events = self._poll(timeout, 64)
+        self._is_busy = time.monotonic() < began + _SPIN
+        return events
+
+    def _spin(self, now: float) -> list[tuple[int, int]]:
+        poll, end = self._poll, now + _SPIN
+        while not (events := poll(0, 64)) and now < end:
+            os.sched_yield()
+            last, now = now, time.monotonic()
+            if now > last + _SLOW_YIELD:
+                self._crowded_until, self._pause = now + self._pause, min(4 * self._pause, _LONGEST_PAUSE)
+                return []
+            self._pause = max(0.9 * self._pause, _SHORTEST_PAUSE)
+        return events
+
+
 class Loop(Timers):
     """Waits for sockets, pipes, signals and timers."""
 
@@ -88,7 +118,7 @@ class Loop(Timers):
         self.touched: set[Socket] = set()
         self._posted: deque[Action] = deque()
         self._signals: dict[int, Any] = {}
-        self._is_busy, self._crowded_until = False, 0.0
+        self._poller = Poller(self._epoll)
         self._wakeup_fd, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.add_reader(self._wakeup_fd, self._run_posted)
 
@@ -125,24 +155,9 @@ class Loop(Timers):
         while self._posted:
             guarded(self._posted.popleft())
 
-    def _wait(self, timeout: float) -> list[tuple[int, int]]:
-        """While events follow each other closely, poll for a moment: waking an idle core costs more than a message.
-
-        That helps only while no other process wants the core. A poll that overruns shows that one does.
-        """
-        began, events = time.monotonic(), []
-        if self._is_busy and began > self._crowded_until:
-            while not (events := self._epoll.poll(0, 256)) and time.monotonic() < began + _POLL:
-                os.sched_yield()
-            if time.monotonic() > began + _OVERRUN:
-                self._crowded_until = began + _CROWDED
-        events = events or self._epoll.poll(timeout, 256)
-        self._is_busy = time.monotonic() < began + _POLL
-        return events
-
     def turn(self) -> None:
         wait, touched = self.run_due(), self.touched
-        for fd, _ in self._epoll.poll(0, 256) if touched else self._wait(wait):
+        for fd, _ in self._epoll.poll(0, 256) if touched else self._poller.wait(wait):
             if action := self._readers.get(fd):
                 guarded(action)
         rounds = self._BATCH  # A flood must not starve timers and pipes.

@@ -55,6 +55,8 @@ class File:
 class Mapping:
     """The start of a file in memory, as long as this or a view of it lives. It may reach past the file's end."""
 
+    was_written = False  # Copying on write is several times slower than a plain copy.
+
     def __init__(self, file: File, size: int, flags: int) -> None:
         self.address, self.size = _MMAP(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, file.fd, 0), size
         if self.address == -1:
@@ -76,6 +78,7 @@ class Mapping:
             entries = os.pread(pages.fileno(), 8 * count, 8 * (self.address // mmap.PAGESIZE))
             if len(entries) == 8 * count and not entries[7::8].translate(None, _UNCHANGED):
                 return True
+        self.was_written = True
         return self._advise(0, end, mmap.MADV_DONTNEED)
 
     def _advise(self, start: int, end: int, advice: int) -> bool:

@@ -39,7 +39,7 @@ class ReceivedBody:
         memory, buffers = memory_at(self._mapping.address, self._opened, self), list[Any]()
         lent = memory.toreadonly()
         for start, size, is_copied in zip(offsets, manifest.sizes, manifest.is_copied, strict=True):
-            if size >= MAPPED_BYTES:
+            if size >= MAPPED_BYTES and not self._mapping.was_written:
                 buffers.append(memory[start : start + size])
             else:
                 buffers.append(lent[start : start + size] if is_copied else bytearray(memory[start : start + size]))

@@ -216,6 +216,7 @@ class Transport:
     def __init__(self) -> None:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        files.grow_table()
         files.fill_reserve()
         self._context = zmq.Context()
         self._context.max_sockets = 16384
