@@ -10,11 +10,12 @@ import importlib
 import itertools
 import operator
 import re
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -66,7 +67,7 @@ HOOKS, IS_PARAMETER = ("_backward_hooks", "_post_accumulate_grad_hooks"), "_is_p
 # Ops. `bare` skips the Python wrapper of one.
 OP_TYPES: Any = torch._ops.OpOverload, torch._ops.OpOverloadPacket
 schema_of, bare = operator.attrgetter("_schema"), operator.attrgetter("_op")
-item = _aten._local_scalar_dense.default
+item, add_to_each = _aten._local_scalar_dense.default, torch._foreach_add
 pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence
 attention_choice, attention_order = torch._fused_sdp_choice, _C._get_sdp_priority_order
 math_attention, flash_attention = _aten._scaled_dot_product_attention_math, _aten._scaled_dot_product_flash_attention
@@ -395,6 +396,29 @@ def is_default(generator: Any) -> bool:
 
 def skips_subclasses() -> bool:
     return _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python)
+
+
+def is_observed() -> bool:
+    """Say whether a transform, forward-mode differentiation or another dispatch mode than a mesh's has to see ops."""
+    count = _C._len_torch_dispatch_stack()
+    if count > 1 or (count and not isinstance(_C._get_dispatch_stack_at(0), BareDispatchMode)):
+        return True
+    return _torch.autograd.forward_ad._current_level >= 0 or is_transforming()
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """Return the `apply` of an `autograd.Function`, without what it does for transforms."""
+    return super(torch.autograd.Function, function).apply
+
+
+def optimizer_updates() -> Iterator[tuple[ModuleType, str]]:
+    """Yield the module and the name of each function that updates a stock optimizer's lists of tensors op by op."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.optim."):
+            short = name.rpartition(".")[2]
+            yield from (
+                (module, one) for one in (f"_single_tensor_{short}", f"_multi_tensor_{short}") if one in vars(module)
+            )
 
 
 def is_dispatching() -> bool:

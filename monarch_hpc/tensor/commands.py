@@ -16,6 +16,8 @@ import enum
 import functools
 import importlib
 import itertools
+import math
+import operator
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -83,7 +85,9 @@ class Spec(NamedTuple):
 
     def dense(self, size: Sequence[int]) -> Spec:
         """Return the spec of a new contiguous tensor of this dtype and device."""
-        return Spec.of(torch.empty(size, dtype=self.dtype, device="meta"))._replace(device=self.device)
+        strides = itertools.accumulate([max(length, 1) for length in size[:0:-1]], operator.mul, initial=1)
+        nbytes = math.prod(size) * self.dtype.itemsize
+        return Spec(tuple(size), tuple(strides)[::-1][: len(size)], 0, self.dtype, self.device, nbytes)
 
     def over(self, storage: torch.Tensor) -> torch.Tensor:
         """Return a tensor like this one, which views a flat tensor of this dtype."""
@@ -101,6 +105,9 @@ class Spec(NamedTuple):
         """Return the range of the storage's bytes over which the tensor lies."""
         last = sum((size - 1) * stride for size, stride in zip(self.size, self.strides, strict=True))
         return self.offset * self.dtype.itemsize, (self.offset + all(self.size) * (last + 1)) * self.dtype.itemsize
+
+    def on_meta(self) -> torch.Tensor:
+        return self.over(torch.empty(self.storage_bytes // self.dtype.itemsize, dtype=self.dtype, device="meta"))
 
     def zeros(self, device: str | None = None) -> torch.Tensor:
         count = self.storage_bytes // self.dtype.itemsize
@@ -122,7 +129,7 @@ def describe(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) ->
 class Recipe(NamedTuple):
     """An op on inputs of certain specs. In `args` and `kwargs`, `(i,)` is the slot for the i-th input or number."""
 
-    name: str
+    name: str  # With no dot, that of a function in `module`.
     module: str  # What to import, if the op is unknown.
     args: list[Any]
     kwargs: dict[str, Any]
@@ -220,7 +227,12 @@ def load_recipe(data: bytes) -> Recipe:
 def prepare(data: bytes) -> tuple[Recipe, Callable[..., Any]]:
     """Return a recipe, and a function that runs it on the values for its slots."""
     recipe = load_recipe(data)
-    op = torch_internals.bare(_find_op(recipe))
+    is_ours = "." not in recipe.name
+    op = (
+        getattr(importlib.import_module(recipe.module), recipe.name)
+        if is_ours
+        else torch_internals.bare(_find_op(recipe))
+    )
     if recipe.no_grad:
         op = torch.no_grad()(op)
     if any(spec.device == "cuda" for spec in recipe.specs):
@@ -232,7 +244,16 @@ def prepare(data: bytes) -> tuple[Recipe, Callable[..., Any]]:
         args, kwargs = fill_both(recipe.args, recipe.kwargs, values)
         return op(*args, **kwargs)
 
-    return recipe, run
+    def run_with_rest(*values: Any) -> Any:
+        return op(*values, *rest, **recipe.kwargs)
+
+    first = next((index for index, arg in enumerate(recipe.args) if arg != (index,)), len(recipe.args))
+    rest = recipe.args[first:]
+    return recipe, run if _has_slots([rest, list(recipe.kwargs.values())]) else run_with_rest
+
+
+def _has_slots(template: list[Any]) -> bool:
+    return any(type(item) is tuple or (type(item) is list and _has_slots(item)) for item in template)
 
 
 def _find_op(recipe: Recipe) -> Any:

@@ -64,7 +64,17 @@ class Packer(Pickler):
             return super()._dump_definitions()
 
 
-def _tensor(index: int) -> Any:
+class Slots:
+    """Loads as a list of some of a command's inputs."""
+
+    def __init__(self, start: int, count: int) -> None:
+        self._part = slice(start, start + count)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _tensor, (self._part,)
+
+
+def _tensor(index: int | slice) -> Any:
     raise AssertionError("Only `unpack` reads a payload.")
 
 

@@ -13,6 +13,7 @@ from monarch_hpc.tensor.base.patches import hooks
 from monarch_hpc.tensor.dispatch import activation, dispatch
 from monarch_hpc.tensor.engine import client
 from monarch_hpc.tensor.engine.fakes import CUDA
+from monarch_hpc.tensor.fusion import linear, optimizers
 from monarch_hpc.tensor.rewrites import composites, conversions, cuda_calls, encoders, idioms, interrupts, storages
 from monarch_hpc.tensor.serialization import dataloader, loading, saving
 from monarch_hpc.tensor.values import generators
@@ -23,6 +24,7 @@ from monarch_hpc.tensor.without_gpu import autocast, devices, scaling
 MODULES = (
     *(client, generators, dispatch, activation),
     *(idioms, storages, dataloader, composites, conversions, cuda_calls, encoders, interrupts, loading, saving),
+    *(linear, optimizers),
     *((autocast, devices, scaling) if CUDA.type == "meta" else ()),
 )
 _FORKED = (
@@ -40,7 +42,10 @@ def install() -> None:
         for name, method in one.methods.items():
             setattr(Tensor, name, method)
     hooks.rewrites = [one.rewrite for one in changes if one.rewrite]
-    hooks.rewritten = {function for one in changes for function in one.rewritten}
+    functions = {function for one in changes for function in one.rewritten}
+    hooks.rewritten = {
+        key: [one.rewrite for one in changes if one.rewrite and key in one.rewritten] for key in functions
+    }
     hooks.per_thread = [one.per_thread for one in changes if one.per_thread]
     hooks.while_active.patches = [patch for one in changes for patch in one.while_active]
     hooks.while_running.patches = [patch for one in changes for patch in one.while_running]

@@ -7,6 +7,7 @@ the procs themselves are not simulated.
 from __future__ import annotations
 
 import argparse
+import pickle
 import time
 from collections import Counter, deque
 from collections.abc import Callable
@@ -50,7 +51,7 @@ class Cluster:
 
     def cast(self, port: int) -> None:
         self.called, self.answers = set(), {}
-        call = wire.Call(f"{CALLER}\0001", 0, CALLER, port, self.view, "step", codec.dumps_plain(((), {})), port)
+        call = wire.Call(f"{CALLER}\0001", 0, CALLER, port, self.view, "step", pickle.dumps(((), {}), 5), port)
         self._post(HOME, wire.address(HOME), wire.Cast("group", -1, list(range(len(self.group.hosts))), call, [], True))
 
     def step(self) -> bool:

@@ -33,7 +33,8 @@ class _MessagePickler(Pickler):
     """What it makes is never stored or compared, so it may take shorter ways for tensors and arrays."""
 
     def reducer_override(self, value: Any) -> Any:
-        if (reducer := tensors.short_way(type(value))) and (reduced := reducer(value)):
+        kind: Any = type(value)
+        if (reducer := tensors.short_way(kind)) and (reduced := reducer(value)):
             return reduced
         if value is tensors.tensor_of or value is tensors.array_on:
             return NotImplemented

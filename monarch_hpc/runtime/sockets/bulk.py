@@ -52,7 +52,7 @@ class SharedBody:
         for piece in pickle:
             offsets.append(offsets[-1] + len(piece))
         lease = pool.take(size, reader or "")
-        lease.fill(zip(offsets, [*buffers, *map(memoryview, pickle)], strict=False))
+        lease.fill(zip(offsets, [*buffers, *(memoryview(piece) for piece in pickle)], strict=False))
         if segment := lease.segment:
             manifest.segment, manifest.capacity, manifest.number = segment.id, segment.capacity, lease.number
         return SharedBody(manifest, lease.file, segment)

@@ -6,7 +6,7 @@ import atexit
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -20,9 +20,9 @@ class Changes(NamedTuple):
 
     methods: Mapping[str, Any] = {}  # For our `Tensor`.
     # It changes the function, arguments and keywords of calls to torch. Of the most common calls, those under a mesh
-    # that begin with a distributed tensor and have no keywords, it may see only the ones to `rewritten`.
+    # that begin with a distributed tensor and have no keyword `device`, it sees only the ones to `rewritten`.
     rewrite: Rewrite | None = None
-    rewritten: Iterable[Any] = ()
+    rewritten: Collection[Any] = ()
     # It runs when a thread goes from no mesh to one, even for one call, and returns what undoes it.
     per_thread: Callable[[], Callable[[], None]] | None = None
     while_active: Sequence[Patch] = ()  # While any thread has a mesh active.
@@ -78,7 +78,7 @@ class TorchHooks:
 
     def __init__(self) -> None:
         self.rewrites: list[Rewrite] = []
-        self.rewritten: set[Any] = set()
+        self.rewritten: dict[Any, list[Rewrite]] = {}
         self.per_thread: list[Callable[[], Callable[[], None]]] = []
         self.while_active, self.while_running, self.once_started = Patches(), Patches(), Patches()
 

@@ -24,6 +24,7 @@ _OPERATORS += [f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")]
 _NO_MEMORY = "its data is not allocated yet"
 _NO_HISTORY = "new_fn INTERNAL ASSERT"  # Torch replays a subclass's view to give it a new history.
 _OPERANDS = {Tensor, int, float}
+_JOINS = (torch.cat, torch.stack)
 
 
 class _Dispatching(torch_internals.BareDispatchMode):
@@ -33,8 +34,12 @@ class _Dispatching(torch_internals.BareDispatchMode):
 def call(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """Run a torch function on the mesh of its first tensor, so that the tensors it makes inside go there too."""
     first = args[0] if args else None
-    if kwargs or type(first) is not Tensor or function in hooks.rewritten or active.mesh is None:
-        for rewrite in hooks.rewrites:
+    if function in _JOINS and type(first) in (list, tuple) and first:
+        first = first[0]
+    mesh = active.mesh
+    is_common = type(first) is Tensor and mesh is not None and not (kwargs and "device" in kwargs)
+    if rewrites := hooks.rewritten.get(function) if is_common else hooks.rewrites:
+        for rewrite in rewrites:
             function, args, kwargs = rewrite(function, args, kwargs)
         first = args[0] if args else None
     if type(first) is not Tensor and types:
@@ -42,12 +47,12 @@ def call(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = Non
         first = next((part for part in parts if type(part) is Tensor), None)
     try:
         with without_subclass_functions():
-            mesh = first._shard.aliases.mesh_stream.mesh if type(first) is Tensor else None
-            if mesh is None or mesh is active.mesh or active.stand_in:
+            own = first._shard.aliases.mesh_stream.mesh if type(first) is Tensor else mesh
+            if own is mesh or active.stand_in:
                 return function(*args, **kwargs) if kwargs else function(*args)
             depth = len(_stack.open)
             try:
-                with Activation(mesh, inner=True):
+                with Activation(own, inner=True):
                     return function(*args, **(kwargs or {}))
             except KeyboardInterrupt:  # It may have come just before the block, or just after.
                 for activation in _stack.open[depth:]:

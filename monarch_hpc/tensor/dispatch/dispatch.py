@@ -66,7 +66,7 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
         result = _split(facts, mode, tensors, True, args, kwargs or {}, aliases=True)
         if result is not NotImplemented:
             return result
-    if tensors and not plan.returns_views and tensors[0].is_inference():
+    if inputs and inputs[0].aliases.has_inference and not plan.returns_views and is_inference(tensors[0]):
         refuse_inference_grad(op, tensors)
     if dtype is not engine.default_dtype and effect:
         effect = max(effect, Effect.FLAGS)

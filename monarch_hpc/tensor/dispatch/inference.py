@@ -28,6 +28,10 @@ _MISTYPED = ("addr", "huber_loss", "linspace", "logspace", "normal")  # Their fa
 _NORMS = re.compile("_?native_(batch|group|layer)_norm(_legit|_legit_no_training)?")
 # Autograd tracks what these write, even if that is an integer tensor.
 _PASSING_GRAD = re.compile("(.*fill|index_put|eq|ne|[lg][te]|_foreach_copy)_")
+# Like views, these have one kernel for the shapes of all devices, which is several times as fast without fake tensors.
+_SAME_EVERYWHERE = ("_unsafe_view", "cat", "sum", "mean", "mm", "bmm", "addmm", "embedding", "embedding_dense_backward")
+_SAME_EVERYWHERE += ("slice_backward", "select_backward", "nll_loss_forward", "nll_loss_backward", "constant_pad_nd")
+_SAME_EVERYWHERE += ("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data")
 _VALUE_OPS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
 _SPECIAL_OPS = (*_VALUE_OPS, "detach", "lift_fresh", "lift_fresh_copy", "_linalg_check_errors")
 
@@ -40,6 +44,9 @@ class OpFacts:
         is_foreach = self.name.startswith("_foreach_")
         # The values of its numbers do not change its result's shape, so they need not be in the key of a plan.
         self.ignores_numbers = torch.Tag.pointwise in op.tags or self.name in _FILLS or is_foreach
+        is_aten = op.namespace == "aten"
+        self.is_pointwise = is_aten and torch.Tag.pointwise in op.tags and not schema_of(op).is_mutable
+        self.needs_no_fakes = is_aten and not schema_of(op).is_mutable and (self.name in _SAME_EVERYWHERE or op.is_view)
         self.gives_value = self.name in _VALUE_OPS
         self.draws = torch.Tag.nondeterministic_seeded in op.tags or op.namespace not in ("aten", "prims")
         self.may_count = self.name in ("add_", "_foreach_add_")
@@ -74,6 +81,12 @@ def infer(facts: OpFacts, args: list[Any], kwargs: dict[str, Any], metas: list[M
         return op(*positional, **named)
 
     with faking():
+        if facts.needs_no_fakes and len(devices := {meta.spec.device for meta in metas}) == 1 and not facts.composite:
+            with contextlib.suppress(Exception):  # The way below words the error.
+                inputs = [meta.spec.on_meta() for meta in metas]
+                before, result = [tensor.untyped_storage() for tensor in inputs], run(inputs)
+                if not _may_order_otherwise(facts, inputs, result):
+                    return _plan(facts, args, kwargs, metas, inputs, before, result, devices.pop())
         sample = None
         is_probed = torch.Tag.pointwise in op.tags or (metas and facts.name in _MISTYPED)
         if is_probed and all(meta.spec.device == "cpu" for meta in metas):
@@ -192,7 +205,9 @@ def _plan(
     inputs: list[torch.Tensor],
     before: list[torch.UntypedStorage],
     result: Any,
+    device: str = "",
 ) -> OpPlan:
+    """`device` is the outputs', if they cannot tell."""
     mutated = _written(facts, args, kwargs)
     changing = [0] if torch.Tag.inplace_view in facts.op.tags or facts.name == "set_" else []
     changing = changing or [i for i in mutated if Spec.of(inputs[i])[:3] != metas[i].spec[:3]]
@@ -211,6 +226,7 @@ def _plan(
     for index in changing:
         storage = identity_of(inputs[index].untyped_storage())
         found.append((Spec.of(inputs[index]), storages.index(storage) if storage in storages else -1))
+    found = [(spec._replace(device=device), source) for spec, source in found] if device else found
     specs = tuple(spec for spec, _ in found)
 
     def template(value: Any) -> Any:

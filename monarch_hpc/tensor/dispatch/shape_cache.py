@@ -8,11 +8,14 @@ from typing import Any
 import torch
 
 from monarch_hpc.tensor.commands import Effect
+from monarch_hpc.tensor.dispatch import pointwise
 from monarch_hpc.tensor.dispatch.inference import OpFacts, OpPlan, Unpredictable, infer
+from monarch_hpc.tensor.engine.fakes import Meta
 from monarch_hpc.tensor.values.tensor import Tensor
 
 _MOST_PLANS = 16384
 _PLAIN = {bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+_INTS = frozenset({int})
 _UNSUPPORTED = object()
 op_facts: dict[int, OpFacts] = {}  # By the id of an op.
 plans: dict[tuple[Any, ...], OpPlan] = {}
@@ -33,8 +36,11 @@ def scan(values: Iterable[Any], key: list[Any], tensors: list[Any], numbers: lis
             else:
                 key += (kind, value)
         elif kind is list or kind is tuple:
-            key += (list, len(value))
-            scan(value, key, tensors, numbers, False if value and type(value[0]) is int else ignores_numbers)
+            if value and type(value[0]) is int and _INTS.issuperset(map(type, value)):
+                key.append(tuple(value))
+            else:
+                key += (list, len(value))
+                scan(value, key, tensors, numbers, False if value and type(value[0]) is int else ignores_numbers)
         elif kind in _PLAIN:
             key.append(value)
         elif kind is float or kind is complex:
@@ -51,7 +57,21 @@ def new_plan(facts: OpFacts, key: tuple[Any, ...], args: Any, kwargs: Any, tenso
     """Infer the plan for a key that `scan` has made, and keep it."""
     if _UNSUPPORTED in key:
         return WAITS
-    slots = [0, len(tensors)]
+    metas = [tensor._shard.meta for tensor in tensors]
+    family = ("family", *pointwise.family_of(key)) if facts.is_pointwise and metas else None
+    if not (plan := family and (known := plans.get(family)) and pointwise.resized(known, metas)):
+        plan = _inferred(facts, args, kwargs, metas, numbers)
+        if family and pointwise.is_typical(plan, metas):
+            plans[family] = plan
+    if len(plans) >= _MOST_PLANS:
+        for old in list(plans)[::2]:
+            plans.pop(old, None)
+    plans[key] = plan
+    return plan
+
+
+def _inferred(facts: OpFacts, args: Any, kwargs: Any, metas: list[Meta], numbers: Any) -> OpPlan:
+    slots = [0, len(metas)]
 
     def template(value: Any, ignores_numbers: bool) -> Any:
         if isinstance(value, list | tuple):
@@ -65,11 +85,6 @@ def new_plan(facts: OpFacts, key: tuple[Any, ...], args: Any, kwargs: Any, tenso
     args = [template(value, facts.ignores_numbers) for value in args]
     kwargs = {name: template(value, facts.ignores_numbers) for name, value in (kwargs or {}).items()}
     try:
-        plan = infer(facts, args, kwargs, [tensor._shard.meta for tensor in tensors], numbers)
+        return infer(facts, args, kwargs, metas, numbers)
     except Unpredictable:
-        plan = WAITS
-    if len(plans) >= _MOST_PLANS:
-        for old in list(plans)[::2]:
-            plans.pop(old, None)
-    plans[key] = plan
-    return plan
+        return WAITS

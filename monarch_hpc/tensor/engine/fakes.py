@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -24,16 +24,17 @@ _fake_lock = RLock()  # All threads share one `fake_mode`.
 class Meta:
     """A `Spec` of which there is one instance, so that it hashes by identity. Get it from `meta_of`."""
 
-    __slots__ = ("__weakref__", "device", "spec")
+    __slots__ = ("__weakref__", "device", "is_dense", "kind", "make", "shape", "spec")
 
     def __init__(self, spec: Spec) -> None:
         self.spec, self.device = spec, CUDA if spec.device == "cuda" else torch.device(spec.device)
+        self.shape, self.kind = torch.Size(spec.size), (spec.size, spec.dtype, spec.device)
+        self.is_dense = spec.strides == spec.dense(spec.size).strides and not (spec.conj or spec.neg)
+        self.make: Callable[[], Any] | None = None  # It makes a `Tensor` of this spec. `wrap` sets it.
 
     def fake(self) -> torch.Tensor:
         """Return a data-free tensor. Call it inside `faking`."""
-        count = self.spec.storage_bytes // self.spec.dtype.itemsize
-        tensor = self.spec.over(torch.empty(count, dtype=self.spec.dtype, device="meta"))
-        return fake_tensor.FakeTensor(fake_mode(), tensor, self.device)
+        return fake_tensor.FakeTensor(fake_mode(), self.spec.on_meta(), self.device)
 
 
 _metas: WeakValueDictionary[Spec, Meta] = WeakValueDictionary()

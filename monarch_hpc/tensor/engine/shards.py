@@ -12,7 +12,7 @@ from monarch_hpc.shape import shape_of
 from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor.base import call_sites
 from monarch_hpc.tensor.base.active import active
-from monarch_hpc.tensor.commands import Call, Effect, MeshStreamId, Ref, Spec, layout_of
+from monarch_hpc.tensor.commands import Call, Effect, MeshStreamId, Spec, layout_of
 from monarch_hpc.tensor.engine.fakes import Meta, OutputMeta
 
 if TYPE_CHECKING:
@@ -65,8 +65,7 @@ def active_mesh_stream() -> MeshStream:
 class Aliases:
     """The shards of one storage on one mesh stream, and what may be done with them."""
 
-    no_read: tuple[str, int] | None = None  # The code of the error, and the site of its cause.
-    no_write: tuple[str, int] | None = None
+    no_write: tuple[str, int] | None = None  # Like `no_read`.
     loans = 0
     is_read_only = False
     lender: Aliases | None = None  # If these are borrowed, the first owner's.
@@ -78,12 +77,16 @@ class Aliases:
 
     def __init__(self, mesh_stream: MeshStream, storage: Any) -> None:
         self.mesh_stream, self.storage = mesh_stream, storage
-        self.refs: set[Ref] = set()
+        # Every op reads these, and Python is quicker to find them here than in the class.
+        self.no_read: tuple[str, int] | None = None  # The code of the error, and the site of its cause.
+        self.has_inference = False  # Whether any tensor over these has been an inference tensor.
+        self.numbers: dict[int, None] = {}  # Of the live shards. Unlike a set, the garbage collector skips it.
 
     def drop(self, site: int) -> None:
         if not self.is_dropped:
             self.no_read = self.no_write = ("DROPPED", site)
-            refs, self.refs = tuple(self.refs), set()
+            numbers, self.numbers = self.numbers, {}
+            refs = tuple((number, self.storage) for number in numbers)
             self.mesh_stream.engine.post((kinds.FREE, self.mesh_stream.id, 0, 0, refs, (), (), None))
 
     @property
@@ -100,13 +103,12 @@ class Shard:
         number = new_number()
         self.meta = meta
         self.aliases = aliases = aliases or Aliases(mesh_stream, number)
-        self.ref = ref = (number, aliases.storage)
-        aliases.refs.add(ref)
+        self.ref = (number, aliases.storage)
+        aliases.numbers[number] = None
 
     def __del__(self, kind: int = kinds.FREE) -> None:
         aliases, ref = self.aliases, self.ref
-        if ref in aliases.refs:
-            aliases.refs.discard(ref)
+        if aliases.numbers.pop(ref[0], True) is None:
             mesh_stream = aliases.mesh_stream
             mesh_stream.engine.post((kind, mesh_stream.id, 0, 0, (ref,), (), (), None))
 
@@ -121,8 +123,9 @@ class Shard:
 
     def disown(self, site: int) -> None:
         """Drop a shard that the workers do not have, and leave its aliases alone."""
-        self.aliases.refs.discard(self.ref)
+        self.aliases.numbers.pop(self.ref[0], None)
         self.aliases = Aliases(self.aliases.mesh_stream, self.aliases.storage)
+        self.aliases.has_inference = True
         self.aliases.no_read = self.aliases.no_write = ("DROPPED", site)
 
 

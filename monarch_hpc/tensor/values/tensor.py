@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +22,9 @@ from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.values.movement import Dims, MeshSlice, issue_reduce, issue_transfer
 from monarch_hpc.tensor.values.origins import refuse_change
 from monarch_hpc.torch_internals import make_wrapper, skipping_signs, tree_map, without_dispatch, without_functions
+
+_is_inference_mode = torch.is_inference_mode_enabled
+_GRAD: Any = torch.Tensor.grad  # Its descriptor.
 
 
 class Tensor(torch.Tensor):
@@ -98,7 +103,31 @@ class Tensor(torch.Tensor):
     def is_cuda(self) -> bool:  # type: ignore[override]
         return self._shard.meta.spec.device == "cuda"
 
-    is_meta = False
+    is_meta = is_sparse = False
+
+    # Models and optimizers read these all the time, and torch's own would each pass through the function mode.
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return self._shard.meta.shape
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self._shard.meta.spec.dtype
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        with without_functions():
+            return _GRAD.__get__(self)
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        with without_functions():
+            _GRAD.__set__(self, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     def __repr__(self) -> str:  # type: ignore[override]
         spec, mesh_stream = self._shard.meta.spec, self._shard.aliases.mesh_stream
@@ -133,24 +162,36 @@ class Tensor(torch.Tensor):
 
 
 def wrap(shard: Shard) -> Tensor:
-    meta = shard.meta
-    size, strides, offset, dtype, _, _, conj, neg = meta.spec
-    tensor: Any = make_wrapper(Tensor, size, strides, offset, None, dtype, torch.strided, meta.device)
+    tensor = (shard.meta.make or _maker(shard.meta))()
     tensor._shard = shard
-    if conj or neg:
-        torch_internals.set_conj(tensor, conj)
-        torch_internals.set_neg(tensor, neg)
+    if _is_inference_mode():
+        shard.aliases.has_inference = True
     return tensor
 
 
+def _maker(meta: Meta) -> Callable[[], Any]:
+    size, strides, offset, dtype, _, _, conj, neg = meta.spec
+    make = functools.partial(make_wrapper, Tensor, size, strides, offset, None, dtype, torch.strided, meta.device)
+
+    def make_with_signs() -> Any:
+        torch_internals.set_conj(tensor := make(), conj)
+        torch_internals.set_neg(tensor, neg)
+        return tensor
+
+    meta.make = make_with_signs if conj or neg else make
+    return meta.make
+
+
 def is_inference(tensor: Tensor) -> bool:
+    if not tensor._shard.aliases.has_inference:
+        return False
     with without_functions():  # That is several times as fast.
         return tensor.is_inference()
 
 
 def view(shard: Shard, base: Tensor) -> Tensor:
     """A view is an inference tensor only if its base is one."""
-    if not (torch.is_inference_mode_enabled() or is_inference(base)):
+    if not (_is_inference_mode() or is_inference(base)):
         return wrap(shard)
     with locally(), torch.inference_mode(base.is_inference()):
         return wrap(shard)
@@ -191,10 +232,15 @@ def zeros_for(value: Any) -> Any:
         return tree_map(zeros, value)
 
 
+@functools.lru_cache(1024)
+def _payload(function: Any, args: Any) -> bytes:
+    return Packer((function, args, {})).data
+
+
 def made_by(mesh_stream: MeshStream, name: str, meta: Meta, function: Any, args: Any, *raw: Raw) -> Tensor:
-    """Have each rank make a shard from arguments that hold no tensor."""
+    """Have each rank make a shard with a function of ours, from arguments that never change."""
     result = Shard(meta, mesh_stream)
-    call = Call(name, Packer((function, args, {})).data, specs=(meta.spec,), raw=raw, effect=Effect.READS)
+    call = Call(name, _payload(function, args), specs=(meta.spec,), raw=raw, effect=Effect.READS)
     mesh_stream.engine.room -= sum(map(len, raw)) // 4096
     mesh_stream.engine.issue(CALL, mesh_stream, call_sites.here(3), (), [result], (), call)
     return wrap(result)

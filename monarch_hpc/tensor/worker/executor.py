@@ -178,6 +178,9 @@ class StreamExecutor:
         if not outputs:
             return
         if type(result) is torch.Tensor and not recipe.reshaped:
+            if result.stride() == (spec := recipe.specs[0]).strides and result.dtype is spec.dtype:
+                self.shards.values[outputs[0]] = result
+                return
             made = [result]
         else:
             made = [*map(leaves(result).__getitem__, recipe.picks), *map(values.__getitem__, recipe.reshaped)]
