@@ -52,7 +52,7 @@ register_pytree_node = _trees.register_pytree_node
 
 # Modes, and the guards that switch them off.
 TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
-without_dispatch_modes, without_dispatch = torch.utils._python_dispatch._disable_current_modes, _C._DisableTorchDispatch
+without_dispatch = _C._DisableTorchDispatch
 without_functions, without_subclass_functions = _C.DisableTorchFunction, _C.DisableTorchFunctionSubclass
 count_function_modes = _C._len_torch_function_stack
 
@@ -110,6 +110,12 @@ DISPATCH_MODES = ModeStack(
 FUNCTION_MODES = ModeStack(
     count_function_modes, _C._get_function_stack_at, _C._push_on_torch_function_stack, _C._pop_torch_function_stack
 )
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    """Torch's own takes microseconds to find that there are none, as inside an op."""
+    has_any = _C._len_torch_dispatch_stack() or _torch._ops._len_torch_dispatch_stack_pre_dispatch()
+    return torch.utils._python_dispatch._disable_current_modes() if has_any else contextlib.nullcontext()
 
 
 class BareDispatchMode(TorchDispatchMode):

@@ -48,7 +48,10 @@ class _CallSites:
         frame: Any = sys._getframe(skipped)
         caller = frame.f_trace
         if type(caller) is not _Site:
-            caller = self._caller_of(frame)
+            # Most often the frame is a wrapper of ours, which makes this one call.
+            above = (parent := frame.f_back) and parent.f_trace
+            caller = type(above) is _Site and above.callees.get((id(parent.f_code), parent.f_lasti))
+            caller = caller or self._caller_of(frame)
         return (caller.callees.get((id(frame.f_code), frame.f_lasti)) or self._add(caller, frame)).number
 
     def _caller_of(self, frame: Any) -> _Site:

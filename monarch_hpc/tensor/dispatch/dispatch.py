@@ -12,7 +12,7 @@ from monarch_hpc import torch_internals
 from monarch_hpc.tensor.base.active import active
 from monarch_hpc.tensor.base.call_sites import here, in_codec
 from monarch_hpc.tensor.base.patches import Changes
-from monarch_hpc.tensor.commands import OP, Effect, fill
+from monarch_hpc.tensor.commands import OP, Effect, Ref, fill
 from monarch_hpc.tensor.dispatch import waiting
 from monarch_hpc.tensor.dispatch.inference import OpFacts, OpPlan, by_name
 from monarch_hpc.tensor.dispatch.shape_cache import WAITS, new_plan, op_facts, plans, scan
@@ -25,11 +25,14 @@ from monarch_hpc.torch_internals import tree_map_only
 
 _COPIES = torch.ops.aten.copy_.default, torch.ops.aten.fill_.Tensor
 _VIEW_AS_DTYPE = torch.ops.aten.view.dtype  # Unlike other views, it is an inference tensor as a new one would be.
+_DETACH = torch.ops.aten.detach.default
 _default_dtype = torch.get_default_dtype
 
 
 def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """Issue one op. This is the hot path, and has the signature of `__torch_dispatch__`."""
+    if op is _DETACH and type(args[0]) is Tensor:
+        return _detached(args[0])
     facts = op_facts.get(id(op)) or op_facts.setdefault(id(op), OpFacts(op))
     site = here()
     if Tensor not in types and (active.mesh is None or site in in_codec):
@@ -46,12 +49,15 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
         key += kwargs
         scan(kwargs.values(), key, tensors, numbers, facts.ignores_numbers)
 
+    inputs: list[Shard] = []
+    reads: list[Ref] = []
     try:
-        inputs = [tensor._shard for tensor in tensors]
-        mesh_stream = inputs[0].aliases.mesh_stream if inputs else mesh_stream_of(active.mesh, active.stream)
+        mesh_stream = tensors[0]._shard.aliases.mesh_stream if tensors else mesh_stream_of(active.mesh, active.stream)
         is_fine = mesh_stream.stream is active.stream
-        for shard in inputs:
-            if shard.aliases.mesh_stream is not mesh_stream or shard.aliases.no_read:
+        for tensor in tensors:
+            inputs.append(shard := tensor._shard)
+            reads.append(shard.ref)
+            if (aliases := shard.aliases).mesh_stream is not mesh_stream or aliases.no_read:
                 is_fine = False
     except AttributeError:
         is_fine = False
@@ -75,7 +81,9 @@ def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None)
     if plan.is_simple:
         meta, source = plan.outputs[0]
         shard = Shard(meta, mesh_stream, inputs[source].aliases if source >= 0 else None)
-        engine.issue(OP, mesh_stream, site, inputs, (shard,), (), (plan.recipe, tuple(numbers)), effect)
+        detail = (plan.recipe, tuple(numbers)) if numbers else plan.bare_detail
+        if not engine.issue_simple(mesh_stream, site, reads, shard, detail, effect):
+            engine.issue(OP, mesh_stream, site, inputs, (shard,), (), detail, effect)
         if not inputs and not meta.spec.size:
             _note_constant(shard, facts, args, kwargs or {})
         return wrap(shard) if source < 0 or op is _VIEW_AS_DTYPE else view(shard, tensors[source])
@@ -217,17 +225,19 @@ def _mixed(op: Any, tensors: list[Any], args: Any, kwargs: Any) -> Any:
     return dispatch(None, op, (Tensor,), args, kwargs)
 
 
+def _detached(tensor: Tensor) -> Tensor:
+    if torch.is_inference_mode_enabled():
+        return view(tensor._shard, tensor)
+    if not is_inference(tensor):
+        return wrap(tensor._shard)
+    with torch_internals.without_dispatch():  # Torch then gives an inference tensor that may be written.
+        detached = torch_internals.make_subclass(Tensor, tensor)
+    detached._shard = tensor._shard
+    return detached
+
+
 def _special(facts: OpFacts, site: int, args: Any, kwargs: Any) -> Any:
     op = facts.op
-    if facts.name == "detach" and type(args[0]) is Tensor:
-        if torch.is_inference_mode_enabled():
-            return view(args[0]._shard, args[0])
-        if not is_inference(args[0]):
-            return wrap(args[0]._shard)
-        with torch_internals.without_dispatch():  # Torch then gives an inference tensor that may be written.
-            detached = torch_internals.make_subclass(Tensor, args[0])
-        detached._shard = args[0]._shard
-        return detached
     tensors: list[Any] = []
     scan(args, [], tensors, [], False)
     if not any(type(tensor) is Tensor for tensor in tensors):

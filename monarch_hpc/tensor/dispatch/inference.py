@@ -8,7 +8,8 @@ import pickle
 import re
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -57,7 +58,8 @@ class OpFacts:
         self.is_special = self.name in _SPECIAL_OPS or op.namespace == "profiler"
 
 
-class OpPlan(NamedTuple):
+@dataclass(slots=True)
+class OpPlan:
     recipe: bytes
     outputs: list[OutputMeta]
     mutated: list[int]
@@ -66,6 +68,10 @@ class OpPlan(NamedTuple):
     is_simple: bool  # It returns its one output, and mutates nothing.
     effect: Effect
     returns_views: bool = False  # It mutates nothing, and returns an input or a view of one.
+    bare_detail: tuple[bytes, tuple[()]] = field(init=False)  # Of a command with no numbers.
+
+    def __post_init__(self) -> None:
+        self.bare_detail = (self.recipe, ())
 
 
 class Unpredictable(Exception):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 import pickle
@@ -52,4 +53,4 @@ def resized(plan: OpPlan, metas: Sequence[Meta]) -> OpPlan | None:
         return None
     spec = _laid_out(plan.outputs[0].meta.spec, size)
     recipe = pickle.dumps(load_recipe(plan.recipe)._replace(specs=(spec,)), 5)
-    return plan._replace(recipe=recipe, outputs=[OutputMeta(meta_of(spec), -1)])
+    return dataclasses.replace(plan, recipe=recipe, outputs=[OutputMeta(meta_of(spec), -1)])

@@ -20,13 +20,13 @@ from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor.base import flags
 from monarch_hpc.tensor.base.active import active, setting
 from monarch_hpc.tensor.base.patches import Changes, wrapping
-from monarch_hpc.tensor.commands import Call, Command, Effect, MeshStreamId, layout_of
+from monarch_hpc.tensor.commands import Call, Command, Effect, MeshStreamId, Ref, layout_of
 from monarch_hpc.tensor.engine.shards import MeshStream, Shard, mesh_stream_of, new_number
 from monarch_hpc.tensor.worker import shared
 
 BATCH = 256
 _ref_of = operator.attrgetter("ref")
-_READS = Effect.READS
+_OP, _READS, _FLAGS = kinds.OP, Effect.READS, Effect.FLAGS
 
 
 class Backend:
@@ -40,7 +40,7 @@ class Backend:
     def send(self, commands: list[Command], first: int) -> None:
         """`first` is the count of all earlier commands. After Ctrl-C, some of these may come a second time."""
 
-    def send_soon(self, flush: Callable[[], None]) -> None:
+    def send_soon(self, flush: Callable[[], None], is_busy: bool) -> None:
         """Call `flush` shortly. Finalizers call this, so it takes no lock."""
 
     def pace(self, weight: int) -> None:
@@ -184,6 +184,22 @@ class Engine:
         if self.is_here and effect > _READS and kind != kinds.LEND:
             self._keep_step(mesh_stream, effect, block)
 
+    def issue_simple(
+        self, mesh_stream: MeshStream, site: int, reads: list[Ref], output: Shard, detail: Any, effect: Effect
+    ) -> bool:
+        """Do what `issue` would for an op with one output that mutates nothing, and say whether it was that easy."""
+        if active.block or self.mirrors:
+            return False
+        if effect > _READS and (effect > _FLAGS or flags.current() != self._flags or self.default_dtype is None):
+            return False
+        self.queue.append((_OP, mesh_stream.id, new_number(), site, tuple(reads), (output.ref,), (), detail))
+        self.room -= 1
+        if self.room <= 0:
+            self.send()
+        elif not self._armed:
+            self._arm()
+        return True
+
     def _keep_step(self, mesh_stream: MeshStream, effect: Effect, block: Block | None) -> None:
         """Finish a command that uses this process's flags or generator, unless a block can safely hold it."""
         if block and (effect > Effect.FLAGS or flags.current() != block.flags):
@@ -248,10 +264,10 @@ class Engine:
     def forget(self, mesh_stream: MeshStream, number: int) -> None:
         self.post((kinds.FORGET, mesh_stream.id, 0, 0, (), (), (), number))
 
-    def _arm(self) -> None:
+    def _arm(self, is_busy: bool = False) -> None:
         try:
             self._armed = True
-            self.backend.send_soon(functools.partial(self._flush_if_idle, self._outgoing[0]))
+            self.backend.send_soon(functools.partial(self._flush_if_idle, self._outgoing[0]), is_busy)
         except KeyboardInterrupt:
             self._armed = False
             raise
@@ -262,7 +278,7 @@ class Engine:
         if sent == self._outgoing[0]:
             self.flush()
         elif self.queue:
-            self._arm()
+            self._arm(is_busy=True)
 
     def flush(self) -> None:
         with self._flush_lock:

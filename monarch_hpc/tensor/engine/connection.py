@@ -25,6 +25,7 @@ from monarch_hpc.tensor.failures import DeviceException, RemoteException
 from monarch_hpc.tensor.worker.worker import Worker
 
 _LINGER = 0.003  # Seconds that a command waits for others to join its batch.
+_BUSY_LINGER = 0.015  # While the script fills whole batches. Each look takes the GIL from it.
 _MARK_EVERY, _MOST_MARKS = 2048, 8  # So about 16,000 commands may be unfinished.
 _EXIT_TIMEOUT = 60
 _MOST_UNREPORTED = 64
@@ -94,8 +95,8 @@ class Connection(Backend):
         for view in [] if self._membership.stopping else self._live:
             view.run.broadcast(commands, first)
 
-    def send_soon(self, flush: Callable[[], None]) -> None:
-        self._tasks.put(partial(time.sleep, _LINGER))
+    def send_soon(self, flush: Callable[[], None], is_busy: bool) -> None:
+        self._tasks.put(partial(time.sleep, _BUSY_LINGER if is_busy else _LINGER))
         self._tasks.put(flush)
 
     def end_loan(self, ticket: int, mesh_stream: MeshStreamId) -> None:

@@ -110,6 +110,15 @@ def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     first = args[0] if args else None
     if active.stand_in:
         return function, args, kwargs
+    if type(first) is Tensor and not kwargs:  # The most common calls, sooner.
+        if function is torch.Tensor.to and type(args[-1]) is torch.dtype and len(args) == 2:
+            return function, args, kwargs
+        if function in _HANDLERS and function is not _INDEXING[1]:
+            return (
+                functools.partial(_HANDLERS[function], function) if _is_unusual(function, args) else function,
+                args,
+                None,
+            )
     named = kwargs or {}
     if args and nn.parameter.is_lazy(args[0]):  # It has no data either.
         return functools.partial(_in_script, args[0].__torch_function__, function, (), args, named), (), None
@@ -142,6 +151,8 @@ def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
 
 
 def _is_unusual(function: Any, args: Any) -> bool:
+    if function is nn.functional.linear and len(args) == 3:
+        return args[2] is not None
     return function not in _INDEXING or indexing.has_scalars(args[1])
 
 

@@ -28,7 +28,7 @@ def _is_scalar(part: Any) -> bool:
 
 
 def has_scalars(index: Any) -> bool:
-    return any(map(_is_scalar, index)) if type(index) is tuple else _is_scalar(index)
+    return Tensor in map(type, index) and any(map(_is_scalar, index)) if type(index) is tuple else _is_scalar(index)
 
 
 def _read(index: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from typing import Any
 
 import torch
@@ -31,14 +32,18 @@ def upload(local: torch.Tensor, mesh_stream: MeshStream | None = None) -> Any:
     """Return a copy on each rank of a mesh stream, by default the active one. It does not require grad."""
     mesh_stream = mesh_stream or active_mesh_stream()
     with locally():
-        spec = Spec.of(torch.empty_like(local, device="meta"))._replace(device="cpu")
-        data = Raw(spec.storage_bytes)
-        copy = spec.over(torch.frombuffer(data, dtype=spec.dtype)) if data else spec.zeros("cpu")
-        copy.copy_(local.detach())
-        constant = None if local.dim() or active.block else copy.clone()
+        spec = _spec_of_copy(Spec.of(local))
+        if data := Raw(spec.storage_bytes):
+            copy = spec.over(torch.frombuffer(data, dtype=spec.dtype)).copy_(local.detach())
+        constant = None if spec.size or active.block else copy.clone()
     tensor = _sent(mesh_stream, spec, data)
     aliases_of(tensor).constant = constant
     return tensor.to(CUDA) if local.is_cuda else tensor
+
+
+@functools.lru_cache(1024)
+def _spec_of_copy(spec: Spec) -> Spec:
+    return Spec.of(torch.empty_like(spec.on_meta()))._replace(device="cpu")
 
 
 def share(local: torch.Tensor, mesh_stream: MeshStream) -> Tensor:
