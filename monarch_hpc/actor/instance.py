@@ -136,4 +136,5 @@ def shutdown_context(host_timeout: float | None = None) -> Future[None]:
     Args:
         host_timeout: The seconds that a running endpoint may hold this up; by default `stop_actor_timeout`.
     """
+    runtime().messenger.pool.clear()
     return then(runtime().owner.stop_children("the context was shut down", host_timeout), lambda _: None)

@@ -68,7 +68,12 @@ _HONOURED: dict[str | None, dict[str, Any]] = {
         "get_actor_state_max_idle": "30s",
         "supervision_watchdog_timeout": "2m",
     },
-    "MONARCH_": {"rdma_allow_tcp_fallback": True, "rdma_disable_ibverbs": False, "rdma_max_chunk_size_mb": 64},
+    "MONARCH_": {
+        "rdma_backend": "tcp",
+        "rdma_allow_tcp_fallback": True,
+        "rdma_disable_ibverbs": False,
+        "rdma_max_chunk_size_mb": 64,
+    },
 }
 # These tune Monarch's own runtime. They are checked and read back, and nothing else reads them.
 _WITHOUT_EFFECT: dict[str | None, dict[str, Any]] = {
@@ -185,6 +190,8 @@ def checked(key: str, value: Any) -> Any:
         raise TypeError(f"{key} takes a value like {1 if default is None else default!r}, not {value!r}.")
     if isinstance(default, int | float | None) and (value or 0) < 0:
         raise UsageError(f"{key} cannot be negative, but got {value}.")
+    if key == "rdma_backend" and (value := value.strip().lower()) not in ("tcp", "nixl"):
+        raise UsageError(f'rdma_backend is "tcp" or "nixl", not {value!r}. For InfiniBand and RoCE, use "nixl".')
     if key == "default_transport":
         return _transport(value)
     return durations.normalized(value) if isinstance(default, str) and default[:1].isdigit() else value

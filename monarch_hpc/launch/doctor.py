@@ -13,8 +13,10 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
+from monarch_hpc import config
 from monarch_hpc.actor import Actor, ActorError, HostMesh, ProcMesh, SupervisionError, endpoint
 from monarch_hpc.components import options
 from monarch_hpc.components.jobspec import JobSpec
@@ -27,6 +29,7 @@ from monarch_hpc.launch.servers import direct
 from monarch_hpc.launch.slurm import site_checks
 from monarch_hpc.launch.slurm.site_checks import Finding
 from monarch_hpc.launch.store import SLURM, End, Hosts, status
+from monarch_hpc.rdma.backends import agents
 from monarch_hpc.runtime.base import keys, network
 from monarch_hpc.spmd import setup_torch_elastic_env
 
@@ -61,6 +64,16 @@ class _SiteProbe(Actor):
     @endpoint
     def faster_interface(self, ips: list[str]) -> str | None:
         return next((network.faster_interface(ip) for ip in ips if ip in network.own_ips()), None)
+
+    @endpoint
+    def rdma_adapters(self) -> list[str]:
+        """Return those with a port that is up."""
+        states = Path("/sys/class/infiniband").glob("*/ports/*/state")
+        return sorted({state.parts[-4] for state in states if "ACTIVE" in state.read_text()})
+
+    @endpoint
+    def has_nixl(self) -> bool:
+        return bool(agents.package())
 
     @endpoint
     def slurm_trouble(self) -> str:
@@ -168,6 +181,22 @@ def _network(probes: Any, hosts: Hosts) -> Iterator[Finding]:
         yield Finding("note", "inbound", "inbound connections to this machine are blocked", "None is needed.")
 
 
+def _rdma(probes: Any) -> Iterator[Finding]:
+    adapters = sorted({name for names in probes.rdma_adapters.call().get().values() for name in names})
+    install = "" if all(probes.has_nixl.call().get().values()) else "`pip install nixl`"
+    if config.read_variables().get("rdma_backend") == "nixl":
+        if install:
+            yield Finding("FAIL", "rdma", "rdma_backend is nixl, but a node has no NIXL", f"{install}.")
+        else:
+            yield Finding(
+                "ok", "rdma", f"RDMABuffer uses NIXL, and the nodes have {', '.join(adapters) or 'no adapter'}"
+            )
+    elif adapters:
+        fix = " and ".join(filter(None, [install, "export MONARCH_RDMA_BACKEND=nixl"]))
+        detail = f"the nodes have {', '.join(adapters[:4])}, but RDMABuffer uses TCP"
+        yield Finding("note", "rdma", detail, f"If you trust all who can reach the nodes, {fix}. NIXL admits anyone.")
+
+
 def _gloo(procs: ProcMesh) -> Finding:
     fix = "Set -cfg interface=NAME, or export GLOO_SOCKET_IFNAME, to an interface that joins the nodes."
     try:
@@ -207,6 +236,7 @@ def _with_server(ready: status.Status) -> Iterator[Finding]:
         if ready.server.job_id:
             probes = procs.spawn("probes", _SiteProbe)
             yield from _network(probes, ready.hosts)
+            yield from _rdma(probes)
             yield from _resources(probes)
             yield _requeue(probes)
         yield _gloo(procs)

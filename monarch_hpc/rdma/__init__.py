@@ -10,7 +10,8 @@ from monarch_hpc import config
 from monarch_hpc.actor import ActorError, Future, context
 from monarch_hpc.extension.futures import Background
 from monarch_hpc.keywords import aliases
-from monarch_hpc.rdma.backends import Deadline, Exposed
+from monarch_hpc.rdma.backends import Deadline, Exposed, RDMATcpFallbackWarning
+from monarch_hpc.rdma.backends.nixl import NixlExposed
 from monarch_hpc.rdma.backends.tcp import TcpExposed
 from monarch_hpc.rdma.memory import Region
 
@@ -29,7 +30,7 @@ __all__ = [
 _AT_ONCE = 16
 
 
-# Monarch's programs filter these. Nothing here gives them, since its one backend copies as much for any memory.
+# Monarch's programs filter these. Nothing here gives them.
 
 
 class RDMAReadTransferWarning(Warning):
@@ -40,12 +41,10 @@ class RDMAWriteTransferWarning(Warning):
     pass
 
 
-class RDMATcpFallbackWarning(Warning):
-    pass
-
-
 def get_rdma_backend() -> str:
-    """Return "tcp", or "none" if `rdma_allow_tcp_fallback` is off. There is no "ibverbs" backend."""
+    """Return "nixl" if `rdma_backend` says so, and else "tcp", or "none" if `rdma_allow_tcp_fallback` is off."""
+    if config.current["rdma_backend"] == NixlExposed.backend:
+        return NixlExposed.backend
     return TcpExposed.backend if config.current["rdma_allow_tcp_fallback"] else "none"
 
 
@@ -69,9 +68,9 @@ class RDMABuffer:
     def __init__(self, data: Any) -> None:
         region = Region(data)
         if not is_available():
-            raise RuntimeError("RDMA is not available: there is no ibverbs backend. Set rdma_allow_tcp_fallback=True.")
+            raise RuntimeError('RDMA is not available. Set rdma_backend="nixl", or rdma_allow_tcp_fallback=True.')
         self._size, self._read_only = region.size, region.read_only
-        self._exposed: Exposed = TcpExposed(region)
+        self._exposed: Exposed = (NixlExposed if get_rdma_backend() == NixlExposed.backend else TcpExposed)(region)
         self.owner = str(context().actor_instance)
         self.backend = self._exposed.backend
 

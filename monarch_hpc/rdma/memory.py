@@ -6,13 +6,22 @@ import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from monarch_hpc.extension.encoding import memory_at
 
 
+class Span(NamedTuple):
+    """Memory as a network adapter needs to know it."""
+
+    address: int
+    size: int
+    device: int
+    kind: str  # "DRAM" or "VRAM".
+
+
 class Region:
-    """Keeps its memory alive. Memory on a GPU is staged through the host."""
+    """Keeps its memory alive. `reading` and `writing` stage a GPU's memory through the host."""
 
     def __init__(self, data: Any, to_write: bool = False) -> None:
         torch = sys.modules.get("torch")
@@ -44,6 +53,15 @@ class Region:
     def host_address(self) -> int | None:
         is_on_gpu = self._tensor is not None and not self._tensor.is_cpu
         return None if is_on_gpu or self.read_only else self._address()
+
+    def span(self, size: int) -> Span:
+        """Return the first bytes, once no GPU has work queued on them."""
+        if self._view is not None:
+            import numpy  # Unlike ctypes, it gives the address of memory that is read-only.
+
+            return Span(numpy.frombuffer(self._view, "u1").ctypes.data, size, 0, "DRAM")
+        first = self._settled_bytes(0, size)
+        return Span(first.data_ptr(), size, first.device.index or 0, "DRAM" if first.is_cpu else "VRAM")
 
     def _address(self) -> int:
         if self._tensor is not None:

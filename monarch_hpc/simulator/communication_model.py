@@ -11,14 +11,27 @@ import torch
 from monarch_hpc.keywords import aliases
 
 
+class _Usual(int):
+    """A number that nobody has chosen."""
+
+    def __reduce__(self) -> str:
+        return "USUAL_GPUS"
+
+
+USUAL_GPUS = _Usual(8)
+
+
 @dataclass(frozen=True)
 class NetworkConfig:
-    """Bandwidths are in GB/s for each GPU. An all-to-all gets `contention_factor` of that."""
+    """Bandwidths are in GB/s for each GPU. An all-to-all gets `contention_factor` of that.
+
+    `gpus_per_node` is how many share the faster links. In a simulator it is by default the GPUs of each host.
+    """
 
     intra_node_bandwidth_gbs: float = 900.0
     inter_node_bandwidth_gbs: float = 50.0
     single_hop_latency_us: float = 2.0
-    gpus_per_node: int = 8
+    gpus_per_node: int = USUAL_GPUS
     contention_factor: float = 0.5
 
     def __post_init__(self) -> None:

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from monarch_hpc.keywords import aliases
+from monarch_hpc.simulator.communication_model import USUAL_GPUS
 from monarch_hpc.simulator.costs.hardware import Hardware
 from monarch_hpc.simulator.costs.measuring import bind, ref_to, timed
+from monarch_hpc.simulator.costs.scaling import Scaling
 from monarch_hpc.simulator.messages import CallFunction, Reduce, SendTensor, first_signature, signature
 from monarch_hpc.tensor.dispatch.activation import no_mesh
 from monarch_hpc.torch_internals import tree_map_only
@@ -31,10 +33,10 @@ _LOCAL_SEND, _OVERHEAD = 1_000, 500
 
 
 class RuntimeEstimator:
-    """The first of these that knows gives the time: a custom timing, `calibration`, `hardware`, a flat default."""
+    """The first that knows gives the time: a custom timing, `calibration`, `scaling`, `hardware`, a flat default."""
 
-    def __init__(self, hardware: Hardware | None = None) -> None:
-        self.hardware = hardware
+    def __init__(self, hardware: Hardware | None = None, gpus_per_host: int = USUAL_GPUS) -> None:
+        self.hardware, self._gpus, self.scaling = hardware, gpus_per_host, Scaling()
         self.calibration: dict[str, int] = {}  # Nanoseconds, by signature.
         self._custom: dict[TimingType, int | Callable[..., int]] = {}
 
@@ -69,8 +71,10 @@ class RuntimeEstimator:
         for key in (signature(work), first_signature(work)) if self.calibration and not is_overhead else ():
             if key in self.calibration:
                 return self.calibration[key], "calibration"
+        if isinstance(work, CallFunction) and (scaled := self.scaling.nanoseconds(work)) is not None:
+            return scaled, "calibrated ops of other sizes"
         if not is_overhead and self.hardware:
-            return self.hardware.nanoseconds(work), "hardware figures"
+            return self.hardware.with_hosts_of(self._gpus).nanoseconds(work), "hardware figures"
         is_local = isinstance(work, SendTensor) and work.is_local
         return _LOCAL_SEND if is_local else _DEFAULTS.get(kind, _OVERHEAD), "flat defaults"
 

@@ -14,6 +14,7 @@ from monarch_hpc.extension.futures import Future, finished, following, wait
 from monarch_hpc.shape import Shape
 from monarch_hpc.simulator import config, messages
 from monarch_hpc.simulator.command_history import Command, Origin
+from monarch_hpc.simulator.known_values import KnownValues
 from monarch_hpc.simulator.messages import TensorRef
 from monarch_hpc.tensor import commands as kinds
 from monarch_hpc.tensor.base import call_sites
@@ -44,6 +45,8 @@ class RecordingBackend(Backend):
     def __init__(self, on_close: Callable[[], Any]) -> None:
         self.queue, self._on_close = _ForwardingQueue(self._note), on_close
         self._noted: deque[tuple[kinds.Command, int, int]] = deque()  # With the time, and the site of a forward op.
+        self._followed: list[tuple[kinds.Command, int, int]] = []
+        self._known, self._guesses = KnownValues(), dict[str, None]()
         self._forward_sites: dict[int, int] = {}  # By the number of an autograd node.
         self._label_starts: list[int] = []
         self._labels: list[str] = []
@@ -84,15 +87,32 @@ class RecordingBackend(Backend):
 
     def take(self) -> list[Command]:
         """Return what has been issued since the last time."""
-        taken = []
+        self._follow()
+        taken, followed, self._followed = list[Command](), self._followed, []
+        for raw, timestamp, forward in followed:
+            label = self._labels[bisect.bisect(self._label_starts, raw[2]) - 1] if raw[2] else ""
+            ranks, origin = _shape(raw[1][0]).ndslice, _origin(raw[3], forward)
+            taken += [Command(timestamp, ranks, msg, origin, label, raw) for msg in self._describe(raw)]
+        self._forward_sites.clear()
+        return taken
+
+    def _follow(self) -> None:
         while self._noted:
             noted, timestamp, forward = self._noted.popleft()
             for raw in self._expanded(noted):
-                label = self._labels[bisect.bisect(self._label_starts, raw[2]) - 1] if raw[2] else ""
-                ranks, origin = _shape(raw[1][0]).ndslice, _origin(raw[3], forward)
-                taken += [Command(timestamp, ranks, msg, origin, label, raw) for msg in self._describe(raw)]
-        self._forward_sites.clear()
-        return taken
+                self._known.follow(raw)
+                self._followed.append((raw, timestamp, forward))
+
+    def value_of(self, ref: Ref) -> Any:
+        self._follow()
+        if (value := self._known.get(ref)) is None:
+            self._guesses[call_sites.user_line(call_sites.here())] = None
+        return value
+
+    def take_guesses(self) -> tuple[str, ...]:
+        """Return the lines that have read an unknown value since the last time."""
+        lines, self._guesses = tuple(self._guesses), {}
+        return lines
 
     def _expanded(self, command: kinds.Command) -> Iterator[kinds.Command]:
         if command[0] == kinds.DEFINE:

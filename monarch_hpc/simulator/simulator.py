@@ -9,12 +9,16 @@ import pickle
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from monarch_hpc.keywords import aliases
 from monarch_hpc.simulator import messages
 from monarch_hpc.simulator.command_history import Command, CommandHistory
 from monarch_hpc.simulator.config import SimulatorBackendMode, SimulatorTraceMode, mode_of
 from monarch_hpc.simulator.costs import calibration as calibrating
+from monarch_hpc.simulator.costs import typical as typical_ops
 from monarch_hpc.simulator.costs.hardware import Hardware
+from monarch_hpc.simulator.costs.scaling import sample_of
 from monarch_hpc.simulator.profiling import RuntimeEstimator
 from monarch_hpc.simulator.recorder import RecordingBackend
 from monarch_hpc.simulator.timeline import Step, Timeline
@@ -22,11 +26,13 @@ from monarch_hpc.simulator.views import picture, traces
 from monarch_hpc.simulator.views.report import Report, summarize
 from monarch_hpc.tensor.api.mesh import DeviceMesh
 from monarch_hpc.tensor.starting import host_gpu_shape, start_engine
+from monarch_hpc.torch_internals import tree_leaves
 
 __all__ = ["Simulator", "SimulatorBackendMode", "SimulatorTraceMode"]
 
 File = str | os.PathLike[str]
 _TRACING = (SimulatorBackendMode.SIMULATE, SimulatorBackendMode.EVERYTHING)
+_USUAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _RECORDING = (SimulatorBackendMode.COMMAND_HISTORY, SimulatorBackendMode.EVERYTHING)
 
 
@@ -60,9 +66,10 @@ class Simulator:
         self._trace_mode = mode_of(SimulatorTraceMode, trace_mode)
         self._trace_path, self._history_path = Path(trace_path).absolute(), Path(command_history_path).absolute()
         self._grouped, shape = group_workers, host_gpu_shape(hosts, gpus)
-        self.runtime = RuntimeEstimator(hardware)
+        self.runtime = RuntimeEstimator(hardware, gpus)
         if calibration is not None:
-            self.runtime.calibration = calibrating.load(Path(calibration))
+            self.runtime.calibration, samples = calibrating.load(Path(calibration))
+            self.runtime.scaling.update(samples.items())
         self.reports: list[Report] = []  # One for each step.
         self._history = CommandHistory(hosts, gpus, [])
         self._timeline = Timeline(len(shape), self.runtime, group_workers, self._trace_mode.name != "STREAM_ONLY")
@@ -87,7 +94,7 @@ class Simulator:
         self._last = self._timeline.play(self._played)
         if self._mode in _TRACING:
             self._write(self._last, len(self.reports))
-        self.reports.append(report := summarize(self._last))
+        self.reports.append(report := summarize(self._last, self._recorder.take_guesses()))
         if not quiet:
             print(report)
         return report.seconds, report.peak_mb
@@ -107,17 +114,24 @@ class Simulator:
         if self._work() or not self._played:
             self.step()
 
-    def calibrate(self, mesh: DeviceMesh, path: File = "calibration.json") -> None:
+    def calibrate(self, mesh: DeviceMesh, path: File = "calibration.json", *, typical: bool = False) -> None:
         """Time on a real mesh what has been issued since the last step, or else in it. Use the times from now on.
 
         The file gets those, and all that this simulator had before. Remote functions run several times, on random data.
+
+        Args:
+            typical: Also time the ops of which most models are made, so that the file serves other programs.
         """
         work = self._work() or [command.msg for command in self._played if isinstance(command.msg, messages.Work)]
         if not work:
             raise RuntimeError("There is nothing to calibrate yet. Run a step of the program on sim.mesh first.")
-        network = (self.runtime.hardware or Hardware()).network
-        self.runtime.calibration |= calibrating.measure(mesh, {messages.signature(one): one for one in work}, network)
-        calibrating.save(Path(path), self.runtime.calibration)
+        runtime, work = self.runtime, work + (_typical_for(work) if typical else [])
+        network = (runtime.hardware or Hardware()).with_hosts_of(self._history.gpus).network
+        program = {messages.signature(one): one for one in work}
+        runtime.calibration |= (times := calibrating.measure(mesh, program, network))
+        calls = [key for key in times if isinstance(program[key], messages.CallFunction)]
+        runtime.scaling.update((key, sample) for key in calls if (sample := sample_of(program[key], times[key])))
+        calibrating.save(Path(path), runtime.calibration, runtime.scaling.samples)
 
     def svg(self) -> str:
         """Return a picture of the last step. If work has been issued since, that is simulated first."""
@@ -145,3 +159,17 @@ class Simulator:
             else:
                 simulator._pending.append(command)
         return simulator
+
+
+def _typical_for(work: list[Any]) -> list[Any]:
+    """Return the typical ops, with the device and the floating dtypes of some work."""
+    specs = [leaf.spec for leaf in tree_leaves(work) if isinstance(leaf, messages.TensorRef)]
+    device = "cuda" if any(spec.device == "cuda" for spec in specs) else "cpu"
+    dtypes = {spec.dtype for spec in specs if spec.device == device and spec.size and spec.dtype in _USUAL_DTYPES}
+    simulator = Simulator(1, 1, simulate_mode=SimulatorBackendMode.SIMULATE_WITH_REPORT_ONLY)
+    with simulator.mesh.activate(), torch.inference_mode(False), torch.enable_grad():
+        typical_ops.issue(device, dtypes or {torch.float32})
+    found = simulator._work()
+    simulator.step(quiet=True)
+    simulator.mesh.exit()
+    return found

@@ -245,15 +245,15 @@ def prepare(data: bytes) -> tuple[Recipe, Callable[..., Any]]:
         return op(*args, **kwargs)
 
     def run_with_rest(*values: Any) -> Any:
-        return op(*values, *rest, **recipe.kwargs)
+        return op(*values, *rest)
 
     first = next((index for index, arg in enumerate(recipe.args) if arg != (index,)), len(recipe.args))
     rest = recipe.args[first:]
-    return recipe, run if _has_slots([rest, list(recipe.kwargs.values())]) else run_with_rest
+    return recipe, run if recipe.kwargs or not all(map(_is_constant, rest)) else run_with_rest
 
 
-def _has_slots(template: list[Any]) -> bool:
-    return any(type(item) is tuple or (type(item) is list and _has_slots(item)) for item in template)
+def _is_constant(item: Any) -> bool:
+    return all(map(_is_constant, item)) if type(item) is list else type(item) in (int, bool)
 
 
 def _find_op(recipe: Recipe) -> Any:

@@ -15,6 +15,15 @@ from monarch_hpc.rdma import RDMAAction, RDMABuffer, get_rdma_backend, is_ibverb
 pytestmark = [pytest.mark.leak_check, pytest.mark.preload_torch]
 
 
+@pytest.fixture(params=["tcp", "nixl"])
+def backend(request, monkeypatch):
+    """NIXL runs over UCX's TCP on loopback, and may not fall back to ours."""
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    config.configure(rdma_backend=request.param, rdma_allow_tcp_fallback=request.param == "tcp")
+    return request.param
+
+
 class Owner(Probe):
     @endpoint
     def offer(self, count):
@@ -33,12 +42,12 @@ def pull(buffer):
 
 
 @pytest.mark.parametrize("count", [10, 1_000_000])
-def test_anyone_reads_and_writes_while_the_owner_is_busy(place, tmp_path, count):
+def test_anyone_reads_and_writes_while_the_owner_is_busy(backend, place, tmp_path, count):
     config.configure(rdma_max_chunk_size_mb=1)
     owner, other = place.slice(rank=0).spawn("owner", Owner), place.slice(rank=1).spawn("other", Probe)
     buffer, expected = owner.offer.call_one(count).get(), torch.arange(count + 2)
     owner.run.broadcast(wait_for, tmp_path / "go")
-    assert (buffer.size(), "owner" in buffer.owner, buffer.backend) == (8 * count, True, "tcp")
+    assert (buffer.size(), "owner" in buffer.owner, buffer.backend) == (8 * count, True, backend)
     assert len(pickle.dumps(buffer)) < 4096
     for run in (lambda function, *args: other.run.call_one(function, *args).get(), lambda f, *args: f(*args)):
         assert torch.equal(run(pull, buffer), torch.cat([expected[1:-1], torch.tensor([-1])]))
@@ -48,7 +57,7 @@ def test_anyone_reads_and_writes_while_the_owner_is_busy(place, tmp_path, count)
     assert torch.equal(owner.read.call_one().get(), expected)
 
 
-def test_the_controller_exposes_live_memory_until_it_is_dropped(place):
+def test_the_controller_exposes_live_memory_until_it_is_dropped(backend, place):
     other, data = place.slice(rank=1).spawn("other", Probe), torch.zeros(500_000, dtype=torch.int64)
     buffer = RDMABuffer(data)
     data += 7
@@ -60,7 +69,7 @@ def test_the_controller_exposes_live_memory_until_it_is_dropped(place):
         pull(buffer)
 
 
-def test_bytes_are_copied_whatever_the_types():
+def test_bytes_are_copied_whatever_the_types(backend):
     into = torch.zeros(2, dtype=torch.int16)
     buffer = RDMABuffer(memoryview(b"\1\0\0\1"))
     buffer.read_into(into).get()
@@ -101,7 +110,7 @@ def test_bad_arguments_raise_at_the_call():
             atomic(buffer, 1)
 
 
-def test_an_action_is_a_batch_that_can_run_again():
+def test_an_action_is_a_batch_that_can_run_again(backend):
     owners = probes(Owner, gpus=3)
     first, second, third = owners.offer.call(2).get().values()
     source, into = torch.tensor([0, 0]), torch.tensor([0, 0])
@@ -115,7 +124,7 @@ def test_an_action_is_a_batch_that_can_run_again():
 
 
 @pytest.mark.parametrize("count", [10, 1_000_000])
-def test_a_silent_or_dead_owner_fails_the_transfer(place, faults, count):
+def test_a_silent_or_dead_owner_fails_the_transfer(backend, place, faults, count):
     owner = place.slice(rank=0).spawn("owner", Owner)
     buffer, pid = owner.offer.call_one(count).get(), owner.run.call_one(os.getpid).get()
     os.kill(pid, signal.SIGSTOP)
@@ -126,7 +135,7 @@ def test_a_silent_or_dead_owner_fails_the_transfer(place, faults, count):
         pull(buffer)
 
 
-def test_a_reader_killed_in_mid_transfer_harms_nobody(place, faults):
+def test_a_reader_killed_in_mid_transfer_harms_nobody(backend, place, faults):
     def read_and_die(buffer):
         buffer.read_into(into := torch.zeros(buffer.size() // 8, dtype=torch.int64))
         while not into[0]:
@@ -140,7 +149,7 @@ def test_a_reader_killed_in_mid_transfer_harms_nobody(place, faults):
     assert torch.equal(pull(buffer)[:-1], torch.arange(1, 10_000_001))
 
 
-def test_a_buffer_over_2_gib():
+def test_a_buffer_over_2_gib(backend):
     buffer = probes(Owner).offer.call_one((1 << 28) + 8).get()
     into = pull(buffer)
     assert (int(into[-2]), int(into[:-1].sum())) == ((1 << 28) + 8, ((1 << 28) + 8) * ((1 << 28) + 9) // 2)

@@ -11,6 +11,10 @@ from monarch_hpc.actor import Future
 from monarch_hpc.rdma.memory import Region
 
 
+class RDMATcpFallbackWarning(Warning):
+    """A transfer has gone by TCP, because NIXL has failed."""
+
+
 class Deadline:
     """The time that a batch of transfers has, and the way to break them off when it is up."""
 

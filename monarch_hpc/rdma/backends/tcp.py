@@ -23,6 +23,7 @@ from monarch_hpc.extension import futures, meshes, process
 from monarch_hpc.extension.process import CONNECT_TIMEOUT, DialToken, dial, limit_silence, listen, receive_into
 from monarch_hpc.extension.system import LIBC
 from monarch_hpc.rdma.backends import Deadline
+from monarch_hpc.rdma.backends.agents import Ends
 from monarch_hpc.rdma.memory import Region
 
 _MIN_STREAMED, _DIRECT_CHUNK = 1 << 20, 64 << 20
@@ -53,17 +54,17 @@ class BufferServer(Actor):
 
     @endpoint(instrument=False)
     def read(self, number: int, start: int, end: int) -> PickleBuffer:
-        return PickleBuffer(_registry.get(number).reading(start, end))
+        return PickleBuffer(registry.get(number).reading(start, end))
 
     @endpoint(instrument=False)
     def write(self, number: int, start: int, data: Any) -> None:
-        with _registry.get(number).writing(start, start + len(data)) as memory:
+        with registry.get(number).writing(start, start + len(data)) as memory:
             memory[:] = data
 
     @endpoint(instrument=False)
     def stream(self, number: int, size: int, sending: bool, token: DialToken | None, seconds: float) -> Any:
         """Serve one connection: to the caller's listener, or else at one of ours, whose token is returned."""
-        region = _registry.get(number)
+        region = registry.get(number)
         if token:
             connect = partial(dial, token)
         else:
@@ -84,33 +85,37 @@ class BufferServer(Actor):
     @endpoint(instrument=False)
     def locate(self, number: int) -> tuple[int, int, int, bytes] | None:
         """Return this process, where the region is, and where a mark is that no other process has."""
-        address = _registry.get(number).host_address()
+        address = registry.get(number).host_address()
         return (os.getpid(), address, ctypes.addressof(self._mark), self._mark.raw) if address else None
 
     @endpoint(instrument=False)
     def drop(self, number: int) -> None:
-        _registry.regions.pop(number, None)
+        registry.regions.pop(number, None)
 
     def __cleanup__(self, error: BaseException | None) -> None:
-        _registry.regions.clear()
+        registry.regions.clear()
 
 
 class _Registry:
-    """The regions that this process has exposed, and the actor that serves them."""
+    """The regions that this process has exposed, and the actors that serve them."""
 
     def __init__(self) -> None:
         self.regions: dict[int, Region] = {}
         self._numbers = itertools.count()
-        self._server: Any = None
+        self._servers: dict[type, Any] = {}
+        self.ends = Ends()
         self._starting = threading.Lock()
 
-    def add(self, region: Region) -> tuple[Any, int]:
-        """Return the server, and the number by which it knows the region."""
+    def server(self, kind: type[BufferServer]) -> Any:
         with self._starting:
-            if self._server is None or meshes.ended_actors(self._server):
-                self._server = meshes.spawn_system_actor(this_proc(), "rdma", BufferServer, outlives_caller=True)
+            if kind not in self._servers or meshes.ended_actors(self._servers[kind]):
+                self._servers[kind] = meshes.spawn_system_actor(this_proc(), "rdma", kind, outlives_caller=True)
+            return self._servers[kind]
+
+    def add(self, region: Region) -> int:
+        """Return the number by which the servers know a region."""
         self.regions[number := next(self._numbers)] = region
-        return self._server, number
+        return number
 
     def get(self, number: int) -> Region:
         if number not in self.regions:
@@ -118,16 +123,17 @@ class _Registry:
         return self.regions[number]
 
 
-_registry = _Registry()
+registry = _Registry()
 
 
 class TcpExposed:
     """This backend's `Exposed`."""
 
     backend = "tcp"
+    _kind = BufferServer
 
     def __init__(self, region: Region) -> None:
-        self._server, self._number = _registry.add(region)
+        self._server, self._number = registry.server(self._kind), registry.add(region)
         self._host, self._may_be_dialled = process.host(), process.may_be_dialled()
 
     def drop(self) -> Future[None]:

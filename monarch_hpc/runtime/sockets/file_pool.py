@@ -153,6 +153,11 @@ class FilePool:
         files.append(pooled)
         return lease
 
+    def clear(self) -> None:
+        for files in list(self._files.values()):
+            for pooled in files.copy():
+                self._retire(files, pooled)
+
     def _list_of(self, reader: str) -> list[_Pooled]:
         files = self._files.setdefault(reader, [])
         if not self._is_sweeping:

@@ -9,8 +9,9 @@ import statistics
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import torch
 
 from monarch_hpc import timer
@@ -19,25 +20,30 @@ from monarch_hpc.extension.futures import wait
 from monarch_hpc.simulator.communication_model import NetworkConfig
 from monarch_hpc.simulator.costs.hardware import collective_us
 from monarch_hpc.simulator.costs.measuring import bind, timed
+from monarch_hpc.simulator.costs.scaling import Sample
 from monarch_hpc.simulator.messages import CallFunction, Reduce, SendTensor, TensorRef, Work
 from monarch_hpc.tensor.api.mesh import DeviceMesh
 from monarch_hpc.tensor.api.remote import remote
 from monarch_hpc.tensor.base.active import active
 from monarch_hpc.torch_internals import tree_leaves
 
-_FORMAT, _VERSION = "monarch-hpc calibration", 1
+_FORMAT, _VERSION = "monarch-hpc calibration", 2
+_AMOUNTS = dict[str, tuple[str, str, Annotated[float, msgspec.Meta(gt=0)]]]
 _ROUNDS, _REPEATS = 7, 4
 _TIMER = "monarch calibration"
 _start = remote(timer.execution_timer_start, propagate="inspect")
 _stop = remote(timer.execution_timer_stop, propagate="inspect")
 
 
-def save(path: Path, times: dict[str, int]) -> None:
+def save(path: Path, times: dict[str, int], samples: dict[str, Sample]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({"format": _FORMAT, "version": _VERSION, "nanoseconds": times}, indent=1) + "\n")
+    amounts = {key: sample[:3] for key, sample in samples.items()}
+    content = {"format": _FORMAT, "version": _VERSION, "nanoseconds": times, "amounts": amounts}
+    path.write_text(json.dumps(content, indent=1) + "\n")
 
 
-def load(path: Path) -> dict[str, int]:
+def load(path: Path) -> tuple[dict[str, int], dict[str, Sample]]:
+    """Return the times and the samples. Version 1 has none of those."""
     advice = "Make one with sim.calibrate(mesh)."
     try:
         content = json.loads(path.read_bytes())
@@ -45,12 +51,18 @@ def load(path: Path) -> dict[str, int]:
         raise ValueError(f"{path} is cut short, or is no calibration file ({error}). {advice}") from None
     if not isinstance(content, dict) or content.get("format") != _FORMAT:
         raise ValueError(f"{path} is no calibration file. {advice}")
-    if content.get("version") != _VERSION:
-        raise ValueError(f"{path} has format version {content.get('version')}, and this reads {_VERSION}. {advice}")
+    if content.get("version") not in (1, _VERSION):
+        raise ValueError(
+            f"{path} has format version {content.get('version')}, and this reads up to {_VERSION}. {advice}"
+        )
     times = content.get("nanoseconds")
     if not isinstance(times, dict) or not all(type(time) is int and time >= 0 for time in times.values()):
         raise ValueError(f"{path} is damaged: its times are not all whole nanoseconds. {advice}")
-    return times
+    try:
+        amounts = msgspec.convert(content.get("amounts", {}), _AMOUNTS)
+        return times, {key: Sample(*amount, times[key]) for key, amount in amounts.items()}
+    except (msgspec.ValidationError, KeyError) as error:
+        raise ValueError(f"{path} is damaged: its amounts do not fit its times ({error}). {advice}") from None
 
 
 def measure(mesh: DeviceMesh, program: dict[str, Work], network: NetworkConfig) -> dict[str, int]:

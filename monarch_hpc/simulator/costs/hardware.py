@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import math
+import functools
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch.utils.flop_counter import flop_registry
 
-from monarch_hpc.simulator.communication_model import NetworkConfig, estimate_collective_time_us, estimate_send_time_us
-from monarch_hpc.simulator.messages import CallFunction, Reduce, RemoteFunction, SendTensor, TensorRef, Work
-from monarch_hpc.tensor.commands import layout_of, op_named, peers
-from monarch_hpc.torch_internals import tree_leaves, tree_map_only
+from monarch_hpc.simulator.communication_model import (
+    USUAL_GPUS,
+    NetworkConfig,
+    estimate_collective_time_us,
+    estimate_send_time_us,
+)
+from monarch_hpc.simulator.costs.work import bytes_touched, flops
+from monarch_hpc.simulator.messages import Reduce, SendTensor, Work
+from monarch_hpc.tensor.commands import Layout, layout_of, peers, ranks_of
 
 
 @dataclass(frozen=True)
@@ -32,18 +36,20 @@ class Hardware:
 
     def nanoseconds(self, work: Work) -> int:
         if isinstance(work, Reduce):
-            network = self.network if self._is_on_one_host(work) else replace(self.network, gpus_per_node=1)
+            crosses = _crosses_hosts(layout_of(work.source_mesh), work.dims, self.network.gpus_per_node)
+            network = replace(self.network, gpus_per_node=1) if crosses else self.network
             time = 1e3 * collective_us(work, work.group_size, network)
         elif isinstance(work, SendTensor):
             time = self._send(work)
         else:
-            moved = sum(map(_bytes, tree_leaves((work.args, work.kwargs, work.result, work.mutates))))
-            time = max(_flops(work) / (self.teraflops * 1e3), moved / self.memory_bandwidth_gbs)
+            time = max(flops(work) / (self.teraflops * 1e3), bytes_touched(work) / self.memory_bandwidth_gbs)
         return round(max(time, self.least_us * 1e3))
 
-    def _is_on_one_host(self, work: Reduce) -> bool:
-        group = peers(layout_of(work.source_mesh), work.dims, work.source_mesh.ndslice.offset)
-        return min(group) // self.network.gpus_per_node == max(group) // self.network.gpus_per_node
+    def with_hosts_of(self, gpus: int) -> Hardware:
+        """Return these figures for hosts with so many GPUs, unless the network was given a number of its own."""
+        if self.network.gpus_per_node is not USUAL_GPUS:
+            return self
+        return replace(self, network=replace(self.network, gpus_per_node=gpus))
 
     def _send(self, work: SendTensor) -> float:
         if work.is_local:
@@ -55,25 +61,19 @@ class Hardware:
         return 1e3 * estimate_send_time_us([work.factory.nbytes], torch.uint8, network)
 
 
+@functools.lru_cache(256)
+def _crosses_hosts(mesh: Layout, dims: tuple[str, ...], gpus: int) -> bool:
+    """Say whether any group of a collective does. The slowest sets the pace."""
+    left = set(ranks_of(mesh))
+    while left:
+        group = peers(mesh, dims, left.pop())
+        if min(group) // gpus != max(group) // gpus:
+            return True
+        left.difference_update(group)
+    return False
+
+
 def collective_us(work: Reduce, ranks: int, network: NetworkConfig) -> int:
     """Return the time that a collective would take, with the same shards, among some number of ranks."""
     whole = work.factory.nbytes * (ranks if work.collective == "all_gather" else 1)
     return estimate_collective_time_us(work.collective, [whole], torch.uint8, ranks, network)
-
-
-def _bytes(leaf: object) -> int:
-    if not isinstance(leaf, TensorRef):
-        return 0
-    spec = leaf.spec  # A broadcast dimension is read only once.
-    return math.prod(size for size, stride in zip(spec.size, spec.strides, strict=True) if stride) * spec.dtype.itemsize
-
-
-def _flops(work: CallFunction) -> float:
-    """Torch has formulas for products, convolutions and attention."""
-    is_op = not isinstance(work.function, RemoteFunction)
-    formula = is_op and flop_registry.get(op_named(work.function).overloadpacket)
-    if not formula:
-        return 0
-    parts = (work.args, work.kwargs, work.result)
-    args, kwargs, result = tree_map_only(TensorRef, lambda ref: torch.Size(ref.spec.size), parts)
-    return formula(*args, **kwargs, out_val=result[0] if len(result) == 1 else result)

@@ -29,6 +29,7 @@ class Report:
     ranks: list[RankReport]
     lines: list[tuple[str, float]]  # The user's lines, costliest first, with the most seconds that any rank spends.
     sources: dict[str, int]  # How many times came from where.
+    guesses: tuple[str, ...] = ()  # The user's lines that have read a value which only a real run has.
 
     @property
     def peak_mb(self) -> float:
@@ -52,7 +53,10 @@ class Report:
         text += ["", "Lines that cost most, with their backward ops:"]
         text += [f"{duration(seconds):>12}  {line[:104]}" for line, seconds in self.lines[:_MOST_LINES]]
         sources = ", ".join(f"{count:,} from {source}" for source, count in self.sources.items())
-        return "\n".join([*text, "", f"Times of ops and collectives: {sources or 'none'}."])
+        text += ["", f"Times of ops and collectives: {sources or 'none'}."]
+        if self.guesses:
+            text += ["These lines have read zeros in place of unknown values, so a real run may branch otherwise:"]
+        return "\n".join([*text, *(f"  {line[:116]}" for line in self.guesses[:_MOST_LINES])])
 
 
 def duration(seconds: float) -> str:
@@ -82,7 +86,7 @@ def _rank_report(cohort: Cohort, length: int) -> RankReport:
     return RankReport(peak / 1e6, compute / 1e9, (busy - compute) / 1e9, (length - busy) / 1e9)
 
 
-def summarize(step: Step) -> Report:
+def summarize(step: Step, guesses: tuple[str, ...] = ()) -> Report:
     ranks: dict[int, RankReport] = {}
     lines: Counter[str] = Counter()
     for cohort in step.cohorts:
@@ -92,4 +96,5 @@ def summarize(step: Step) -> Report:
             own[event.origin.line] += (event.end - event.start) * (event.activity != "waiting")
         lines |= own
     costs = [(line, time / 1e9) for line, time in lines.most_common()]
-    return Report(step.length / 1e9, [ranks[rank] for rank in sorted(ranks)], costs, dict(step.sources.most_common()))
+    sources = dict(step.sources.most_common())
+    return Report(step.length / 1e9, [ranks[rank] for rank in sorted(ranks)], costs, sources, guesses)

@@ -17,7 +17,7 @@ from monarch_hpc.tensor.failures import RemoteException
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.values import generators, propagation
 from monarch_hpc.tensor.values.local import Disagreement
-from monarch_hpc.tensor.values.tensor import zeros_for
+from monarch_hpc.tensor.values.tensor import guess_for
 from monarch_hpc.tensor.worker import shared
 from monarch_hpc.torch_internals import tree_map
 
@@ -34,7 +34,7 @@ def value_of(facts: OpFacts, mesh_stream: MeshStream, site: int, args: Any, kwar
     if active.block and not facts.gives_value:
         return mesh_stream.engine.issue(CALL, mesh_stream, site, shards, (), (), call, call.effect)
     try:
-        values = wait(mesh_stream.ask(shards, call, lambda: op(*zeros_for(args), **kwargs)))
+        values = wait(mesh_stream.ask(shards, call, lambda: op(*guess_for(args), **kwargs)))
     except RemoteException as error:
         if "LinAlgError: " not in error.worker_error_string:
             raise

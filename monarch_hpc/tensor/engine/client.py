@@ -50,6 +50,10 @@ class Backend:
         """Run a FETCH, and give the answers of the ranks that run it. With no workers, `guess` makes them."""
         return finished([guess() for _ in kinds.ranks_of(command[7].ranks or ((), (), (), 0))])
 
+    def value_of(self, ref: Ref) -> torch.Tensor | None:
+        """With no workers, return a shard's value if that is known all the same."""
+        return None
+
     def catch_up(self, mesh_stream: MeshStreamId) -> Future[Any]:
         """Finish when all streams on the mesh stream's ranks have run what was sent."""
         return finished(None)

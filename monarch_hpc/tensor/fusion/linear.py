@@ -72,6 +72,7 @@ class Linear(torch.autograd.Function):
             tensors[1] = wrap(ctx.parameter[1])  # Torch saves a view, which a later `weight.data = ...` leaves alone.
         shards = [tensor._shard for tensor in tensors if type(tensor) is Tensor]
         is_plain = len(shards) == len(tensors) and not torch.is_grad_enabled()
+        is_plain = is_plain and not torch.is_autocast_enabled(shards[0].meta.spec.device)  # It would cast the products.
         if is_plain and (mesh_stream := fusing_on(shards)):
             made = _issue(mesh_stream, shards, _backward_plan(shards[0].meta, ctx.size, needs, len(shards)))
         else:

@@ -16,7 +16,7 @@ from monarch_hpc.tensor.engine.fakes import CUDA, meta_of
 from monarch_hpc.tensor.engine.shards import MeshStream, Shard, active_mesh_stream, aliases_of, shard_of
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.values.mirrors import MemoryMirror
-from monarch_hpc.tensor.values.tensor import Tensor, made_by, zeros_for
+from monarch_hpc.tensor.values.tensor import Tensor, guess_for, made_by
 from monarch_hpc.tensor.worker.collectives import flat_bytes
 
 
@@ -90,7 +90,7 @@ def download(tensor: Tensor, reader: str) -> torch.Tensor:
     """Wait for a copy on the script's CPU, if all ranks agree. `reader` names what needs it, for the error."""
     mesh_stream = mesh_stream_for(reader, [tensor])
     call = Call(reader, Packer((torch.clone, (tensor,), {})).data, effect=Effect.READS)
-    first, *others = wait(mesh_stream.ask([shard_of(tensor)], call, lambda: zeros_for(tensor)))
+    first, *others = wait(mesh_stream.ask([shard_of(tensor)], call, lambda: guess_for(tensor)))
     with locally():
         bits = [flat_bytes(one.contiguous()) for one in (first, *others) if others]
         if not all(torch.equal(bits[0], other) for other in bits[1:]):

@@ -21,7 +21,14 @@ from monarch_hpc.tensor.engine.shards import MeshStream, Shard
 from monarch_hpc.tensor.payload import Packer
 from monarch_hpc.tensor.values.movement import Dims, MeshSlice, issue_reduce, issue_transfer
 from monarch_hpc.tensor.values.origins import refuse_change
-from monarch_hpc.torch_internals import make_wrapper, skipping_signs, tree_map, without_dispatch, without_functions
+from monarch_hpc.torch_internals import (
+    make_wrapper,
+    skipping_signs,
+    tree_map,
+    tree_map_only,
+    without_dispatch,
+    without_functions,
+)
 
 _is_inference_mode = torch.is_inference_mode_enabled
 _GRAD: Any = torch.Tensor.grad  # Its descriptor.
@@ -230,6 +237,17 @@ def zeros_for(value: Any) -> Any:
 
     with locally():
         return tree_map(zeros, value)
+
+
+def guess_for(value: Any) -> Any:
+    """Return what `item()` and its like read when there are no workers: what is known, and else zeros."""
+
+    def guess(tensor: Tensor) -> torch.Tensor:
+        known = tensor._shard.aliases.mesh_stream.engine.backend.value_of(tensor._shard.ref)
+        return zeros_for(tensor) if known is None else known.clone()
+
+    with locally():
+        return tree_map_only(Tensor, guess, value)
 
 
 @functools.lru_cache(1024)
