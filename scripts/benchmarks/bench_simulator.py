@@ -44,6 +44,12 @@ MODELS: dict[str, tuple[str, dict[str, Any], tuple[int, int]]] = {
         (8, 96),
     ),
     "vit": ("AutoModelForImageClassification", {**LAYERS, "hidden_size": 448, "intermediate_size": 1792}, (6, 224)),
+    "gpt_neox": (
+        "AutoModelForCausalLM",
+        {**LAYERS, "hidden_size": 576, "intermediate_size": 2304, "vocab_size": 5000},
+        (3, 320),
+    ),
+    "resnet": ("AutoModelForImageClassification", {"depths": [1, 1, 2, 1]}, (8, 160)),
     "t5": (
         "AutoModelForSeq2SeqLM",
         {"num_layers": 2, "d_model": 512, "vocab_size": 6000, "decoder_start_token_id": 0},

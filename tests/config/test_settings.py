@@ -89,7 +89,7 @@ def test_the_normal_form_is_the_same_length_of_time(count, unit):
 
 def test_all_of_monarchs_keys_are_there_and_take_their_own_values():
     settings = config.get_global_config()
-    assert len(settings) == 84 + 8
+    assert len(settings) == 84 + 9
     config.configure(**settings)
     assert config.get_global_config() == settings
     config.configure(tokio_worker_threads=3, message_latency_sampling_rate=1, default_encoding=config.Encoding.Json)

@@ -2,21 +2,29 @@ import pytest
 import torch
 from kit import Probe, procs
 
+from monarch_hpc import config
 from monarch_hpc.rdma import RDMABuffer
+from monarch_hpc.rdma.backends import agents
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
 @pytest.mark.parametrize("count", [10, 1_000_000])
-def test_cuda_memory_is_read_and_written(count):
+@pytest.mark.parametrize("backend", ["tcp", "nixl"])
+def test_cuda_memory_is_read_and_written(count, backend, monkeypatch):
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    if backend == "nixl" and not agents.package():
+        pytest.skip("needs NIXL")
+
     def double(buffer):
         into = torch.zeros(count, dtype=torch.int64, device="cuda")
         buffer.read_into(into).get()
         buffer.write_from(into * 2).get()
         return into
 
-    place, data = procs(), torch.arange(count, device="cuda")
-    seen = place.spawn("probe", Probe).run.call_one(double, RDMABuffer(data)).get()
+    with config.configured(rdma_backend=backend, rdma_allow_tcp_fallback=backend == "tcp"):
+        place, data = procs(), torch.arange(count, device="cuda")
+        seen = place.spawn("probe", Probe).run.call_one(double, RDMABuffer(data)).get()
     place.stop().get()
     assert torch.equal(seen, torch.arange(count))  # Results arrive on the CPU.
     assert torch.equal(data.cpu(), seen * 2)

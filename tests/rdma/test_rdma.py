@@ -2,6 +2,7 @@ import gc
 import os
 import pickle
 import signal
+import sys
 import warnings
 
 import pytest
@@ -10,7 +11,14 @@ from kit import Probe, probes, wait_for
 
 from monarch_hpc import config
 from monarch_hpc.actor import SupervisionError, endpoint
-from monarch_hpc.rdma import RDMAAction, RDMABuffer, get_rdma_backend, is_ibverbs_available, is_rdma_available
+from monarch_hpc.rdma import (
+    RDMAAction,
+    RDMABuffer,
+    RDMATcpFallbackWarning,
+    get_rdma_backend,
+    is_ibverbs_available,
+    is_rdma_available,
+)
 
 pytestmark = [pytest.mark.leak_check, pytest.mark.preload_torch]
 
@@ -165,3 +173,32 @@ def test_the_backend_is_named_truthfully():
     assert get_rdma_backend() == "none"
     with pytest.raises(RuntimeError, match="RDMA is not available"):
         RDMABuffer(torch.zeros(1))
+
+
+def test_nixl_is_used_only_where_it_was_chosen_and_falls_back_aloud(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    with pytest.raises(ValueError, match='"tcp" or "nixl"'):
+        config.configure(rdma_backend="ibverbs")
+    bystander = probes()
+    config.configure(rdma_backend=" NIXL")
+    buffer = probes(Owner).offer.call_one(3).get()
+    seen = bystander.run.call_one(lambda: (pull(buffer).tolist(), any("nixl_cu" in name for name in sys.modules)))
+    assert (buffer.backend, seen.get()) == ("nixl", ([1, 2, 3, -1], False))
+
+    def pull_with_no_device():
+        os.environ["UCX_NET_DEVICES"] = "none"
+        with pytest.warns(RDMATcpFallbackWarning, match="went by TCP"):
+            return pull(buffer).tolist()
+
+    assert probes().run.call_one(pull_with_no_device).get() == [1, 2, 3, -1]
+
+
+def test_nothing_lands_after_a_timeout(backend):
+    owner = probes(Owner)
+    buffer, pid = owner.offer.call_one(1_000_000).get(), owner.run.call_one(os.getpid).get()
+    into = pull(buffer).zero_()
+    os.kill(pid, signal.SIGSTOP)
+    assert isinstance(buffer.read_into(into, timeout=0.2).exception(), TimeoutError)
+    os.kill(pid, signal.SIGCONT)
+    assert (pull(buffer)[-2], into.any()) == (1_000_000, False)

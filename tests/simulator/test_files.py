@@ -147,7 +147,8 @@ GOOD = {"format": "monarch-hpc calibration", "version": 1, "nanoseconds": {"op":
         ("\udc80\x05", "no calibration file"),
         ('{"traceEvents": []}', "no calibration file"),
         ("[]", "no calibration file"),
-        (json.dumps({**GOOD, "version": 2}), "format version 2"),
+        (json.dumps({**GOOD, "version": 3}), "format version 3"),
+        (json.dumps({**GOOD, "version": 2, "amounts": {"op": ["add", "cpu", 0]}}), "damaged"),
         (json.dumps({**GOOD, "nanoseconds": {"op": "fast"}}), "damaged"),
     ],
 )

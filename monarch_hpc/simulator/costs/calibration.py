@@ -28,7 +28,9 @@ from monarch_hpc.tensor.base.active import active
 from monarch_hpc.torch_internals import tree_leaves
 
 _FORMAT, _VERSION = "monarch-hpc calibration", 2
-_AMOUNTS = dict[str, tuple[str, str, Annotated[float, msgspec.Meta(gt=0)]]]
+_AMOUNTS = dict[
+    str, tuple[str, Annotated[str, msgspec.Meta(pattern=r"^\S+ \S+ \S+$")], Annotated[float, msgspec.Meta(gt=0)]]
+]
 _ROUNDS, _REPEATS = 7, 4
 _TIMER = "monarch calibration"
 _start = remote(timer.execution_timer_start, propagate="inspect")
@@ -103,11 +105,16 @@ def _time_calls(calls: dict[str, CallFunction], everyone: Any) -> dict[str, Any]
                 finally:
                     torch.distributed.all_reduce(torch.zeros(1), group=everyone)
                 if not isinstance(times[key], str):
-                    times[key].append(timed(run)[1])
+                    times[key].append(timed(functools.partial(_run_and_free, run))[1])
             except Exception as error:
                 times[key] = summary(error)
     registry.unregister(idle)
     return {key: found if isinstance(found, str) else found[1:] for key, found in times.items()}
+
+
+def _run_and_free(run: Callable[[], Any]) -> None:
+    """A worker frees each result sooner or later, which takes time if it is large."""
+    run()
 
 
 def _zeros(like: TensorRef, size: Any = None) -> Any:

@@ -7,14 +7,14 @@ import itertools
 import torch
 from torch.nn import functional
 
-_ROWS_AND_WIDTHS = ((64, 64), (512, 256), (2048, 512), (2048, 2048))
+_ROWS_AND_WIDTHS = ((64, 64), (512, 256), (2048, 512), (2048, 4608))
 _GPU_ROWS = 8  # Times as many.
 _HEAD, _LENGTH = 64, 256
 
 
 def _layers(x: torch.Tensor) -> list[torch.Tensor]:
     width, row = x.shape[1], x[0].detach().requires_grad_()
-    weight = x.new_ones(min(width, 1024), width, requires_grad=True)
+    weight = x.new_ones(min(width, 512), width, requires_grad=True)
     heads = x.view(-1, min(len(x), _LENGTH), width // _HEAD, _HEAD).transpose(1, 2)
     images, kernel = x.view(-1, 64, 8, 8), x.new_ones(64, 64, 3, 3, requires_grad=True)
     labels = x.new_zeros(len(x), dtype=torch.int64)

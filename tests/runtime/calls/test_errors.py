@@ -3,6 +3,7 @@
 import socket
 import sys
 import threading
+import traceback
 import types
 
 import pytest
@@ -154,3 +155,21 @@ def test_what_cannot_be_pickled_is_named_by_its_place():
         procs().spawn("holder", Holder, settings)
     with pytest.raises(ActorError, match=r"The result\[1\]\['rows'\] cannot be pickled"):
         probe.run.call_one(lambda: (1, {"rows": (row for row in ())})).get()
+
+
+def test_errors_from_one_place_each_have_their_own_text_and_line():
+    def refuse(error, is_first):
+        if is_first:
+            raise error  # The first.
+        raise error  # The second.
+
+    probe = probes()
+    for error, is_first in [
+        (ValueError("a"), True),
+        (KeyError("b"), True),
+        (OSError(2, "c"), False),
+        (ValueError(), False),
+    ]:
+        text = str(probe.run.call_one(refuse, error, is_first).exception())
+        assert text.endswith("".join(traceback.format_exception_only(error)).rstrip())
+        assert ("# The first." in text, "# The second." in text) == (is_first, not is_first)
