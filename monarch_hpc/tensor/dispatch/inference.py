@@ -30,9 +30,10 @@ _NORMS = re.compile("_?native_(batch|group|layer)_norm(_legit|_legit_no_training
 # Autograd tracks what these write, even if that is an integer tensor.
 _PASSING_GRAD = re.compile("(.*fill|index_put|eq|ne|[lg][te]|_foreach_copy)_")
 # Like views, these have one kernel for the shapes of all devices, which is several times as fast without fake tensors.
-_SAME_EVERYWHERE = ("_unsafe_view", "cat", "sum", "mean", "mm", "bmm", "addmm", "embedding", "embedding_dense_backward")
-_SAME_EVERYWHERE += ("slice_backward", "select_backward", "nll_loss_forward", "nll_loss_backward", "constant_pad_nd")
-_SAME_EVERYWHERE += ("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data")
+_SAME_EVERYWHERE = re.compile(
+    "_unsafe_view|cat|sum|mean|(b|add)?mm|embedding(_dense_backward)?|(slice|select)_backward|constant_pad_nd"
+    "|nll_loss_(for|back)ward|(_log)?_softmax(_backward_data)?"
+)
 _VALUE_OPS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
 _SPECIAL_OPS = (*_VALUE_OPS, "detach", "lift_fresh", "lift_fresh_copy", "_linalg_check_errors")
 
@@ -47,7 +48,9 @@ class OpFacts:
         self.ignores_numbers = torch.Tag.pointwise in op.tags or self.name in _FILLS or is_foreach
         is_aten = op.namespace == "aten"
         self.is_pointwise = is_aten and torch.Tag.pointwise in op.tags and not schema_of(op).is_mutable
-        self.needs_no_fakes = is_aten and not schema_of(op).is_mutable and (self.name in _SAME_EVERYWHERE or op.is_view)
+        self.needs_no_fakes = (
+            is_aten and not schema_of(op).is_mutable and (op.is_view or bool(_SAME_EVERYWHERE.fullmatch(self.name)))
+        )
         self.gives_value = self.name in _VALUE_OPS
         self.draws = torch.Tag.nondeterministic_seeded in op.tags or op.namespace not in ("aten", "prims")
         self.may_count = self.name in ("add_", "_foreach_add_")
