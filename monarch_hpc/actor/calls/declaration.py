@@ -6,6 +6,7 @@ import functools
 import inspect
 import logging
 from collections.abc import Awaitable, Callable
+from types import CellType, CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, NamedTuple, ParamSpec, Protocol, TypeVar, overload
 
 from monarch_hpc.runtime.execution.runner import Options, is_async
@@ -28,6 +29,7 @@ else:
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Parameters = list[tuple[str, int, bool]]  # Name, kind, and whether it has a default. Without `self`.
 
 
 class Actor(_Handle):
@@ -111,7 +113,7 @@ class MethodFacts(NamedTuple):
 
     is_endpoint: bool
     has_port: bool
-    parameters: list[tuple[str, int, bool]]  # Name, kind, and whether it has a default. Without `self`.
+    parameters: Parameters
 
     def signature(self, has_port: bool) -> inspect.Signature:
         empty = inspect.Parameter.empty
@@ -134,10 +136,26 @@ def _without_first(parameters: list[inspect.Parameter]) -> list[inspect.Paramete
 def _facts(function: Any, is_bound: bool) -> MethodFacts:
     options = getattr(function, "_monarch_endpoint", None)
     # A decorator may supply or add arguments, so the wrapper's own signature is the one that callers must fit.
+    if type(function) is FunctionType and not hasattr(function, "__signature__"):
+        defaults = len(function.__defaults__ or ()), tuple(function.__kwdefaults__ or ())
+        described = _describe_code(function.__code__, *defaults, is_bound)
+    else:
+        described = _describe(function, is_bound)
+    return MethodFacts(options is not None, bool(options and options.explicit_response_port), described)
+
+
+def _describe(function: Any, is_bound: bool) -> Parameters:
     parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
     parameters = parameters if is_bound else _without_first(parameters)
-    described = [(one.name, int(one.kind), one.default is not one.empty) for one in parameters]
-    return MethodFacts(options is not None, bool(options and options.explicit_response_port), described)
+    return [(one.name, int(one.kind), one.default is not one.empty) for one in parameters]
+
+
+@functools.lru_cache(1024)
+def _describe_code(code: CodeType, defaults: int, keywords: tuple[str, ...], is_bound: bool) -> Parameters:
+    """The cache must not hold the function itself, which leads to the script's globals."""
+    function = FunctionType(code, {}, None, (None,) * defaults, tuple(CellType() for _ in code.co_freevars))
+    function.__kwdefaults__ = dict.fromkeys(keywords)
+    return _describe(function, is_bound)
 
 
 def inspect_class(kind: Any, reserved: Callable[[str], bool]) -> tuple[dict[str, MethodFacts], bool]:
@@ -146,8 +164,8 @@ def inspect_class(kind: Any, reserved: Callable[[str], bool]) -> tuple[dict[str,
         raise ValueError(f"Only a subclass of monarch_hpc.actor.Actor can be spawned, and {kind!r} is none.")
     methods, styles = {}, {}
     for name in dir(kind):
-        function = getattr(kind, name, None)
-        if name.startswith("__") or not (inspect.isfunction(function) or inspect.ismethod(function)):
+        function = None if name.startswith("__") else getattr(kind, name, None)
+        if not (inspect.isfunction(function) or inspect.ismethod(function)):
             continue
         is_bound = isinstance(inspect.getattr_static(kind, name), staticmethod | classmethod)
         methods[name] = _facts(function, is_bound)

@@ -53,7 +53,7 @@ def load() -> Any:
     return api
 
 
-class End:
+class TransferEnd:
     """One agent, and the memory that it has registered for a transfer."""
 
     def __init__(self) -> None:
@@ -100,21 +100,21 @@ class End:
         vars(self._agent).clear()
 
 
-class Ends:
+class TransferEnds:
     """The idle agents of this process."""
 
     def __init__(self) -> None:
-        self._idle: list[End] = []
+        self._idle: list[TransferEnd] = []
 
     @contextlib.contextmanager
-    def holding(self, region: Region, size: int) -> Iterator[End]:
+    def holding(self, region: Region, size: int) -> Iterator[TransferEnd]:
         """Lend an agent with the first bytes of a region. After the block, nothing touches those any more."""
         end = None
         try:
             try:
                 end = self._idle.pop()
             except IndexError:
-                end = End()
+                end = TransferEnd()
             end.register(region.span(size))
             yield end
             end.deregister()

@@ -23,7 +23,7 @@ from monarch_hpc.extension import futures, meshes, process
 from monarch_hpc.extension.process import CONNECT_TIMEOUT, DialToken, dial, limit_silence, listen, receive_into
 from monarch_hpc.extension.system import LIBC
 from monarch_hpc.rdma.backends import Deadline
-from monarch_hpc.rdma.backends.agents import Ends
+from monarch_hpc.rdma.backends.agents import TransferEnds
 from monarch_hpc.rdma.memory import Region
 
 _MIN_STREAMED, _DIRECT_CHUNK = 1 << 20, 64 << 20
@@ -103,7 +103,7 @@ class _Registry:
         self.regions: dict[int, Region] = {}
         self._numbers = itertools.count()
         self._servers: dict[type, Any] = {}
-        self.ends = Ends()
+        self.ends = TransferEnds()
         self._starting = threading.Lock()
 
     def server(self, kind: type[BufferServer]) -> Any:

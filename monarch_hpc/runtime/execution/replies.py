@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import pickle
 from typing import Any
 
 from monarch_hpc.runtime.calls.flow import Channels
 from monarch_hpc.runtime.messaging import codec
 from monarch_hpc.runtime.protocol import tree, wire
+
+_NUMBERS = frozenset({int, float, bool})
 
 
 class Replies:
@@ -44,6 +47,8 @@ class Replies:
             post(call.sender, wire.Reply(call.reply, call.rank, status, body))
 
     def dump_result(self, call: wire.Call, value: Any) -> wire.Body:
+        if type(value) in _NUMBERS:
+            return pickle.dumps(value, 5)
         address = call.port[0] if call.port else call.sender
         return codec.dumps_for(self._messenger, address, value, lambda: {"The result": value}, self.has_printed)
 

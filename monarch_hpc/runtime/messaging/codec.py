@@ -6,7 +6,6 @@ A `reader` says where a body goes: to one address on this host, to several ("") 
 from __future__ import annotations
 
 import pickle
-from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -43,12 +42,12 @@ class _MessagePickler(Pickler):
 
 class _SegmentBuffers(Buffers):
     def __init__(self, pool: FilePool, reader: str) -> None:
-        self.found, self._total, self._has_room = [], 0, partial(pool.has_room, reader)
+        self.found, self._total, self._pool, self._reader = [], 0, pool, reader
 
     def __call__(self, buffer: pickle.PickleBuffer) -> bool:
         if not self.found:
             self._total += buffer.raw().nbytes
-            if self._total <= _IN_DATAGRAM or (self._total <= IN_BAND and not self._has_room()):
+            if self._total <= _IN_DATAGRAM or (self._total <= IN_BAND and not self._pool.has_room(self._reader)):
                 return True
         self.found.append(buffer)
         return False

@@ -33,7 +33,7 @@ def header_of(file: File) -> memoryview:
     return Mapping(file, HEADER, mmap.MAP_SHARED).view().cast("q")
 
 
-class Lease(NamedTuple):
+class FreeFile(NamedTuple):
     """A file that nobody reads, to be filled."""
 
     file: File
@@ -64,14 +64,14 @@ class _Pooled:
     def may_be_free(self) -> bool:
         return True
 
-    def lease(self, size: int) -> Lease | None:
+    def lease(self, size: int) -> FreeFile | None:
         """Open the file anew. The lock lasts while any process has that opening, as a descriptor or a mapping."""
         file = File(os.open(f"/proc/self/fd/{self._file.fd}", os.O_RDWR), size)
         try:
             fcntl.flock(file.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return None
-        return Lease(file, self._window_for(size))
+        return FreeFile(file, self._window_for(size))
 
     def _window_for(self, size: int) -> memoryview:
         if len(self._window) < min(size, self._length):
@@ -99,11 +99,11 @@ class Segment(_Pooled):
     def may_be_free(self) -> bool:
         return self._header[RELEASED] == self._number
 
-    def lease(self, size: int) -> Lease | None:
+    def lease(self, size: int) -> FreeFile | None:
         if not self.may_be_free():
             return None
         self._number, self._file.used = self._number + 1, size
-        return Lease(self._file, self._window_for(size), self, self._number)
+        return FreeFile(self._file, self._window_for(size), self, self._number)
 
     def announce(self, number: int) -> bool:
         """Say whether the reader has this mapped, and if so, make it stay so until that message has come.
@@ -133,7 +133,7 @@ class FilePool:
             return True
         return size <= _CAPACITIES[0] and sum(map(len, list(self._files.values()))) < _SMALL_FILES
 
-    def take(self, size: int, reader: str = "") -> Lease:
+    def take(self, size: int, reader: str = "") -> FreeFile:
         """Return a file for `size` bytes. `reader` is the address of its only reader, if that is on this host."""
         reader = reader if size <= _CAPACITIES[-1] else ""
         files = self._files.get(reader) or self._list_of(reader)
