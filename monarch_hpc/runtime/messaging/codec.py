@@ -24,6 +24,7 @@ NONE = pickle.dumps(None, 5)
 ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
 QUICK = ATOMS - {bytes}  # The plain pickler would make a copy too many of large bytes.
 
+_raw = pickle.PickleBuffer.raw
 _LONGEST_PICKLE = (4 << 30) - (1 << 20)
 _IN_DATAGRAM = 24 << 10  # Past this, a segment is faster than a socket.
 
@@ -59,7 +60,7 @@ def dumps(
     """Take a snapshot of a value, for a message's body. `roots` names its parts for an error."""
     buffers = _SegmentBuffers(messenger.pool, reader) if reader else Buffers()
     pieces = (packer := _MessagePickler(audience, buffers)).dump_pieces(value, roots)
-    return _body(messenger, pieces, [buffer.raw() for buffer in packer.buffers], reader)
+    return _body(messenger, pieces, list(map(_raw, packer.buffers)), reader)
 
 
 def dumps_for(

@@ -6,7 +6,7 @@ takes the dispatch lock, which is the right to run handlers. The I/O thread does
 there is no waiter. The socket at which shortcuts from other hosts end is read whenever that one is.
 
 A waiter that spins, or runs one short call after another, is not asleep, so the kernel would wake the I/O thread for
-each message. That thread then *stands back*: it stops watching those sockets, and looks at them every 2 ms.
+each message. That thread then *stands back*: it stops watching those sockets, and looks at them every 5 ms.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ from monarch_hpc.runtime.sockets.transport import DATAGRAM_BYTES, DONT_WAIT, Emp
 
 _EXCLUSIVE = select.EPOLLIN | 1 << 28  # EPOLLEXCLUSIVE, a name that conda-forge's Python lacks.
 _BATCH = 256
-_LOOK_EVERY, _STAY = 0.002, 0.1  # Once it has proved to be needed, the I/O thread stays for so long.
+_LOOK_EVERY, _STAY = 0.005, 0.25  # Once it has proved to be needed, the I/O thread stays for so long.
 Handlers = dict[type, Callable[[Any], None]]
 
 

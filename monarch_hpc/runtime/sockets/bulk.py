@@ -22,6 +22,7 @@ from monarch_hpc.runtime.sockets.memory import EVERYTHING, File, write_all
 _ALIGNMENT = 64
 _RIGHTS = socket.CMSG_SPACE(2 * ctypes.sizeof(ctypes.c_int))
 _SIZE = struct.Struct("q")
+_view: Callable[[Any], memoryview] = memoryview
 
 
 class SharedBody:
@@ -52,7 +53,7 @@ class SharedBody:
         for piece in pickle:
             offsets.append(offsets[-1] + len(piece))
         lease = pool.take(size, reader or "")
-        lease.fill(zip(offsets, [*buffers, *(memoryview(piece) for piece in pickle)], strict=False))
+        lease.fill(zip(offsets, buffers + list(map(_view, pickle)), strict=False))
         if segment := lease.segment:
             manifest.segment, manifest.capacity, manifest.number = segment.id, segment.capacity, lease.number
         return SharedBody(manifest, lease.file, segment)

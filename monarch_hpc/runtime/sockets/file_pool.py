@@ -6,12 +6,12 @@ this host, which keeps it mapped. Its descriptor travels once, and its header sa
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import mmap
 import os
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+
+import msgspec
 
 from monarch_hpc.runtime.sockets.memory import File, Mapping, write_all
 
@@ -33,7 +33,7 @@ def header_of(file: File) -> memoryview:
     return Mapping(file, HEADER, mmap.MAP_SHARED).view().cast("q")
 
 
-class FreeFile(NamedTuple):
+class FreeFile(msgspec.Struct):
     """A file that nobody reads, to be filled."""
 
     file: File
@@ -74,12 +74,14 @@ class _Pooled:
         return FreeFile(file, self._window_for(size))
 
     def _window_for(self, size: int) -> memoryview:
-        if len(self._window) < min(size, self._length):
+        if size > len(self._window) < self._length:
             self._length = self._file.size()  # The last transfer may have been cut short.
             self._mapping = self._mapping or Mapping(self._file, self.capacity, mmap.MAP_SHARED)
             self._mapping.populate(len(self._window), end := min(size, self._length))
             self._window = self._mapping.view()[:end]
-        self._latest, self._length, self.peak = size, max(size, self._length), max(size, self.peak)
+        self._latest = size
+        if size > self.peak:
+            self.peak, self._length = size, max(size, self._length)
         return self._window[:size]
 
     def trim(self) -> None:
@@ -187,7 +189,8 @@ class FilePool:
 
 def _remove(files: list[_Pooled], pooled: _Pooled) -> bool:
     """Say whether this thread is the one that got it."""
-    with contextlib.suppress(ValueError):
+    try:
         files.remove(pooled)
-        return True
-    return False
+    except ValueError:
+        return False
+    return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
 from collections.abc import Iterator
@@ -36,10 +37,11 @@ class ReceivedBody:
         if isinstance(self._mapping, OSError):
             raise self._mapping
         offsets, self._opened = bulk.layout(manifest.sizes)
-        memory, buffers = memory_at(self._mapping.address, self._opened, self), list[Any]()
-        lent = memory.toreadonly()
+        memory = memory_at(self._mapping.address, self._opened, self)
+        buffers: list[Any] = []
+        lent, smallest = memory.toreadonly(), math.inf if self._mapping.was_written else MAPPED_BYTES
         for start, size, is_copied in zip(offsets, manifest.sizes, manifest.is_copied, strict=True):
-            if size >= MAPPED_BYTES and not self._mapping.was_written:
+            if size >= smallest:
                 buffers.append(memory[start : start + size])
             else:
                 buffers.append(lent[start : start + size] if is_copied else bytearray(memory[start : start + size]))
