@@ -155,6 +155,8 @@ class Pending(Future[T]):
     def _take(self, rank: int, body: wire.Body) -> None:
         """Take a good answer. This may be interrupted at any point, and then run again."""
         self._count(rank)
+        if self._route.latest == self._port:  # All that was sent has left the mailbox, so it needs no credit.
+            self._route.uncredited = 0
         self._finish(partial(codec.loads, body))
         self.sender.messenger.ports.pop(self._port, None)
 

@@ -48,7 +48,7 @@ class Route:
             if len(ranks) == 1 or group.hosts[rank // group.per_host] == messenger.host
         }
         self.far = sorted({rank // group.per_host for rank in ranks if rank not in self.direct})
-        self.uncredited = 0
+        self.uncredited = self.latest = 0  # Bytes, and the port for the answer to the latest message.
         is_local = not self.far and all(address.startswith(messenger.daemon) for address in self.direct.values())
         self.reader = (self.direct[ranks[0]] if len(ranks) == 1 else "") if is_local else None  # See `codec`.
         is_controller = set(self.direct.values()) == {messenger.controller} and not self.far
@@ -135,6 +135,7 @@ class ActorSender:
             if self._exit.counts(call.origin) and call.method != wire.FLUSH:
                 self.unflushed.add(route)
         route.uncredited = size = route.uncredited + len(call.body) + MESSAGE_COST
+        route.latest = call.reply if call.method[0] != "<" else 0
         if is_worth_credit(size):
             call.credit, route.uncredited = size, 0
             owed = {rank: self._owed.get(rank, 0) + size for rank in route.ranks}

@@ -99,7 +99,7 @@ class Poller:
             os.sched_yield()
             last, now = now, time.monotonic()
             if now > last + _SLOW_YIELD:
-                self._crowded_until, self._pause = now + self._pause, min(4 * self._pause, _LONGEST_PAUSE)
+                self._crowded_until, self._pause = now + self._pause, min(8 * self._pause, _LONGEST_PAUSE)
                 return []
             self._pause = max(0.9 * self._pause, _SHORTEST_PAUSE)
         return events
