@@ -24,6 +24,7 @@ from monarch_hpc.runtime.execution.cell import Cell, Key, logger
 from monarch_hpc.runtime.execution.runner import BaseRunner
 from monarch_hpc.runtime.messaging.inbox import Inbox
 from monarch_hpc.runtime.protocol import wire
+from monarch_hpc.runtime.sockets.loop import Poller
 
 _YIELD_EVERY = 32
 
@@ -35,11 +36,12 @@ class _Selector(selectors.EpollSelector):
         super().__init__()
         self._epoll: select.epoll = self._selector  # type: ignore[attr-defined]
         self._keys, self._inbox, self._shared = self.get_map(), inbox, inbox.shared
+        self._wait = Poller(self._epoll).wait
         inbox.share(self._epoll)
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         ready = []
-        for fd, event in self._epoll.poll(-1 if timeout is None else min(max(timeout, 0), 3600), 256):
+        for fd, event in self._wait(-1 if timeout is None else min(max(timeout, 0), 3600)):
             if fd in self._shared:
                 self._inbox.read()
             elif key := self._keys.get(fd):

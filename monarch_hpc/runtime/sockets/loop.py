@@ -20,6 +20,7 @@ from monarch_hpc.runtime.sockets.transport import Socket
 
 Action = Callable[[], Any]
 _SPIN, _SLOW_YIELD, _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.00003, 0.0001, 0.25
+_EVENTS = 64
 
 
 def guarded(action: Action) -> None:
@@ -86,16 +87,18 @@ class Poller:
         self._crowded_until, self._pause = 0.0, _SHORTEST_PAUSE
 
     def wait(self, timeout: float) -> list[tuple[int, int]]:
+        if not timeout:
+            return self._poll(0, _EVENTS)
         began = time.monotonic()
-        if timeout and self._is_busy and began > self._crowded_until and (events := self._spin(began)):
+        if self._is_busy and began > self._crowded_until and (events := self._spin(began)):
             return events
-        events = self._poll(timeout, 64)
+        events = self._poll(timeout, _EVENTS)
         self._is_busy = time.monotonic() < began + _SPIN
         return events
 
     def _spin(self, now: float) -> list[tuple[int, int]]:
         poll, end = self._poll, now + _SPIN
-        while not (events := poll(0, 64)) and now < end:
+        while not (events := poll(0, _EVENTS)) and now < end:
             os.sched_yield()
             last, now = now, time.monotonic()
             if now > last + _SLOW_YIELD:
