@@ -79,9 +79,7 @@ class _Pooled:
             self._mapping = self._mapping or Mapping(self._file, self.capacity, mmap.MAP_SHARED)
             self._mapping.populate(len(self._window), end := min(size, self._length))
             self._window = self._mapping.view()[:end]
-        self._latest = size
-        if size > self.peak:
-            self.peak, self._length = size, max(size, self._length)
+        self._latest, self.peak, self._length = size, max(size, self.peak), max(size, self._length)
         return self._window[:size]
 
     def trim(self) -> None:
